@@ -1,0 +1,110 @@
+"""Argument checks. Each returns the value in its plain Python type, or says what is wrong."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rltask.errors import InvalidArgument
+
+_LARGEST = 2**62
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+def brief(value: object) -> str:
+    """Returns a repr that is short enough for a message."""
+    return _BRIEF.repr(value)
+
+
+def refuse(name: str, value: object, remedy: str) -> InvalidArgument:
+    return InvalidArgument(f"{name}={brief(value)}, but {remedy}", name)
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """Returns the choice that `word` is most likely a misspelling of, or "" if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(str(word).lower(), by_lower, n=1)
+    return by_lower[near[0]] if near else ""
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    near = nearest(word, choices)
+    return near and f" Did you mean {near!r}?"
+
+
+def _scalar(value: Any) -> Any:
+    """Unwraps NumPy and JAX scalars."""
+    return np.asarray(value).item() if getattr(value, "shape", None) == () else value
+
+
+def integer(name: str, value: object, least: int | None = 1, most: int = _LARGEST) -> int:
+    plain = _scalar(value)
+    if isinstance(plain, bool) or not isinstance(plain, int):
+        raise refuse(name, value, "it must be an integer.")
+    if least is not None and plain < least:
+        raise refuse(name, value, f"it must be {least} or more.")
+    if abs(plain) > most:
+        raise refuse(name, value, f"it must be at most {most}.")
+    return plain
+
+
+def optional_integer(name: str, value: object, least: int = 1) -> int | None:
+    return None if value is None else integer(name, value, least)
+
+
+def seed(value: object) -> int:
+    """Returns the seed, taking it from `np.random` if there is none."""
+    if value is None:
+        return int(np.random.randint(2**63, dtype=np.uint64))  # noqa: NPY002
+    return integer("seed", value, least=0, most=2**128)
+
+
+def number(name: str, value: object) -> float:
+    plain = _scalar(value)
+    if isinstance(plain, bool) or not isinstance(plain, numbers.Real) or not math.isfinite(plain):
+        raise refuse(name, value, "it must be a finite number.")
+    return float(plain)
+
+
+def positive(name: str, value: object) -> float:
+    if (result := number(name, value)) <= 0:
+        raise refuse(name, value, "it must be greater than 0.")
+    return result
+
+
+def fraction(name: str, value: object) -> float:
+    if not 0 <= (result := number(name, value)) <= 1:
+        raise refuse(name, value, "it must lie in [0, 1].")
+    return result
+
+
+def flag(name: str, value: object) -> bool:
+    plain = _scalar(value)
+    if not isinstance(plain, int) or plain not in (0, 1):
+        raise refuse(name, value, "it must be True or False.")
+    return bool(plain)
+
+
+def choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise refuse(name, value, f"it must be one of {choices}.{did_you_mean(value, choices)}")
+    return value
+
+
+def function(name: str, value: object, signature: str) -> None:
+    if not callable(value):
+        raise refuse(name, value, f"it must be a function: {signature}.")
+
+
+def epochs(value: object) -> tuple[int, ...]:
+    """Returns a choice of epochs as a tuple, which is empty for all of them."""
+    if value is None:
+        return ()
+    if not isinstance(_scalar(value), Iterable) or isinstance(value, str | bytes | Mapping):
+        raise refuse("epochs", value, "it must be a list of epoch ids, such as [-1], or None.")
+    return tuple(integer("epochs", epoch, least=None) for epoch in _scalar(value))

@@ -1,0 +1,180 @@
+"""Gymnasium, gym of any age, duck-typed environments and dm_env behind one interface."""
+
+import abc
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltask import checks
+from rltask.errors import InvalidData
+
+
+class Outcome(NamedTuple):
+    """What follows an action."""
+
+    observation: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+
+
+class Environment(abc.ABC):
+    """What playing needs of an environment."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    @abc.abstractmethod
+    def reset(self, seed: int | None) -> Any:
+        """Starts an episode, seeded if the environment can be, and returns its observation."""
+
+    @abc.abstractmethod
+    def step(self, action: Any) -> Outcome: ...
+
+    @property
+    def action_space(self) -> Any:
+        return getattr(self.env, "action_space", None)
+
+    @property
+    def observation_space(self) -> Any:
+        return getattr(self.env, "observation_space", None)
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+class _Gym(Environment):
+    """Gymnasium and gym, with five values from `step` or four."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._takes_seed = _takes_seed(env)
+
+    def reset(self, seed: int | None) -> Any:
+        if seed is not None and self._takes_seed:
+            result = self.env.reset(seed=seed)
+        else:
+            if seed is not None and callable(getattr(self.env, "seed", None)):
+                self.env.seed(seed)
+            result = self.env.reset()
+        if _is_dm_timestep(result):
+            return result.observation
+        return result[0] if self._has_info(result) else result
+
+    def _has_info(self, result: Any) -> bool:
+        """Tells `(observation, info)` from an old gym's observation that looks the same."""
+        if type(result) is not tuple or len(result) != 2:
+            return False
+        if not isinstance(result[1], Mapping | None):
+            return False
+        parts = getattr(self.observation_space, "spaces", None)
+        if isinstance(parts, tuple) and len(parts) == 2:
+            keys = getattr(parts[1], "spaces", None)
+            return not isinstance(keys, Mapping) or set(keys) != set(result[1] or ())
+        return True
+
+    def step(self, action: Any) -> Outcome:
+        result = self.env.step(action)
+        if _is_dm_timestep(result):  # Also four values, so look for it first.
+            return _dm_outcome(result)
+        if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+            raise InvalidData(
+                f"The environment's step returned {checks.brief(result)}, but it must return "
+                "(observation, reward, terminated, truncated, info) or "
+                "(observation, reward, done, info)."
+            )
+        if len(result) == 5:
+            return Outcome(*result[:4])
+        observation, reward, done, info = result
+        timed_out = isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
+        return Outcome(observation, reward, not timed_out and done, timed_out and done)
+
+
+class _DmEnv(Environment):
+    """dm_env, whose interface has no seed. Its specs are shown as Gymnasium spaces."""
+
+    def reset(self, seed: int | None) -> Any:
+        return self._checked(self.env.reset()).observation
+
+    def step(self, action: Any) -> Outcome:
+        return _dm_outcome(self._checked(self.env.step(action)))
+
+    @staticmethod
+    def _checked(result: Any) -> Any:
+        if not _is_dm_timestep(result):
+            raise InvalidData(
+                f"The environment returned {checks.brief(result)}, not a dm_env TimeStep. "
+                "For a Gymnasium or gym environment, use dm_suite=False."
+            )
+        return result
+
+    @functools.cached_property
+    def action_space(self) -> Any:
+        return self._space("action_spec", super().action_space)
+
+    @functools.cached_property
+    def observation_space(self) -> Any:
+        return self._space("observation_spec", super().observation_space)
+
+    def _space(self, method: str, default: Any) -> Any:
+        return _space_of(getattr(self.env, method)()) if hasattr(self.env, method) else default
+
+
+def adapt(env: Any, dm_suite: bool) -> Environment:
+    """Wraps an environment object in the adapter for its API."""
+    if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
+        raise checks.refuse(
+            "env",
+            env,
+            "it has no reset and step. Give an id, an environment or a function that makes one.",
+        )
+    if hasattr(env, "single_action_space"):
+        raise checks.refuse("env", env, "it is a vector environment. Give a single one.")
+    is_dm = dm_suite or (hasattr(env, "action_spec") and not hasattr(env, "action_space"))
+    return _DmEnv(env) if is_dm else _Gym(env)
+
+
+def _takes_seed(env: Any) -> bool:
+    """Old gym's wrappers accept any keyword and pass it to a reset that may accept none."""
+    for layer in (env, getattr(env, "unwrapped", env)):
+        try:
+            parameters = inspect.signature(layer.reset).parameters
+        except (TypeError, ValueError):
+            return False
+        if "seed" in parameters:
+            return True
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return False
+    return not callable(getattr(env, "seed", None))
+
+
+def _is_dm_timestep(result: Any) -> bool:
+    return hasattr(result, "step_type") and hasattr(result, "discount")
+
+
+def _dm_outcome(timestep: Any) -> Outcome:
+    is_last = int(timestep.step_type) == 2  # dm_env.StepType.LAST
+    terminated = is_last and not np.any(timestep.discount)
+    return Outcome(timestep.observation, timestep.reward, terminated, is_last and not terminated)
+
+
+def _space_of(spec: Any) -> Any:
+    from gymnasium import spaces
+
+    if isinstance(spec, Mapping):
+        return spaces.Dict({key: _space_of(part) for key, part in spec.items()})
+    if isinstance(spec, tuple | list):
+        return spaces.Tuple([_space_of(part) for part in spec])
+    if hasattr(spec, "num_values"):
+        return spaces.Discrete(int(spec.num_values))
+    dtype = np.dtype(spec.dtype)
+    widest: tuple[Any, Any] = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    if dtype.kind in "iu":
+        widest = (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low = np.full(spec.shape, getattr(spec, "minimum", widest[0]), dtype)
+    high = np.full(spec.shape, getattr(spec, "maximum", widest[1]), dtype)
+    return spaces.Box(low, high, spec.shape, dtype.type)

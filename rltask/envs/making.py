@@ -1,0 +1,57 @@
+"""Environments from an id, an object or a factory."""
+
+import contextlib
+import inspect
+import io
+from typing import Any, TypeAlias
+
+from rltask import checks
+from rltask.envs.adapters import Environment, adapt
+from rltask.errors import MissingExtra
+
+EnvSource: TypeAlias = Any  # An id, an environment, or a function that makes one.
+
+
+def can_make(source: EnvSource) -> bool:
+    """Says whether the source gives a new environment each time."""
+    return isinstance(source, str | type) or (callable(source) and not hasattr(source, "step"))
+
+
+def make(source: EnvSource, dm_suite: bool) -> Environment:
+    if isinstance(source, str):
+        return adapt(_by_id(source), dm_suite=False)  # A registry's entries speak its own API.
+    return adapt(source() if can_make(source) else source, dm_suite)
+
+
+def name_of(source: EnvSource, env: Any) -> str:
+    """Returns the id that the environment was made from, or else the name of its class."""
+    if isinstance(source, str):
+        return source
+    return str(getattr(getattr(env, "spec", None), "id", None) or type(env).__name__)
+
+
+def _by_id(env_id: str) -> Any:
+    import gymnasium
+
+    try:
+        return gymnasium.make(env_id)
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        raise checks.refuse("env", env_id, f"a package it needs is missing: {error}") from error
+    except gymnasium.error.Error as error:
+        refusal = f"Gymnasium cannot make it: {error}"
+    if "Please use" not in refusal:  # Gymnasium names the successor of a retired id itself.
+        refusal = refusal.split(" Did you mean")[0]
+        refusal += checks.did_you_mean(env_id, gymnasium.registry)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # gym prints a notice when imported.
+            import gym
+    except ImportError:
+        hint = MissingExtra.of("gym", "An id that only gym knows")
+        raise checks.refuse("env", env_id, f"{refusal} {hint}") from None
+    # gym's checker uses names that NumPy 2 removed, and fails in the middle of a step.
+    has_checker = "disable_env_checker" in inspect.signature(gym.make).parameters
+    try:
+        return gym.make(env_id, **({"disable_env_checker": True} if has_checker else {}))
+    except (gym.error.Error, ImportError) as error:
+        detail = "" if isinstance(error, gym.error.UnregisteredEnv) else f" ({error})"
+        raise checks.refuse("env", env_id, f"{refusal} Nor can gym{detail}.") from None

@@ -1,0 +1,231 @@
+"""Fields: nests of arrays with one row per step, and the rules by which two of them join."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rltask import nest
+from rltask.checks import brief
+from rltask.errors import InvalidData
+
+Array = NDArray[Any]
+
+NAMES = ("observations", "actions", "dist_inputs", "rewards", "returns", "extras")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Field(NamedTuple):
+    """A nest whose leaves, its columns, share their first axis."""
+
+    structure: nest.Structure
+    columns: tuple[Array, ...]
+
+    def rows(self, start: int, stop: int) -> "Field":
+        """Returns a view of some rows."""
+        return Field(self.structure, tuple([column[start:stop] for column in self.columns]))
+
+    def copy_out(self, index: int | slice) -> Any:
+        """Returns a copy of one row or of several, as a nest."""
+        return self.structure.build(column[index].copy() for column in self.columns)
+
+
+Fields = dict[str, Field]
+
+
+def plain(column: Array) -> Field:
+    return Field(nest.LEAF, (column,))
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"  # JAX's bfloat16
+
+
+def as_array(value: Any, path: str) -> Array:
+    """Returns a leaf as a NumPy array, without a copy where it already is one."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InvalidData(f"{path} is {brief(value)}, which is not an array: {error}") from None
+    if not is_numeric(array.dtype):
+        raise InvalidData(
+            f"{path} is {brief(value)}, which is not numeric. "
+            "Give numbers and arrays, alone or in dicts, tuples and namedtuples."
+        )
+    if isinstance(value, list) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
+        for given in np.array(value, dtype=object).flat:
+            if isinstance(given, int | np.integer) and float(given) != int(given):
+                raise InvalidData(
+                    f"{path} mixes floats with the integer {given}, which no float holds. "
+                    "Keep them in separate leaves."
+                )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def split(name: str, value: Any) -> Field | None:
+    """Returns a nest's leaves as arrays, or None if it has no leaves."""
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        return plain(as_array(value, name))
+    structure, leaves = nest.flatten(value, name)
+    if not leaves:
+        return None
+    return Field(structure, tuple(map(as_array, leaves, structure.paths(name))))
+
+
+def as_float32(name: str, values: Any) -> Array:
+    """Returns a copy of rewards or returns in float32, refusing any that is not finite."""
+    array = as_array(values, name)
+    if array.dtype.kind == "c":
+        raise InvalidData(f"{name} is {brief(values)}, but it must be real.")
+    finite = np.abs(array.astype(np.float64)) <= _FLOAT32_MAX
+    if not finite.all():
+        step = int(np.argmin(finite))
+        raise _not_finite(f"{name}[{step}]" if array.ndim else name, array.flat[step])
+    return array.astype(np.float32)
+
+
+def as_scalar(name: str, value: Any) -> float:
+    """Returns one reward or return, refusing it if it is not finite in float32."""
+    if not isinstance(value, float | int):
+        array = as_array(value, name)
+        if array.size != 1 or array.dtype.kind == "c":
+            raise InvalidData(f"{name} is {brief(value)}, but it must be one real number.")
+        value = array.item()
+    if not abs(value) <= _FLOAT32_MAX:
+        raise _not_finite(name, value)
+    return float(value)
+
+
+def _not_finite(path: str, value: Any) -> InvalidData:
+    shown = "NaN (nan)" if value != value else value
+    return InvalidData(
+        f"{path} is {shown}, but it must be finite in float32. Fix or scale it at its source."
+    )
+
+
+def holds(dtype: np.dtype[Any], array: Array) -> bool:
+    """Says whether `dtype` holds every value of `array` exactly."""
+    if array.dtype == dtype or not array.size:
+        return True
+    if array.dtype.kind == "c" or dtype.kind == "c":
+        if dtype.kind != "c":
+            return not array.imag.any() and holds(dtype, array.real)
+        part = np.zeros(0, dtype).real.dtype
+        return holds(part, array.real) and holds(part, array.imag)
+    if not _in_range(dtype, array):
+        return False
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        cast = array.astype(dtype)
+        if not _in_range(array.dtype, cast):
+            return False
+        back = cast.astype(array.dtype)
+        return bool(((back == array) | ((back != back) & (array != array))).all())
+
+
+def _in_range(dtype: np.dtype[Any], array: Array) -> bool:
+    """Guards a cast to an integer type, which can wrap and then wrap back unnoticed."""
+    if dtype.kind not in "iu":
+        return True
+    limits = np.iinfo(dtype)
+    return bool(limits.min <= array.min().item() and array.max().item() <= limits.max)
+
+
+def joint_dtypes(
+    name: str,
+    held: Field,
+    incoming: Sequence[Field],
+    stored: Callable[[int], Iterable[Array]],
+) -> list[np.dtype[Any]]:
+    """Returns the dtypes in which `held`'s columns can also take the incoming rows.
+
+    A column keeps its dtype if that holds the new values exactly, and otherwise widens if
+    that loses nothing. `stored(i)` yields what column i holds, and is called only to widen.
+    """
+    for field in incoming:
+        _check_layout(name, held, field)
+    dtypes = []
+    for leaf, column in enumerate(held.columns):
+        dtype, widens = column.dtype, False
+        for field in incoming:
+            if not holds(dtype, field.columns[leaf]):
+                dtype, widens = _promote(dtype, field.columns[leaf].dtype), True
+        if widens:
+            new = [field.columns[leaf] for field in incoming]
+            if not all(holds(dtype, array) for array in itertools.chain(new, stored(leaf))):
+                given = " and ".join(sorted({str(array.dtype) for array in new}))
+                raise InvalidData(
+                    f"{held.structure.paths(name)[leaf]} holds {column.dtype} and is given "
+                    f"{given}, and no dtype keeps the values of both exactly. "
+                    "Use one dtype for it throughout."
+                )
+        dtypes.append(dtype)
+    return dtypes
+
+
+def _promote(first: np.dtype[Any], second: np.dtype[Any]) -> np.dtype[Any]:
+    try:
+        return np.promote_types(first, second)
+    except TypeError:  # NumPy has no rule for bfloat16 and its kin.
+        return np.dtype(np.float64)
+
+
+def _check_layout(name: str, held: Field, field: Field) -> None:
+    if field.structure is not held.structure and field.structure != held.structure:
+        raise InvalidData(
+            f"{name} is given as {_describe(field)}, but earlier steps have {_describe(held)}. "
+            "Every step must have the same structure."
+        )
+    for leaf, (old, new) in enumerate(zip(held.columns, field.columns, strict=True)):
+        if old.shape[1:] != new.shape[1:]:
+            raise InvalidData(
+                f"{held.structure.paths(name)[leaf]} has shape {new.shape[1:]}, but earlier "
+                f"steps have shape {old.shape[1:]}. Every step must have the same shape."
+            )
+
+
+def _describe(field: Field) -> str:
+    return repr(field.structure.build(f"shape {column.shape[1:]}" for column in field.columns))
+
+
+def with_room(name: str, held: Field | None, step: Field | None, rows: int) -> Field | None:
+    """Returns `held`, or a larger or wider copy, that has `rows` rows and can take `step`.
+
+    `step`'s leaves have no row axis. New rows are zero, and so is all of a field that is new.
+    """
+    if held is None:
+        if step is None:
+            return None
+        empty = (np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in step.columns)
+        return Field(step.structure, tuple(empty))
+    columns = held.columns
+    if step is not None and not _is_alike(held, step):
+        one_row = Field(step.structure, tuple([leaf[None] for leaf in step.columns]))
+        dtypes = joint_dtypes(name, held, [one_row], lambda leaf: [held.columns[leaf]])
+        columns = tuple(c.astype(d, copy=False) for c, d in zip(columns, dtypes, strict=True))
+    if len(columns[0]) < rows:
+        columns = tuple(_grown(column, max(2 * len(column), rows, 16)) for column in columns)
+    return held if columns is held.columns else Field(held.structure, columns)
+
+
+def _is_alike(held: Field, step: Field) -> bool:
+    if step.structure is not held.structure and step.structure != held.structure:
+        return False
+    for column, leaf in zip(held.columns, step.columns, strict=True):
+        if column.dtype != leaf.dtype or column.shape[1:] != leaf.shape:
+            return False
+    return True
+
+
+def _grown(column: Array, rows: int) -> Array:
+    grown = np.zeros((rows, *column.shape[1:]), column.dtype)
+    grown[: len(column)] = column
+    return grown
+
+
+def assign(column: Array, index: int | slice, values: Array) -> None:
+    """Writes values that the column's dtype is known to hold."""
+    is_narrowed = values.dtype.kind == "c" and column.dtype.kind != "c"
+    column[index] = values.real if is_narrowed else values

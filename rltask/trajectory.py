@@ -1,0 +1,374 @@
+"""Trajectory, TimeStep and TrajectoryNp."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from rltask import checks, fields
+from rltask.errors import InvalidData, ReadOnly
+from rltask.fields import Field, Fields
+from rltask.returns import discounted_returns
+
+# How a trajectory ends. The store, the gather and the saved format use the same numbers.
+OPEN, TERMINATED, TRUNCATED = 0, 1, 2
+
+
+class TimeStep(NamedTuple):
+    """One position of a trajectory. The episode's final position has no action or reward."""
+
+    observation: Any
+    action: Any = None
+    reward: Any = None
+    dist_inputs: Any = None
+    discounted_return: Any = None
+
+
+class TrajectoryNp(NamedTuple):
+    """A trajectory as arrays of shape [T, ...], or a batch of slices as [B, L, ...]."""
+
+    observations: Any
+    actions: Any
+    dist_inputs: Any
+    rewards: Any
+    returns: Any
+    mask: Any
+
+
+TimestepToNp = Callable[[TimeStep], tuple[Any, Any, Any, Any, Any]]
+
+
+class Record(NamedTuple):
+    """What a trajectory holds, as the store takes and gives it.
+
+    `fields` has `steps + 1` rows of observations and `steps` rows of the rest.
+    """
+
+    fields: Fields
+    steps: int
+    ending: int
+    gamma: float | None = None  # Set if a store or a task made the returns, and not the user.
+
+
+class Trajectory:
+    """T steps and T + 1 observations. Values are copied on the way in and on the way out."""
+
+    __slots__ = ("_ending", "_fields", "_frozen", "_gamma", "_length", "_steps")
+
+    def __init__(self, observation: Any) -> None:
+        """Starts a trajectory at its first observation."""
+        first = _required("observations", observation)
+        columns = tuple(leaf[None].copy() for leaf in first.columns)
+        rewards = fields.plain(np.zeros(0, np.float32))
+        held = {"observations": Field(first.structure, columns), "rewards": rewards}
+        self._hold(Record(held, 0, OPEN), length=1, frozen=False)
+
+    def _hold(self, record: Record, length: int, frozen: bool) -> None:
+        # The columns may have spare rows. A slice that stops short of the final position has
+        # length == steps, and still holds the observation after its last step.
+        self._fields, self._steps, self._ending, self._gamma = record
+        self._length = length
+        self._frozen = frozen
+
+    @classmethod
+    def from_arrays(
+        cls,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        *,
+        dist_inputs: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        terminated: bool = False,
+        truncated: bool = False,
+    ) -> "Trajectory":
+        """Builds a trajectory from T + 1 rows of observations and T rows of the rest."""
+        rewards = fields.as_float32("rewards", rewards)
+        if rewards.ndim != 1:
+            raise InvalidData(f"rewards has shape {rewards.shape}, but it must be [T].")
+        steps = len(rewards)
+        held = {"rewards": fields.plain(rewards)}
+        for name, field in _split_step(observations, actions, dist_inputs, extras).items():
+            rows = steps + (name == "observations")
+            if field is None:
+                continue
+            for path, column in zip(field.structure.paths(name), field.columns, strict=True):
+                if column.shape[:1] != (rows,):
+                    raise InvalidData(
+                        f"{path} has shape {column.shape}, but {steps} rewards need {rows} rows "
+                        "of it. Give T + 1 observations and T of everything else."
+                    )
+            if rows:
+                held[name] = Field(field.structure, tuple(c.copy() for c in field.columns))
+        trajectory = cls.__new__(cls)
+        record = Record(held, steps, _ending(terminated, truncated))
+        trajectory._hold(record, length=steps + 1, frozen=False)
+        return trajectory
+
+    def extend(
+        self,
+        action: Any,
+        dist_inputs: Any,
+        reward: Any,
+        new_observation: Any,
+        *,
+        terminated: bool = False,
+        truncated: bool = False,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Adds a step, or raises and adds nothing. Returns calculated earlier are dropped."""
+        self._check_writable()
+        if self._ending:
+            raise ReadOnly("This trajectory has ended. Start a new Trajectory for more steps.")
+        ending = _ending(terminated, truncated)
+        step = _split_step(new_observation, action, dist_inputs, extras)
+        step["rewards"] = fields.plain(np.array(fields.as_scalar("reward", reward), np.float32))
+        self._fields = _with_step(self._fields, step, self._steps, self._steps + 1)
+        self._steps += 1
+        self._length += 1
+        self._ending = ending
+
+    def calculate_returns(self, gamma: float) -> None:
+        """Gives every step its discounted return. A store keeps these, whatever its gamma."""
+        self._check_writable()
+        returns = discounted_returns(self._rewards(), gamma)
+        self._fields = {**self._fields, "returns": fields.plain(returns)}
+        self._gamma = None
+
+    def _check_writable(self) -> None:
+        if self._frozen:
+            raise ReadOnly(
+                "Slices and trajectories read from a store are read-only. "
+                "Build a new one with Trajectory.from_arrays."
+            )
+
+    def _rewards(self) -> fields.Array:
+        return self._fields["rewards"].columns[0][: self._steps]
+
+    @property
+    def terminated(self) -> bool:
+        """Whether nothing follows the last step."""
+        return self._ending == TERMINATED
+
+    @property
+    def truncated(self) -> bool:
+        """Whether a limit stopped the episode at the last step, which was not terminal."""
+        return self._ending == TRUNCATED
+
+    @property
+    def total_return(self) -> float:
+        """The undiscounted sum of the rewards."""
+        return float(self._rewards().sum(dtype=np.float64))
+
+    @property
+    def last_observation(self) -> Any:
+        return self._fields["observations"].copy_out(self._position(-1))
+
+    @property
+    def timesteps(self) -> Sequence[TimeStep]:
+        """Every position, as a read-only sequence."""
+        return _TimeSteps(self)
+
+    def __len__(self) -> int:
+        """The number of positions: T + 1 for a whole trajectory."""
+        return self._length
+
+    def __iter__(self) -> Iterator[TimeStep]:
+        return map(self._timestep, range(self._length))
+
+    @overload
+    def __getitem__(self, key: int) -> TimeStep: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Trajectory": ...
+    def __getitem__(self, key: int | slice) -> "TimeStep | Trajectory":
+        if not isinstance(key, slice):
+            return self._timestep(self._position(key))
+        start, stop, stride = key.indices(self._length)
+        if stride != 1:
+            raise checks.refuse("step", stride, "a slice is consecutive steps. Leave it out.")
+        length = max(stop - start, 0)
+        first = min(start, self._steps)
+        steps = min(length, self._steps - first)
+        ending = self._ending if length and first + steps == self._steps else OPEN
+        return from_record(Record(self._rows(first, steps), steps, ending, self._gamma), length)
+
+    def _rows(self, first: int, steps: int) -> Fields:
+        return {
+            name: field.rows(first, first + steps + (name == "observations"))
+            for name, field in self._fields.items()
+        }
+
+    def _position(self, index: int) -> int:
+        if not -self._length <= operator.index(index) < self._length:
+            raise IndexError(f"Position {index} is outside a trajectory of {self._length}.")
+        return int(index) % self._length
+
+    def _timestep(self, t: int) -> TimeStep:
+        held = self._fields
+        observation = held["observations"].copy_out(t)
+        if t == self._steps:
+            final_return = np.float32(0) if "returns" in held else None
+            return TimeStep(observation, discounted_return=final_return)
+        names = ("actions", "rewards", "dist_inputs", "returns")
+        return TimeStep(observation, *(held[n].copy_out(t) if n in held else None for n in names))
+
+    def to_np(self, timestep_to_np: TimestepToNp | None = None) -> TrajectoryNp:
+        """Returns one row of observations per position, and one row of the rest per step.
+
+        A field that no step has is None. So are the returns, until they are calculated.
+        """
+        held = self._fields
+        if timestep_to_np is not None and self._length:
+            held = converted(self, timestep_to_np)
+        steps = slice(self._steps)
+        rest = [
+            held[name].copy_out(steps) if self._steps and name in held else None
+            for name in ("actions", "dist_inputs", "rewards", "returns")
+        ]
+        mask = np.ones(self._steps, np.float32) if self._steps else None
+        return TrajectoryNp._make([held["observations"].copy_out(slice(len(self))), *rest, mask])
+
+    def __repr__(self) -> str:
+        ending = ("open", "terminated", "truncated")[self._ending]
+        return f"<Trajectory of {self._steps} steps, {ending}, return {self.total_return:g}>"
+
+
+class _TimeSteps(Sequence[TimeStep]):
+    """Makes a TimeStep only when asked, so that `timesteps[-1]` is cheap in a long episode."""
+
+    def __init__(self, trajectory: Trajectory) -> None:
+        self._trajectory = trajectory
+
+    def __len__(self) -> int:
+        return len(self._trajectory)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return [self._trajectory[t] for t in range(len(self))[key]]
+        return self._trajectory[key]
+
+
+def from_record(record: Record, length: int | None = None) -> Trajectory:
+    """Returns a read-only trajectory of the record's first `length` positions, or of all."""
+    trajectory = Trajectory.__new__(Trajectory)
+    trajectory._hold(record, record.steps + 1 if length is None else length, frozen=True)
+    return trajectory
+
+
+def to_record(trajectory: Trajectory, gamma: float) -> Record:
+    """Returns views of a trajectory's columns, with returns for a store of this gamma."""
+    held = trajectory._rows(0, trajectory._steps)
+    if "returns" not in held or trajectory._gamma not in (None, gamma):
+        held["returns"] = fields.plain(discounted_returns(trajectory._rewards(), gamma))
+    return Record(held, trajectory._steps, trajectory._ending, gamma)
+
+
+def set_default_returns(trajectory: Trajectory, gamma: float) -> None:
+    """Calculates returns that a store with another gamma will calculate anew."""
+    trajectory.calculate_returns(gamma)
+    trajectory._gamma = gamma
+
+
+def converted(trajectory: Trajectory, timestep_to_np: TimestepToNp) -> Fields:
+    """Returns the fields that `timestep_to_np` makes of each position."""
+    checks.function("timestep_to_np", timestep_to_np, "timestep -> five values")
+    held: Fields = {}
+    for t, timestep in enumerate(trajectory):
+        if t == trajectory._steps:
+            values = _convert_final(trajectory, timestep, timestep_to_np)[:1]
+        else:
+            values = _five(timestep_to_np(timestep))
+        step: dict[str, Field | None] = {}
+        for name, value in zip(fields.NAMES, values, strict=False):
+            if name == "observations":
+                step[name] = _required(name, value)
+            elif value is None or (name == "returns" and timestep.discounted_return is None):
+                step[name] = None
+            elif name in ("rewards", "returns"):
+                step[name] = fields.plain(fields.as_float32(name, value))
+            else:
+                step[name] = fields.split(name, value)
+        held |= _with_step(held, step, t, t)
+    rows = dict.fromkeys(held, trajectory._steps) | {"observations": len(trajectory)}
+    return {name: field.rows(0, rows[name]) for name, field in held.items()}
+
+
+def _convert_final(
+    trajectory: Trajectory, timestep: TimeStep, timestep_to_np: TimestepToNp
+) -> list[Any]:
+    try:
+        result = timestep_to_np(timestep)
+    except (TypeError, ValueError, AttributeError):
+        # Trax's streams convert a final position only on request, so a converter written for
+        # them may well compute with the action or the reward. Only its observation is kept.
+        zeros = {
+            name: field.structure.build(np.zeros(c.shape[1:], c.dtype)[()] for c in field.columns)
+            for name, field in trajectory._fields.items()
+        }
+        zero = np.float32(0)
+        filled = TimeStep(
+            timestep.observation, zeros.get("actions", 0), zero, zeros.get("dist_inputs"), zero
+        )
+        result = timestep_to_np(filled)
+    return _five(result)
+
+
+def _five(result: Any) -> list[Any]:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise InvalidData(
+            f"timestep_to_np returned {checks.brief(result)}, but it must return "
+            "(observation, action, dist_inputs, reward, return)."
+        )
+    # Converters in Trax's style call np.array on every value, None included.
+    return [v.item() if isinstance(v, np.ndarray) and _is_boxed(v) else v for v in result]
+
+
+def _is_boxed(array: fields.Array) -> bool:
+    return array.dtype == object and array.ndim == 0
+
+
+def _with_step(
+    held: Fields, step: dict[str, Field | None], row: int, observation_row: int
+) -> Fields:
+    """Returns the step's fields with the step written in. Nothing is written if any is refused."""
+    grown = {name: fields.with_room(name, held.get(name), v, row + 2) for name, v in step.items()}
+    result = {}
+    for name, field in grown.items():
+        if field is not None:
+            result[name] = field
+            if (value := step[name]) is not None:
+                index = observation_row if name == "observations" else row
+                for column, leaf in zip(field.columns, value.columns, strict=True):
+                    fields.assign(column, index, leaf)
+    return result
+
+
+def _split_step(
+    observation: Any, action: Any, dist_inputs: Any, extras: Any
+) -> dict[str, Field | None]:
+    if extras is not None and not isinstance(extras, Mapping):
+        raise InvalidData(f"extras is {checks.brief(extras)}, but it must be a dict or None.")
+    return {
+        "observations": _required("observations", observation),
+        "actions": _required("actions", action),
+        "dist_inputs": None if dist_inputs is None else fields.split("dist_inputs", dist_inputs),
+        "extras": None if extras is None else fields.split("extras", extras),
+    }
+
+
+def _required(name: str, value: Any) -> Field:
+    if (field := fields.split(name, value)) is None:
+        raise InvalidData(f"{name} is {checks.brief(value)}, but it must hold a number or array.")
+    return field
+
+
+def _ending(terminated: Any, truncated: Any) -> int:
+    """A step that is terminal ends its episode whether or not a limit fell on it too."""
+    try:
+        return TERMINATED if terminated else TRUNCATED if truncated else OPEN
+    except ValueError:
+        raise InvalidData(
+            f"terminated is {checks.brief(terminated)} and truncated is "
+            f"{checks.brief(truncated)}, but each must be one True or False."
+        ) from None
