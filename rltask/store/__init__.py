@@ -1,0 +1,1 @@
+"""Column memory, the table of trajectories, epochs, and the gather."""

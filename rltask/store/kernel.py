@@ -1,0 +1,32 @@
+"""Chooses between the C gather and its NumPy twin."""
+
+import functools
+import importlib
+import os
+import warnings
+from types import ModuleType
+
+from rltask.store import twin
+
+
+def select() -> ModuleType:
+    """Returns the module whose `attach`, `locate` and `gather` a new store will use."""
+    return twin if os.environ.get("RLTASK_NATIVE") == "0" else _native_or_twin()
+
+
+def name() -> str:
+    return "NumPy" if select() is twin else "native"
+
+
+@functools.cache
+def _native_or_twin() -> ModuleType:
+    try:
+        return importlib.import_module("rltask.store._native")
+    except ImportError as error:
+        warnings.warn(
+            f"rltask's C extension is not available ({error}), so batches come from its slower "
+            "NumPy twin. Reinstall with a C compiler, or set RLTASK_NATIVE=0 to silence this.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return twin

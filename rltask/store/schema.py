@@ -1,0 +1,70 @@
+"""The schema: which columns a store has, with their shapes and dtypes."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltask import fields
+from rltask.fields import Array, Field, Fields
+
+
+class Column(NamedTuple):
+    """One leaf of one field. `shape` is that of a single row."""
+
+    field: str
+    leaf: int
+    path: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+class Schema:
+    """Immutable. Built from example fields, whose rows it does not keep."""
+
+    def __init__(self, examples: Fields) -> None:
+        self.fields = {
+            name: _without_rows(examples[name], [c.dtype for c in examples[name].columns])
+            for name in fields.NAMES
+            if name in examples
+        }
+        self.columns: list[Column] = []
+        self.spans: dict[str, range] = {}  # Which of the columns each field has.
+        for name, field in self.fields.items():
+            self.spans[name] = range(len(self.columns), len(self.columns) + len(field.columns))
+            for leaf, path in enumerate(field.structure.paths(name)):
+                array = field.columns[leaf]
+                self.columns.append(Column(name, leaf, path, array.dtype, array.shape[1:]))
+        self.row_bytes = sum(column.row_bytes for column in self.columns)
+
+    def joined(
+        self, incoming: Sequence[Fields], stored: Callable[[int], Iterable[Array]]
+    ) -> "Schema":
+        """Returns a schema that also takes the incoming fields: this one, if it already does.
+
+        `stored(i)` yields what column i holds.
+        """
+        changed = {}
+        for name in fields.NAMES:
+            new = [given[name] for given in incoming if name in given]
+            if not new:
+                continue
+            held, span = self.fields.get(name, new[0]), self.spans.get(name)
+
+            def values(leaf: int, span: range | None = span) -> Iterable[Array]:
+                return stored(span[leaf]) if span else ()
+
+            dtypes = fields.joint_dtypes(name, held, new, values)
+            if not span or dtypes != [column.dtype for column in held.columns]:
+                changed[name] = _without_rows(held, dtypes)
+        return Schema(self.fields | changed) if changed else self
+
+
+def _without_rows(field: Field, dtypes: Sequence[np.dtype[Any]]) -> Field:
+    pairs = zip(field.columns, dtypes, strict=True)
+    return Field(field.structure, tuple(np.zeros((0, *c.shape[1:]), d) for c, d in pairs))
