@@ -1,0 +1,146 @@
+"""Saving: write what is new, commit by replacing the manifest, then delete what is old."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from rltask.checkpoint import files, manifest, metadata, parts
+from rltask.checkpoint.parts import Entry
+from rltask.errors import CheckpointError
+from rltask.store.engine import Engine
+from rltask.store.storage import Epoch
+
+TaskState = Callable[[], dict[str, Any]]  # Called under the lock, so that it matches the steps.
+
+_LOCK_SECONDS = 600
+
+
+def save(engine: Engine, path: files.StrPath, task: TaskState | None = None) -> None:
+    """Saves a store, and beside it a task's plain values. If this raises, the last save stands."""
+    target = files.resolve(path)
+    try:
+        files.make_folder(target.parent)
+        refusal = f"Another save in {target.parent} has taken {_LOCK_SECONDS} s. Try again later."
+        with files.locked(target.parent, _LOCK_SECONDS, refusal):
+            _Save(target).run(engine, task)
+    except CheckpointError:
+        raise
+    except OSError as error:
+        reason = f"Cannot save {target}: {error.strerror or error}. Fix that and save again."
+        raise CheckpointError(*filter(None, [error.errno, reason])) from error
+
+
+class _Save:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        stem, suffix = re.escape(path.stem), re.escape(path.suffix)
+        self._pattern = re.compile(rf"{stem}_(epoch\d+|metadata)(\.\d+)?{suffix}")
+        self._old_parts: dict[int, list[Entry]] = {}
+        self._old_metadata: Entry | None = None
+        self._old_names: set[str] = set()
+        # Whatever else is at the path gives nothing to reuse, and is replaced.
+        with contextlib.suppress(CheckpointError, LookupError, TypeError):
+            old = manifest.read(path)
+            self._old_names = {entry["file"] for entry in manifest.file_entries(old)}
+            self._old_parts = {epoch["id"]: epoch["parts"] for epoch in old["epochs"]}
+            self._old_metadata = old["metadata"]
+        self._present = os.listdir(path.parent)
+        self._taken = self._old_names.union(self._present)
+        self._written: list[Path] = []
+
+    def run(self, engine: Engine, task: TaskState | None) -> None:
+        with engine.lock:  # Rows never change, so the writing below needs no lock.
+            storage = engine.storage
+            encoded = metadata.encode(engine.metadata) if engine.metadata else None
+            tape, work = storage.tape, []
+            for epoch in storage.choose(()):
+                kept = self._reusable(epoch)
+                done = sum(entry["trajectories"] for entry in kept)
+                new = (
+                    storage.entries_of(epoch)[done:].copy() if done < epoch.n_trajectories else None
+                )
+                work.append((epoch, kept, new))
+            contents = {
+                "settings": {"gamma": storage.gamma, "n_replay_epochs": engine.n_replay_epochs},
+                "generator": engine.generator.bit_generator.state,
+                "next_row": storage.next_row,
+                "schema": manifest.schema_to_plain(tape.schema),
+                "task": task and task(),
+                "epochs": [{"id": epoch.id, "parts": kept} for epoch, kept, _ in work],
+            }
+        data = None
+        try:
+            for epoch, kept, new in work:
+                if new is not None:
+                    entry: Entry = {}
+                    chunks = parts.epoch_chunks(self._path.name, epoch.id, tape, new, entry)
+                    written = self._write(f"epoch{epoch.id}", chunks, entry)
+                    epoch.saved.add(parts.fingerprint(written, entry))
+                    kept.append(entry)
+            contents["metadata"] = None if encoded is None else self._save_metadata(encoded)
+            data = manifest.dumps(contents)
+            files.sync_folder(self._path.parent)
+            files.publish(self._path, [data])
+        except BaseException:
+            self._undo(data)
+            raise
+        files.sync_folder(self._path.parent)
+        self._delete_unnamed({entry["file"] for entry in manifest.file_entries(contents)})
+
+    def _reusable(self, epoch: Epoch) -> list[Entry]:
+        """Returns the leading parts that this store wrote or loaded, and nothing has touched."""
+
+        def is_good(entry: Entry) -> bool:
+            if not self._pattern.fullmatch(entry["file"]):  # The manifest is a renamed copy.
+                return False
+            try:
+                return parts.fingerprint(self._path.with_name(entry["file"]), entry) in epoch.saved
+            except OSError:
+                return False
+
+        return list(itertools.takewhile(is_good, self._old_parts.get(epoch.id, [])))
+
+    def _save_metadata(self, encoded: Any) -> Entry:
+        entry: Entry = {}
+        chunks = list(parts.measured(parts.metadata_chunks(self._path.name, encoded), entry))
+        old = self._old_metadata
+        if old and old["checksum"] == entry["checksum"] and self._pattern.fullmatch(old["file"]):
+            with contextlib.suppress(CheckpointError):
+                parts.read_metadata(self._path.with_name(old["file"]), old)
+                return old
+        self._write("metadata", chunks, entry)
+        return entry
+
+    def _write(self, label: str, chunks: Iterable[Any], entry: Entry) -> Path:
+        stem, suffix = f"{self._path.stem}_{label}", self._path.suffix
+        names = (f"{stem}.{n}{suffix}" if n else stem + suffix for n in itertools.count())
+        entry["file"] = next(name for name in names if name not in self._taken)
+        path = self._path.with_name(entry["file"])
+        self._written.append(path)
+        files.publish(path, parts.measured(chunks, entry), files.temporary_for(self._path))
+        return path
+
+    def _undo(self, data: bytes | None) -> None:
+        """Gives back the space that a failed save took, unless it failed only after its commit."""
+        with contextlib.suppress(OSError):
+            if data is None or not self._path.is_file() or self._path.read_bytes() != data:
+                for path in self._written:
+                    path.unlink(missing_ok=True)
+
+    def _delete_unnamed(self, names: set[str]) -> None:
+        """Deletes our parts that are no longer named, also any that a killed save left."""
+        signature = parts.signature(self._path.name)
+        for name in self._present:
+            if name in names or not self._pattern.fullmatch(name):
+                continue
+            path = self._path.with_name(name)
+            with contextlib.suppress(OSError):  # The save is done. The next one will try again.
+                if name not in self._old_names:
+                    with files.reading(path) as file:
+                        if file.read(len(signature)) != signature:
+                            continue
+                path.unlink()

@@ -1,0 +1,137 @@
+"""`RLTask.trajectories`: the store seen as a dict of lists, which writes through or raises."""
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NoReturn
+
+from rltask import checks
+from rltask.errors import ReadOnly
+from rltask.store import table
+from rltask.store.engine import Engine
+from rltask.store.storage import Epoch
+from rltask.trajectory import Trajectory
+
+
+class EpochList(Sequence[Trajectory]):
+    """One epoch's trajectories. Like a list, it keeps them if it outlives its place in the dict."""
+
+    def __init__(self, engine: Engine, epoch: Epoch) -> None:
+        self._engine, self._storage, self._epoch = engine, engine.storage, epoch
+
+    def _is_held(self) -> bool:
+        return self._engine.storage.epochs.get(self._epoch.id) is self._epoch
+
+    def _snapshot(self) -> Sequence[Trajectory]:
+        with self._engine.lock:
+            remains = self._epoch.remains
+            return self._storage.trajectories([self._epoch]) if remains is None else remains
+
+    def __len__(self) -> int:
+        return self._epoch.n_trajectories
+
+    def __iter__(self) -> Iterator[Trajectory]:
+        return iter(self._snapshot())
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return list(self._snapshot()[key])
+        with self._engine.lock:
+            if self._epoch.remains is not None:
+                return self._epoch.remains[key]
+            entry = self._storage.entries_of(self._epoch)[range(len(self))[key]]
+            return table.read(self._storage.tape, entry, self._storage.gamma)
+
+    def append(self, trajectory: Trajectory) -> None:
+        self.extend([trajectory])
+
+    def extend(self, trajectories: Iterable[Trajectory]) -> None:
+        records = self._engine.records(trajectories)
+        with self._engine.lock:
+            if not self._is_held():
+                raise ReadOnly(
+                    f"This list is no longer epoch {self._epoch.id} of the task. "
+                    f"Assign to task.trajectories[{self._epoch.id}] instead."
+                )
+            if records:
+                self._engine.write(self._epoch.id, records)
+
+    def __iadd__(self, trajectories: Iterable[Trajectory]) -> "EpochList":
+        self.extend(trajectories)
+        return self
+
+    def __add__(self, other: Iterable[Trajectory]) -> list[Trajectory]:
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[Trajectory]) -> list[Trajectory]:
+        return [*other, *self]
+
+    def copy(self) -> list[Trajectory]:
+        return list(self)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, EpochList) and other._epoch is self._epoch:
+            return True
+        return isinstance(other, Sequence) and len(self) == len(other) == 0
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ReadOnly(
+            "An epoch can only be appended to. To change it otherwise, assign a new list: "
+            f"task.trajectories[{self._epoch.id}] = [...]"
+        )
+
+    __setitem__ = __delitem__ = insert = pop = remove = clear = sort = reverse = _refuse
+
+    def __repr__(self) -> str:
+        return f"<epoch {self._epoch.id}: {len(self)} trajectories>"
+
+
+class EpochDict(MutableMapping[int, EpochList]):
+    """{epoch: its trajectories}, in rising order of epoch."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __len__(self) -> int:
+        return len(self._engine.storage.epochs)
+
+    def __iter__(self) -> Iterator[int]:
+        with self._engine.lock:
+            return iter(list(self._engine.storage.epoch_ids))
+
+    def __getitem__(self, epoch: int) -> EpochList:
+        with self._engine.lock:
+            return EpochList(self._engine, self._engine.storage.epochs[epoch])
+
+    def __setitem__(self, epoch: int, trajectories: Iterable[Trajectory]) -> None:
+        epoch = checks.integer("epoch", epoch, least=0)
+        if isinstance(trajectories, EpochList) and trajectories._epoch is self._held(epoch):
+            return  # The second half of `task.trajectories[epoch] += [...]`.
+        self._engine.write(epoch, self._engine.records(trajectories), replace=True)
+
+    def _held(self, epoch: int) -> Epoch | None:
+        return self._engine.storage.epochs.get(epoch)
+
+    def __delitem__(self, epoch: int) -> None:
+        with self._engine.lock:
+            self._engine.storage.write({}, drop=[self._engine.storage.epochs[epoch].id])
+
+    def setdefault(self, epoch: int, default: Any = ()) -> EpochList:
+        """Returns the epoch's own list, never `default`, so that appending to it is kept."""
+        with self._engine.lock:
+            if epoch not in self:
+                self[epoch] = default
+            return self[epoch]
+
+    def _replace_all(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
+        """Replaces every epoch at once, and prunes none of the new ones."""
+        groups = {
+            checks.integer("epoch", epoch, least=0): self._engine.records(trajectories)
+            for epoch, trajectories in epochs.items()
+        }
+        with self._engine.lock:
+            self._engine.storage.write(dict(sorted(groups.items())), drop=list(self))
+
+    def copy(self) -> dict[int, EpochList]:
+        return dict(self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
