@@ -1,0 +1,1 @@
+"""The configs that ship with rltask, installed as `rltask.gin_configs`."""

@@ -1,0 +1,5 @@
+import sys
+
+from rltask.cli import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+"""The `rltask` command."""
+
+from rltask.cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,228 @@
+"""Reads gin files, remembering where each binding stands so that errors can point at it."""
+
+import codecs
+import contextlib
+import importlib.resources
+import inspect
+import os
+import re
+import sys
+import tokenize
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gin
+from gin import config_parser
+
+from rltask import checks
+from rltask.errors import Error, InvalidArgument
+
+
+class ConfigError(Error, ValueError):
+    """A config cannot be used. The message says where and why."""
+
+
+class _Place(NamedTuple):
+    source: str
+    line: int
+    text: str
+
+    def error(self, problem: str) -> ConfigError:
+        shown = "".join(c if c.isprintable() else " " for c in self.text).strip()
+        where = f"{self.source}, line {self.line}" if self.line else self.source
+        return ConfigError(f"{where}: {problem}" + (f"\n    {shown}" if shown else ""))
+
+
+def shipped() -> dict[str, Path]:
+    folder = Path(str(importlib.resources.files("rltask.gin_configs")))
+    return {path.stem: path for path in sorted(folder.glob("*.gin"))}
+
+
+def find(name: str, beside: Path = Path()) -> Path:
+    """Returns the file at this path, or else the shipped config of this bare name."""
+    configs = shipped()
+    for path in (beside / name, Path(name), configs.get(name.removesuffix(".gin"))):
+        if path is not None and path.exists() and not path.is_dir():
+            return path
+    nearby = [str(path) for path in Path(name).parent.glob("*.gin")]
+    raise ConfigError(
+        f"There is no config {name!r}.{checks.did_you_mean(name, [*nearby, *configs])} "
+        f"Give a gin file, or one of: {', '.join(configs)}."
+    )
+
+
+def without_gin_suffix(error: BaseException) -> str:
+    return str(error).split("\n  In call to configurable")[0]
+
+
+class _Names(config_parser.ParserDelegate):  # type: ignore[misc]
+    """Notes each @reference and %macro for checking, and then lets gin make it."""
+
+    def __init__(self) -> None:
+        self.macros: list[str] = []
+        self._gin = gin.config.ParserDelegate()
+
+    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
+        _configurable(scoped_selector.rsplit("/", 1)[-1])
+        return self._gin.configurable_reference(scoped_selector, evaluate)
+
+    def macro(self, name: str) -> Any:
+        reference = self._gin.macro(name)
+        if reference.selector == "gin.macro":  # Not a constant, so the config must define it.
+            self.macros.append(name)
+        return reference
+
+
+class Bindings:
+    """Binds configs into gin, one statement at a time."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, _Place] = {}  # By argument. The last binding is the one in force.
+        self._macro_uses: dict[str, _Place] = {}
+        self._macro_places: dict[str, _Place] = {}
+        self._path = Path()
+
+    def read(self, path: Path, overrides: Sequence[str]) -> None:
+        self._path = path
+        if os.getcwd() not in sys.path:  # So that `import my_envs` works as under `python -m`.
+            sys.path.append(os.getcwd())
+        self._read_file(path, including=())
+        for override in overrides:
+            self._read_text(override.strip(), "--gin", Path(), including=())
+        for name, place in self._macro_uses.items():
+            if name not in self._macro_places:
+                hint = checks.did_you_mean(name, self._macro_places)
+                raise place.error(f"The macro %{name} is not defined.{hint}")
+        if "env" not in gin.get_bindings("RLTask", resolve_references=False):
+            raise ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
+
+    def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        # Bytes of another encoding do no harm in a comment, and are refused anywhere else.
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+        self._read_text(text, str(path), path.parent, (*including, path.resolve()))
+
+    def _read_text(self, text: str, source: str, folder: Path, including: tuple[Path, ...]) -> None:
+        lines = re.split(r"\r\n|\r|\n", text)
+
+        def place(line: int) -> _Place:
+            line = min(line, len(lines))
+            return _Place(source, line if including else 0, lines[line - 1])
+
+        names = _Names()
+        parser = None
+        while True:
+            try:
+                parser = parser or config_parser.ConfigParser("\n".join([*lines, ""]), names)
+                statement = parser.parse_statement()
+            except (SyntaxError, tokenize.TokenError) as error:
+                line = getattr(error, "lineno", None) or error.args[1][0]
+                problem = str(error.args[0]).split("\n")[0].rstrip(".")
+                raise place(line).error(
+                    f"{problem}. A binding looks like RLTask.env = 'CartPole-v1', with text in "
+                    "quotes, and True, False and None capitalised."
+                ) from None
+            except (ValueError, KeyError, TypeError) as error:
+                problem, _, where = str(error).partition("\n  In ")
+                found = re.search(r"line (\d+)", where)
+                line = int(found[1]) if found else parser.current_token.start[0] if parser else 1
+                raise place(line).error(problem) from None
+            if statement is None:
+                return
+            here = place(statement.location.line_num)
+            self._macro_uses |= dict.fromkeys(names.macros, here)
+            names.macros.clear()
+            if isinstance(statement, config_parser.IncludeStatement):
+                self._include(statement.filename, here, folder, including)
+                continue
+            try:
+                self._apply(statement, here)
+            except (ValueError, KeyError, ImportError) as error:
+                raise here.error(str(error).split("\n  In ")[0]) from None
+
+    def _include(self, name: str, here: _Place, folder: Path, including: tuple[Path, ...]) -> None:
+        try:
+            path = find(name, folder)
+        except ConfigError as error:
+            raise here.error(str(error)) from None
+        if path.resolve() in including:
+            raise here.error(f"{path} includes itself. Remove this line.")
+        self._read_file(path, including)
+
+    def _apply(self, statement: Any, here: _Place) -> None:
+        if isinstance(statement, config_parser.ImportStatement):
+            gin.parse_config(statement.format())
+        elif isinstance(statement, config_parser.BlockDeclaration):
+            _configurable(statement.selector)
+        else:
+            scope, selector, argument, value, _ = statement
+            if "\ufffd" in repr(value):
+                raise ValueError("This value is not UTF-8 text. Save the file as UTF-8.")
+            if argument:
+                _check_parameter(selector, argument)
+                gin.bind_parameter((scope, selector, argument), value)
+                self._places[argument] = here
+            else:
+                name = f"{scope}/{selector}" if scope else selector
+                if here.source == "--gin" and name not in self._macro_places | self._macro_uses:
+                    raise ValueError(f"No config uses a macro {name}.{_hint_at_binding(name)}")
+                gin.bind_parameter((name, "gin.macro", "value"), value)
+                self._macro_places[name] = here
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Adds to an error about an argument the place where that argument was bound."""
+        try:
+            yield
+        except InvalidArgument as error:
+            if place := self._places.get(error.argument):
+                raise place.error(without_gin_suffix(error)) from None
+            raise
+        except TypeError as error:
+            if "No values supplied by Gin or caller" not in str(error):
+                raise
+            problem = str(error).split("\n")[0]
+            raise ConfigError(
+                f"{self._path}: {problem}. Bind it, or if a reference such as @AWR() calls "
+                "something that rltask should call, leave out the parentheses."
+            ) from None
+
+
+def _registry() -> dict[str, Any]:
+    """Gin has no public list of its configurables."""
+    return {k: v for k, v in gin.config._REGISTRY.items() if not k.startswith("gin.")}
+
+
+def _configurable(selector: str) -> Any:
+    if found := gin.config._REGISTRY.get_match(selector):
+        return found
+    names = sorted({entry.name for entry in _registry().values()})
+    hint = checks.did_you_mean(selector.rsplit(".", 1)[-1], names)
+    raise ValueError(f"Nothing configurable is named {selector!r}.{hint or _listing(names)}")
+
+
+def _parameters(configurable: Any) -> list[str]:
+    names = inspect.signature(configurable.wrapped).parameters
+    return [name for name in names if name not in (configurable.denylist or ())]
+
+
+def _check_parameter(selector: str, argument: str) -> None:
+    configurable = _configurable(selector)
+    names = _parameters(configurable)
+    kinds = [p.kind for p in inspect.signature(configurable.wrapped).parameters.values()]
+    if argument not in names and inspect.Parameter.VAR_KEYWORD not in kinds:
+        hint = _hint_at_binding(argument, exact=True) or checks.did_you_mean(argument, names)
+        raise ValueError(f"{selector} has no parameter {argument!r}.{hint or _listing(names)}")
+
+
+def _hint_at_binding(argument: str, exact: bool = False) -> str:
+    """Names a binding, of any configurable, that takes this argument or a similar one."""
+    bindings = {p: f"{c.name}.{p}" for c in _registry().values() for p in _parameters(c)}
+    near = argument if exact else checks.nearest(argument, bindings)
+    return f" Did you mean {bindings[near]!r}?" if near in bindings else ""
+
+
+def _listing(names: Iterable[str]) -> str:
+    return f" Choose from: {', '.join(names)}."

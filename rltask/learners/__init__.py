@@ -1,0 +1,6 @@
+"""Learners in JAX, and the run loop that they share. Importing this registers them with gin."""
+
+from rltask.learners.awr import AWR
+from rltask.learners.run import train
+
+__all__ = ["AWR", "train"]

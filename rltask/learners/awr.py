@@ -1,0 +1,197 @@
+"""Advantage-weighted regression (Peng, Kumar, Zhang and Levine, 2019; arXiv:1910.00177).
+
+Each epoch plays some episodes, then repeats on slices from the task's recent epochs:
+
+    critic:  minimise (V(s) - G)^2, where G is the TD(lambda) return
+    actor:   maximise min(exp(A / temperature), max_weight) * log pi(a | s), where A = G - V(s)
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import gin
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rltask import checks
+from rltask.learners import networks
+from rltask.task import RLTask
+from rltask.trajectory import Trajectory, TrajectoryNp
+
+
+class State(NamedTuple):
+    """All that changes in training."""
+
+    params: networks.Params
+    optimizer_state: Any
+    value_scale: jax.Array  # The critic's output is in these units.
+    key: jax.Array
+
+
+def lambda_returns(
+    rewards: jax.Array,
+    values: jax.Array,
+    mask: jax.Array,
+    terminated: jax.Array,
+    gamma: float,
+    lam: float,
+) -> jax.Array:
+    """Returns G[t] = r[t] + gamma * ((1 - lam) * V[t + 1] + lam * G[t + 1]).
+
+    Where `mask` is 0, G = V, which is 0 if the slice is terminated and otherwise the bootstrap.
+    Shapes: rewards and mask [B, L], values [B, L + 1], terminated [B] -> [B, L].
+    """
+    is_after_end = jnp.arange(values.shape[1]) >= mask.sum(axis=1, keepdims=True)
+    values = jnp.where(is_after_end & terminated[:, None], 0, values)
+
+    def backward(later: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
+        reward, value, next_value, is_real = step
+        now = jnp.where(is_real, reward + gamma * ((1 - lam) * next_value + lam * later), value)
+        return now, now
+
+    steps = (rewards.T, values[:, :-1].T, values[:, 1:].T, mask.T > 0)
+    return jnp.asarray(jax.lax.scan(backward, values[:, -1], steps, reverse=True)[1].T)
+
+
+@gin.configurable(module="rltask", denylist=["task"])
+class AWR:
+    """Learns a policy for Discrete or Box actions. `RLTask.n_replay_epochs` sets its memory.
+
+    Args:
+        task: Where to play and store. Its seed and gamma are the learner's too.
+        hidden_sizes: Of the actor's MLP, and of the critic's.
+        learning_rate: Adam's.
+        steps_per_epoch: Whole episodes are played until there are at least so many steps.
+        updates_per_epoch: Gradient steps, each for both actor and critic.
+        batch_size: Slices per update.
+        slice_length: Steps per slice. The steps near an episode's ends lie in fewer slices than
+            the others, so use the episodes' length where that is affordable.
+        td_lambda: 0 bootstraps after one step, 1 only at the end of the slice.
+        temperature: In standard deviations of the batch's advantages. Lower is greedier.
+        max_weight: Caps a step's weight.
+        action_std: The noise on continuous actions, as a share of half their range.
+    """
+
+    def __init__(
+        self,
+        task: RLTask,
+        *,
+        hidden_sizes: Sequence[int] = (64, 64),
+        learning_rate: float = 1e-3,
+        steps_per_epoch: int = 2000,
+        updates_per_epoch: int = 200,
+        batch_size: int = 8,
+        slice_length: int = 200,
+        td_lambda: float = 0.95,
+        temperature: float = 1.0,
+        max_weight: float = 20.0,
+        action_std: float = 0.3,
+    ) -> None:
+        if not isinstance(hidden_sizes, list | tuple):
+            raise checks.refuse("hidden_sizes", hidden_sizes, "it must be a list, like [64, 64].")
+        hidden = [checks.integer("hidden_sizes", size, most=2**14) for size in hidden_sizes]
+        self._task = task
+        self._optimizer = optax.adam(checks.positive("learning_rate", learning_rate))
+        self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch)
+        self._updates_per_epoch = checks.integer("updates_per_epoch", updates_per_epoch)
+        self._td_lambda = checks.fraction("td_lambda", td_lambda)
+        self._temperature = checks.positive("temperature", temperature)
+        self._max_weight = checks.positive("max_weight", max_weight)
+        std = checks.positive("action_std", action_std)
+        self._distribution = networks.distribution_for(task.action_space, std)
+        # Converted observations need not lie in the environment's space.
+        space = None if task.timestep_to_np else task.observation_space
+        self._features = functools.partial(networks.features, space)
+
+        # One position more than the steps, to bootstrap from. A fixed width compiles once.
+        width = checks.integer("slice_length", slice_length) + 1
+        self._batches = task.trajectory_batch_stream(
+            batch_size, max_slice_length=width, include_final_state=True, pad_to=width
+        )
+        self.state = self._initial_state(hidden)
+        self._act = jax.jit(self._act_step)
+        self._update = jax.jit(self._update_step)
+
+    def _initial_state(self, hidden: list[int]) -> State:
+        example = next(self._batches)
+        n_features = self._features(example.observations, 2).shape[-1]
+        seed = np.random.SeedSequence(self._task.seed).generate_state(1)[0]
+        actor_key, critic_key, key = jax.random.split(jax.random.PRNGKey(seed), 3)
+        actor_sizes = [n_features, *hidden, self._distribution.size]
+        params = {
+            "actor": networks.init_mlp(actor_key, actor_sizes, output_scale=0.01),
+            "critic": networks.init_mlp(critic_key, [n_features, *hidden, 1], output_scale=0.1),
+        }
+        typical_return = np.abs(example.returns).sum() / max(example.mask.sum(), 1)
+        value_scale = jnp.float32(typical_return or 1)
+        return State(params, self._optimizer.init(params), value_scale, key)
+
+    def policy(self, trajectory: Trajectory) -> tuple[Any, Any]:
+        """Samples an action. Pass this method to `task.play` to evaluate."""
+        converter = self._task.timestep_to_np
+        if converter is None:
+            observation = trajectory.last_observation
+        else:
+            observations = trajectory[-1:].to_np(converter).observations
+            observation = jax.tree_util.tree_map(lambda x: x[0], observations)
+        action, dist_inputs, key = self._act(
+            self.state.params["actor"], self.state.key, observation
+        )
+        self.state = self.state._replace(key=key)
+        return action, dist_inputs
+
+    def _act_step(self, actor: networks.Params, key: jax.Array, observation: Any) -> Any:
+        key, action_key = jax.random.split(key)
+        dist_inputs = networks.mlp(actor, self._features(observation, 0))
+        return self._distribution.sample(action_key, dist_inputs), dist_inputs, key
+
+    def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
+        """Plays into `epoch` and learns. Returns the episodes' total returns, and mean losses."""
+        goal = self._task.n_interactions() + self._steps_per_epoch
+        returns = []
+        while self._task.n_interactions() < goal:
+            returns.append(self._task.collect_trajectories(self.policy, 1, epoch))
+        history = []
+        for _ in range(self._updates_per_epoch):
+            self.state, losses = self._update(self.state, *self._batches.next_with_terminated())
+            history.append(losses)
+        actor_loss, critic_loss = np.mean(jax.device_get(history), axis=0).tolist()
+        return returns, {"actor_loss": actor_loss, "critic_loss": critic_loss}
+
+    def _update_step(
+        self, state: State, batch: TrajectoryNp, terminated: jax.Array
+    ) -> tuple[State, jax.Array]:
+        gradient = jax.grad(self._loss, has_aux=True)
+        gradients, losses = gradient(state.params, state.value_scale, batch, terminated)
+        updates, optimizer_state = self._optimizer.update(gradients, state.optimizer_state)
+        params = optax.apply_updates(state.params, updates)
+        return state._replace(params=params, optimizer_state=optimizer_state), losses
+
+    def _loss(
+        self, params: networks.Params, scale: jax.Array, batch: TrajectoryNp, terminated: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        x = self._features(batch.observations, 2)
+        values = networks.mlp(params["critic"], x)[..., 0] * scale
+        # The last position only lends its value. If it is a step, its slice goes on beyond it.
+        mask, terminated = batch.mask[:, :-1], terminated & (batch.mask[:, -1] == 0)
+
+        def mean(quantity: jax.Array) -> jax.Array:
+            return jnp.sum(quantity * mask) / jnp.maximum(mask.sum(), 1)
+
+        targets = lambda_returns(
+            batch.rewards[:, :-1], values, mask, terminated, self._task.gamma, self._td_lambda
+        )
+        errors = (jax.lax.stop_gradient(targets) - values[:, :-1]) / scale
+        critic_loss = mean(jnp.square(errors))
+
+        advantages = jax.lax.stop_gradient(errors - mean(errors))
+        advantages /= jnp.sqrt(mean(jnp.square(advantages))) + 1e-8
+        weights = jnp.minimum(jnp.exp(advantages / self._temperature), self._max_weight)
+        dist_inputs = networks.mlp(params["actor"], x[:, :-1])
+        actor_loss = -mean(
+            weights * self._distribution.log_prob(dist_inputs, batch.actions[:, :-1])
+        )
+        return actor_loss + critic_loss, jnp.stack([actor_loss, critic_loss])

@@ -1,0 +1,149 @@
+"""The run loop that every learner shares: train an epoch, save, report, and resume."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import gin
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from rltask import checks
+from rltask.checkpoint import StrPath, files
+from rltask.errors import InvalidArgument, InvalidData, InvalidFile
+from rltask.learners import report
+from rltask.learners.awr import AWR
+from rltask.task import RLTask
+
+_RECENT_EPISODES = 20
+
+
+class Learner(Protocol):
+    state: Any  # A pytree of arrays that holds all that changes in training.
+
+    def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
+        """Returns the total returns of the episodes that it played, and further metrics."""
+
+
+@gin.configurable(module="rltask", denylist=["output_dir"])
+def train(
+    output_dir: StrPath,
+    *,
+    learner: Callable[[RLTask], Learner] = AWR,
+    n_epochs: int = 100,
+    target_return: float | None = None,
+) -> list[report.Row]:
+    """Trains on the RLTask that gin describes, and returns the rows of metrics.csv.
+
+    Each epoch ends in a save. If `output_dir` has one, the run goes on from there.
+
+    Args:
+        learner: Makes the learner from the task.
+        n_epochs: Stops after this epoch.
+        target_return: Stops earlier, once the last 20 episodes average at least this.
+    """
+    checks.function("learner", learner, "task -> learner, such as @AWR")
+    n_epochs = checks.integer("n_epochs", n_epochs)
+    target = math.inf if target_return is None else checks.number("target_return", target_return)
+    folder = Path(output_dir).expanduser()
+    task = RLTask()
+    try:
+        agent = learner(task)
+        files.make_folder(folder.absolute())
+        (folder / ".lock").touch()
+        refusal = f"Another run is using {folder}. Stop it, or choose another output directory."
+        with files.locked(folder / ".lock", 2, refusal):
+            return _Run(folder, task, agent).train(n_epochs, target)
+    finally:
+        task.close()
+
+
+def _is_unseeded() -> bool:
+    return gin.get_bindings("RLTask", resolve_references=False).get("seed") is None
+
+
+class _Run:
+    def __init__(self, folder: Path, task: RLTask, learner: Learner) -> None:
+        self._folder, self._task, self._learner = folder, task, learner
+        self._path = folder / "task.pkl"
+        self._rows: list[report.Row] = []
+        self._recent_returns: list[float] = []
+        # What a save brings back with it, and so cannot change when a run resumes.
+        self._fixed = {
+            "env": task.env_name,
+            "gamma": task.gamma,
+            "max_steps": task.max_steps,
+            "seed": None if _is_unseeded() else task.seed,
+        }
+        if self._path.exists():
+            self._resume()
+
+    def train(self, n_epochs: int, target: float) -> list[report.Row]:
+        rows = self._rows
+        report.write_config(self._folder)
+        report.write_metrics(self._folder, rows)  # A kill may have come just after a save.
+        start = time.monotonic() - (rows[-1]["seconds"] if rows else 0)
+        try:
+            with tqdm(total=max(n_epochs, len(rows)), initial=len(rows), unit="epoch") as bar:
+                while len(rows) < n_epochs and not self._has_reached(target):
+                    self._train_epoch(len(rows) + 1, start)
+                    report.write_metrics(self._folder, rows)
+                    shown = {"steps": rows[-1]["steps"], "mean_return": rows[-1]["mean_return"]}
+                    bar.set_postfix({k: f"{v:.0f}" for k, v in shown.items()}, refresh=False)
+                    bar.update()
+        finally:
+            report.plot(self._folder, rows, self._task.env_name)
+        return rows
+
+    def _has_reached(self, target: float) -> bool:
+        is_full = len(self._recent_returns) == _RECENT_EPISODES
+        return is_full and self._rows[-1]["mean_return"] >= target
+
+    def _train_epoch(self, epoch: int, start: float) -> None:
+        returns, metrics = self._learner.train_epoch(epoch)
+        if not all(map(math.isfinite, metrics.values())):
+            raise InvalidData(
+                f"Training diverged in epoch {epoch}: {metrics}. The last save is kept. "
+                "Lower the learning rate, or look for NaN in the observations."
+            )
+        self._recent_returns = (self._recent_returns + returns)[-_RECENT_EPISODES:]
+        row = {
+            "epoch": epoch,
+            "steps": self._task.n_interactions(),
+            "episodes": self._task.n_trajectories(),
+            "mean_return": float(np.mean(self._recent_returns)),
+            **metrics,
+            "seconds": round(time.monotonic() - start, 3),
+        }
+        self._task.store.metadata["run"] = {
+            "fixed": self._fixed,
+            "metrics": [*self._rows, row],
+            "recent_returns": self._recent_returns,
+            "learner": jax.tree_util.tree_leaves(self._learner.state),
+        }
+        self._task.save_to_file(self._path)
+        self._rows.append(row)
+
+    def _resume(self) -> None:
+        self._task.init_from_file(self._path)
+        saved = self._task.store.metadata.get("run")
+        if not isinstance(saved, dict) or "learner" not in saved:
+            raise InvalidFile(
+                f"{self._path} holds a task, but no learner. Choose another output directory."
+            )
+        remedy = "Change it back to resume, or choose another output directory."
+        for name, value in self._fixed.items():
+            if (before := saved["fixed"][name]) != value:
+                message = f"{name}={value!r}, but the run in {self._folder} has {before!r}."
+                raise InvalidArgument(f"{message} {remedy}", name)
+        leaves, structure = jax.tree_util.tree_flatten(self._learner.state)
+        if [np.shape(leaf) for leaf in leaves] != [np.shape(leaf) for leaf in saved["learner"]]:
+            message = f"The learner's networks have other shapes than those in {self._folder}."
+            raise InvalidArgument(f"{message} {remedy}", "hidden_sizes")
+        restored = [jax.numpy.asarray(leaf) for leaf in saved["learner"]]
+        self._learner.state = jax.tree_util.tree_unflatten(structure, restored)
+        self._rows, self._recent_returns = saved["metrics"], saved["recent_returns"]
+        report.say(f"Resuming {self._folder} after epoch {len(self._rows)}.")
