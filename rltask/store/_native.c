@@ -11,7 +11,8 @@
 #include <string.h>
 
 #if defined(__GNUC__)
-#define PREFETCH(address) __builtin_prefetch(address)
+/* Into the second-level cache, which has room for more misses in flight than the first. */
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #else
 #define PREFETCH(address) ((void)0)
 #endif
@@ -283,7 +284,7 @@ static void gather_column(const Batch *batch, Output output, char *out) {
     /* Slices lie at random in memory, so ask for those that follow while this one is copied.
      * The hardware takes over within a long slice. */
     const size_t reach = stride < 2560 ? stride : 2560;
-    const int64_t ahead = 1 + (int64_t)(2048 / (reach + 64));
+    const int64_t ahead = 1 + (int64_t)(4096 / (reach + 64));
     for (int64_t i = 0; i < batch->n; i++, out += stride) {
         if (i + ahead < batch->n) {
             Place at = batch->places[i + ahead];

@@ -13,7 +13,7 @@ from rltask.fields import Array
 from rltask.store.layout import ALIGNMENT
 
 HUGE_PAGE = 2 << 20
-_MAPPED_FROM = 256 << 10
+_MAPPED_FROM = 32 << 10
 
 
 def zeros(size: int) -> Array:

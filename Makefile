@@ -1,0 +1,46 @@
+# Each target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+CONFIG ?= gin_configs/cartpole_awr.gin
+ARGS ?=
+
+BIN = $(VENV)/bin
+BUILD_INPUTS = setup.cfg setup.py pyproject.toml rltask/store/_native.c
+
+.PHONY: train test lint test-sanitized test-packaging bench clean
+
+train: $(VENV)/.has-plot
+	$(BIN)/rltask train $(CONFIG) $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-sanitized: $(VENV)/.has-test
+	sh tools/sanitize.sh $(BIN)/python
+
+test-packaging: $(VENV)/.has-test
+	$(BIN)/pytest -m packaging tests/test_packaging.py $(ARGS)
+
+# The peers pin packages of their own, so they stay out of the main environment.
+bench:
+	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
+	.venv-bench/bin/python tools/bench_draw.py
+	.venv-bench/bin/python tools/bench_store.py
+
+clean:
+	rm -rf .venv .venv-bench build dist *.egg-info rltask/store/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The old extension goes first: a failed build is silent, and must not leave it in use.
+$(VENV)/.has-%: $(BUILD_INPUTS) | $(BIN)/python
+	rm -f rltask/store/_native*.so
+	$(BIN)/python -m pip install --quiet --editable ".[plot,$*]"
+	touch $@

@@ -1,0 +1,83 @@
+"""Measures resident memory, saving, and how an add and a draw grow with the store. Linux only."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from workloads import W1, W4, Workload, empty_task, episodes, fill
+
+import rltask
+
+
+def resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def growth(workload: Workload, turnovers: int) -> float:
+    """Returns the largest resident growth over the raw bytes, as 50 epochs are replaced."""
+    task = empty_task(n_replay_epochs=50)
+    before, ratios = resident(), []
+    for turn in range(turnovers + 1):
+        raw = fill(task, workload, first_epoch=50 * turn)
+        next(task.trajectory_batch_stream(workload.batch_size, None, workload.slice_length))
+        ratios.append((resident() - before) / raw)
+    return max(ratios)
+
+
+def report_memory() -> None:
+    print("| Workload | Resident growth over raw bytes | After 5 turnovers by pruning, at most |")
+    print("|---|---|---|")
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
+        for workload in (W1, W4):
+            filled, pruned = (fresh.submit(growth, workload, n).result() for n in (0, 5))
+            print(f"| {workload.name} | {filled:.3f} | {pruned:.3f} |")
+
+
+def report_saving() -> None:
+    task = empty_task(n_replay_epochs=50)
+    fill(task, W1)
+    print("\n| W1 | Files written | MB written | ms |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for label in ("First save, 50 epochs", "Save after one new epoch"):
+            before = {path: path.stat().st_mtime_ns for path in folder.iterdir()}
+            start = time.perf_counter()
+            task.save_to_file(folder / "task.pkl")
+            ms = (time.perf_counter() - start) * 1e3
+            new = [p for p in folder.iterdir() if before.get(p) != p.stat().st_mtime_ns]
+            size = sum(path.stat().st_size for path in new) / 1e6
+            print(f"| {label} | {len(new)} | {size:.1f} | {ms:.0f} |")
+            fill(task, W1._replace(steps=W1.steps // 50), 1, task.store.epochs[-1] + 1)
+        start = time.perf_counter()
+        rltask.ReplayStore.load(folder / "task.pkl")
+        print(f"| Load | | | {(time.perf_counter() - start) * 1e3:.0f} |")
+
+
+def report_scaling() -> None:
+    print("\n| Steps | Epochs | Add a 50-step episode, µs | Then draw 64 slices of 8, µs |")
+    print("|---|---|---|---|")
+    small = W4._replace(episode_lengths=(50, 50))
+    episode = rltask.Trajectory.from_arrays(**next(episodes(small)))
+    for steps, n_epochs in ((10_000, 10), (1_000_000, 10), (1_000_000, 10_000)):
+        task = empty_task()
+        fill(task, small._replace(steps=steps), n_epochs)
+        stream, times = task.trajectory_batch_stream(64, max_slice_length=8), []
+        for _ in range(200):
+            start = time.perf_counter()
+            task.store.add(episode)
+            added = time.perf_counter()
+            next(stream)
+            times.append((added - start, time.perf_counter() - added))
+        add, draw = np.median(times, axis=0) * 1e6
+        print(f"| {steps:,} | {n_epochs:,} | {add:.0f} | {draw:.0f} |")
+
+
+if __name__ == "__main__":
+    report_memory()
+    report_saving()
+    report_scaling()
