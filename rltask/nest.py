@@ -51,6 +51,12 @@ class Structure:
             for path in child.paths(root + (f".{key}" if self.name else f"[{key!r}]"))
         ]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A generated class cannot be pickled, and the two constants should stay unique."""
+        if self.kind in ("leaf", "none") or getattr(self.make, "__module__", "") == __name__:
+            return from_plain, (self.to_plain(),)
+        return Structure, (self.kind, self.keys, self.children, self.name, self.order, self.make)
+
     def to_plain(self) -> dict[str, Any]:
         """Returns the structure in built-in types."""
         children = dict(zip(self.keys, self.children, strict=True))

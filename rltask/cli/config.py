@@ -61,10 +61,13 @@ class _Names(config_parser.ParserDelegate):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.macros: list[str] = []
+        self.calls: list[str] = []
         self._gin = gin.config.ParserDelegate()
 
     def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
-        _configurable(scoped_selector.rsplit("/", 1)[-1])
+        configurable = _configurable(scoped_selector.rsplit("/", 1)[-1])
+        if evaluate:
+            self.calls.append(configurable.name)
         return self._gin.configurable_reference(scoped_selector, evaluate)
 
     def macro(self, name: str) -> Any:
@@ -81,10 +84,9 @@ class Bindings:
         self._places: dict[str, _Place] = {}  # By argument. The last binding is the one in force.
         self._macro_uses: dict[str, _Place] = {}
         self._macro_places: dict[str, _Place] = {}
-        self._path = Path()
+        self._calls: dict[str, _Place] = {}  # Where a reference such as @name() stands.
 
     def read(self, path: Path, overrides: Sequence[str]) -> None:
-        self._path = path
         if os.getcwd() not in sys.path:  # So that `import my_envs` works as under `python -m`.
             sys.path.append(os.getcwd())
         self._read_file(path, including=())
@@ -94,6 +96,11 @@ class Bindings:
             if name not in self._macro_places:
                 hint = checks.did_you_mean(name, self._macro_places)
                 raise place.error(f"The macro %{name} is not defined.{hint}")
+        for name, place in self._macro_places.items():
+            # A file may keep spare macros, but not one that looks like a binding without its class.
+            hint = _hint_at_binding(name, exact=place.source != "--gin")
+            if name not in self._macro_uses and (hint or place.source == "--gin"):
+                raise place.error(f"This defines a macro, but nothing uses %{name}.{hint}")
         if "env" not in gin.get_bindings("RLTask", resolve_references=False):
             raise ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
 
@@ -133,7 +140,8 @@ class Bindings:
                 return
             here = place(statement.location.line_num)
             self._macro_uses |= dict.fromkeys(names.macros, here)
-            names.macros.clear()
+            self._calls |= dict.fromkeys(names.calls, here)
+            names.macros, names.calls = [], []
             if isinstance(statement, config_parser.IncludeStatement):
                 self._include(statement.filename, here, folder, including)
                 continue
@@ -166,8 +174,6 @@ class Bindings:
                 self._places[argument] = here
             else:
                 name = f"{scope}/{selector}" if scope else selector
-                if here.source == "--gin" and name not in self._macro_places | self._macro_uses:
-                    raise ValueError(f"No config uses a macro {name}.{_hint_at_binding(name)}")
                 gin.bind_parameter((name, "gin.macro", "value"), value)
                 self._macro_places[name] = here
 
@@ -181,13 +187,14 @@ class Bindings:
                 raise place.error(without_gin_suffix(error)) from None
             raise
         except TypeError as error:
-            if "No values supplied by Gin or caller" not in str(error):
+            called = re.search(
+                r"No values supplied by Gin.*?configurable '(\w+)'", str(error), re.S
+            )
+            if not called or called[1] not in self._calls:
                 raise
             problem = str(error).split("\n")[0]
-            raise ConfigError(
-                f"{self._path}: {problem}. Bind it, or if a reference such as @AWR() calls "
-                "something that rltask should call, leave out the parentheses."
-            ) from None
+            remedy = "Bind that, or leave out the parentheses so that rltask makes the call."
+            raise self._calls[called[1]].error(f"{problem}. {remedy}") from None
 
 
 def _registry() -> dict[str, Any]:

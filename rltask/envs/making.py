@@ -33,6 +33,8 @@ def name_of(source: EnvSource, env: Any) -> str:
 def _by_id(env_id: str) -> Any:
     import gymnasium
 
+    if env_id.count(":") > 1 or env_id.startswith(":"):
+        raise checks.refuse("env", env_id, "an id looks like 'Name-v1' or 'module:Name-v1'.")
     try:
         return gymnasium.make(env_id)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
