@@ -1,0 +1,195 @@
+import collections
+import os
+import pickle
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rltask
+from rltask import ReplayStore, RLTask, Trajectory
+from rltask.checkpoint import manifest
+from tests.helpers import assert_same, contents, episode, numbers, task_of
+
+Pose = collections.namedtuple("Pose", "x y")
+
+
+@pytest.fixture
+def path(tmp_path):
+    task = task_of({3: [episode(3, 2)]})
+    task.store.metadata["note"] = "hello"
+    task.save_to_file(tmp_path / "task.pkl")
+    return tmp_path / "task.pkl"
+
+
+def test_a_loaded_task_draws_and_plays_what_the_saved_one_would_have(gather, path):
+    def go_on(task, stream):
+        def policy(trajectory):
+            return task.action_space.sample(), None
+
+        drawn = next(stream), task.play(policy).to_np()
+        task.collect_trajectories(policy, 2, 3)
+        counts = task.n_trajectories(), task.n_interactions(), task.gamma, task.max_steps
+        return drawn, counts, contents(task.store), next(stream)
+
+    saved = RLTask("CartPole-v1", 3, gamma=0.9, max_steps=12, n_replay_epochs=4, seed=1)
+    loaded = RLTask("CartPole-v1", n_replay_epochs=4, seed=2)
+    store = loaded.store
+    streams = [task.trajectory_batch_stream(8, max_slice_length=3) for task in (saved, loaded)]
+    go_on(saved, streams[0])
+    saved.save_to_file(path)
+    loaded.init_from_file(path)
+    assert loaded.store is store
+    assert_same(go_on(loaded, streams[1]), go_on(saved, streams[0]))
+
+
+def test_what_is_loaded_replaces_all_and_is_not_pruned_until_the_next_write(path):
+    task_of({e: [episode(e, 1)] for e in (4, 5, 6)}).save_to_file(path)
+    task = task_of([episode(0, 1)], n_replay_epochs=1)
+    task.init_from_file(path)
+    assert task.store.epochs == [4, 5, 6]
+    task.store.add(episode(7, 1))
+    assert task.store.epochs == [6]
+
+
+def test_a_store_comes_back_with_its_settings_and_opens_as_a_task(path):
+    store = ReplayStore(gamma=0.5, n_replay_epochs=1)
+    store.add(episode(1, 2))
+    store.save(path)
+    loaded, task = ReplayStore.load(path), task_of([])
+    task.init_from_file(path)
+    loaded.add(episode(2, 2), 1)
+    assert (loaded.epochs, loaded.trajectories()[0][0].discounted_return) == ([1], 1.5)
+    assert (task.gamma, numbers(task.trajectories[0])) == (0.5, [1])
+
+
+def test_a_converter_sees_the_same_steps_after_a_load(path):
+    def convert(step):
+        return step.observation, step.action, int(step.dist_inputs is None), step.reward, None
+
+    saved, loaded = (task_of([episode(1, 2)], timestep_to_np=convert) for _ in range(2))
+    saved.store.add(episode(2, 2, dist_inputs=[1, 1]))
+    saved.save_to_file(path)
+    loaded.init_from_file(path)
+    assert_same(*(next(task.trajectory_batch_stream(9)) for task in (saved, loaded)))
+
+
+def rich_trajectory():
+    observations = collections.OrderedDict(
+        image=np.arange(12, dtype=np.uint8).reshape(3, 2, 2),
+        id=np.full(3, 2**40 + 5),
+        pose=Pose(np.array([True, False, True]), (np.float16([1, 2, 3]), None)),
+    )
+    return Trajectory.from_arrays(
+        observations,
+        {7: np.int32([1, 2])},
+        [0, 0.5],
+        dist_inputs=jnp.array([0.5, 1.5], jnp.bfloat16),
+        extras={"state": np.ones((2, 3), np.complex64)},
+        truncated=True,
+    )
+
+
+def assert_is_rich(store):
+    ours, expected = store.trajectories()[0].to_np(), rich_trajectory().to_np()
+    pose = ours.observations["pose"]
+    assert (type(pose).__name__, pose._fields) == ("Pose", ("x", "y"))
+    ours.observations["pose"] = Pose(*pose)
+    assert_same(ours._replace(returns=None), expected)
+    assert_same(next(store.slices(1, 2)).extras, {"state": np.ones((1, 2, 3), np.complex64)})
+    assert store.trajectories()[0].truncated
+
+
+def test_nests_and_dtypes_survive_and_match_the_originals_in_later_adds(gather, path):
+    task_of([rich_trajectory()]).save_to_file(path)
+    store = ReplayStore.load(path)
+    store.add(rich_trajectory())
+    assert store.n_steps == 4
+    assert_is_rich(pickle.loads(pickle.dumps(store)))
+
+
+def test_a_task_saved_in_format_1_still_opens():
+    task = task_of([])
+    task.init_from_file(Path(__file__).parents[1] / "data/format_1/task.pkl")
+    assert next(task.store.slices(6, 1)).keys[:, 0, 0].tolist() == [5, 2, 1, 1, 7, 8]
+    assert_is_rich(task.store)
+    assert {epoch: len(held) for epoch, held in task.trajectories.items()} == {0: 2, 2: 1, 3: 0}
+    assert (task.gamma, task.max_steps) == (0.5, 9)
+    assert task.trajectories[2][0].to_np().returns.tolist() == [0.25, 0.5]
+    assert_same(task.store.metadata, {"weights": [np.float32([1, 2])], "step": 3})
+
+
+def assert_refused(path, name, message=""):
+    task = task_of([episode(9, 1)], gamma=0.25)
+    with pytest.raises(rltask.Error, match=f"{name}.*{message}") as raised:
+        task.init_from_file(path)
+    assert isinstance(raised.value, OSError)
+    assert (numbers(task.store.trajectories()), task.gamma, task.store.metadata) == ([9], 0.25, {})
+
+
+@pytest.mark.parametrize("name", ["task.pkl", "task_epoch3.pkl", "task_metadata.pkl"])
+def test_any_damage_is_reported_by_name_and_changes_nothing(path, name):
+    file = path.with_name(name)
+    data = file.read_bytes()
+    flipped = [data[:i] + bytes([data[i] ^ 1 << i % 8]) + data[i + 1 :] for i in range(len(data))]
+    for damaged in [*flipped, data[:-1], data[:40], b"", data + b"."]:
+        file.write_bytes(damaged)
+        assert_refused(path, name)
+    file.unlink()
+    assert_refused(path, name, "missing")
+
+
+def rewrite(path, change):
+    contents = pickle.loads(path.read_bytes())
+    del contents["checksum"]
+    change(contents)
+    path.write_bytes(manifest.dumps(contents))
+
+
+def test_a_newer_format_is_refused_by_name(path):
+    rewrite(path, lambda contents: contents.update(version=2))
+    assert_refused(path, "task.pkl", "format version 2.*Upgrade")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m["epochs"][0]["parts"][0].update(file="../task_epoch3.pkl"),
+        lambda m: m["epochs"][0]["parts"][0].update(trajectories=2**40),
+        lambda m: m["epochs"][0]["parts"].append(m["epochs"][0]["parts"][0]),
+        lambda m: m["epochs"][0].update(id=4),
+        lambda m: m["schema"]["actions"].update(columns=[("|O", ())]),
+        lambda m: m["schema"]["actions"].update(columns=[("<f4", (2**40,))]),
+        lambda m: m["task"].update(generators=[]),
+        lambda m: m.update(next_row=2),
+        lambda m: m.pop("generator"),
+    ],
+)
+def test_a_manifest_that_makes_no_sense_is_refused(path, change):
+    rewrite(path, change)
+    assert_refused(path, "task.*pkl", "damaged")
+
+
+@pytest.mark.parametrize(
+    "data", [b"a,b\n1,2\n", pickle.dumps({"gamma": 1}), pickle.dumps(["rltask"])]
+)
+def test_a_file_that_is_not_a_saved_task_is_refused(path, data):
+    path.write_bytes(data)
+    assert_refused(path, "task.pkl", "not a saved task")
+
+
+def test_a_part_a_folder_and_a_pipe_are_not_saved_tasks(path):
+    os.mkfifo(path.with_name("pipe"))
+    for other in (path.with_name("task_epoch3.pkl"), path.parent, path.with_name("pipe")):
+        assert_refused(other, other.name, "not a saved task")
+
+
+def test_loading_runs_no_code(path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(path.with_name("ran")),)
+
+    rewrite(path, lambda contents: contents.update(task=Payload()))
+    assert_refused(path, "task.pkl", "refused")
+    assert not path.with_name("ran").exists()

@@ -1,0 +1,223 @@
+import errno
+import itertools
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import rltask
+from rltask import ReplayStore
+from rltask.checkpoint import files, saving
+from tests.helpers import assert_same, contents, episode, numbers, task_of
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run" / "task.pkl"
+
+
+def listing(path):
+    return {
+        file.name: (file.stat().st_ino, file.stat().st_mtime_ns) for file in path.parent.iterdir()
+    }
+
+
+def written_by(task, path):
+    before = listing(path)
+    task.save_to_file(path)
+    return {name for name, stamp in listing(path).items() if before.get(name) != stamp}
+
+
+def test_a_save_after_one_new_epoch_of_50_writes_that_epoch_alone(path):
+    task = task_of({e: [episode(e, 5)] for e in range(50)}, n_replay_epochs=50)
+    task.store.metadata["constant"] = 1
+    task.save_to_file(path)
+    task.store.add(episode(50, 5), 50)
+    assert written_by(task, path) == {"task.pkl", "task_epoch50.pkl"}
+    assert "task_epoch0.pkl" not in listing(path)
+    task.store.add(episode(51, 5), 50)
+    assert written_by(task, path) == {"task.pkl", "task_epoch50.1.pkl"}
+    task.init_from_file(path)
+    assert written_by(task, path) == {"task.pkl"}
+    assert numbers(task.store.trajectories()) == list(range(1, 52))
+
+
+def test_a_replaced_epoch_never_overwrites_the_file_of_the_last_save(path):
+    task = task_of([episode(1, 2)])
+    task.save_to_file(path)
+    task.trajectories[0] = [episode(2, 2)]
+    task.save_to_file(path)
+    assert set(listing(path)) == {"task.pkl", "task_epoch0.1.pkl"}
+
+
+def test_a_loaded_task_saves_whole_to_a_second_path(path):
+    task = task_of({e: [episode(e, 2)] for e in range(3)})
+    task.save_to_file(path)
+    task.init_from_file(path)
+    shutil.copy(path, path.with_name("copy.pkl"))  # It names the first path's files.
+    task.save_to_file(path.with_name("copy.pkl"))
+    assert numbers(ReplayStore.load(path).trajectories()) == [0, 1, 2]
+    task_of([]).save_to_file(path)
+    assert numbers(ReplayStore.load(path.with_name("copy.pkl")).trajectories()) == [0, 1, 2]
+
+
+def test_two_histories_from_one_save_do_not_mix(path):
+    first, second = task_of([episode(1, 2)]), task_of([])
+    first.save_to_file(path)
+    second.init_from_file(path)
+    for number, task in ((2, first), (3, second), (4, first)):
+        task.store.add(episode(number, 2))
+        task.save_to_file(path)
+        assert_same(contents(ReplayStore.load(path)), contents(task.store))
+
+
+def test_files_that_are_not_ours_are_left_alone(path):
+    path.parent.mkdir()
+    others = ["task_epoch0.pkl", "task_epoch9.pkl", "task_metadata.pkl", "task_epoch0.pkl.bak"]
+    for name in others:
+        path.with_name(name).write_text("mine")
+    task = task_of([episode(1, 2)])
+    task.save_to_file(path)
+    task.remove_epoch(0)
+    task.save_to_file(path)
+    assert set(listing(path)) == {"task.pkl", *others}
+    assert all(path.with_name(name).read_text() == "mine" for name in others)
+
+
+@pytest.mark.parametrize(
+    "harm", [os.remove, lambda file: file.write_bytes(file.read_bytes()[::-1])]
+)
+@pytest.mark.parametrize("name", ["task_epoch0.pkl", "task_metadata.pkl", "task.pkl"])
+def test_a_save_mends_a_file_that_was_harmed_since_the_last(path, harm, name):
+    task = task_of([episode(1, 2)])
+    task.store.metadata["a"] = 1
+    task.save_to_file(path)
+    harm(path.with_name(name))
+    task.save_to_file(path)
+    assert numbers(ReplayStore.load(path).trajectories()) == [1]
+    assert len(listing(path)) == 3
+
+
+def test_any_python_reads_the_files_and_their_columns_can_be_mapped(path):
+    task_of({7: [episode(1, 2)]}).save_to_file(path)
+    [entry] = pickle.loads(path.read_bytes())["epochs"][0]["parts"]
+    data = path.with_name(entry["file"]).read_bytes()
+    column = pickle.loads(data)["columns"]["observations"]
+    assert data[:2] == path.read_bytes()[:2] == b"\x80\x05"
+    assert np.frombuffer(column["data"], column["dtype"]).tolist() == [100, 101, 102]
+    field, _, dtype, offset = entry["columns"][0]
+    mapped = np.memmap(path.with_name(entry["file"]), dtype, "r", offset, (3,))
+    assert (field, offset % 64, mapped.tolist()) == ("observations", 0, [100, 101, 102])
+
+
+def changed_task(path):
+    """Saves, then prunes an epoch, adds to one, adds another and changes the metadata."""
+    task = task_of({0: [episode(0, 2)], 1: [episode(1, 2)]}, n_replay_epochs=2)
+    task.store.metadata["version"] = "old"
+    task.save_to_file(path)
+    task.store.add(episode(2, 2), 1)
+    task.store.add(episode(3, 2), 2)
+    task.store.metadata["version"] = "new"
+    return task
+
+
+def whole_version(path):
+    store = ReplayStore.load(path)
+    version = store.metadata["version"]
+    assert numbers(store.trajectories()) == {"old": [0, 1], "new": [1, 2, 3]}[version]
+    return version
+
+
+def intercept(patch, before_each):
+    """Calls `before_each` ahead of every write, sync, rename and delete."""
+    for name in ("fsync", "replace", "unlink"):
+        real = getattr(os, name)
+        patch.setattr(os, name, lambda *a, real=real, **k: before_each() or real(*a, **k))
+    publish = files.publish
+
+    def publish_in_steps(path, chunks, *rest):
+        publish(path, (before_each() or chunk for chunk in chunks), *rest)
+
+    patch.setattr(files, "publish", publish_in_steps)
+
+
+def test_a_kill_at_any_moment_leaves_a_whole_save_and_the_next_clears_up(path, tmp_path):
+    task, moments = changed_task(path), []
+
+    def freeze():
+        moments.append(shutil.copytree(path.parent, tmp_path / str(len(moments))) / "task.pkl")
+
+    with pytest.MonkeyPatch.context() as patch:
+        intercept(patch, freeze)
+        task.save_to_file(path)
+    versions = [whole_version(moment) for moment in moments]
+    assert [version for version, _ in itertools.groupby(versions)] == ["old", "new"]
+    for moment in moments:
+        task_of([]).save_to_file(moment)
+        assert list(listing(moment)) == ["task.pkl"]
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+def test_a_failure_at_any_step_leaves_a_whole_save(tmp_path, fault):
+    for failing in itertools.count():
+        path, calls = tmp_path / str(failing) / "task.pkl", itertools.count()
+        task, raised = changed_task(path), None
+        before = listing(path)
+
+        def fail(calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise fault
+
+        with pytest.MonkeyPatch.context() as patch:
+            intercept(patch, fail)
+            try:
+                task.save_to_file(path)
+            except (rltask.Error, KeyboardInterrupt) as error:
+                raised = error
+        if whole_version(path) == "old":
+            assert isinstance(raised, type(fault))
+            assert listing(path) == before
+        task.save_to_file(path)
+        assert whole_version(path) == "new"
+        if next(calls) <= failing:
+            break
+    assert failing > 20
+
+
+def test_parts_are_synced_before_the_commit_and_the_commit_before_any_delete(path):
+    task, log = changed_task(path), []
+    with pytest.MonkeyPatch.context() as patch:
+        replace, unlink = os.replace, os.unlink
+        patch.setattr(os, "fsync", lambda _: log.append("sync"))
+        patch.setattr(os, "replace", lambda a, b: log.append(b.name) or replace(a, b))
+        patch.setattr(os, "unlink", lambda p: unlink(p) or log.append("delete"))
+        task.save_to_file(path)
+    parts = "sync task_epoch1.1.pkl sync task_epoch2.pkl sync task_metadata.1.pkl"
+    assert " ".join(log) == f"{parts} sync sync task.pkl sync delete delete"
+
+
+def test_a_save_does_not_wait_for_ever_for_another(path, monkeypatch):
+    task = changed_task(path)
+    monkeypatch.setattr(saving, "_LOCK_SECONDS", 0.05)
+    with files.locked(path.parent, 0, ""), pytest.raises(rltask.Error, match="Another save"):
+        task.save_to_file(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("", "path=''"),
+        (None, "path=None"),
+        ("s3://b/t", "URLs"),
+        (".", "folder"),
+        ("file/t", "Cannot"),
+    ],
+)
+def test_a_path_that_cannot_be_saved_to_is_named(tmp_path, monkeypatch, name, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(rltask.Error, match=message):
+        task_of([]).save_to_file(name)
+    assert os.listdir() == ["file"]

@@ -1,0 +1,102 @@
+import sys
+from pathlib import Path
+
+import gin
+import pytest
+
+import rltask.learners
+from rltask.cli import config, main
+
+GOOD = "# Réglages\nRLTask.env = 'CartPole-v1'\n"
+QUICK = ["--gin=train.n_epochs=1", "--gin=AWR.steps_per_epoch=10", "--gin=AWR.updates_per_epoch=1"]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("RLTask.gama = 0.9", "Did you mean 'gamma'?"),
+        ("RLTsk.gamma = 0.9", "Did you mean 'RLTask'?"),
+        ("AWR.gamma = 0.9", "Did you mean 'RLTask.gamma'?"),
+        ("AWR.zzz = 1", "Choose from: hidden_sizes"),
+        ("train.learner = @AWRR", "Did you mean 'AWR'?"),
+        ("train.learner = 'AWR'", "such as @AWR"),
+        ("train.learner = @AWR()", "parentheses"),
+        ("RLTask.gamma = 1.5", "gamma=1.5, but it must lie in [0, 1]"),
+        ("RLTask.gamma = 0,9", "A binding looks like"),
+        ("RLTask.env = 'CartPole-V1'", "Did you mean 'CartPole-v1'?"),
+        ("RLTask.env = CartPole-v1", "text in quotes"),
+        ("RLTask.env = 'CartPole-v1", "text in quotes"),
+        ("RLTask.dm_suite = true", "capitalised"),
+        ("AWR.hidden_sizes = [64, 64", "A binding looks like"),
+        ("AWR.batch_size = 0", "batch_size=0"),
+        ("AWR.learning_rate = '1e-3'", "finite number"),
+        ("RLTask.gamma = %discont\ndiscount = 0.9", "Did you mean 'discount'?"),
+        ("gamma = 0.9", "Did you mean 'RLTask.gamma'?"),
+        ("import no_such_module", "no_such_module"),
+        ("include 'cartpol_awr.gin'", "Did you mean 'cartpole_awr'?"),
+        ("include 'bad.gin'", "includes itself"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_file_and_line(capsys, line, message):
+    Path("bad.gin").write_text(GOOD + line, "utf-8")
+    assert main(["train", "bad.gin", *QUICK]) == 1
+    errors = capsys.readouterr().err
+    assert "bad.gin, line 3: " in errors
+    assert message in errors
+    assert "In call to" not in errors
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["cartpole_awr", "--gin", "RLTask.sed=1"], "--gin: RLTask has no parameter 'sed'"),
+        (["cartpole_awr", "--gin", "seed=1"], "Did you mean 'RLTask.seed'?"),
+        (["cartpole_awr", "--gin", "RLTask.gamma=2"], "--gin: gamma=2"),
+        (["cartpole"], "Did you mean 'cartpole_awr'?"),
+        (["empty.gin"], "names no environment"),
+    ],
+)
+def test_a_mistake_in_the_arguments_is_explained(capsys, arguments, message):
+    Path("empty.gin").touch()
+    assert main(["train", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
+    text = (GOOD + "RLTask:\n  gamma = 0.5\n  seed = 1").replace("\n", newline)
+    Path("c.gin").write_bytes(text.encode(encoding))
+    config.Bindings().read(Path("c.gin"), [])
+    assert gin.get_bindings("RLTask") == {"env": "CartPole-v1", "gamma": 0.5, "seed": 1}
+
+
+def test_includes_macros_imports_and_overrides_work_together():
+    Path("sub").mkdir()
+    Path("my_envs.py").write_text(
+        "import gin, gymnasium\n@gin.configurable\ndef my_env(name): return gymnasium.make(name)"
+    )
+    Path("sub/base.gin").write_text("include 'cartpole_awr.gin'\nRLTask.gamma = %g\ng = 0.1")
+    Path("sub/c.gin").write_text(
+        "import my_envs\ninclude 'base.gin'\nRLTask.env = @my_env\nmy_env.name = 'Pendulum-v1'"
+    )
+    config.Bindings().read(Path("sub/c.gin"), ["g=0.5", "RLTask.initial_trajectories=1"])
+    task = rltask.RLTask()
+    assert (task.env_name, task.gamma, task.store.n_steps) == ("Pendulum-v1", 0.5, 200)
+
+
+@pytest.mark.parametrize("name", config.shipped())
+def test_a_shipped_config_trains_and_so_does_its_operative_config(capsys, name):
+    assert main(["train", name, *QUICK]) == 0
+    gin.clear_config()
+    assert main(["train", f"runs/{name}/operative_config.gin", "--output-dir", "again"]) == 0
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.startswith("Epoch 1: mean return")
+    assert first.split(" and ")[0] == second.split(" and ")[0]

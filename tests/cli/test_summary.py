@@ -1,0 +1,37 @@
+import json
+
+from rltask import ReplayStore, Trajectory
+from rltask.cli import main
+from tests.helpers import episode, task_of
+
+
+def test_inspect_lists_epochs_steps_returns_fields_and_bytes(tmp_path, capsys):
+    task = task_of({2: [episode(0, 1, terminated=True), episode(1, 4, truncated=True)], 5: []})
+    task.save_to_file(tmp_path / "task.pkl")
+    assert main(["inspect", str(tmp_path / "task.pkl"), "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["steps"], facts["bytes"]) == (5, task.store.nbytes)
+    assert [(e["epoch"], e["steps"], e["mean_return"]) for e in facts["epochs"]] == [
+        (2, 5, 2.5),
+        (5, 0, None),
+    ]
+    assert facts["fields"][1] == {"name": "actions", "dtype": "int64", "shape": [], "bytes": 56}
+
+    assert main(["inspect", str(tmp_path)]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["2", "2", "1", "1", "5", "2.50", "1.00", "4.00", "140"] in rows
+
+
+def test_a_files_text_cannot_drive_the_terminal(tmp_path, capsys):
+    store = ReplayStore()
+    store.add(Trajectory({"\x1b[2J": 0}))
+    store.metadata["\x1b[31m"] = 1
+    store.save(tmp_path / "store")
+    assert main(["inspect", str(tmp_path / "store")]) == 0
+    text = capsys.readouterr().out
+    assert ("\x1b" in text, text.count(r"\x1b")) == (False, 2)
+
+
+def test_inspect_names_a_file_that_is_not_a_saved_task(capsys):
+    assert main(["inspect", __file__ + ".absent"]) == 1
+    assert "absent is missing" in capsys.readouterr().err

@@ -1,0 +1,35 @@
+import os
+
+import gin
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_gin():
+    yield
+    gin.clear_config()
+
+
+@pytest.fixture(params=["native", "twin"])
+def gather(request, monkeypatch):
+    """Runs a test once on each gather."""
+    if request.param == "native":
+        pytest.importorskip("rltask.store._native")
+    monkeypatch.setenv("RLTASK_NATIVE", "1" if request.param == "native" else "0")
+
+
+def pytest_sessionfinish(session):
+    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
+    if skipped and os.environ.get("CI"):
+        print(f"\n{len(skipped)} tests were skipped, which CI does not allow.")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

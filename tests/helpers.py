@@ -1,0 +1,75 @@
+"""Environments and trajectories whose values spell out where they came from."""
+
+import subprocess
+import sys
+
+import gymnasium
+import jax
+import numpy as np
+
+import rltask
+
+
+class Counter(gymnasium.Env):
+    """Observes its step count, in one array that it reuses. Terminates after `length` steps."""
+
+    observation_space = gymnasium.spaces.Box(0, np.inf, (1,))
+
+    def __init__(self, length=3):
+        self.action_space = gymnasium.spaces.Discrete(2)
+        self.length, self.closed, self.actions = length, False, []
+        self.state = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.state[:] = 0
+        return self.state, {}
+
+    def step(self, action):
+        self.actions.append(action)
+        self.state += 1
+        return self.state, 1.0, bool(self.state[0] == self.length), False, {}
+
+    def close(self):
+        self.closed = True
+
+
+def zero_policy(trajectory):
+    return 0, None
+
+
+def episode(number, steps, **options):
+    """Observation and action t are 100 * number + t, and every reward is 1."""
+    values = 100 * number + np.arange(steps + 1)
+    observations = values.astype(np.float32)
+    return rltask.Trajectory.from_arrays(observations, values[:-1], np.ones(steps), **options)
+
+
+def task_of(initial, **options):
+    return rltask.RLTask(Counter(), initial, **{"seed": 0, "n_replay_epochs": None} | options)
+
+
+def numbers(trajectories):
+    return [int(trajectory[0].observation) // 100 for trajectory in trajectories]
+
+
+def assert_same(first, second):
+    """Asserts that two nests have the same structure, dtypes, shapes and values."""
+    (ours, structure), (theirs, other) = map(jax.tree_util.tree_flatten, (first, second))
+    assert structure == other
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def contents(store):
+    """Returns all that a store holds, for `assert_same`."""
+    return {
+        epoch: [(t.to_np(), t.terminated, t.truncated) for t in store.trajectories([epoch])]
+        for epoch in store.epochs
+    }
+
+
+def run_python(code, *arguments, **options):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout

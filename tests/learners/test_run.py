@@ -1,0 +1,136 @@
+import csv
+import signal
+import subprocess
+import sys
+import time
+
+import gin
+import pytest
+
+import rltask
+from rltask.checkpoint import files
+from rltask.learners import train
+
+BINDINGS = [
+    "RLTask.env = 'CartPole-v1'",
+    "RLTask.seed = 3",
+    "AWR.steps_per_epoch = 300",
+    "AWR.updates_per_epoch = 20",
+    "AWR.slice_length = 30",
+    "train.n_epochs = 20",
+]
+
+
+def command(folder):
+    overrides = [f"--gin={binding}" for binding in BINDINGS]
+    return [
+        sys.executable,
+        "-m",
+        "rltask",
+        "train",
+        "cartpole_awr",
+        "--output-dir",
+        folder,
+        *overrides,
+    ]
+
+
+def metrics(folder):
+    if not (folder / "metrics.csv").exists():
+        return []
+    rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+
+
+def stop_after(folder, epochs, how):
+    with subprocess.Popen(
+        command(folder),
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell may ignore it.
+    ) as process:
+        try:
+            deadline = time.monotonic() + 120
+            while len(metrics(folder)) < epochs and process.poll() is None:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            process.send_signal(how)
+            errors = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    return process.returncode, errors
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_run_that_is_killed_and_interrupted_ends_like_an_unbroken_one(tmp_path):
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    subprocess.run(command(unbroken), check=True, capture_output=True, timeout=120)
+    assert stop_after(broken, 3, signal.SIGKILL)[0] == -signal.SIGKILL
+    status, errors = stop_after(broken, len(metrics(broken)) + 3, signal.SIGINT)
+    assert (status, "Traceback" in errors, "to resume" in errors) == (130, False, True)
+    assert len(metrics(broken)) < 20
+    subprocess.run(command(broken), check=True, capture_output=True, timeout=120)
+    assert metrics(broken) == metrics(unbroken)
+    assert [row["epoch"] for row in metrics(broken)] == [str(e) for e in range(1, 21)]
+    assert (broken / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+    assert "AWR.td_lambda = 0.95" in (broken / "operative_config.gin").read_text()
+
+
+class Scripted:
+    """Earns 10 times the epoch in each of 8 episodes."""
+
+    def __init__(self, task, loss=0.0):
+        self.state, self.loss = {"w": 0.0}, loss
+
+    def train_epoch(self, epoch):
+        self.state = {"w": float(self.state["w"]) + 1}
+        return [10.0 * epoch] * 8, {"w": self.state["w"], "loss": self.loss}
+
+
+@pytest.fixture
+def bound():
+    gin.parse_config(BINDINGS)
+
+
+@pytest.mark.usefixtures("bound")
+class TestLoop:
+    def test_it_stops_once_a_full_20_episodes_reach_the_target(self, tmp_path):
+        rows = train(tmp_path, learner=Scripted, target_return=10)
+        assert [row["mean_return"] for row in rows] == [10, 15, 22]
+
+    def test_a_finished_run_restores_its_metrics_and_can_be_extended(self, tmp_path):
+        first = train(tmp_path, learner=Scripted, n_epochs=2)
+        (tmp_path / "metrics.csv").unlink()
+        assert train(tmp_path, learner=Scripted, n_epochs=2) == first
+        assert len(metrics(tmp_path)) == 2
+        assert [row["w"] for row in train(tmp_path, learner=Scripted, n_epochs=3)] == [1, 2, 3]
+
+    @pytest.mark.parametrize("binding", ["seed = 0", "gamma = 0.5", "env = 'Acrobot-v1'"])
+    def test_a_change_that_the_save_would_undo_is_refused(self, tmp_path, binding):
+        train(tmp_path, learner=Scripted, n_epochs=1)
+        gin.parse_config(f"RLTask.{binding}")
+        with pytest.raises(rltask.Error, match=binding.replace(" ", "") + ".*another output"):
+            train(tmp_path, learner=Scripted)
+
+    def test_a_diverged_epoch_is_not_saved(self, tmp_path):
+        train(tmp_path, learner=Scripted, n_epochs=1)
+        with pytest.raises(rltask.Error, match="diverged in epoch 2"):
+            train(tmp_path, learner=lambda task: Scripted(task, float("nan")))
+        assert len(train(tmp_path, learner=Scripted, n_epochs=1)) == 1
+
+    def test_a_second_run_in_the_same_directory_is_refused(self, tmp_path):
+        (tmp_path / ".lock").touch()
+        with files.locked(tmp_path / ".lock", 0, ""), pytest.raises(OSError, match="Another run"):
+            train(tmp_path, learner=Scripted)
+
+    def test_a_task_saved_by_other_means_is_not_overwritten(self, tmp_path):
+        rltask.RLTask().save_to_file(tmp_path / "task.pkl")
+        with pytest.raises(rltask.Error, match="no learner"):
+            train(tmp_path, learner=Scripted)
+
+    def test_without_matplotlib_it_trains_and_gives_the_command(
+        self, tmp_path, monkeypatch, capsys
+    ):
+        monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+        assert len(train(tmp_path, learner=Scripted, n_epochs=1)) == 1
+        assert 'pip install ".[plot]"' in capsys.readouterr().err

@@ -1,0 +1,21 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import run_python
+
+ROOT = Path(__file__).parents[1]
+BLOCKS = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+}
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_the_python_blocks_run_and_print_what_their_comments_say(page, tmp_path):
+    code = "\n".join(BLOCKS[page])
+    promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.M)
+    assert promised
+    assert run_python(code, cwd=tmp_path).splitlines() == promised
