@@ -63,16 +63,19 @@ def report_scaling() -> None:
     print("|---|---|---|---|")
     small = W4._replace(episode_lengths=(50, 50))
     episode = rltask.Trajectory.from_arrays(**next(episodes(small)))
+    cases = {}
     for steps, n_epochs in ((10_000, 10), (1_000_000, 10), (1_000_000, 10_000)):
         task = empty_task()
         fill(task, small._replace(steps=steps), n_epochs)
-        stream, times = task.trajectory_batch_stream(64, max_slice_length=8), []
-        for _ in range(200):
+        cases[steps, n_epochs] = task, task.trajectory_batch_stream(64, max_slice_length=8), []
+    for _ in range(200):
+        for task, stream, times in cases.values():
             start = time.perf_counter()
             task.store.add(episode)
             added = time.perf_counter()
             next(stream)
             times.append((added - start, time.perf_counter() - added))
+    for (steps, n_epochs), (_, _, times) in cases.items():
         add, draw = np.median(times, axis=0) * 1e6
         print(f"| {steps:,} | {n_epochs:,} | {add:.0f} | {draw:.0f} |")
 
