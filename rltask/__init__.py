@@ -6,7 +6,8 @@ from rltask.errors import Error, NotEnoughData
 from rltask.replay import ReplayStore
 from rltask.streams import SliceBatch
 from rltask.task import RLTask
-from rltask.trajectory import TimeStep, Trajectory, TrajectoryNp
+from rltask.timestep import TimeStep
+from rltask.trajectory import Trajectory, TrajectoryNp
 
 __all__ = [
     "Error",

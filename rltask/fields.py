@@ -75,6 +75,12 @@ def split(name: str, value: Any) -> Field | None:
     return Field(structure, tuple(map(as_array, leaves, structure.paths(name))))
 
 
+def required(name: str, value: Any) -> Field:
+    if (field := split(name, value)) is None:
+        raise InvalidData(f"{name} is {brief(value)}, but it must hold a number or array.")
+    return field
+
+
 def as_float32(name: str, values: Any) -> Array:
     """Returns a copy of rewards or returns in float32, refusing any that is not finite."""
     array = as_array(values, name)
@@ -190,7 +196,23 @@ def _describe(field: Field) -> str:
     return repr(field.structure.build(f"shape {column.shape[1:]}" for column in field.columns))
 
 
-def with_room(name: str, held: Field | None, step: Field | None, rows: int) -> Field | None:
+def with_step(
+    held: Fields, step: dict[str, Field | None], row: int, observation_row: int
+) -> Fields:
+    """Returns the step's fields with the step written in. Nothing is written if any is refused."""
+    grown = {name: _with_room(name, held.get(name), v, row + 2) for name, v in step.items()}
+    result = {}
+    for name, field in grown.items():
+        if field is not None:
+            result[name] = field
+            if (value := step[name]) is not None:
+                index = observation_row if name == "observations" else row
+                for column, leaf in zip(field.columns, value.columns, strict=True):
+                    assign(column, index, leaf)
+    return result
+
+
+def _with_room(name: str, held: Field | None, step: Field | None, rows: int) -> Field | None:
     """Returns `held`, or a larger or wider copy, that has `rows` rows and can take `step`.
 
     `step`'s leaves have no row axis. New rows are zero, and so is all of a field that is new.

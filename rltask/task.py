@@ -12,7 +12,8 @@ from rltask.epoch_views import EpochDict
 from rltask.replay import ReplayStore
 from rltask.samplers.index import WHOLE, Query
 from rltask.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
-from rltask.trajectory import TimeStep, TimestepToNp, Trajectory, TrajectoryNp, set_default_returns
+from rltask.timestep import TimeStep, TimestepToNp
+from rltask.trajectory import Trajectory, TrajectoryNp, set_default_returns
 
 __all__ = ["RLTask", "TimeStep", "Trajectory", "TrajectoryNp", "play"]
 

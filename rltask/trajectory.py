@@ -1,7 +1,7 @@
-"""Trajectory, TimeStep and TrajectoryNp."""
+"""Trajectory, and its forms as arrays."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -10,19 +10,10 @@ from rltask import checks, fields
 from rltask.errors import InvalidData, ReadOnly
 from rltask.fields import Field, Fields
 from rltask.returns import discounted_returns
+from rltask.timestep import TimeStep, TimestepToNp, converted
 
 # How a trajectory ends. The store, the gather and the saved format use the same numbers.
 OPEN, TERMINATED, TRUNCATED = 0, 1, 2
-
-
-class TimeStep(NamedTuple):
-    """One position of a trajectory. The episode's final position has no action or reward."""
-
-    observation: Any
-    action: Any = None
-    reward: Any = None
-    dist_inputs: Any = None
-    discounted_return: Any = None
 
 
 class TrajectoryNp(NamedTuple):
@@ -34,9 +25,6 @@ class TrajectoryNp(NamedTuple):
     rewards: Any
     returns: Any
     mask: Any
-
-
-TimestepToNp = Callable[[TimeStep], tuple[Any, Any, Any, Any, Any]]
 
 
 class Record(NamedTuple):
@@ -58,7 +46,7 @@ class Trajectory:
 
     def __init__(self, observation: Any) -> None:
         """Starts a trajectory at its first observation."""
-        first = _required("observations", observation)
+        first = fields.required("observations", observation)
         columns = tuple(leaf[None].copy() for leaf in first.columns)
         rewards = fields.plain(np.zeros(0, np.float32))
         held = {"observations": Field(first.structure, columns), "rewards": rewards}
@@ -124,7 +112,7 @@ class Trajectory:
         ending = _ending(terminated, truncated)
         step = _split_step(new_observation, action, dist_inputs, extras)
         step["rewards"] = fields.plain(np.array(fields.as_scalar("reward", reward), np.float32))
-        self._fields = _with_step(self._fields, step, self._steps, self._steps + 1)
+        self._fields = fields.with_step(self._fields, step, self._steps, self._steps + 1)
         self._steps += 1
         self._length += 1
         self._ending = ending
@@ -220,7 +208,7 @@ class Trajectory:
         """
         held = self._fields
         if timestep_to_np is not None and self._length:
-            held = converted(self, timestep_to_np)
+            held = converted(self.timesteps, self._fields, timestep_to_np)
         steps = slice(self._steps)
         rest = [
             held[name].copy_out(steps) if self._steps and name in held else None
@@ -270,97 +258,17 @@ def set_default_returns(trajectory: Trajectory, gamma: float) -> None:
     trajectory._gamma = gamma
 
 
-def converted(trajectory: Trajectory, timestep_to_np: TimestepToNp) -> Fields:
-    """Returns the fields that `timestep_to_np` makes of each position."""
-    checks.function("timestep_to_np", timestep_to_np, "timestep -> five values")
-    held: Fields = {}
-    for t, timestep in enumerate(trajectory):
-        if t == trajectory._steps:
-            values = _convert_final(trajectory, timestep, timestep_to_np)[:1]
-        else:
-            values = _five(timestep_to_np(timestep))
-        step: dict[str, Field | None] = {}
-        for name, value in zip(fields.NAMES, values, strict=False):
-            if name == "observations":
-                step[name] = _required(name, value)
-            elif value is None or (name == "returns" and timestep.discounted_return is None):
-                step[name] = None
-            elif name in ("rewards", "returns"):
-                step[name] = fields.plain(fields.as_float32(name, value))
-            else:
-                step[name] = fields.split(name, value)
-        held |= _with_step(held, step, t, t)
-    rows = dict.fromkeys(held, trajectory._steps) | {"observations": len(trajectory)}
-    return {name: field.rows(0, rows[name]) for name, field in held.items()}
-
-
-def _convert_final(
-    trajectory: Trajectory, timestep: TimeStep, timestep_to_np: TimestepToNp
-) -> list[Any]:
-    try:
-        result = timestep_to_np(timestep)
-    except (TypeError, ValueError, AttributeError):
-        # Trax's streams convert a final position only on request, so a converter written for
-        # them may well compute with the action or the reward. Only its observation is kept.
-        zeros = {
-            name: field.structure.build(np.zeros(c.shape[1:], c.dtype)[()] for c in field.columns)
-            for name, field in trajectory._fields.items()
-        }
-        zero = np.float32(0)
-        filled = TimeStep(
-            timestep.observation, zeros.get("actions", 0), zero, zeros.get("dist_inputs"), zero
-        )
-        result = timestep_to_np(filled)
-    return _five(result)
-
-
-def _five(result: Any) -> list[Any]:
-    if not isinstance(result, tuple | list) or len(result) != 5:
-        raise InvalidData(
-            f"timestep_to_np returned {checks.brief(result)}, but it must return "
-            "(observation, action, dist_inputs, reward, return)."
-        )
-    # Converters in Trax's style call np.array on every value, None included.
-    return [v.item() if isinstance(v, np.ndarray) and _is_boxed(v) else v for v in result]
-
-
-def _is_boxed(array: fields.Array) -> bool:
-    return array.dtype == object and array.ndim == 0
-
-
-def _with_step(
-    held: Fields, step: dict[str, Field | None], row: int, observation_row: int
-) -> Fields:
-    """Returns the step's fields with the step written in. Nothing is written if any is refused."""
-    grown = {name: fields.with_room(name, held.get(name), v, row + 2) for name, v in step.items()}
-    result = {}
-    for name, field in grown.items():
-        if field is not None:
-            result[name] = field
-            if (value := step[name]) is not None:
-                index = observation_row if name == "observations" else row
-                for column, leaf in zip(field.columns, value.columns, strict=True):
-                    fields.assign(column, index, leaf)
-    return result
-
-
 def _split_step(
     observation: Any, action: Any, dist_inputs: Any, extras: Any
 ) -> dict[str, Field | None]:
     if extras is not None and not isinstance(extras, Mapping):
         raise InvalidData(f"extras is {checks.brief(extras)}, but it must be a dict or None.")
     return {
-        "observations": _required("observations", observation),
-        "actions": _required("actions", action),
+        "observations": fields.required("observations", observation),
+        "actions": fields.required("actions", action),
         "dist_inputs": None if dist_inputs is None else fields.split("dist_inputs", dist_inputs),
         "extras": None if extras is None else fields.split("extras", extras),
     }
-
-
-def _required(name: str, value: Any) -> Field:
-    if (field := fields.split(name, value)) is None:
-        raise InvalidData(f"{name} is {checks.brief(value)}, but it must hold a number or array.")
-    return field
 
 
 def _ending(terminated: Any, truncated: Any) -> int:

@@ -8,13 +8,14 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from rltask import trajectory
+from rltask import timestep, trajectory
 from rltask.fields import Array
 from rltask.store.layout import ENDING, EPOCH, FLAGS, NO_DIST_INPUTS, ROW, STEPS
 from rltask.store.schema import Schema
 from rltask.store.table import Table, Trajectories, ranges_of
 from rltask.store.tape import Tape
-from rltask.trajectory import Record, TimestepToNp
+from rltask.timestep import TimestepToNp
+from rltask.trajectory import Record
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -136,7 +137,7 @@ class Storage:
             if flags & NO_DIST_INPUTS:  # The same input whenever it is converted, so after a load.
                 held.pop("dist_inputs", None)
             source = trajectory.from_record(Record(held, steps, flags & ENDING))
-            given = [(trajectory.converted(source, converter), steps)]
+            given = [(timestep.converted(source, held, converter), steps)]
             converted = converted.appended(
                 row, given, self.n_rows, functools.partial(held_ranges, count)
             )
