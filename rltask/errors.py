@@ -28,6 +28,8 @@ class ReadOnly(Error, TypeError, ValueError):
 class BatchTooLarge(Error, MemoryError, ValueError):
     """A batch would not fit in memory."""
 
+    argument = "batch_size"
+
 
 class MissingExtra(Error, ImportError):
     """An optional dependency is not installed."""

@@ -110,7 +110,7 @@ def _walk(value: Any, name: str, leaves: list[Any], depth: int) -> Structure:
         make = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
         return Structure("dict", keys, children, order=order, make=make)
     children = tuple(_walk(child, name, leaves, depth + 1) for child in value)
-    if fields := getattr(value, "_fields", None):
+    if (fields := getattr(value, "_fields", None)) is not None:
         return Structure("namedtuple", fields, children, type(value).__name__, make=type(value))
     return Structure("tuple", tuple(range(len(value))), children)
 

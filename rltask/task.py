@@ -90,6 +90,9 @@ class RLTask:
             return given
         if isinstance(given, Iterable) and not isinstance(given, str | np.ndarray):
             listed = [given] if isinstance(given, Trajectory) else list(given)
+            if not all(isinstance(item, Trajectory) for item in listed):
+                remedy = "it must be a count, a list of Trajectory, or a dict of such lists."
+                raise checks.refuse("initial_trajectories", given, remedy)
             return {0: listed} if listed else {}
         count = checks.integer("initial_trajectories", given, least=0)
         space = self.action_space

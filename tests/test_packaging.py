@@ -77,6 +77,15 @@ def test_without_a_compiler_it_trains_on_the_twin(programs, sources, tmp_path):
     assert output.count("C extension is not available") == 1
 
 
-def test_it_trains_on_the_oldest_versions_that_it_admits(sources, tmp_path):
+def test_it_works_with_the_oldest_versions_and_a_real_four_value_gym(sources, tmp_path):
     programs = new_environment(tmp_path / "environment")
     assert "Epoch 1" in install_and_train(programs, tmp_path, sources["wheel"], *OLDEST.split())
+    code = """
+import gym, rltask
+for limit in (3, 500):
+    env = gym.make("CartPole-v1", max_episode_steps=limit)
+    [played] = rltask.RLTask(env, seed=0).trajectories[0]
+    print("ending", played.terminated, played.truncated)
+"""
+    output = run(programs / "python", "-c", code, cwd=tmp_path)
+    assert "ending False True\nending True False" in output

@@ -35,7 +35,7 @@ def _checksum(data: bytes) -> bytes:
 def read(path: Path) -> Manifest:
     with files.reading(path) as file:
         data = file.read(256)
-        if b"rltask-part" in data:
+        if data.startswith(pickles.PART_START):
             raise InvalidFile(
                 f"{path} is not a saved task, but one part of one. "
                 "Give the path that was saved to, such as task.pkl."

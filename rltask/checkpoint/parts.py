@@ -25,7 +25,7 @@ _CHUNK = 1 << 20  # Small enough to be in the cache still when it is hashed.
 
 def signature(owner: str) -> bytes:
     """Returns the bytes that begin every part of the manifest with this file name."""
-    return pickles.START + pickles.items(format="rltask-part", owner=owner)
+    return pickles.PART_START + pickles.items(owner=owner)
 
 
 def fingerprint(path: Path, entry: Entry) -> Hashable:

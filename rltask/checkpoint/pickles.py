@@ -11,7 +11,6 @@ from rltask import fields
 from rltask.store.layout import ALIGNMENT
 
 FORMAT_VERSION = 1
-START = pickle.PROTO + b"\x05" + pickle.EMPTY_DICT
 
 _ALLOWED_OPCODES = frozenset(
     """PROTO FRAME STOP MARK POP NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 LONG1 LONG4 BINFLOAT
@@ -50,6 +49,9 @@ def push(value: Any) -> bytes:
 def items(**values: Any) -> bytes:
     """Returns the opcodes that set these items in the dict on top of the stack."""
     return b"".join(push(key) + push(value) + pickle.SETITEM for key, value in values.items())
+
+
+PART_START = pickle.PROTO + b"\x05" + pickle.EMPTY_DICT + items(format="rltask-part")
 
 
 def bytes_header(offset: int, size: int) -> bytes:

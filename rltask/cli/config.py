@@ -16,7 +16,7 @@ import gin
 from gin import config_parser
 
 from rltask import checks
-from rltask.errors import Error, InvalidArgument
+from rltask.errors import BatchTooLarge, Error, InvalidArgument
 
 
 class ConfigError(Error, ValueError):
@@ -182,7 +182,7 @@ class Bindings:
         """Adds to an error about an argument the place where that argument was bound."""
         try:
             yield
-        except InvalidArgument as error:
+        except (InvalidArgument, BatchTooLarge) as error:
             if place := self._places.get(error.argument):
                 raise place.error(without_gin_suffix(error)) from None
             raise

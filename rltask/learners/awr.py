@@ -125,7 +125,8 @@ class AWR:
             "actor": networks.init_mlp(actor_key, actor_sizes, output_scale=0.01),
             "critic": networks.init_mlp(critic_key, [n_features, *hidden, 1], output_scale=0.1),
         }
-        typical_return = np.abs(example.returns).sum() / max(example.mask.sum(), 1)
+        returns = example.rewards if example.returns is None else example.returns
+        typical_return = np.abs(returns).sum() / max(example.mask.sum(), 1)
         value_scale = jnp.float32(typical_return or 1)
         return State(params, self._optimizer.init(params), value_scale, key)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from rltask import checks
+from rltask.errors import InvalidArgument
 
 Params = Any
 
@@ -97,4 +97,5 @@ def distribution_for(space: Any, std: float) -> Categorical | Gaussian:
         return Categorical(space)
     if _is(space, spaces.Box) and space.dtype.kind == "f":
         return Gaussian(space, std)
-    raise checks.refuse("action_space", space, "this learner needs a Discrete or a float Box one.")
+    problem = f"The environment's actions are {space}, but this learner needs"
+    raise InvalidArgument(f"{problem} a Discrete or a float Box space.", "env")

@@ -1,8 +1,11 @@
 """The run loop that every learner shares: train an epoch, save, report, and resume."""
 
+import contextlib
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -65,6 +68,26 @@ def _is_unseeded() -> bool:
     return gin.get_bindings("RLTask", resolve_references=False).get("seed") is None
 
 
+@contextlib.contextmanager
+def _noting_interrupts() -> Iterator[list[int]]:
+    """Notes each Ctrl-C. Python discards one that lands in JAX's garbage-collection callback."""
+    noted: list[int] = []
+
+    def handler(number: int, frame: Any) -> None:
+        noted.append(number)
+        raise KeyboardInterrupt
+
+    is_ours = threading.current_thread() is threading.main_thread()
+    is_ours &= signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if is_ours:
+        signal.signal(signal.SIGINT, handler)
+    try:
+        yield noted
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 class _Run:
     def __init__(self, folder: Path, task: RLTask, learner: Learner) -> None:
         self._folder, self._task, self._learner = folder, task, learner
@@ -87,8 +110,11 @@ class _Run:
         report.write_metrics(self._folder, rows)  # A kill may have come just after a save.
         start = time.monotonic() - (rows[-1]["seconds"] if rows else 0)
         try:
-            with tqdm(total=max(n_epochs, len(rows)), initial=len(rows), unit="epoch") as bar:
+            bar = tqdm(total=max(n_epochs, len(rows)), initial=len(rows), unit="epoch")
+            with bar, _noting_interrupts() as interrupts:
                 while len(rows) < n_epochs and not self._has_reached(target):
+                    if interrupts:
+                        raise KeyboardInterrupt
                     self._train_epoch(len(rows) + 1, start)
                     report.write_metrics(self._folder, rows)
                     shown = {"steps": rows[-1]["steps"], "mean_return": rows[-1]["mean_return"]}

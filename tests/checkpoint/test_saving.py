@@ -86,9 +86,13 @@ def test_files_that_are_not_ours_are_left_alone(path):
     assert all(path.with_name(name).read_text() == "mine" for name in others)
 
 
-@pytest.mark.parametrize(
-    "harm", [os.remove, lambda file: file.write_bytes(file.read_bytes()[::-1])]
-)
+def scramble(file):
+    later = file.stat().st_mtime + 1  # File times can be coarser than a test is long.
+    file.write_bytes(file.read_bytes()[::-1])
+    os.utime(file, (later, later))
+
+
+@pytest.mark.parametrize("harm", [os.remove, scramble])
 @pytest.mark.parametrize("name", ["task_epoch0.pkl", "task_metadata.pkl", "task.pkl"])
 def test_a_save_mends_a_file_that_was_harmed_since_the_last(path, harm, name):
     task = task_of([episode(1, 2)])

@@ -35,6 +35,8 @@ def in_empty_folder(tmp_path, monkeypatch):
         ("RLTask.dm_suite = true", "capitalised"),
         ("AWR.hidden_sizes = [64, 64", "A binding looks like"),
         ("AWR.batch_size = 0", "batch_size=0"),
+        ("AWR.batch_size = 10000000000000", "GiB of memory"),
+        ("RLTask.initial_trajectories = [20]", "must be a count"),
         ("AWR.learning_rate = '1e-3'", "finite number"),
         ("RLTask.gamma = %discont\ndiscount = 0.9", "Did you mean 'discount'?"),
         ("gamma = 0.9", "Did you mean 'RLTask.gamma'?"),

@@ -68,7 +68,7 @@ def test_it_learns_and_compiles_each_step_once(space, caplog):
 
 def test_it_acts_and_learns_on_converted_observations():
     def convert(step):
-        return (step.observation, np.ones(2)), step.action, None, step.reward, step[4]
+        return (step.observation, np.ones(2)), step.action, None, step.reward, None
 
     learner = AWR(rltask.RLTask(Counter(), timestep_to_np=convert), **SMALL, slice_length=3)
     assert learner.train_epoch(1)[0] == [3] * 34

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import signal
 import subprocess
@@ -111,6 +112,21 @@ class TestLoop:
         gin.parse_config(f"RLTask.{binding}")
         with pytest.raises(rltask.Error, match=binding.replace(" ", "") + ".*another output"):
             train(tmp_path, learner=Scripted)
+
+    def test_an_interrupt_that_a_library_swallows_still_stops_the_run(self, tmp_path):
+        class Swallowing(Scripted):
+            def train_epoch(self, epoch):
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.raise_signal(signal.SIGINT)
+                return super().train_epoch(epoch)
+
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                train(tmp_path, learner=Swallowing)
+        finally:
+            signal.signal(signal.SIGINT, before)
+        assert len(metrics(tmp_path)) == 1
 
     def test_a_diverged_epoch_is_not_saved(self, tmp_path):
         train(tmp_path, learner=Scripted, n_epochs=1)
