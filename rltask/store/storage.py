@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -27,6 +27,17 @@ class Epoch:
     last_row: int = 0  # Of its last. Other epochs' trajectories may lie between the two.
     saved: set[Hashable] = dataclasses.field(default_factory=set)  # Files known to hold a part.
     remains: Trajectories | None = None  # What it held when removed, for views that outlive it.
+
+    def extent_with(self, entries: Array) -> tuple[int, int, int, int]:
+        """Returns its two counts and two rows as they would be with these entries added."""
+        if not len(entries):
+            return self.n_trajectories, self.n_steps, self.first_row, self.last_row
+        return (
+            self.n_trajectories + len(entries),
+            self.n_steps + int(entries[:, STEPS].sum()),
+            self.first_row or int(entries[0, ROW]),
+            int(entries[-1, ROW]),
+        )
 
 
 class Storage:
@@ -65,56 +76,71 @@ class Storage:
         converted = self.converted
         if self.converter is not None and converted is not None:
             converted = self._convert(self.converter, tape, converted, self.table.entries, entries)
-        self.table.reserve(len(entries))
+        commit = self._prepare(entries, list(groups), [self.epochs[epoch] for epoch in drop])
+
+        def finish() -> None:
+            self.tape, self.converted, self.next_row = tape, converted, row
+            commit()
 
         # All that can be refused is done, and so far nothing is visible.
-        self.tape, self.converted, self.next_row = tape, converted, row
-        self._remove([self.epochs[epoch] for epoch in drop])
-        self.table.append(entries)
-        start = 0
-        for epoch, records in groups.items():
-            self._count_in(epoch, entries[start : start + len(records)])
-            start += len(records)
+        try:
+            finish()
+        except BaseException:  # A Ctrl-C must not leave half of a change, perhaps to be saved.
+            finish()
+            raise
         if drop:
             held = self.table.entries[:, ROW], self.table.entries[:, STEPS]
             self.tape = self.tape.only(*held)
             self.converted = self.converted and self.converted.only(*held)
-        self.version = object()
 
     def restore(self, epoch_ids: Sequence[int], entries: Array) -> None:
         """Fills an empty table with entries, in row order, whose rows the tape already holds."""
-        self.table.append(entries)
-        by_epoch = entries[np.argsort(entries[:, EPOCH], kind="stable")]
-        stops = np.searchsorted(by_epoch[:, EPOCH], epoch_ids, side="right").tolist()
-        for epoch, start, stop in zip(epoch_ids, [0, *stops], stops, strict=False):
-            self._count_in(epoch, by_epoch[start:stop])
+        self._prepare(entries, epoch_ids, dropped=[])()
 
-    def _count_in(self, epoch_id: int, entries: Array) -> None:
-        """Counts entries of the table toward their epoch, which is created if it is new."""
-        if epoch_id not in self.epochs:
-            self.epochs[epoch_id] = Epoch(epoch_id)
-            bisect.insort(self.epoch_ids, epoch_id)
-        if len(entries):
-            epoch, steps = self.epochs[epoch_id], int(entries[:, STEPS].sum())
-            epoch.first_row = epoch.first_row or int(entries[0, ROW])
-            epoch.last_row = int(entries[-1, ROW])
-            epoch.n_trajectories += len(entries)
-            epoch.n_steps += steps
-            self.n_steps += steps
+    def _prepare(
+        self, entries: Array, epoch_ids: Sequence[int], dropped: Sequence[Epoch]
+    ) -> Callable[[], None]:
+        """Returns a function, harmless to repeat, that drops epochs and adds entries to others."""
+        table, gone = self.table, {epoch.id for epoch in dropped}
+        table.stage(entries)
+        # The entries that stay among those that go move up, so the table keeps no holes.
+        stop = self.span(dropped)[1]
+        kept = table.array[table.lo : stop]
+        if dropped:
+            kept = kept[~np.isin(kept[:, EPOCH], list(gone))]
+        hi = table.hi + len(entries)
+        remains = [(epoch, self._remains_of(epoch)) for epoch in dropped]
+        n_steps = self.n_steps + int(entries[:, STEPS].sum()) - sum(e.n_steps for e in dropped)
 
-    def _remove(self, epochs: Sequence[Epoch]) -> None:
-        if not epochs:
-            return
-        for epoch in epochs:
-            entries = self.entries_of(epoch).copy()
-            tape = self.tape.only(entries[:, ROW], entries[:, STEPS])
-            epoch.remains = Trajectories(tape, entries, self.gamma)
-        table, stop = self.table, self.span(epochs)[1]
-        table.remove(stop, np.isin(table.array[table.lo : stop, EPOCH], [e.id for e in epochs]))
-        for epoch in epochs:
-            self.n_steps -= epoch.n_steps
-            del self.epochs[epoch.id]
-            del self.epoch_ids[bisect.bisect_left(self.epoch_ids, epoch.id)]
+        grown = []
+        for epoch_id, own in _by_epoch(entries, epoch_ids):
+            is_held = epoch_id in self.epochs and epoch_id not in gone
+            epoch = self.epochs[epoch_id] if is_held else Epoch(epoch_id)
+            grown.append((epoch, epoch.extent_with(own)))
+        ids = self.epoch_ids
+        new = [epoch.id for epoch, _ in grown if self.epochs.get(epoch.id) is not epoch]
+        if new or gone:
+            ids = list(ids)
+            for epoch_id in gone:
+                del ids[bisect.bisect_left(ids, epoch_id)]
+            for epoch_id in new:
+                bisect.insort(ids, epoch_id)
+
+        def commit() -> None:
+            table.commit(kept, stop, hi)
+            for epoch, trajectories in remains:
+                epoch.remains = trajectories
+                self.epochs.pop(epoch.id, None)
+            for epoch, extent in grown:
+                epoch.n_trajectories, epoch.n_steps, epoch.first_row, epoch.last_row = extent
+                self.epochs[epoch.id] = epoch
+            self.epoch_ids, self.n_steps, self.version = ids, n_steps, object()
+
+        return commit
+
+    def _remains_of(self, epoch: Epoch) -> Trajectories:
+        entries = self.entries_of(epoch).copy()
+        return Trajectories(self.tape.only(entries[:, ROW], entries[:, STEPS]), entries, self.gamma)
 
     def set_converter(self, converter: TimestepToNp | None) -> None:
         converted = None
@@ -168,3 +194,11 @@ class Storage:
     def trajectories(self, epochs: Iterable[Epoch]) -> Trajectories:
         parts = itertools.chain([self.table.array[:0]], map(self.entries_of, epochs))
         return Trajectories(self.tape, np.concatenate(list(parts)), self.gamma)
+
+
+def _by_epoch(entries: Array, epoch_ids: Sequence[int]) -> list[tuple[int, Array]]:
+    if len(epoch_ids) == 1:
+        return [(epoch_ids[0], entries)]
+    ids, ordered = sorted(epoch_ids), entries[np.argsort(entries[:, EPOCH], kind="stable")]
+    stops = np.searchsorted(ordered[:, EPOCH], ids, side="right").tolist()
+    return [(epoch, ordered[a:b]) for epoch, a, b in zip(ids, [0, *stops], stops, strict=False)]

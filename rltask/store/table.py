@@ -28,26 +28,21 @@ class Table:
     def index_of(self, row: int) -> int:
         return bisect.bisect_left(self.array[:, ROW], row, self.lo, self.hi)
 
-    def reserve(self, n: int) -> None:
-        """Makes room for n more entries."""
-        if self.hi + n > len(self.array):
+    def stage(self, entries: Array) -> None:
+        """Writes entries beyond `hi`, where they are not yet held."""
+        if self.hi + len(entries) > len(self.array):
             held = self.entries
-            array = np.zeros((2 * (len(held) + n), 4), np.int64)
+            array = np.zeros((2 * (len(held) + len(entries)), 4), np.int64)
             array[: len(held)] = held
             self.array, self.lo, self.hi, self.generation = array, 0, len(held), object()
-
-    def append(self, entries: Array) -> None:
-        self.reserve(len(entries))
         self.array[self.hi : self.hi + len(entries)] = entries
-        self.hi += len(entries)
 
-    def remove(self, stop: int, is_removed: Array) -> None:
-        """Removes the marked entries of `array[lo:stop]`, moving the others up to `stop`."""
-        kept = self.array[self.lo : stop][~is_removed]
+    def commit(self, kept: Array, stop: int, hi: int) -> None:
+        """Replaces `array[lo:stop]` by `kept`, and holds the staged entries up to `hi`."""
         if len(kept):
             self.generation = object()
             self.array[stop - len(kept) : stop] = kept
-        self.lo = stop - len(kept)
+        self.lo, self.hi = stop - len(kept), hi
 
 
 def ranges_of(entries: Array) -> list[Range]:
