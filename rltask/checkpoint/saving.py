@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from rltask.checkpoint import files, manifest, metadata, parts
+from rltask.checkpoint import files, manifest, metadata, parts, pickles
 from rltask.checkpoint.parts import Entry
-from rltask.errors import CheckpointError
+from rltask.errors import CheckpointError, InvalidFile
 from rltask.store.engine import Engine
 from rltask.store.storage import Epoch
 
@@ -36,6 +36,8 @@ def save(engine: Engine, path: files.StrPath, task: TaskState | None = None) -> 
 
 class _Save:
     def __init__(self, path: Path) -> None:
+        if _begins_with(path, pickles.PART_START):
+            raise InvalidFile(f"{path} is part of another saved task. Save under another name.")
         self._path = path
         stem, suffix = re.escape(path.stem), re.escape(path.suffix)
         self._pattern = re.compile(rf"{stem}_(epoch\d+|metadata)(\.\d+)?{suffix}")
@@ -138,9 +140,14 @@ class _Save:
             if name in names or not self._pattern.fullmatch(name):
                 continue
             path = self._path.with_name(name)
-            with contextlib.suppress(OSError):  # The save is done. The next one will try again.
-                if name not in self._old_names:
-                    with files.reading(path) as file:
-                        if file.read(len(signature)) != signature:
-                            continue
-                path.unlink()
+            if name in self._old_names or _begins_with(path, signature):
+                with contextlib.suppress(OSError):  # The save is done. The next will try again.
+                    path.unlink()
+
+
+def _begins_with(path: Path, start: bytes) -> bool:
+    try:
+        with files.reading(path) as file:
+            return file.read(len(start)) == start
+    except OSError:
+        return False

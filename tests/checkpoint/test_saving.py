@@ -225,3 +225,15 @@ def test_a_path_that_cannot_be_saved_to_is_named(tmp_path, monkeypatch, name, me
     with pytest.raises(rltask.Error, match=message):
         task_of([]).save_to_file(name)
     assert os.listdir() == ["file"]
+
+
+def test_a_snapshot_never_replaces_a_part_of_another_save_nor_is_taken_for_one(path):
+    task = task_of([episode(1, 2)])
+    task.save_to_file(path)
+    with pytest.raises(rltask.Error, match="task_epoch0.pkl is part of another"):
+        task.save_to_file(path.with_name("task_epoch0.pkl"))
+    task.store.add(episode(2, 2), 1)
+    for name in ("task_epoch1.pkl", "task.pkl"):
+        task.save_to_file(path.with_name(name))
+    for name in ("task_epoch1.pkl", "task.pkl"):
+        assert numbers(ReplayStore.load(path.with_name(name)).trajectories()) == [1, 2]
