@@ -55,8 +55,7 @@ def play_episode(
             )
         if (action := fields.split("action", decision[0])) is None:
             raise InvalidData(f"The policy's action is {decision[0]!r}. Return a number or array.")
-        # The environment gets a copy, since some clip their action in place.
-        outcome = environment.step(action.structure.build(a.copy()[()] for a in action.columns))
+        outcome = _step(environment, action)
         try:
             trajectory.extend(
                 action.structure.build(iter(action.columns)),
@@ -72,6 +71,21 @@ def play_episode(
             message = f"An episode has run for {steps:,} steps. If it never ends, set max_steps."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
     return trajectory
+
+
+def _step(environment: envs.Environment, action: fields.Field) -> envs.Outcome:
+    # The environment gets a copy, since some clip their action in place.
+    given = action.structure.build(leaf.copy()[()] for leaf in action.columns)
+    if isinstance(given, np.bool_) and hasattr(environment.action_space, "n"):
+        given = np.int64(given)  # A Discrete space takes Python's booleans, but not NumPy's.
+    try:
+        return environment.step(given)
+    except Exception as error:
+        error.add_note(
+            f"The environment was given the action {checks.brief(given)}. "
+            f"Its action space is {environment.action_space}."
+        )
+        raise
 
 
 def play_seeded(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequenc
 from typing import Any, NoReturn
 
 from rltask import checks
-from rltask.errors import ReadOnly
+from rltask.errors import MissingEpoch, ReadOnly
 from rltask.store import table
 from rltask.store.engine import Engine
 from rltask.store.storage import Epoch
@@ -99,7 +99,11 @@ class EpochDict(MutableMapping[int, EpochList]):
 
     def __getitem__(self, epoch: int) -> EpochList:
         with self._engine.lock:
-            return EpochList(self._engine, self._engine.storage.epochs[epoch])
+            if (held := self._held(epoch)) is None:
+                raise MissingEpoch(
+                    f"Epoch {epoch!r} is not held. To start one, assign a list to it."
+                )
+            return EpochList(self._engine, held)
 
     def __setitem__(self, epoch: int, trajectories: Iterable[Trajectory]) -> None:
         epoch = checks.integer("epoch", epoch, least=0)
@@ -112,7 +116,7 @@ class EpochDict(MutableMapping[int, EpochList]):
 
     def __delitem__(self, epoch: int) -> None:
         with self._engine.lock:
-            self._engine.storage.write({}, drop=[self._engine.storage.epochs[epoch].id])
+            self._engine.storage.write({}, drop=[self[epoch]._epoch.id])
 
     def setdefault(self, epoch: int, default: Any = ()) -> EpochList:
         """Returns the epoch's own list, never `default`, so that appending to it is kept."""

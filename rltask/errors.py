@@ -21,6 +21,10 @@ class InvalidData(Error, ValueError):
     """A policy, an environment or a trajectory gave something that cannot be stored."""
 
 
+class MissingEpoch(Error, KeyError):
+    """`task.trajectories` has no such epoch."""
+
+
 class ReadOnly(Error, TypeError, ValueError):
     """A change to something that cannot change."""
 

@@ -11,7 +11,7 @@ from rltask.fields import Array
 from rltask.samplers.index import Query, index_for
 from rltask.store.batch import Plan, Recipe, check_fits
 from rltask.store.engine import Engine
-from rltask.store.layout import POSITION_ENDING, STEPS, Kind
+from rltask.store.layout import POSITION_COUNT, POSITION_ENDING, POSITION_STEPS, STEPS, Kind
 from rltask.store.tape import Tape
 from rltask.trajectory import TERMINATED, Record, Trajectory, TrajectoryNp
 
@@ -198,9 +198,12 @@ class TrajectoryBatchStream(_BatchStream[TrajectoryNp]):
         return TrajectoryNp._make(self._next()[0])
 
     def next_with_terminated(self) -> tuple[TrajectoryNp, Array]:
-        """Returns the next batch, and bool[B]: whether each slice ends its episode for good.
+        """Returns the next batch, and bool[B]: whether a slice ends a terminated episode.
 
         A learner bootstraps after every other slice. The six fields cannot say which is which.
         """
         members, positions = self._next()
-        return TrajectoryNp._make(members), positions[:, POSITION_ENDING] == TERMINATED
+        terminated = positions[:, POSITION_ENDING] == TERMINATED
+        if self._index.query.final:  # Then the last position is the final state, not a step.
+            terminated &= positions[:, POSITION_COUNT] > positions[:, POSITION_STEPS]
+        return TrajectoryNp._make(members), terminated

@@ -65,6 +65,9 @@ def _convert_final(timestep: TimeStep, raw: Fields, converter: TimestepToNp) -> 
 
 
 def _five(result: Any) -> list[Any]:
+    if isinstance(result, TimeStep):  # Its reward comes before its dist_inputs, so go by name.
+        observation, action, reward, dist_inputs, discounted_return = result
+        result = observation, action, dist_inputs, reward, discounted_return
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise InvalidData(
             f"timestep_to_np returned {checks.brief(result)}, but it must return "

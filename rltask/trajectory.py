@@ -273,10 +273,14 @@ def _split_step(
 
 def _ending(terminated: Any, truncated: Any) -> int:
     """A step that is terminal ends its episode whether or not a limit fell on it too."""
-    try:
-        return TERMINATED if terminated else TRUNCATED if truncated else OPEN
-    except ValueError:
-        raise InvalidData(
-            f"terminated is {checks.brief(terminated)} and truncated is "
-            f"{checks.brief(truncated)}, but each must be one True or False."
-        ) from None
+    is_terminated, is_truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+    return TERMINATED if is_terminated else TRUNCATED if is_truncated else OPEN
+
+
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    array = fields.as_array(value, name)
+    if array.size != 1:
+        raise InvalidData(f"{name} is {checks.brief(value)}, but it must be one True or False.")
+    return bool(array.item())

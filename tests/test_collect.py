@@ -89,3 +89,12 @@ def test_a_failed_collection_stores_prunes_and_counts_nothing(fault, policy, err
         task.collect_trajectories(policy, 3)
     assert_same(contents(task.store), before)
     assert task.n_trajectories() == task.n_interactions() == 0
+
+
+def test_a_boolean_is_a_discrete_action():
+    assert rltask.play("CartPole-v1", lambda _: (True, None), max_steps=2).total_return == 2
+
+
+def test_an_environments_own_error_gains_the_action_and_its_space():
+    with pytest.raises(IndexError, match=r"given the action .*0\.5.* Box"):
+        rltask.play("Pendulum-v1", lambda _: (0.5, None))

@@ -51,7 +51,7 @@ def test_a_list_taken_out_keeps_its_trajectories_and_refuses_more(task):
 
 
 def test_asking_for_a_missing_epoch_does_not_create_it(task):
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match="Epoch 4 is not held"):
         task.trajectories[4]
     assert 4 not in task.trajectories
 

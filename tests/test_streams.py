@@ -126,8 +126,10 @@ def test_a_batch_is_aligned_and_belongs_to_its_caller():
     assert kept.observations.tolist() == [[100, 101, 102]] * 3
 
 
-def test_only_a_slice_that_reaches_a_terminal_state_is_reported_terminated():
+@pytest.mark.parametrize(("final", "last"), [(False, 102), (True, 103)])
+def test_only_a_slice_that_ends_a_terminated_episode_is_reported_terminated(final, last):
     task = task_of([episode(1, 3, terminated=True), episode(2, 3, truncated=True)])
-    batch, terminated = task.trajectory_batch_stream(99, max_slice_length=2).next_with_terminated()
+    stream = task.trajectory_batch_stream(99, max_slice_length=2, include_final_state=final)
+    batch, terminated = stream.next_with_terminated()
     assert terminated.any()
-    assert terminated.tolist() == (batch.observations[:, 1] == 102).tolist()
+    assert terminated.tolist() == (batch.observations[:, 1] == last).tolist()

@@ -110,6 +110,8 @@ def test_a_terminal_step_at_the_time_limit_is_terminal():
         ({"action": None}, "actions is None"),
         ({"extras": [1]}, "must be a dict"),
         ({"terminated": np.ones(2)}, "one True or False"),
+        ({"terminated": [False, False]}, "one True or False"),
+        ({"truncated": "False"}, "truncated is 'False'"),
     ],
 )
 def test_a_refused_step_changes_nothing(change, message):
@@ -149,3 +151,8 @@ def test_a_converter_may_box_none_or_compute_with_the_final_reward():
     assert_same(episode(0, 2).to_np(boxing), episode(0, 2).to_np())
     arrays = episode(0, 2).to_np(computing)
     assert [arrays[i].tolist() for i in (0, 1, 3)] == [[0, 2, 4], [1, 2], [0.5, 0.5]]
+
+
+def test_a_converter_that_returns_a_timestep_is_read_by_name():
+    trajectory = episode(0, 2, dist_inputs=[7, 8])
+    assert_same(trajectory.to_np(lambda step: step), trajectory.to_np())

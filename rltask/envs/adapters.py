@@ -91,7 +91,7 @@ class _Gym(Environment):
             return Outcome(*result[:4])
         observation, reward, done, info = result
         timed_out = isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
-        return Outcome(observation, reward, not timed_out and done, timed_out and done)
+        return Outcome(observation, reward, False if timed_out else done, timed_out and done)
 
 
 class _DmEnv(Environment):

@@ -176,8 +176,7 @@ class AWR:
     ) -> tuple[jax.Array, jax.Array]:
         x = self._features(batch.observations, 2)
         values = networks.mlp(params["critic"], x)[..., 0] * scale
-        # The last position only lends its value. If it is a step, its slice goes on beyond it.
-        mask, terminated = batch.mask[:, :-1], terminated & (batch.mask[:, -1] == 0)
+        mask = batch.mask[:, :-1]  # The last position only lends its value.
 
         def mean(quantity: jax.Array) -> jax.Array:
             return jnp.sum(quantity * mask) / jnp.maximum(mask.sum(), 1)

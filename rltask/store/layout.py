@@ -11,7 +11,7 @@ NO_DIST_INPUTS = 4  # Its dist_inputs are zeros that stand in for none.
 
 # A position, int64[4], is one slice: its first row, its number of rows, how many of those are
 # steps (all but a final state), and its trajectory's ending if it reaches that far, else OPEN.
-POSITION_ENDING = 3
+POSITION_COUNT, POSITION_STEPS, POSITION_ENDING = 1, 2, 3
 
 
 class Kind(enum.IntEnum):
