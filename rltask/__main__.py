@@ -1,5 +1,3 @@
-import sys
+from rltask.cli import run
 
-from rltask.cli import main
-
-sys.exit(main())
+run()

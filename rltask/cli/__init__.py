@@ -1,5 +1,5 @@
 """The `rltask` command."""
 
-from rltask.cli.command import main
+from rltask.cli.command import main, run
 
-__all__ = ["main"]
+__all__ = ["main", "run"]

@@ -8,11 +8,18 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rltask.cli import config, summary
+from rltask.cli import config, interrupts, summary
 from rltask.errors import Error
 from rltask.store import kernel
 
-_INTERRUPTED = 130
+
+def run() -> None:
+    """The entry point of the process."""
+    interrupts.leave_at_once()
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        interrupts.leave()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,10 +27,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.run(arguments)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        hint = " Run the same command to resume." if arguments.run is _train else ""
-        print(f"\nInterrupted.{hint}", file=sys.stderr)
-        return _INTERRUPTED
     except BrokenPipeError:  # As after `rltask inspect PATH | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -66,6 +69,7 @@ def _train(arguments: argparse.Namespace) -> None:
     bindings = config.Bindings()
     bindings.read(path, arguments.gin)
     print(f"Training {path.stem} in {folder}, on the {kernel.name()} gather.", file=sys.stderr)
+    interrupts.unwind_first()
     with bindings.explaining_errors():
         last = learners.train(folder)[-1]
     print(
@@ -76,5 +80,5 @@ def _train(arguments: argparse.Namespace) -> None:
 
 def _inspect(arguments: argparse.Namespace) -> None:
     path = Path(arguments.path)
-    facts = summary.of(path / "task.pkl" if (path / "task.pkl").is_file() else arguments.path)
+    facts = summary.of(path / "task.pkl" if path.is_dir() else arguments.path)
     print(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))

@@ -62,10 +62,12 @@ class _Names(config_parser.ParserDelegate):  # type: ignore[misc]
     def __init__(self) -> None:
         self.macros: list[str] = []
         self.calls: list[str] = []
+        self.scopes: set[str] = set()
         self._gin = gin.config.ParserDelegate()
 
     def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
         configurable = _configurable(scoped_selector.rsplit("/", 1)[-1])
+        self.scopes.update(scoped_selector.split("/")[:-1])
         if evaluate:
             self.calls.append(configurable.name)
         return self._gin.configurable_reference(scoped_selector, evaluate)
@@ -84,6 +86,8 @@ class Bindings:
         self._places: dict[str, _Place] = {}  # By argument. The last binding is the one in force.
         self._macro_uses: dict[str, _Place] = {}
         self._macro_places: dict[str, _Place] = {}
+        self._used_scopes: set[str] = set()
+        self._scope_places: dict[str, _Place] = {}
         self._calls: dict[str, _Place] = {}  # Where a reference such as @name() stands.
 
     def read(self, path: Path, overrides: Sequence[str]) -> None:
@@ -101,6 +105,10 @@ class Bindings:
             hint = _hint_at_binding(name, exact=place.source != "--gin")
             if name not in self._macro_uses and (hint or place.source == "--gin"):
                 raise place.error(f"This defines a macro, but nothing uses %{name}.{hint}")
+        for scope, place in self._scope_places.items():
+            if scope not in self._used_scopes:  # No error, since code can enter a scope as well.
+                warning = place.error(f"No reference enters the scope {scope}/.")
+                print(f"rltask: warning: {warning}", file=sys.stderr)
         if "env" not in gin.get_bindings("RLTask", resolve_references=False):
             raise ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
 
@@ -126,17 +134,14 @@ class Bindings:
                 statement = parser.parse_statement()
             except (SyntaxError, tokenize.TokenError) as error:
                 line = getattr(error, "lineno", None) or error.args[1][0]
-                problem = str(error.args[0]).split("\n")[0].rstrip(".")
-                raise place(line).error(
-                    f"{problem}. A binding looks like RLTask.env = 'CartPole-v1', with text in "
-                    "quotes, and True, False and None capitalised."
-                ) from None
+                raise place(line).error(_syntax_advice(error, in_shell=not including)) from None
             except (ValueError, KeyError, TypeError) as error:
                 problem, _, where = str(error).partition("\n  In ")
                 found = re.search(r"line (\d+)", where)
                 line = int(found[1]) if found else parser.current_token.start[0] if parser else 1
                 raise place(line).error(problem) from None
             if statement is None:
+                self._used_scopes |= names.scopes
                 return
             here = place(statement.location.line_num)
             self._macro_uses |= dict.fromkeys(names.macros, here)
@@ -172,6 +177,8 @@ class Bindings:
                 _check_parameter(selector, argument)
                 gin.bind_parameter((scope, selector, argument), value)
                 self._places[argument] = here
+                if scope:
+                    self._scope_places |= dict.fromkeys(scope.split("/"), here)
             else:
                 name = f"{scope}/{selector}" if scope else selector
                 gin.bind_parameter((name, "gin.macro", "value"), value)
@@ -195,6 +202,16 @@ class Bindings:
             problem = str(error).split("\n")[0]
             remedy = "Bind that, or leave out the parentheses so that rltask makes the call."
             raise self._calls[called[1]].error(f"{problem}. {remedy}") from None
+
+
+def _syntax_advice(error: Exception, in_shell: bool) -> str:
+    problem = str(error.args[0]).split("\n")[0].rstrip(".")
+    problem = "This is not a value" if "malformed node" in problem else problem
+    example = """--gin "RLTask.env='CartPole-v1'\"""" if in_shell else "RLTask.env = 'CartPole-v1'"
+    return (
+        f"{problem}. A binding looks like {example}, with text in quotes, a configurable after @ "
+        "as in @AWR, and True, False and None capitalised."
+    )
 
 
 def _registry() -> dict[str, Any]:

@@ -62,8 +62,8 @@ def as_text(facts: dict[str, Any]) -> str:
     ]
     if collected := facts["collected"]:
         lines.append(
-            f"Ever collected from {_cell(collected['env'])}: {collected['steps']:,} steps in "
-            f"{collected['trajectories']:,} trajectories"
+            f"Ever collected by a policy in {_cell(collected['env'])}: "
+            f"{collected['steps']:,} steps in {collected['trajectories']:,} trajectories"
         )
     if facts["metadata"]:
         lines.append("Metadata: " + ", ".join(map(_cell, facts["metadata"])))

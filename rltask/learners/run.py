@@ -1,11 +1,8 @@
 """The run loop that every learner shares: train an epoch, save, report, and resume."""
 
-import contextlib
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,7 +13,7 @@ from tqdm import tqdm
 
 from rltask import checks
 from rltask.checkpoint import StrPath, files
-from rltask.errors import InvalidArgument, InvalidData, InvalidFile
+from rltask.errors import InvalidArgument, InvalidData, InvalidFile, MissingFile
 from rltask.learners import report
 from rltask.learners.awr import AWR
 from rltask.task import RLTask
@@ -52,6 +49,8 @@ def train(
     n_epochs = checks.integer("n_epochs", n_epochs)
     target = math.inf if target_return is None else checks.number("target_return", target_return)
     folder = Path(output_dir).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise checks.refuse("output_dir", str(folder), "that is a file. Name a directory.")
     task = RLTask()
     try:
         agent = learner(task)
@@ -68,24 +67,10 @@ def _is_unseeded() -> bool:
     return gin.get_bindings("RLTask", resolve_references=False).get("seed") is None
 
 
-@contextlib.contextmanager
-def _noting_interrupts() -> Iterator[list[int]]:
-    """Notes each Ctrl-C. Python discards one that lands in JAX's garbage-collection callback."""
-    noted: list[int] = []
-
-    def handler(number: int, frame: Any) -> None:
-        noted.append(number)
-        raise KeyboardInterrupt
-
-    is_ours = threading.current_thread() is threading.main_thread()
-    is_ours &= signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if is_ours:
-        signal.signal(signal.SIGINT, handler)
-    try:
-        yield noted
-    finally:
-        if is_ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+def _outline(space: Any) -> str:
+    """Describes a space by what does not vary between processes, as its repr might."""
+    known = (f"{k}={getattr(space, k)}" for k in ("shape", "n", "start") if hasattr(space, k))
+    return f"{type(space).__name__}({', '.join(known)})"
 
 
 class _Run:
@@ -97,12 +82,19 @@ class _Run:
         # What a save brings back with it, and so cannot change when a run resumes.
         self._fixed = {
             "env": task.env_name,
+            "action_space": _outline(task.action_space),
+            "observation_space": _outline(task.observation_space),
             "gamma": task.gamma,
             "max_steps": task.max_steps,
             "seed": None if _is_unseeded() else task.seed,
         }
         if self._path.exists():
             self._resume()
+        elif (folder / "metrics.csv").exists():
+            raise MissingFile(
+                f"{folder} has a metrics.csv, but no task.pkl to resume from. "
+                "Restore that file, or choose another output directory."
+            )
 
     def train(self, n_epochs: int, target: float) -> list[report.Row]:
         rows = self._rows
@@ -110,11 +102,8 @@ class _Run:
         report.write_metrics(self._folder, rows)  # A kill may have come just after a save.
         start = time.monotonic() - (rows[-1]["seconds"] if rows else 0)
         try:
-            bar = tqdm(total=max(n_epochs, len(rows)), initial=len(rows), unit="epoch")
-            with bar, _noting_interrupts() as interrupts:
+            with tqdm(total=max(n_epochs, len(rows)), initial=len(rows), unit="epoch") as bar:
                 while len(rows) < n_epochs and not self._has_reached(target):
-                    if interrupts:
-                        raise KeyboardInterrupt
                     self._train_epoch(len(rows) + 1, start)
                     report.write_metrics(self._folder, rows)
                     shown = {"steps": rows[-1]["steps"], "mean_return": rows[-1]["mean_return"]}

@@ -25,6 +25,7 @@ def in_empty_folder(tmp_path, monkeypatch):
         ("AWR.gamma = 0.9", "Did you mean 'RLTask.gamma'?"),
         ("AWR.zzz = 1", "Choose from: hidden_sizes"),
         ("train.learner = @AWRR", "Did you mean 'AWR'?"),
+        ("train.learner = AWR", "as in @AWR"),
         ("train.learner = 'AWR'", "such as @AWR"),
         ("train.learner = @AWR()", "parentheses"),
         ("RLTask.gamma = 1.5", "gamma=1.5, but it must lie in [0, 1]"),
@@ -61,6 +62,8 @@ def test_a_mistake_is_reported_with_its_file_and_line(capsys, line, message):
         (["cartpole_awr", "--gin", "RLTask.sed=1"], "--gin: RLTask has no parameter 'sed'"),
         (["cartpole_awr", "--gin", "seed=1"], "Did you mean 'RLTask.seed'?"),
         (["cartpole_awr", "--gin", "RLTask.gamma=2"], "--gin: gamma=2"),
+        (["cartpole_awr", "--gin", "RLTask.env=Acrobot-v1"], '--gin "RLTask.env='),
+        (["cartpole_awr", "--output-dir", "empty.gin"], "that is a file"),
         (["cartpole"], "Did you mean 'cartpole_awr'?"),
         (["empty.gin"], "names no environment"),
     ],
@@ -102,3 +105,11 @@ def test_a_shipped_config_trains_and_so_does_its_operative_config(capsys, name):
     first, second = capsys.readouterr().out.splitlines()
     assert first.startswith("Epoch 1: mean return")
     assert first.split(" and ")[0] == second.split(" and ")[0]
+
+
+def test_a_scope_that_no_reference_enters_is_pointed_out(capsys):
+    lines = "a/AWR.batch_size = 1\nb/AWR.batch_size = 2\ntrain.learner = @a/AWR"
+    Path("c.gin").write_text(GOOD + lines, "utf-8")
+    config.Bindings().read(Path("c.gin"), [])
+    [warning, _] = capsys.readouterr().err.splitlines()
+    assert "c.gin, line 4: No reference enters the scope b/" in warning

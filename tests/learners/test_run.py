@@ -1,4 +1,3 @@
-import contextlib
 import csv
 import signal
 import subprocess
@@ -6,11 +5,13 @@ import sys
 import time
 
 import gin
+import gymnasium
 import pytest
 
 import rltask
 from rltask.checkpoint import files
 from rltask.learners import train
+from tests.helpers import Counter
 
 BINDINGS = [
     "RLTask.env = 'CartPole-v1'",
@@ -68,7 +69,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_like_an_unbroken_one(tmp_path
     subprocess.run(command(unbroken), check=True, capture_output=True, timeout=120)
     assert stop_after(broken, 3, signal.SIGKILL)[0] == -signal.SIGKILL
     status, errors = stop_after(broken, len(metrics(broken)) + 3, signal.SIGINT)
-    assert (status, "Traceback" in errors, "to resume" in errors) == (130, False, True)
+    assert (status, "Traceback" in errors, "resumes from" in errors) == (130, False, True)
     assert len(metrics(broken)) < 20
     subprocess.run(command(broken), check=True, capture_output=True, timeout=120)
     assert metrics(broken) == metrics(unbroken)
@@ -113,20 +114,20 @@ class TestLoop:
         with pytest.raises(rltask.Error, match=binding.replace(" ", "") + ".*another output"):
             train(tmp_path, learner=Scripted)
 
-    def test_an_interrupt_that_a_library_swallows_still_stops_the_run(self, tmp_path):
-        class Swallowing(Scripted):
-            def train_epoch(self, epoch):
-                with contextlib.suppress(KeyboardInterrupt):
-                    signal.raise_signal(signal.SIGINT)
-                return super().train_epoch(epoch)
+    def test_a_change_of_spaces_under_the_same_name_is_refused(self, tmp_path):
+        env = Counter()
+        gin.bind_parameter("RLTask.env", lambda: env)
+        train(tmp_path, learner=Scripted, n_epochs=1)
+        env.action_space = gymnasium.spaces.Discrete(2, start=-1)
+        with pytest.raises(rltask.Error, match="action_space=.*start=-1"):
+            train(tmp_path, learner=Scripted)
 
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                train(tmp_path, learner=Swallowing)
-        finally:
-            signal.signal(signal.SIGINT, before)
-        assert len(metrics(tmp_path)) == 1
+    def test_a_run_that_lost_its_manifest_is_not_started_over(self, tmp_path):
+        train(tmp_path, learner=Scripted, n_epochs=2)
+        (tmp_path / "task.pkl").unlink()
+        with pytest.raises(rltask.Error, match="no task.pkl"):
+            train(tmp_path, learner=Scripted)
+        assert len(metrics(tmp_path)) == 2
 
     def test_a_diverged_epoch_is_not_saved(self, tmp_path):
         train(tmp_path, learner=Scripted, n_epochs=1)
