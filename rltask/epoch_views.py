@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 
 from rltask import checks
 from rltask.errors import MissingEpoch, ReadOnly
-from rltask.store import table
 from rltask.store.engine import Engine
 from rltask.store.storage import Epoch
+from rltask.store.table import Trajectories
 from rltask.trajectory import Trajectory
 
 
@@ -37,8 +37,8 @@ class EpochList(Sequence[Trajectory]):
         with self._engine.lock:
             if self._epoch.remains is not None:
                 return self._epoch.remains[key]
-            entry = self._storage.entries_of(self._epoch)[range(len(self))[key]]
-            return table.read(self._storage.tape, entry, self._storage.gamma)
+            storage = self._storage  # Under the lock a view will do, which spares a copy.
+            return Trajectories(storage.tape, storage.entries_of(self._epoch), storage.gamma)[key]
 
     def append(self, trajectory: Trajectory) -> None:
         self.extend([trajectory])

@@ -6,6 +6,7 @@ from typing import Any
 from rltask import checkpoint, checks
 from rltask.samplers import Uniform
 from rltask.samplers.index import Query
+from rltask.store import generators
 from rltask.store.engine import Engine
 from rltask.store.storage import Storage
 from rltask.streams import SliceBatch, SliceStream
@@ -28,7 +29,7 @@ class ReplayStore:
         self._engine = Engine(
             Storage(checks.fraction("gamma", gamma)),
             checks.optional_integer("n_replay_epochs", n_replay_epochs),
-            checks.seed(seed),
+            generators.seeded(checks.seed(seed)),
         )
 
     def add(
@@ -63,8 +64,7 @@ class ReplayStore:
     def nbytes(self) -> int:
         """The bytes of the rows held: one row per step, and one per final observation."""
         with self._engine.lock:
-            storage = self._engine.storage
-            return storage.n_rows * storage.tape.schema.row_bytes
+            return self._engine.storage.nbytes
 
     @property
     def metadata(self) -> dict[Any, Any]:

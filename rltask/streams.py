@@ -1,7 +1,7 @@
 """Live streams of slices. They are not generators, so they go on working after an error."""
 
 from collections.abc import Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from rltask import checks, trajectory
 from rltask.errors import NotEnoughData
 from rltask.fields import Array
 from rltask.samplers.index import Query, index_for
+from rltask.store import generators
 from rltask.store.batch import Plan, Recipe, check_fits
 from rltask.store.engine import Engine
 from rltask.store.layout import POSITION_COUNT, POSITION_ENDING, POSITION_STEPS, STEPS, Kind
@@ -61,7 +62,7 @@ class _Stream(Iterator[Item]):
     def __init__(self, engine: Engine, query: Query, seed: int | None = None) -> None:
         self._engine = engine
         self._index = index_for(engine, query)
-        self._own_generator = None if seed is None else np.random.Generator(np.random.PCG64(seed))
+        self._own_generator = None if seed is None else generators.seeded(seed)
 
     @property
     def _generator(self) -> np.random.Generator:
@@ -109,7 +110,7 @@ class TrajectoryStream(_Stream[Trajectory]):
         return trajectory.from_record(record, length)
 
 
-class _BatchStream(_Stream[Item], Generic[Item]):
+class _BatchStream(_Stream[Item]):
     _recipe: Recipe
 
     def __init__(

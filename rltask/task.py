@@ -11,6 +11,7 @@ from rltask.collect import Policy, play
 from rltask.epoch_views import EpochDict
 from rltask.replay import ReplayStore
 from rltask.samplers.index import WHOLE, Query
+from rltask.store import generators
 from rltask.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
 from rltask.timestep import TimeStep, TimestepToNp
 from rltask.trajectory import Trajectory, TrajectoryNp, set_default_returns
@@ -71,10 +72,8 @@ class RLTask:
         self.timestep_to_np = timestep_to_np
         self._n_trajectories = self._n_interactions = 0
         # Evaluation has a generator of its own, so that it does not change what is collected.
-        self._collecting, self._evaluating = (
-            np.random.Generator(np.random.PCG64(child))
-            for child in np.random.SeedSequence(self._seed).spawn(2)
-        )
+        children = np.random.SeedSequence(self._seed).spawn(2)
+        self._collecting, self._evaluating = map(generators.seeded, children)
         self._source = env
         self._environment = envs.make(env, self._dm_suite)
         self._evaluation_environment: envs.Environment | None = None
@@ -279,14 +278,12 @@ class RLTask:
             max_steps = checks.optional_integer("max_steps", state["max_steps"])
             counts = [checks.integer(k, state[k], 0) for k in ("n_trajectories", "n_interactions")]
             seed = checks.seed(state["seed"])
-            generators = [np.random.Generator(np.random.PCG64(0)) for _ in range(2)]
-            for generator, saved in zip(generators, state["generators"], strict=True):
-                generator.bit_generator.state = saved
+            collecting, evaluating = map(generators.restored, state["generators"])
         with self._engine.lock:
             self._engine.become(loaded)
             self._max_steps, self._seed = max_steps, seed
             self._n_trajectories, self._n_interactions = counts
-            self._collecting, self._evaluating = generators
+            self._collecting, self._evaluating = collecting, evaluating
 
     def close(self) -> None:
         """Closes the environments. The store and its streams go on working."""

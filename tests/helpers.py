@@ -9,6 +9,9 @@ import numpy as np
 
 import rltask
 
+# Arguments that make `rltask train` stop after one tiny epoch.
+QUICK = ["--gin=train.n_epochs=1", "--gin=AWR.steps_per_epoch=10", "--gin=AWR.updates_per_epoch=1"]
+
 
 class Counter(gymnasium.Env):
     """Observes its step count, in one array that it reuses. Terminates after `length` steps."""

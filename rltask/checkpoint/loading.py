@@ -10,6 +10,7 @@ import numpy as np
 from rltask import checks
 from rltask.checkpoint import files, manifest, metadata, parts, pickles
 from rltask.errors import CheckpointError
+from rltask.store import generators
 from rltask.store.engine import Engine
 from rltask.store.layout import EPOCH, ROW, STEPS
 from rltask.store.schema import Schema
@@ -26,8 +27,7 @@ def load(path: files.StrPath) -> tuple[Engine, dict[str, Any] | None]:
         settings = contents["settings"]
         storage = _read_storage(source, contents, checks.fraction("gamma", settings["gamma"]))
         keep = checks.optional_integer("n_replay_epochs", settings["n_replay_epochs"])
-        engine = Engine(storage, keep, seed=0)
-        engine.generator.bit_generator.state = contents["generator"]
+        engine = Engine(storage, keep, generators.restored(contents["generator"]))
         if entry := contents["metadata"]:
             encoded = parts.read_metadata(_beside(source, entry), entry)
             engine.metadata = dict(metadata.decode(encoded))

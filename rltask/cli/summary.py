@@ -20,7 +20,7 @@ def of(path: checkpoint.StrPath) -> dict[str, Any]:
         "gamma": storage.gamma,
         "trajectories": len(storage.table.entries),
         "steps": storage.n_steps,
-        "bytes": storage.n_rows * storage.tape.schema.row_bytes,
+        "bytes": storage.nbytes,
         "collected": collected,
         "epochs": [_epoch(storage, epoch) for epoch in storage.choose(())],
         "fields": [

@@ -9,7 +9,7 @@ import numpy as np
 
 from rltask import checks, trajectory
 from rltask.errors import InvalidData
-from rltask.store import kernel
+from rltask.store import generators, kernel
 from rltask.store.storage import Storage
 from rltask.trajectory import Record, Trajectory
 
@@ -17,10 +17,12 @@ from rltask.trajectory import Record, Trajectory
 class Engine:
     """Read or change any attribute only while holding `lock`."""
 
-    def __init__(self, storage: Storage, n_replay_epochs: int | None, seed: int) -> None:
+    def __init__(
+        self, storage: Storage, n_replay_epochs: int | None, generator: np.random.Generator
+    ) -> None:
         self.storage = storage
         self.n_replay_epochs = n_replay_epochs
-        self.generator = np.random.Generator(np.random.PCG64(seed))
+        self.generator = generator
         self.metadata: dict[Any, Any] = {}
         self._start()
 
@@ -78,8 +80,7 @@ class Engine:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.n_replay_epochs, self.metadata, generator = state["settings"]
-        self.generator = np.random.Generator(np.random.PCG64(0))
-        self.generator.bit_generator.state = generator
+        self.generator = generators.restored(generator)
         self.storage = Storage(*state["storage"])
         self.storage.restore(*state["table"])
         self.storage.set_converter(state["converter"])

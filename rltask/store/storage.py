@@ -60,6 +60,10 @@ class Storage:
     def n_rows(self) -> int:
         return self.n_steps + len(self.table.entries)
 
+    @property
+    def nbytes(self) -> int:
+        return self.n_rows * self.tape.schema.row_bytes
+
     def write(self, groups: Mapping[int, Sequence[Record]], drop: Collection[int] = ()) -> None:
         """Removes the epochs in `drop`, then adds each group to its epoch."""
         row, rows = self.next_row, []
@@ -89,9 +93,8 @@ class Storage:
             finish()
             raise
         if drop:
-            held = self.table.entries[:, ROW], self.table.entries[:, STEPS]
-            self.tape = self.tape.only(*held)
-            self.converted = self.converted and self.converted.only(*held)
+            self.tape = self.tape.only(self.table.entries)
+            self.converted = self.converted and self.converted.only(self.table.entries)
 
     def restore(self, epoch_ids: Sequence[int], entries: Array) -> None:
         """Fills an empty table with entries, in row order, whose rows the tape already holds."""
@@ -140,7 +143,7 @@ class Storage:
 
     def _remains_of(self, epoch: Epoch) -> Trajectories:
         entries = self.entries_of(epoch).copy()
-        return Trajectories(self.tape.only(entries[:, ROW], entries[:, STEPS]), entries, self.gamma)
+        return Trajectories(self.tape.only(entries), entries, self.gamma)
 
     def set_converter(self, converter: TimestepToNp | None) -> None:
         converted = None

@@ -55,11 +55,6 @@ def ranges_of(entries: Array) -> list[Range]:
     return list(zip(firsts.tolist(), ends.tolist(), strict=True))
 
 
-def read(tape: Tape, entry: Array, gamma: float) -> Trajectory:
-    row, steps, ending = int(entry[ROW]), int(entry[STEPS]), int(entry[FLAGS] & ENDING)
-    return trajectory.from_record(Record(tape.read(row, steps), steps, ending, gamma))
-
-
 class Trajectories(Sequence[Trajectory]):
     """Some of a store's trajectories as they were at one moment. Each is read when asked for."""
 
@@ -76,7 +71,10 @@ class Trajectories(Sequence[Trajectory]):
     def __getitem__(self, key: int | slice) -> "Trajectory | Trajectories":
         if isinstance(key, slice):
             return Trajectories(self._tape, self._entries[key], self._gamma)
-        return read(self._tape, self._entries[range(len(self))[key]], self._gamma)
+        entry = self._entries[range(len(self))[key]]
+        row, steps, ending = int(entry[ROW]), int(entry[STEPS]), int(entry[FLAGS] & ENDING)
+        record = Record(self._tape.read(row, steps), steps, ending, self._gamma)
+        return trajectory.from_record(record)
 
     def __repr__(self) -> str:
         return f"<{len(self)} trajectories>"

@@ -14,7 +14,7 @@ import numpy as np
 from rltask import fields
 from rltask.fields import Array, Field, Fields
 from rltask.store import memory
-from rltask.store.layout import ALIGNMENT, aligned
+from rltask.store.layout import ALIGNMENT, ROW, STEPS, aligned
 from rltask.store.schema import Schema
 
 # Blocks are a fixed share of the store, which bounds both their number and the memory that
@@ -124,8 +124,9 @@ class Tape:
             blocks.append(Block(old.first, old.end, tuple(columns)))
         return Tape(schema, blocks)
 
-    def only(self, rows: Array, steps: Array) -> "Tape":
-        """Returns the tape without the blocks that none of these trajectories touches."""
+    def only(self, entries: Array) -> "Tape":
+        """Returns the tape without the blocks that none of these table entries touches."""
+        rows, steps = entries[:, ROW], entries[:, STEPS]
 
         def is_used(block: Block) -> bool:
             last = bisect.bisect_left(rows, block.end) - 1

@@ -6,9 +6,9 @@ import pytest
 
 import rltask.learners
 from rltask.cli import config, main
+from tests.helpers import QUICK
 
 GOOD = "# Réglages\nRLTask.env = 'CartPole-v1'\n"
-QUICK = ["--gin=train.n_epochs=1", "--gin=AWR.steps_per_epoch=10", "--gin=AWR.updates_per_epoch=1"]
 
 
 @pytest.fixture(autouse=True)
