@@ -5,7 +5,7 @@ CONFIG ?= gin_configs/cartpole_awr.gin
 ARGS ?=
 
 BIN = $(VENV)/bin
-BUILD_INPUTS = setup.cfg setup.py pyproject.toml rltask/store/_native.c
+BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/store/native/*)
 
 .PHONY: train test lint test-sanitized test-packaging bench clean
 
@@ -32,6 +32,7 @@ bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
 	.venv-bench/bin/python tools/bench_draw.py
 	.venv-bench/bin/python tools/bench_store.py
+	.venv-bench/bin/python tools/bench_replay.py
 
 clean:
 	rm -rf .venv .venv-bench build dist *.egg-info rltask/store/*.so

@@ -1,12 +1,15 @@
 """Declares the C extension. Everything else is in setup.cfg."""
 
+from glob import glob
+
 from setuptools import Extension, setup
 
 setup(
     ext_modules=[
         Extension(
             "rltask.store._native",
-            sources=["rltask/store/_native.c"],
+            sources=sorted(glob("rltask/store/native/*.c")),
+            depends=sorted(glob("rltask/store/native/*.h")),
             py_limited_api=True,
             optional=True,  # Without a compiler the NumPy twin takes over.
         )

@@ -1,18 +1,29 @@
 """Playing episodes."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import checks, envs, fields
+from rltask import cells, checks, envs, fields
 from rltask.errors import InvalidData
-from rltask.trajectory import Trajectory
+from rltask.fields import Field
+from rltask.stacks import Stack
+from rltask.trajectory import Trajectory, show_stacks
 
-Policy = Callable[[Trajectory], tuple[Any, Any]]
+Policy = Callable[[Trajectory], tuple[Any, ...]]
 
 _SUSPICIOUSLY_LONG = 1_000_000
+
+
+class Game(NamedTuple):
+    """An environment, and how it is played."""
+
+    environment: envs.Environment
+    max_steps: int | None = None
+    stack: Stack | None = None
+    info_keys: tuple[str, ...] = ()
 
 
 def play(
@@ -22,84 +33,132 @@ def play(
 
     Args:
         env: An id, an environment, or a function that makes one.
-        policy: Takes the trajectory so far, and returns `(action, dist_inputs)`.
+        policy: Takes the trajectory so far, and returns `(action, dist_inputs)`, or those and a
+            dict of extras.
         dm_suite: Whether the environment follows dm_env. One that has specs is recognised.
         max_steps: Truncates the episode after so many steps.
     """
     check_policy(policy)
     max_steps = checks.optional_integer("max_steps", max_steps)
-    environment = envs.make(env, checks.flag("dm_suite", dm_suite))
+    game = Game(envs.make(env, checks.flag("dm_suite", dm_suite)), max_steps)
     if not envs.can_make(env):  # The caller's, who has seeded it or not.
-        return play_episode(environment, policy, max_steps, seed=None)
+        return play_episode(game, policy, seed=None)
     try:
-        return play_episode(environment, policy, max_steps, checks.seed(None) % 2**31)
+        return play_episode(game, policy, checks.seed(None) % 2**31)
     finally:
-        environment.close()
+        game.environment.close()
 
 
 def check_policy(policy: Policy) -> None:
     checks.function("policy", policy, "trajectory -> (action, dist_inputs)")
 
 
-def play_episode(
-    environment: envs.Environment, policy: Policy, max_steps: int | None, seed: int | None
-) -> Trajectory:
-    trajectory = Trajectory(environment.reset(seed))
-    while not (trajectory.terminated or trajectory.truncated):
-        steps = len(trajectory)  # Counting the one about to be taken.
-        decision = policy(trajectory)
-        if not isinstance(decision, tuple) or len(decision) != 2:
-            raise InvalidData(
-                f"The policy returned {checks.brief(decision)}, but it must return a pair "
-                "(action, dist_inputs). Use None if there are no dist_inputs."
-            )
-        if (action := fields.split("action", decision[0])) is None:
-            raise InvalidData(f"The policy's action is {decision[0]!r}. Return a number or array.")
-        outcome = _step(environment, action)
-        try:
-            trajectory.extend(
-                action.structure.build(iter(action.columns)),
-                decision[1],
-                outcome.reward,
-                outcome.observation,
-                terminated=outcome.terminated,
-                truncated=steps == max_steps or outcome.truncated,
-            )
-        except InvalidData as error:
-            raise InvalidData(f"At step {steps - 1} of the episode, {error}") from None
-        if steps == _SUSPICIOUSLY_LONG and max_steps is None:
-            message = f"An episode has run for {steps:,} steps. If it never ends, set max_steps."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return trajectory
+def checked_info_keys(keys: object) -> tuple[str, ...]:
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+        raise checks.refuse("info_keys", keys, "it must be a list of names, such as ['lives'].")
+    return tuple(dict.fromkeys(keys))
 
 
-def _step(environment: envs.Environment, action: fields.Field) -> envs.Outcome:
-    # The environment gets a copy, since some clip their action in place.
-    given = action.structure.build(leaf.copy()[()] for leaf in action.columns)
-    if isinstance(given, np.bool_) and hasattr(environment.action_space, "n"):
-        given = np.int64(given)  # A Discrete space takes Python's booleans, but not NumPy's.
-    try:
-        return environment.step(given)
-    except Exception as error:
-        error.add_note(
-            f"The environment was given the action {checks.brief(given)}. "
-            f"Its action space is {environment.action_space}."
-        )
-        raise
-
-
-def play_seeded(
-    environment: envs.Environment,
-    policy: Policy,
-    max_steps: int | None,
-    generator: np.random.Generator,
-    action_space: Any,
-) -> Trajectory:
-    """Seeds the episode and the action space's samples, and plays.
+def next_seed(generator: np.random.Generator, action_space: Any) -> int:
+    """Seeds the action space's samples, and returns a seed for the next episode.
 
     The generator's state is then all that a save needs to play the same next episodes.
     """
     episode_seed, action_seed = generator.integers(2**31, size=2).tolist()
     if hasattr(action_space, "seed"):
         action_space.seed(action_seed)
-    return play_episode(environment, policy, max_steps, episode_seed)
+    return int(episode_seed)
+
+
+def play_episode(game: Game, policy: Policy, seed: int | None) -> Trajectory:
+    trajectory = Trajectory(first_observation(game, seed))
+    show_stacks(trajectory, game.stack)
+    while not (trajectory.terminated or trajectory.truncated):
+        steps = len(trajectory) - 1
+        action, dist_inputs, extras = decision_of(policy(trajectory))
+        outcome = act(game, action, steps)
+        try:
+            trajectory.extend(
+                as_nest(action),
+                dist_inputs,
+                outcome.reward,
+                outcome.observation,
+                terminated=outcome.terminated,
+                truncated=outcome.truncated,
+                extras=with_info(game, extras, outcome.info),
+            )
+        except InvalidData as error:
+            raise at_step(steps, error) from None
+        if steps + 1 == _SUSPICIOUSLY_LONG and game.max_steps is None:
+            message = (
+                f"An episode has run for {steps + 1:,} steps. If it never ends, set max_steps."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return trajectory
+
+
+def at_step(steps: int, error: InvalidData) -> InvalidData:
+    return InvalidData(f"At step {steps} of the episode, {error}")
+
+
+def as_nest(field: Field) -> Any:
+    return field.structure.build(map(cells.shown, field.columns))
+
+
+def first_observation(game: Game, seed: int | None) -> Any:
+    """Resets. A declared part that is None becomes zeros, so the policy sees one structure."""
+    observation = game.environment.reset(seed)
+    if not isinstance(observation, Mapping):
+        return observation
+    declared = envs.spaces.filled(game.environment.observation_space, observation)
+    given, whole = (fields.required("observations", o).as_row() for o in (observation, declared))
+    return as_nest(fields.completed(given, whole).row(0))
+
+
+def decision_of(decision: Any) -> tuple[Field, Any, Any]:
+    """Returns the action, dist_inputs and extras that a policy returned."""
+    is_tuple = isinstance(decision, tuple) and len(decision) in (2, 3)
+    if not is_tuple or not isinstance((*decision, None)[2], Mapping | None):
+        raise InvalidData(
+            f"The policy returned {checks.brief(decision)}, but it must return a pair "
+            "(action, dist_inputs), or those and a dict of extras. "
+            "Use None if there are no dist_inputs."
+        )
+    if (action := fields.split("action", decision[0])) is None:
+        raise InvalidData(f"The policy's action is {decision[0]!r}. Return a number or array.")
+    return action, decision[1], (*decision, None)[2]
+
+
+def act(game: Game, action: Field, steps: int) -> envs.Outcome:
+    """Takes an action in an episode that has had so many steps."""
+    environment = game.environment
+    # The environment gets a copy, since some clip their action in place.
+    given = action.structure.build(cells.shown(leaf.copy()[()]) for leaf in action.columns)
+    if isinstance(given, np.bool_) and hasattr(environment.action_space, "n"):
+        given = np.int64(given)  # A Discrete space takes Python's booleans, but not NumPy's.
+    try:
+        outcome = environment.step(given)
+    except Exception as error:
+        error.add_note(
+            f"The environment was given the action {checks.brief(given)}. "
+            f"Its action space is {environment.action_space}."
+        )
+        raise
+    return outcome._replace(truncated=True) if steps + 1 == game.max_steps else outcome
+
+
+def with_info(game: Game, extras: Any, info: Any) -> Any:
+    """Returns the policy's extras with the entries of `info` that are to be recorded."""
+    if not game.info_keys:
+        return extras
+    info, extras = info if isinstance(info, Mapping) else {}, dict(extras or {})
+    for key in game.info_keys:
+        if key not in info:
+            raise InvalidData(
+                f"the environment's info has no {key!r}: it has {checks.brief(list(info))}. "
+                "Take that out of info_keys, or have a wrapper give it a default."
+            )
+        if key in extras:
+            raise InvalidData(f"both info_keys and the policy's extras have {key!r}. Rename one.")
+        extras[key] = info[key]
+    return extras

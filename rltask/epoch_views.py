@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from rltask import checks
 from rltask.errors import MissingEpoch, ReadOnly
 from rltask.store.engine import Engine
-from rltask.store.storage import Epoch
-from rltask.store.table import Trajectories
+from rltask.store.epochs import Epoch
+from rltask.store.reading import Trajectories
 from rltask.trajectory import Trajectory
 
 
@@ -95,7 +95,7 @@ class EpochDict(MutableMapping[int, EpochList]):
 
     def __iter__(self) -> Iterator[int]:
         with self._engine.lock:
-            return iter(list(self._engine.storage.epoch_ids))
+            return iter(list(self._engine.storage.epochs.ids))
 
     def __getitem__(self, epoch: int) -> EpochList:
         with self._engine.lock:
@@ -116,7 +116,7 @@ class EpochDict(MutableMapping[int, EpochList]):
 
     def __delitem__(self, epoch: int) -> None:
         with self._engine.lock:
-            self._engine.storage.write({}, drop=[self[epoch]._epoch.id])
+            self._engine.remove_epoch(self[epoch]._epoch.id)
 
     def setdefault(self, epoch: int, default: Any = ()) -> EpochList:
         """Returns the epoch's own list, never `default`, so that appending to it is kept."""
@@ -132,7 +132,9 @@ class EpochDict(MutableMapping[int, EpochList]):
             for epoch, trajectories in epochs.items()
         }
         with self._engine.lock:
-            self._engine.storage.write(dict(sorted(groups.items())), drop=list(self))
+            self._engine.replace(
+                dict(sorted(groups.items())), self._engine.storage.epochs.choose(())
+            )
 
     def copy(self) -> dict[int, EpochList]:
         return dict(self)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rltask import nest
+from rltask import absent, cells, nest
 from rltask.checks import brief
 from rltask.errors import InvalidData
+from rltask.ragged import Ragged
 
 Array = NDArray[Any]
 
@@ -30,7 +31,15 @@ class Field(NamedTuple):
 
     def copy_out(self, index: int | slice) -> Any:
         """Returns a copy of one row or of several, as a nest."""
-        return self.structure.build(column[index].copy() for column in self.columns)
+        return self.structure.build(cells.shown(column[index].copy()) for column in self.columns)
+
+    def row(self, index: int) -> "Field":
+        """Returns a view of one row, without the row axis."""
+        return Field(self.structure, tuple([column[index, ...] for column in self.columns]))
+
+    def as_row(self) -> "Field":
+        """Returns a view of one step's leaves, with a row axis."""
+        return Field(self.structure, tuple([leaf[None] for leaf in self.columns]))
 
 
 Fields = dict[str, Field]
@@ -44,17 +53,31 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"  # JAX's bfloat16
 
 
+def as_leaf(value: Any, path: str) -> Array:
+    """Returns numbers as an array, and text and Ragged lists as cells."""
+    try:
+        if not isinstance(value, str | Ragged):
+            return as_array(value, path)
+    except _NotNumeric as error:
+        if (column := cells.column_of(value)) is None:
+            remedy = "Give numbers, arrays, text or rltask.Ragged, alone or in dicts and tuples."
+            raise InvalidData(f"{error} {remedy}") from None
+        return column
+    return np.asarray(cells.column_of(value))
+
+
+class _NotNumeric(InvalidData):
+    pass
+
+
 def as_array(value: Any, path: str) -> Array:
-    """Returns a leaf as a NumPy array, without a copy where it already is one."""
+    """Returns numbers as a NumPy array, without a copy where they already are one."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InvalidData(f"{path} is {brief(value)}, which is not an array: {error}") from None
     if not is_numeric(array.dtype):
-        raise InvalidData(
-            f"{path} is {brief(value)}, which is not numeric. "
-            "Give numbers and arrays, alone or in dicts, tuples and namedtuples."
-        )
+        raise _NotNumeric(f"{path} is {brief(value)}, which is not numeric.")
     if isinstance(value, list) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
         for given in np.array(value, dtype=object).flat:
             if isinstance(given, int | np.integer) and float(given) != int(given):
@@ -68,17 +91,27 @@ def as_array(value: Any, path: str) -> Array:
 def split(name: str, value: Any) -> Field | None:
     """Returns a nest's leaves as arrays, or None if it has no leaves."""
     if isinstance(value, np.ndarray | np.generic | int | float):
-        return plain(as_array(value, name))
+        return plain(as_leaf(value, name))
     structure, leaves = nest.flatten(value, name)
     if not leaves:
         return None
-    return Field(structure, tuple(map(as_array, leaves, structure.paths(name))))
+    return Field(structure, tuple(map(as_leaf, leaves, structure.paths(name))))
 
 
 def required(name: str, value: Any) -> Field:
     if (field := split(name, value)) is None:
         raise InvalidData(f"{name} is {brief(value)}, but it must hold a number or array.")
     return field
+
+
+def completed(field: Field, other: Field) -> Field:
+    """Returns observations with the absent parts, and their flags, that `other` calls for."""
+    if field.structure is other.structure or field.structure == other.structure:
+        return field
+    ours, theirs = (f.structure.build(iter(f.columns)) for f in (field, other))
+    result = absent.completed(ours, theirs, field.columns[0].shape[:1])
+    structure, leaves = nest.flatten(result, "observations")
+    return Field(structure, tuple(leaves))
 
 
 def as_float32(name: str, values: Any) -> Array:
@@ -151,7 +184,7 @@ def joint_dtypes(
     that loses nothing. `stored(i)` yields what column i holds, and is called only to widen.
     """
     for field in incoming:
-        _check_layout(name, held, field)
+        check_layout(name, held, field)
     dtypes = []
     for leaf, column in enumerate(held.columns):
         dtype, widens = column.dtype, False
@@ -178,7 +211,8 @@ def _promote(first: np.dtype[Any], second: np.dtype[Any]) -> np.dtype[Any]:
         return np.dtype(np.float64)
 
 
-def _check_layout(name: str, held: Field, field: Field) -> None:
+def check_layout(name: str, held: Field, field: Field) -> None:
+    """Refuses a field that no change of numeric dtypes lets stand beside `held`."""
     if field.structure is not held.structure and field.structure != held.structure:
         raise InvalidData(
             f"{name} is given as {_describe(field)}, but earlier steps have {_describe(held)}. "
@@ -188,7 +222,14 @@ def _check_layout(name: str, held: Field, field: Field) -> None:
         if old.shape[1:] != new.shape[1:]:
             raise InvalidData(
                 f"{held.structure.paths(name)[leaf]} has shape {new.shape[1:]}, but earlier "
-                f"steps have shape {old.shape[1:]}. Every step must have the same shape."
+                f"steps have shape {old.shape[1:]}. Every step must have the same shape: "
+                "give a list of ids whose length varies as a rltask.Ragged."
+            )
+        if cells.kind_of(old.dtype) != cells.kind_of(new.dtype):
+            had, has = (cells.kind_of(c.dtype).replace("_", " ") or "numbers" for c in (old, new))
+            raise InvalidData(
+                f"{held.structure.paths(name)[leaf]} is given {has}, but earlier steps have "
+                f"{had}. Every step must have the same kind of value."
             )
 
 
@@ -200,6 +241,11 @@ def with_step(
     held: Fields, step: dict[str, Field | None], row: int, observation_row: int
 ) -> Fields:
     """Returns the step's fields with the step written in. Nothing is written if any is refused."""
+    before, new = held.get("observations"), step["observations"]
+    if before and new and new.structure is not before.structure:
+        new = completed(new.as_row(), before)
+        held = held | {"observations": completed(before, new)}
+        step = step | {"observations": new.row(0)}
     grown = {name: _with_room(name, held.get(name), v, row + 2) for name, v in step.items()}
     result = {}
     for name, field in grown.items():
@@ -223,16 +269,16 @@ def _with_room(name: str, held: Field | None, step: Field | None, rows: int) -> 
         empty = (np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in step.columns)
         return Field(step.structure, tuple(empty))
     columns = held.columns
-    if step is not None and not _is_alike(held, step):
-        one_row = Field(step.structure, tuple([leaf[None] for leaf in step.columns]))
-        dtypes = joint_dtypes(name, held, [one_row], lambda leaf: [held.columns[leaf]])
+    if step is not None and not is_alike(held, step):
+        dtypes = joint_dtypes(name, held, [step.as_row()], lambda leaf: [held.columns[leaf]])
         columns = tuple(c.astype(d, copy=False) for c, d in zip(columns, dtypes, strict=True))
     if len(columns[0]) < rows:
         columns = tuple(_grown(column, max(2 * len(column), rows, 16)) for column in columns)
     return held if columns is held.columns else Field(held.structure, columns)
 
 
-def _is_alike(held: Field, step: Field) -> bool:
+def is_alike(held: Field, step: Field) -> bool:
+    """Says whether one step's leaves have just the structure, shapes and dtypes of held rows."""
     if step.structure is not held.structure and step.structure != held.structure:
         return False
     for column, leaf in zip(held.columns, step.columns, strict=True):

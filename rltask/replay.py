@@ -3,13 +3,19 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rltask import checkpoint, checks
+from rltask import batches, checkpoint, checks, stacks
+from rltask.batches import SliceBatch, TransitionBatch
 from rltask.samplers import Uniform
-from rltask.samplers.index import Query
+from rltask.samplers.index import Query, Sampler
+from rltask.stacks import Stack
 from rltask.store import generators
+from rltask.store import keys as row_keys
+from rltask.store import priorities as raw_priorities
+from rltask.store.batch import Recipe
 from rltask.store.engine import Engine
 from rltask.store.storage import Storage
-from rltask.streams import SliceBatch, SliceStream
+from rltask.store.writer import Writer
+from rltask.streams import SliceStream, TransitionStream
 from rltask.trajectory import Trajectory
 
 
@@ -20,15 +26,24 @@ class ReplayStore:
         gamma: The discount of the returns.
         n_replay_epochs: A write to epoch e keeps the ids greater than e - n_replay_epochs.
             None keeps all.
+        max_replay_steps: Keeps just the newest so many steps.
+        stack: The views' default stack, whose frames are kept when an earlier epoch is pruned.
         seed: Seeds the draws. None takes a seed from `np.random`.
     """
 
     def __init__(
-        self, *, gamma: float = 0.99, n_replay_epochs: int | None = None, seed: int | None = None
+        self,
+        *,
+        gamma: float = 0.99,
+        n_replay_epochs: int | None = None,
+        max_replay_steps: int | None = None,
+        stack: int | Stack | None = None,
+        seed: int | None = None,
     ) -> None:
         self._engine = Engine(
-            Storage(checks.fraction("gamma", gamma)),
+            Storage(checks.fraction("gamma", gamma), stacks.checked(stack)),
             checks.optional_integer("n_replay_epochs", n_replay_epochs),
+            checks.optional_integer("max_replay_steps", max_replay_steps),
             generators.seeded(checks.seed(seed)),
         )
 
@@ -39,21 +54,22 @@ class ReplayStore:
         epoch = checks.optional_integer("epoch", epoch, least=0)
         if records := self._engine.records(trajectories):
             with self._engine.lock:
-                ids = self._engine.storage.epoch_ids
-                self._engine.write((ids[-1] if ids else 0) if epoch is None else epoch, records)
+                newest = self._engine.storage.epochs.newest
+                self._engine.write(newest if epoch is None else epoch, records)
+
+    def writer(self) -> Writer:
+        """Returns a new writer, which adds episodes step by step. Any number may be in use."""
+        return Writer(self._engine)
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch, if it is held."""
-        epoch = checks.integer("epoch", epoch, least=0)
-        with self._engine.lock:
-            if epoch in self._engine.storage.epochs:
-                self._engine.storage.write({}, drop=[epoch])
+        self._engine.remove_epoch(checks.integer("epoch", epoch, least=0))
 
     @property
     def epochs(self) -> list[int]:
         """The ids of the epochs held, in rising order."""
         with self._engine.lock:
-            return list(self._engine.storage.epoch_ids)
+            return list(self._engine.storage.epochs.ids)
 
     @property
     def n_steps(self) -> int:
@@ -82,7 +98,7 @@ class ReplayStore:
         """Returns what these epochs hold now, read-only: by epoch, then in the order added."""
         chosen = checks.epochs(epochs)
         with self._engine.lock:
-            return self._engine.storage.trajectories(self._engine.storage.choose(chosen))
+            return self._engine.storage.trajectories(self._engine.storage.epochs.choose(chosen))
 
     def slices(
         self,
@@ -91,17 +107,21 @@ class ReplayStore:
         *,
         min_length: int = 1,
         epochs: Iterable[int] | None = None,
-        sampler: Uniform | None = None,
+        sampler: Sampler | None = None,
+        stack: int | Stack | None = None,
         seed: int | None = None,
+        ragged_size: int | None = None,
     ) -> Iterator[SliceBatch]:
-        """Returns an endless, live stream of batches of shape [batch_size, length].
+        """Returns a live stream of batches of shape [batch_size, length].
 
         Args:
             min_length: A trajectory shorter than `length` is one padded slice. It is skipped
                 if it is shorter than this.
             epochs: Ids to draw from, where -1 is the newest at each draw. None or [] is all.
-            sampler: `Uniform()` by default.
+            sampler: One of `rltask.samplers`. `Uniform()` by default.
+            stack: A Stack, or its number of frames. The store's own by default.
             seed: Gives the stream a generator of its own, in place of the store's saved one.
+            ragged_size: Pads each Ragged list to this size, so that its shape is fixed too.
         """
         batch_size, length = (
             checks.integer("batch_size", batch_size),
@@ -110,12 +130,59 @@ class ReplayStore:
         min_length = checks.integer("min_length", min_length)
         if min_length > length:
             raise checks.refuse("min_length", min_length, f"it cannot exceed length={length}.")
-        if sampler is not None and not isinstance(sampler, Uniform):
-            raise checks.refuse("sampler", sampler, "it must be a rltask.samplers.Uniform(...).")
-        by_trajectory = sampler is not None and sampler.by == "trajectory"
-        query = Query(checks.epochs(epochs), length, min_length, False, by_trajectory)
-        own_seed = None if seed is None else checks.seed(seed)
-        return SliceStream(self._engine, query, batch_size, length, own_seed)
+        recipe = Recipe(batches.SLICE, self._stack(stack), _ragged_size(ragged_size))
+        history = stacks.history(recipe.stack)
+        query = Query.of_slices(checks.epochs(epochs), length, min_length, False, history)
+        return SliceStream(
+            self._engine, query, _sampler(sampler), recipe, batch_size, length, _seed(seed)
+        )
+
+    def transitions(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        next_step: bool = False,
+        epochs: Iterable[int] | None = None,
+        sampler: Sampler | None = None,
+        stack: int | Stack | None = None,
+        seed: int | None = None,
+        ragged_size: int | None = None,
+    ) -> Iterator[TransitionBatch]:
+        """Returns a live stream of batches of shape [batch_size]. The rest is as for `slices`.
+
+        Args:
+            n_step: The most rewards to sum. A window stops sooner at its trajectory's end.
+            next_step: Also gives the action and the extras of the next observation.
+        """
+        batch_size = checks.integer("batch_size", batch_size)
+        n_step, next_step = (
+            checks.integer("n_step", n_step, most=2**31 - 1),
+            checks.flag("next_step", next_step),
+        )
+        stack = self._stack(stack)
+        recipe = Recipe(batches.transition(next_step, stack), stack, _ragged_size(ragged_size))
+        query = Query.of_transitions(
+            checks.epochs(epochs), n_step, next_step, stacks.history(stack)
+        )
+        return TransitionStream(
+            self._engine, query, _sampler(sampler), recipe, batch_size, n_step, _seed(seed)
+        )
+
+    def _stack(self, given: object) -> Stack | None:
+        return stacks.checked(given) or self._engine.storage.stack
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """Sets the raw priorities of a batch's steps, all or none. Shapes: [..., 2] and [...].
+
+        Padding and steps that have left are ignored. For a repeated key the last value counts.
+        """
+        rows = row_keys.checked(keys)
+        values = raw_priorities.checked(priorities, rows)
+        with self._engine.lock:
+            self._engine.ensure_priorities().update(
+                self._engine.storage, rows.ravel(), values.ravel()
+            )
 
     def save(self, path: checkpoint.StrPath) -> None:
         """Saves to `path` and to files beside it, writing only what is new. See docs/format.md."""
@@ -130,3 +197,18 @@ class ReplayStore:
 
     def __repr__(self) -> str:
         return f"<ReplayStore of {self.n_steps} steps in {len(self.epochs)} epochs>"
+
+
+def _sampler(given: object) -> Sampler:
+    if given is not None and not isinstance(given, Sampler):
+        remedy = "it must be a rltask.samplers.Uniform(), Prioritized(), Passes() or Keys(keys)."
+        raise checks.refuse("sampler", given, remedy)
+    return given or Uniform()
+
+
+def _seed(given: object) -> int | None:
+    return None if given is None else checks.seed(given)
+
+
+def _ragged_size(given: object) -> int | None:
+    return checks.optional_integer("ragged_size", given)

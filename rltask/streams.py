@@ -1,67 +1,41 @@
-"""Live streams of slices. They are not generators, so they go on working after an error."""
+"""Live streams. They are not generators, so they go on working after an error."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from rltask import checks, trajectory
+from rltask import batches, checks, trajectory
+from rltask.batches import SliceBatch, TransitionBatch
 from rltask.errors import NotEnoughData
 from rltask.fields import Array
-from rltask.samplers.index import Query, index_for
-from rltask.store import generators
+from rltask.samplers import shortage
+from rltask.samplers.index import Query, Sampler
+from rltask.samplers.uniform import UniformSource
+from rltask.store import generators, reading
 from rltask.store.batch import Plan, Recipe, check_fits
 from rltask.store.engine import Engine
-from rltask.store.layout import POSITION_COUNT, POSITION_ENDING, POSITION_STEPS, STEPS, Kind
+from rltask.store.layout import POSITION_COUNT, POSITION_ENDING, POSITION_ENTRY, POSITION_STEPS
 from rltask.store.tape import Tape
-from rltask.trajectory import TERMINATED, Record, Trajectory, TrajectoryNp
+from rltask.trajectory import TERMINATED, Trajectory, TrajectoryNp
 
 Item = TypeVar("Item")
 POWER_OF_TWO = "power_of_two"
 _CACHED_PLANS = 64
-_SCRATCH_BYTES = 96  # Per slice, for its random numbers and its position, here and in C.
-
-
-class SliceBatch(NamedTuple):
-    """B slices of width L. Every member is [B, L, ...] but the last two, which are [B, ...]."""
-
-    observations: Any
-    actions: Any
-    dist_inputs: Any
-    rewards: Any
-    returns: Any
-    mask: Any
-    terminated: Any
-    truncated: Any
-    extras: Any
-    keys: Any
-    weights: Any
-    last_observations: Any
-
-
-_TRAX_RECIPE: Recipe = {
-    **{name: (Kind.ROWS, name) for name in TrajectoryNp._fields[:5]},
-    "mask": (Kind.MASK, ""),
-}
-_SLICE_RECIPE: Recipe = {
-    **_TRAX_RECIPE,
-    "terminated": (Kind.TERMINATED, ""),
-    "truncated": (Kind.TRUNCATED, ""),
-    "extras": (Kind.ROWS, "extras"),
-    "keys": (Kind.KEYS, ""),
-    "weights": (Kind.ONES, ""),
-    "last_observations": (Kind.NEXT, "observations"),
-}
+_SCRATCH_BYTES = 160  # Per item, for its random numbers and its position, here and in C.
 
 
 class _Stream(Iterator[Item]):
     """Draws positions from the store as it is at each call."""
 
     _min_length_name = "min_slice_length"
+    _has_returns = True
 
-    def __init__(self, engine: Engine, query: Query, seed: int | None = None) -> None:
-        self._engine = engine
-        self._index = index_for(engine, query)
+    def __init__(
+        self, engine: Engine, query: Query, sampler: Sampler, seed: int | None = None
+    ) -> None:
+        self._engine, self._query = engine, query
+        self._source = sampler._source(engine, query)
         self._own_generator = None if seed is None else generators.seeded(seed)
 
     @property
@@ -69,34 +43,18 @@ class _Stream(Iterator[Item]):
         return self._own_generator or self._engine.generator
 
     def _draw(self, n: int) -> tuple[Array, int, int]:
-        self._index.refresh(self._engine.storage)
-        if not self._index.total:
-            raise NotEnoughData(self._why_not())
-        return self._index.draw(self._engine, self._generator, n)
-
-    def _why_not(self) -> str:
-        storage, query = self._engine.storage, self._index.query
-        if not storage.epochs:
-            return "The store is empty. Collect or add trajectories first."
-        chosen = storage.choose(query.epochs)
-        if not chosen:
-            return (
-                f"epochs={_listed(list(query.epochs))}, but the store holds epochs "
-                f"{_listed(storage.epoch_ids)}. Choose among those, or raise n_replay_epochs."
+        """Returns n positions with their least and greatest length. Hold the lock."""
+        engine, source, storage = self._engine, self._source, self._engine.storage
+        if (found := source.draw(engine, self._generator, n)) is None:
+            query = self._query._replace(newest=source.index.query.newest)
+            reason = source.why_not() or shortage.explain(storage, query, self._min_length_name)
+            raise NotEnoughData(reason)
+        placed = source.index.place(storage, found)
+        if self._has_returns and storage.has_lazy_returns:
+            reading.refresh_returns(
+                engine.kernel, storage.tape, storage.table, storage.gamma, found[0]
             )
-        where = f"epochs {_listed([epoch.id for epoch in chosen])}"
-        if not any(epoch.n_steps for epoch in chosen):
-            return f"There is no step in {where}: they are empty. Collect or add steps first."
-        longest = max(storage.entries_of(epoch)[:, STEPS].max(initial=0) for epoch in chosen)
-        name = self._min_length_name
-        return (
-            f"{name}={query.min_length}, but the longest trajectory in {where} has {longest} "
-            f"steps. Lower {name}, or collect longer episodes."
-        )
-
-
-def _listed(ids: list[int]) -> str:
-    return str(ids) if len(ids) <= 20 else f"{str(ids[:10])[:-1]}, ..., {str(ids[-10:])[1:]}"
+        return placed
 
 
 class TrajectoryStream(_Stream[Trajectory]):
@@ -104,28 +62,31 @@ class TrajectoryStream(_Stream[Trajectory]):
 
     def __next__(self) -> Trajectory:
         with self._engine.lock:
-            row, length, steps, ending = self._draw(1)[0][0].tolist()
-            storage = self._engine.storage
-            record = Record(storage.tape.read(row, steps), steps, ending, storage.gamma)
+            position = self._draw(1)[0][0].tolist()
+            (row, length, steps), storage = position[:3], self._engine.storage
+            entry = storage.table.array[position[POSITION_ENTRY]].tolist()
+            record = reading.record_of(
+                storage.tape, entry, storage.gamma, storage.stack, row, steps
+            )
         return trajectory.from_record(record, length)
 
 
 class _BatchStream(_Stream[Item]):
-    _recipe: Recipe
-
     def __init__(
         self,
         engine: Engine,
         query: Query,
+        sampler: Sampler,
+        recipe: Recipe,
         batch_size: int,
         pad_to: int | str | None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(engine, query, seed)
-        self._batch_size, self._pad_to = batch_size, pad_to
+        super().__init__(engine, query, sampler, seed)
+        self._recipe, self._batch_size, self._pad_to = recipe, batch_size, pad_to
         self._plans: dict[int, Plan] = {}
         width = pad_to if isinstance(pad_to, int) else 1
-        check_fits(batch_size * (_SCRATCH_BYTES + 4 * width), batch_size, width)
+        check_fits(batch_size * _SCRATCH_BYTES, batch_size, width)
         with engine.lock:
             self._plan(self._tape(), width)
 
@@ -137,11 +98,15 @@ class _BatchStream(_Stream[Item]):
         if plan is None or plan.schema is not tape.schema:
             if len(self._plans) >= _CACHED_PLANS:
                 self._plans.clear()
-            plan = self._plans[width] = Plan(tape.schema, self._recipe, self._batch_size, width)
+            # Converted observations were made from stacks, and are not stacked again.
+            is_raw = tape is self._engine.storage.tape
+            recipe = self._recipe if is_raw else self._recipe._replace(stack=None)
+            plan = self._plans[width] = Plan(tape.schema, recipe, self._batch_size, width)
         return plan
 
     def _gather(self) -> tuple[list[Any], Array]:
-        """Returns the batch's members and positions. Call it while holding the lock."""
+        """Returns the batch's members and positions. Hold the lock."""
+        engine, tape = self._engine, self._tape()
         positions, shortest, longest = self._draw(self._batch_size)
         if isinstance(self._pad_to, int):
             width = self._pad_to
@@ -149,50 +114,66 @@ class _BatchStream(_Stream[Item]):
             width = longest
         else:
             width = 1 << (longest - 1).bit_length()
-        tape = self._tape()
         try:
-            return self._plan(tape, width).gather(self._engine.kernel, tape, positions), positions
+            plan = self._plan(tape, width)
+            return plan.gather(engine.kernel, tape, positions, engine.storage.gamma), positions
         except MemoryError:  # A refused draw leaves the generator where it was.
-            drawn = self._batch_size * self._index.query.uniforms
-            self._generator.bit_generator.advance(-drawn)  # type: ignore[attr-defined]
+            self._source.undo(self._generator, self._batch_size)
             raise
 
 
-class SliceStream(_BatchStream[SliceBatch]):
-    """What `ReplayStore.slices` returns."""
-
-    _recipe = _SLICE_RECIPE
+class _WeightedStream(_BatchStream[Item]):
+    _batch_type: Any
     _min_length_name = "min_length"
 
-    def __next__(self) -> SliceBatch:
+    def __next__(self) -> Item:
         with self._engine.lock:
-            return SliceBatch._make(self._gather()[0])
+            batch = self._batch_type._make(self._gather()[0])
+            if self._source.weights is not None:
+                batch.weights[:] = self._source.weights
+        return batch  # type: ignore[no-any-return]
+
+
+class SliceStream(_WeightedStream[SliceBatch]):
+    """What `ReplayStore.slices` returns."""
+
+    _batch_type = SliceBatch
+
+
+class TransitionStream(_WeightedStream[TransitionBatch]):
+    """What `ReplayStore.transitions` returns."""
+
+    _batch_type = TransitionBatch
+    _has_returns = False
 
 
 class TrajectoryBatchStream(_BatchStream[TrajectoryNp]):
     """What `RLTask.trajectory_batch_stream` returns."""
 
-    _recipe = _TRAX_RECIPE
-
     def __init__(
-        self, engine: Engine, query: Query, batch_size: int, pad_to: int | str | None
+        self,
+        engine: Engine,
+        query: Query,
+        sampler: Sampler,
+        batch_size: int,
+        pad_to: int | str | None,
     ) -> None:
-        super().__init__(engine, query, batch_size, pad_to)
+        recipe = Recipe(batches.TRAJECTORY_NP, engine.storage.stack)
+        super().__init__(engine, query, sampler, recipe, batch_size, pad_to)
         # Finds a trajectory that is too long at once, and not only when chance draws it.
         self._too_long = None
         if isinstance(pad_to, int) and pad_to < query.length:
-            self._too_long = index_for(engine, query._replace(min_length=pad_to + 1))
+            rule = query.rule._replace(min_length=pad_to + 1)
+            self._too_long = UniformSource(engine, query._replace(rule=rule))
 
     def _tape(self) -> Tape:
-        return self._engine.storage.converted or self._engine.storage.tape
+        return self._engine.storage.converted() or self._engine.storage.tape
 
     def _next(self) -> tuple[list[Any], Array]:
         with self._engine.lock:
-            if self._too_long is not None:
-                self._too_long.refresh(self._engine.storage)
-                if self._too_long.total:
-                    remedy = "a trajectory is longer. Raise pad_to, or set max_slice_length."
-                    raise checks.refuse("pad_to", self._pad_to, remedy)
+            if self._too_long is not None and self._too_long.has_items(self._engine):
+                remedy = "a trajectory is longer. Raise pad_to, or set max_slice_length."
+                raise checks.refuse("pad_to", self._pad_to, remedy)
             return self._gather()
 
     def __next__(self) -> TrajectoryNp:
@@ -205,6 +186,6 @@ class TrajectoryBatchStream(_BatchStream[TrajectoryNp]):
         """
         members, positions = self._next()
         terminated = positions[:, POSITION_ENDING] == TERMINATED
-        if self._index.query.final:  # Then the last position is the final state, not a step.
+        if self._query.rule.final:  # Then the last position is the final state, not a step.
             terminated &= positions[:, POSITION_COUNT] > positions[:, POSITION_STEPS]
         return TrajectoryNp._make(members), terminated

@@ -1,16 +1,19 @@
 """RLTask: an environment and a ReplayStore, under the names of `trax.rl.task`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gin
 import numpy as np
 
-from rltask import checkpoint, checks, collect, envs
-from rltask.collect import Policy, play
+from rltask import checkpoint, checks, collect, envs, stacks, stepper
+from rltask.collect import Game, Policy, play
 from rltask.epoch_views import EpochDict
 from rltask.replay import ReplayStore
+from rltask.samplers import Uniform
 from rltask.samplers.index import WHOLE, Query
+from rltask.stacks import Stack
+from rltask.stepper import BatchedPolicy, Stepper
 from rltask.store import generators
 from rltask.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
 from rltask.timestep import TimeStep, TimestepToNp
@@ -20,6 +23,16 @@ __all__ = ["RLTask", "TimeStep", "Trajectory", "TrajectoryNp", "play"]
 
 Class = TypeVar("Class", bound=type)
 Epochs = Iterable[int] | None
+
+
+class _One(int):
+    """A default of 1 that can be told from a 1 that was given."""
+
+    def __repr__(self) -> str:
+        return "<1, or None with max_replay_steps>"  # Also keeps gin from writing it down.
+
+
+_DEFAULT = _One(1)
 
 
 def _configurable_by_bare_name(cls: Class) -> Class:
@@ -42,10 +55,12 @@ class RLTask:
         dm_suite: Whether the environment follows dm_env.
         max_steps: Truncates each episode after so many steps.
         timestep_to_np: Converts each step, once, for `trajectory_batch_stream`.
-        num_stacked_frames: Holds its place in Trax's order of arguments. Only 1 is accepted.
+        num_stacked_frames: Policies and streams see so many frames, on a new last axis.
         n_replay_epochs: Collecting epoch e keeps the ids greater than e - n_replay_epochs.
-            None keeps all.
+            None keeps all, and is the default if there is a `max_replay_steps`.
         seed: Seeds environments, random actions and draws. None takes it from `np.random`.
+        max_replay_steps: Keeps just the newest so many steps.
+        info_keys: Entries of the environment's `info` to record in each step's extras.
     """
 
     def __init__(
@@ -57,23 +72,35 @@ class RLTask:
         max_steps: int | None = None,
         timestep_to_np: TimestepToNp | None = None,
         num_stacked_frames: int = 1,
-        n_replay_epochs: int | None = 1,
+        n_replay_epochs: int | None = _DEFAULT,
         *,
         seed: int | None = None,
+        max_replay_steps: int | None = None,
+        info_keys: Sequence[str] = (),
     ) -> None:
-        if checks.integer("num_stacked_frames", num_stacked_frames) != 1:
-            remedy = "frames are not stacked. Wrap the environment in FrameStackObservation."
-            raise checks.refuse("num_stacked_frames", num_stacked_frames, remedy)
+        k = checks.integer("num_stacked_frames", num_stacked_frames, most=stacks.MAX_FRAMES)
+        self._stack = Stack(k, axis=-1) if k > 1 else None
+        self._info_keys = collect.checked_info_keys(info_keys)
+        if n_replay_epochs is _DEFAULT:
+            n_replay_epochs = 1 if max_replay_steps is None else None
         self._dm_suite = checks.flag("dm_suite", dm_suite)
         self._max_steps = checks.optional_integer("max_steps", max_steps)
         self._seed = checks.seed(seed)
-        self._store = ReplayStore(gamma=gamma, n_replay_epochs=n_replay_epochs, seed=self._seed)
+        self._store = ReplayStore(
+            gamma=gamma,
+            n_replay_epochs=n_replay_epochs,
+            max_replay_steps=max_replay_steps,
+            stack=self._stack,
+            seed=self._seed,
+        )
         self._engine = self._store._engine
         self.timestep_to_np = timestep_to_np
         self._n_trajectories = self._n_interactions = 0
         # Evaluation has a generator of its own, so that it does not change what is collected.
         children = np.random.SeedSequence(self._seed).spawn(2)
         self._collecting, self._evaluating = map(generators.seeded, children)
+        self._writer = self._store.writer()
+        self._stepper: Stepper | None = None  # The episode that `collect_steps` has left open.
         self._source = env
         self._environment = envs.make(env, self._dm_suite)
         self._evaluation_environment: envs.Environment | None = None
@@ -127,7 +154,9 @@ class RLTask:
 
     @property
     def observation_space(self) -> Any:
-        return self._environment.observation_space
+        """The space of what a policy sees, so of stacks if frames are stacked."""
+        space = self._environment.observation_space
+        return envs.spaces.stacked(space, self._stack) if self._stack else space
 
     @property
     def store(self) -> ReplayStore:
@@ -162,16 +191,29 @@ class RLTask:
         limit = checks.optional_integer("max_steps", max_steps) or self._max_steps
         if self._evaluation_environment is None and envs.can_make(self._source):
             self._evaluation_environment = envs.make(self._source, self._dm_suite)
-        environment = self._evaluation_environment or self._environment
-        played = collect.play_seeded(
-            environment, policy, limit, self._evaluating, self.action_space
+        if self._evaluation_environment is None:
+            self._truncate_open_episode()
+        game = self._game()._replace(
+            environment=self._evaluation_environment or self._environment, max_steps=limit
         )
+        played = collect.play_episode(game, policy, self._next_seed(self._evaluating))
         set_default_returns(played, self.gamma)
         return played
 
+    def _game(self) -> Game:
+        return Game(self._environment, self._max_steps, self._stack, self._info_keys)
+
+    def _next_seed(self, generator: np.random.Generator) -> int:
+        return collect.next_seed(generator, self.action_space)
+
+    def _truncate_open_episode(self) -> None:
+        self._stepper = None
+        self._writer._truncate()
+
     def _play_many(self, policy: Policy, n: int) -> list[Trajectory]:
-        arguments = (self._environment, policy, self._max_steps, self._collecting)
-        return [collect.play_seeded(*arguments, self.action_space) for _ in range(n)]
+        self._truncate_open_episode()
+        seeds = (self._next_seed(self._collecting) for _ in range(n))
+        return [collect.play_episode(self._game(), policy, seed) for seed in seeds]
 
     def collect_trajectories(self, policy: Policy, n: int, epoch_id: int = 1) -> float:
         """Plays n episodes into an epoch, all or none, and returns their mean total return."""
@@ -184,19 +226,53 @@ class RLTask:
             self._n_interactions += sum(len(trajectory) - 1 for trajectory in played)
         return sum(trajectory.total_return for trajectory in played) / n
 
+    def collect_steps(
+        self, batched_policy: BatchedPolicy, n_steps: int, epoch_id: int = 1
+    ) -> list[float]:
+        """Stores n steps as they are taken. Returns the total returns of the episodes that ended.
+
+        An episode goes on in the next call. If anything raises, it is truncated where it was.
+
+        Args:
+            batched_policy: Takes `(observations, context)`, and returns `(actions, dist_inputs)`
+                or those and a dict of extras. Every array has a first axis of 1.
+        """
+        stepper.check_policy(batched_policy)
+        n_steps, epoch_id = (
+            checks.integer("n_steps", n_steps),
+            checks.integer("epoch_id", epoch_id, least=0),
+        )
+        returns = []
+        try:
+            for _ in range(n_steps):
+                if self._stepper is None:
+                    seed = self._next_seed(self._collecting)
+                    self._stepper = Stepper(self._game(), self._writer, seed)
+                self._stepper.step(batched_policy, epoch_id)
+                self._n_interactions += 1
+                if self._stepper.has_ended:
+                    returns.append(self._stepper.total_return)
+                    self._n_trajectories, self._stepper = self._n_trajectories + 1, None
+        except BaseException:
+            self._truncate_open_episode()
+            raise
+        return returns
+
     def n_trajectories(self, epochs: Epochs = None) -> int:
         """Counts all that were ever collected or, given `epochs`, what those hold now."""
         if epochs is None:
             return self._n_trajectories
         with self._engine.lock:
-            return sum(e.n_trajectories for e in self._engine.storage.choose(checks.epochs(epochs)))
+            return sum(
+                e.n_trajectories for e in self._engine.storage.epochs.choose(checks.epochs(epochs))
+            )
 
     def n_interactions(self, epochs: Epochs = None) -> int:
         """Counts all steps ever collected or, given `epochs`, those that they hold now."""
         if epochs is None:
             return self._n_interactions
         with self._engine.lock:
-            return sum(e.n_steps for e in self._engine.storage.choose(checks.epochs(epochs)))
+            return sum(e.n_steps for e in self._engine.storage.epochs.choose(checks.epochs(epochs)))
 
     def set_n_replay_epochs(self, n: int | None) -> None:
         """Sets how many epochs are kept, from the next write on."""
@@ -214,8 +290,15 @@ class RLTask:
         sample_trajectories_uniformly: bool = False,
     ) -> Iterator[Trajectory]:
         """Returns an endless, live stream of single slices. See `trajectory_batch_stream`."""
-        query = _query(epochs, max_slice_length, include_final_state, sample_trajectories_uniformly)
-        return TrajectoryStream(self._engine, query)
+        query = self._query(epochs, max_slice_length, 1, include_final_state)
+        return TrajectoryStream(self._engine, query, _uniform(sample_trajectories_uniformly))
+
+    def _query(self, epochs: Epochs, length: int | None, least: int, final: bool) -> Query:
+        length = checks.optional_integer("max_slice_length", length) or WHOLE
+        final = checks.flag("include_final_state", final)
+        return Query.of_slices(
+            checks.epochs(epochs), length, least, final, stacks.history(self._stack)
+        )
 
     def trajectory_batch_stream(
         self,
@@ -240,8 +323,8 @@ class RLTask:
                 padded, and others are padded to the next power of two.
         """
         batch_size = checks.integer("batch_size", batch_size)
-        query = _query(epochs, max_slice_length, include_final_state, sample_trajectories_uniformly)
         least = checks.optional_integer("min_slice_length", min_slice_length, least=0) or 1
+        query = self._query(epochs, max_slice_length, least, include_final_state)
         if least > query.length:
             remedy = f"it cannot exceed max_slice_length={max_slice_length}."
             raise checks.refuse("min_slice_length", least, remedy)
@@ -252,8 +335,8 @@ class RLTask:
             name = "min_slice_length" if max_slice_length is None else "max_slice_length"
             if pad_to < (needed := least if max_slice_length is None else query.length):
                 raise checks.refuse("pad_to", pad_to, f"it must be at least {name}={needed}.")
-        query = query._replace(min_length=least)
-        return TrajectoryBatchStream(self._engine, query, batch_size, pad_to)
+        sampler = _uniform(sample_trajectories_uniformly)
+        return TrajectoryBatchStream(self._engine, query, sampler, batch_size, pad_to)
 
     def save_to_file(self, file_name: checkpoint.StrPath) -> None:
         """Saves to `file_name` and to files beside it, writing only what is new."""
@@ -281,9 +364,12 @@ class RLTask:
             collecting, evaluating = map(generators.restored, state["generators"])
         with self._engine.lock:
             self._engine.become(loaded)
-            self._max_steps, self._seed = max_steps, seed
+            self._max_steps, self._seed, self._stepper = max_steps, seed, None
             self._n_trajectories, self._n_interactions = counts
             self._collecting, self._evaluating = collecting, evaluating
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_stepper": None}  # A copy of a store has no open episode.
 
     def close(self) -> None:
         """Closes the environments. The store and its streams go on working."""
@@ -292,11 +378,7 @@ class RLTask:
             self._evaluation_environment.close()
 
 
-def _query(epochs: Epochs, length: int | None, final: bool, by_trajectory: bool) -> Query:
-    return Query(
-        epochs=checks.epochs(epochs),
-        length=checks.optional_integer("max_slice_length", length) or WHOLE,
-        min_length=1,
-        final=checks.flag("include_final_state", final),
-        by_trajectory=checks.flag("sample_trajectories_uniformly", by_trajectory),
+def _uniform(by_trajectory: bool) -> Uniform:
+    return Uniform(
+        "trajectory" if checks.flag("sample_trajectories_uniformly", by_trajectory) else "item"
     )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import checks, fields
+from rltask import cells, checks, fields
 from rltask.errors import InvalidData
 from rltask.fields import Field, Fields
 
@@ -56,7 +56,9 @@ def _convert_final(timestep: TimeStep, raw: Fields, converter: TimestepToNp) -> 
         # Trax's streams convert a final position only on request, so a converter written for
         # them may well compute with the action or the reward. Only its observation is kept.
         zeros = {
-            name: field.structure.build(np.zeros(c.shape[1:], c.dtype)[()] for c in field.columns)
+            name: field.structure.build(
+                cells.shown(np.zeros(c.shape[1:], c.dtype)[()]) for c in field.columns
+            )
             for name, field in raw.items()
         }
         action, zero = zeros.get("actions", 0), np.float32(0)

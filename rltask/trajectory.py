@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from rltask import checks, fields
+from rltask import checks, fields, stacks
 from rltask.errors import InvalidData, ReadOnly
 from rltask.fields import Field, Fields
 from rltask.returns import discounted_returns
+from rltask.stacks import Stack
 from rltask.timestep import TimeStep, TimestepToNp, converted
 
 # How a trajectory ends. The store, the gather and the saved format use the same numbers.
@@ -37,12 +38,27 @@ class Record(NamedTuple):
     steps: int
     ending: int
     gamma: float | None = None  # Set if a store or a task made the returns, and not the user.
+    first_step: int = 0
+    episode_id: int | None = None
+    stack: Stack | None = None  # How its observations are shown. `fields` has single frames.
+    earlier: Field | None = None  # The frames before its first, as far as that stack reaches.
 
 
 class Trajectory:
     """T steps and T + 1 observations. Values are copied on the way in and on the way out."""
 
-    __slots__ = ("_ending", "_fields", "_frozen", "_gamma", "_length", "_steps")
+    __slots__ = (
+        "_earlier",
+        "_ending",
+        "_episode_id",
+        "_fields",
+        "_first_step",
+        "_frozen",
+        "_gamma",
+        "_length",
+        "_stack",
+        "_steps",
+    )
 
     def __init__(self, observation: Any) -> None:
         """Starts a trajectory at its first observation."""
@@ -55,7 +71,8 @@ class Trajectory:
     def _hold(self, record: Record, length: int, frozen: bool) -> None:
         # The columns may have spare rows. A slice that stops short of the final position has
         # length == steps, and still holds the observation after its last step.
-        self._fields, self._steps, self._ending, self._gamma = record
+        self._fields, self._steps, self._ending, self._gamma = record[:4]
+        self._first_step, self._episode_id, self._stack, self._earlier = record[4:]
         self._length = length
         self._frozen = frozen
 
@@ -77,7 +94,7 @@ class Trajectory:
             raise InvalidData(f"rewards has shape {rewards.shape}, but it must be [T].")
         steps = len(rewards)
         held = {"rewards": fields.plain(rewards)}
-        for name, field in _split_step(observations, actions, dist_inputs, extras).items():
+        for name, field in split_step(observations, actions, dist_inputs, extras).items():
             rows = steps + (name == "observations")
             if field is None:
                 continue
@@ -90,7 +107,7 @@ class Trajectory:
             if rows:
                 held[name] = Field(field.structure, tuple(c.copy() for c in field.columns))
         trajectory = cls.__new__(cls)
-        record = Record(held, steps, _ending(terminated, truncated))
+        record = Record(held, steps, ending_of(terminated, truncated))
         trajectory._hold(record, length=steps + 1, frozen=False)
         return trajectory
 
@@ -109,8 +126,8 @@ class Trajectory:
         self._check_writable()
         if self._ending:
             raise ReadOnly("This trajectory has ended. Start a new Trajectory for more steps.")
-        ending = _ending(terminated, truncated)
-        step = _split_step(new_observation, action, dist_inputs, extras)
+        ending = ending_of(terminated, truncated)
+        step = split_step(new_observation, action, dist_inputs, extras)
         step["rewards"] = fields.plain(np.array(fields.as_scalar("reward", reward), np.float32))
         self._fields = fields.with_step(self._fields, step, self._steps, self._steps + 1)
         self._steps += 1
@@ -150,8 +167,43 @@ class Trajectory:
         return float(self._rewards().sum(dtype=np.float64))
 
     @property
+    def first_step(self) -> int:
+        """The number of its first step within the episode. It is 0 unless the start is cut off."""
+        return self._first_step
+
+    @property
+    def episode_id(self) -> int | None:
+        """What the pieces of one episode share in a store. None if it was not read from one."""
+        return self._episode_id
+
+    @property
+    def extras(self) -> Any:
+        """A dict with one row per step, or None."""
+        field = self._fields.get("extras")
+        return field.copy_out(slice(self._steps)) if field else None
+
+    @property
     def last_observation(self) -> Any:
-        return self._fields["observations"].copy_out(self._position(-1))
+        return self._observation(self._position(-1))
+
+    def _observation(self, t: int) -> Any:
+        if self._stack is None:
+            return self._fields["observations"].copy_out(t)
+        return self._observations(t, t + 1).copy_out(0)
+
+    def _observations(self, start: int, stop: int) -> Field:
+        """Returns some positions' observations as they are shown."""
+        if self._stack is None:
+            return self._fields["observations"].rows(start, stop)
+        return stacks.stacked(self._stack, self._frames(start, stop), stop - start)
+
+    def _frames(self, start: int, stop: int) -> Field:
+        """Returns some positions' frames, after the earlier ones that their stacks need."""
+        start -= stacks.history(self._stack)
+        own = self._fields["observations"].rows(max(start, 0), stop)
+        if start >= 0 or self._earlier is None:
+            return own
+        return stacks.joined(self._earlier.rows(start, stacks.MAX_FRAMES), own)
 
     @property
     def timesteps(self) -> Sequence[TimeStep]:
@@ -179,7 +231,10 @@ class Trajectory:
         first = min(start, self._steps)
         steps = min(length, self._steps - first)
         ending = self._ending if length and first + steps == self._steps else OPEN
-        return from_record(Record(self._rows(first, steps), steps, ending, self._gamma), length)
+        earlier = self._frames(first, first) if self._stack else None
+        origin = (self._first_step + first, self._episode_id, self._stack, earlier)
+        record = Record(self._rows(first, steps), steps, ending, self._gamma, *origin)
+        return from_record(record, length)
 
     def _rows(self, first: int, steps: int) -> Fields:
         return {
@@ -193,8 +248,7 @@ class Trajectory:
         return int(index) % self._length
 
     def _timestep(self, t: int) -> TimeStep:
-        held = self._fields
-        observation = held["observations"].copy_out(t)
+        held, observation = self._fields, self._observation(t)
         if t == self._steps:
             final_return = np.float32(0) if "returns" in held else None
             return TimeStep(observation, discounted_return=final_return)
@@ -206,9 +260,10 @@ class Trajectory:
 
         A field that no step has is None. So are the returns, until they are calculated.
         """
-        held = self._fields
         if timestep_to_np is not None and self._length:
             held = converted(self.timesteps, self._fields, timestep_to_np)
+        else:
+            held = self._fields | {"observations": self._observations(0, self._length)}
         steps = slice(self._steps)
         rest = [
             held[name].copy_out(steps) if self._steps and name in held else None
@@ -249,7 +304,12 @@ def to_record(trajectory: Trajectory, gamma: float) -> Record:
     held = trajectory._rows(0, trajectory._steps)
     if "returns" not in held or trajectory._gamma not in (None, gamma):
         held["returns"] = fields.plain(discounted_returns(trajectory._rewards(), gamma))
-    return Record(held, trajectory._steps, trajectory._ending, gamma)
+    return Record(held, trajectory._steps, trajectory._ending, gamma, trajectory._first_step)
+
+
+def show_stacks(trajectory: Trajectory, stack: Stack | None) -> None:
+    """Makes a trajectory that begins its episode show each observation as a stack."""
+    trajectory._stack = stack
 
 
 def set_default_returns(trajectory: Trajectory, gamma: float) -> None:
@@ -258,7 +318,7 @@ def set_default_returns(trajectory: Trajectory, gamma: float) -> None:
     trajectory._gamma = gamma
 
 
-def _split_step(
+def split_step(
     observation: Any, action: Any, dist_inputs: Any, extras: Any
 ) -> dict[str, Field | None]:
     if extras is not None and not isinstance(extras, Mapping):
@@ -271,7 +331,7 @@ def _split_step(
     }
 
 
-def _ending(terminated: Any, truncated: Any) -> int:
+def ending_of(terminated: Any, truncated: Any) -> int:
     """A step that is terminal ends its episode whether or not a limit fell on it too."""
     is_terminated, is_truncated = _flag("terminated", terminated), _flag("truncated", truncated)
     return TERMINATED if is_terminated else TRUNCATED if is_truncated else OPEN

@@ -1,5 +1,6 @@
 """Environments and trajectories whose values spell out where they came from."""
 
+import itertools
 import subprocess
 import sys
 
@@ -8,9 +9,11 @@ import jax
 import numpy as np
 
 import rltask
+from rltask.samplers import Passes
 
 # Arguments that make `rltask train` stop after one tiny epoch.
 QUICK = ["--gin=train.n_epochs=1", "--gin=AWR.steps_per_epoch=10", "--gin=AWR.updates_per_epoch=1"]
+QUICK += [f"--gin=DQN.{b}" for b in ("steps_per_epoch=10", "learning_starts=0", "batch_size=2")]
 
 
 class Counter(gymnasium.Env):
@@ -76,3 +79,23 @@ def run_python(code, *arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def write(store, observations, ending=None, rewards=None, writer=None, **options):
+    """Writes an episode step by step, and returns the writer. Each action is its observation."""
+    writer = writer or store.writer()
+    writer.reset(observations[0])
+    for t, (before, after) in enumerate(itertools.pairwise(observations)):
+        flags = {ending: True} if ending and t == len(observations) - 2 else {}
+        writer.step(before, rewards[t] if rewards else 1, after, **flags, **options)
+    return writer
+
+
+def everything(store, **options):
+    """Returns every transition that can be read, oldest first, as one batch without padding."""
+    [batch] = store.transitions(store.n_steps, sampler=Passes(shuffle=False), **options)
+    return jax.tree_util.tree_map(lambda leaf: leaf[: int(batch.mask.sum())], batch)
+
+
+def distinct(array):
+    return np.unique(array, axis=0).tolist()

@@ -81,7 +81,9 @@ def test_nan_fits_a_narrower_float_but_no_integer():
     assert not fields.holds(np.dtype("i8"), np.array([np.nan]))
 
 
-@pytest.mark.parametrize("leaf", ["text", object(), [[1], [1, 2]], [2**60 + 1, 0.5], 2**70])
+@pytest.mark.parametrize(
+    "leaf", [b"bytes", ["a", 1], object(), [[1], [1, 2]], [2**60 + 1, 0.5], 2**70]
+)
 def test_a_leaf_that_no_array_holds_is_refused_by_its_path(leaf):
     with pytest.raises(rltask.Error, match=r"observations\['a'\]\[1\]"):
         rltask.Trajectory({"a": (0, leaf)})

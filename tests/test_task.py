@@ -181,7 +181,7 @@ def test_a_failing_converter_changes_nothing():
         {"n_replay_epochs": 0},
         {"initial_trajectories": -1},
         {"initial_trajectories": "run/task.pkl"},
-        {"num_stacked_frames": 4},
+        {"num_stacked_frames": 0},
         {"timestep_to_np": 3},
         {"dm_suite": "yes"},
         {"seed": -1},

@@ -12,7 +12,7 @@ rm -f rltask/store/*.so
 "$cc" -std=c11 -Wall -Wextra -Werror -O1 -g -fno-omit-frame-pointer -shared -fPIC \
     -fsanitize=address,undefined -fno-sanitize-recover=all \
     -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-    rltask/store/_native.c -o rltask/store/_native.abi3.so
+    rltask/store/native/*.c -o rltask/store/_native.abi3.so
 
 # Python's own allocator would hide small overruns, and Python does not free everything at exit.
 asan=$("$cc" -print-file-name=libasan.so)
@@ -20,4 +20,6 @@ sanitized() {
     LD_PRELOAD="$asan" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 "$python" "$@"
 }
 sanitized -c 'import os, rltask.store._native as n; assert n.__file__.startswith(os.getcwd()), n'
-sanitized -m pytest --capture=sys -q tests/store tests/samplers tests/test_model.py tests/test_streams.py
+sanitized -m pytest --capture=sys -q tests/store tests/samplers \
+    tests/test_model.py tests/test_replay_model.py tests/test_stacks.py tests/test_streams.py \
+    tests/test_transitions.py

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from rltask import checks
-from rltask.checkpoint import files, manifest, metadata, parts, pickles
+from rltask.checkpoint import files, manifest, metadata, parts, pickles, tables
 from rltask.errors import CheckpointError
-from rltask.store import generators
+from rltask.fields import Array
+from rltask.stacks import Stack
+from rltask.store import arrivals, generators, priorities
 from rltask.store.engine import Engine
-from rltask.store.layout import EPOCH, ROW, STEPS
+from rltask.store.layout import EPOCH
 from rltask.store.schema import Schema
+from rltask.store.snapshot import Snapshot
 from rltask.store.storage import Storage
 from rltask.store.table import ranges_of
 from rltask.store.tape import Tape
@@ -24,13 +27,23 @@ def load(path: files.StrPath) -> tuple[Engine, dict[str, Any] | None]:
     source = files.resolve(path)
     contents = manifest.read(source)
     with blaming(source):
-        settings = contents["settings"]
-        storage = _read_storage(source, contents, checks.fraction("gamma", settings["gamma"]))
-        keep = checks.optional_integer("n_replay_epochs", settings["n_replay_epochs"])
-        engine = Engine(storage, keep, generators.restored(contents["generator"]))
-        if entry := contents["metadata"]:
-            encoded = parts.read_metadata(_beside(source, entry), entry)
-            engine.metadata = dict(metadata.decode(encoded))
+        storage, settings = _read_storage(source, contents), contents["settings"]
+        engine = Engine(
+            storage,
+            checks.optional_integer("n_replay_epochs", settings["n_replay_epochs"]),
+            checks.optional_integer("max_replay_steps", settings.get("max_replay_steps")),
+            generators.restored(contents["generator"]),
+        )
+        values = {
+            name: metadata.decode(parts.read_value(_beside(source, entry), entry, name))
+            for name in manifest.VALUE_FILES
+            if (entry := contents.get(name))
+        }
+        engine.metadata = dict(values.get("metadata", {}))
+        if "priorities" in values:
+            engine.priorities = priorities.restored(
+                priorities.Saved(*values["priorities"]), storage
+            )
         return engine, contents["task"]
 
 
@@ -64,29 +77,57 @@ def _row_bytes(schema: Schema, entry: parts.Entry) -> int:
     )
 
 
-def _read_storage(source: Path, contents: manifest.Manifest, gamma: float) -> Storage:
+def _read_tables(
+    source: Path, contents: manifest.Manifest, entries: list[parts.Entry]
+) -> tuple[list[Array], Array, manifest.Manifest]:
+    """Returns each part's pieces, all the runs, and the manifest as the newest version has it."""
+
+    def read(name: str, count: str, width: int) -> list[Array]:
+        return [parts.read_lines(_beside(source, e), e, name, e[count], width) for e in entries]
+
+    if contents["version"] > 1:
+        runs = np.concatenate([np.zeros((0, 4), np.int64), *read("runs", "n_runs", 4)])
+        return read("table", "trajectories", tables.PIECE_SIZE), runs, contents
+    pieces, runs = tables.from_version_1(read("table", "trajectories", 4))
+    clock = int(arrivals.ends_of(runs).max(initial=0))
+    added = {"lanes": [contents["next_row"]], "next_id": len(runs) + 1, "stamps": (0, clock)}
+    return pieces, runs, contents | added | {"amendments": b""}
+
+
+def _read_storage(source: Path, contents: manifest.Manifest) -> Storage:
     schema = manifest.schema_from_plain(contents["schema"])
-    next_row = checks.integer("next_row", contents["next_row"], most=2**60)
     ids = [checks.integer("id", epoch["id"], least=0) for epoch in contents["epochs"]]
-    found = []
-    for epoch in contents["epochs"]:
-        for entry in epoch["parts"]:
-            table = parts.read_table(_beside(source, entry), entry, _row_bytes(schema, entry))
-            if (table[:, EPOCH] != epoch["id"]).any() or (np.diff(table[:, ROW]) <= 0).any():
-                raise ValueError(f"{entry['file']} does not belong to epoch {epoch['id']}")
-            found.append((epoch["id"], entry, table))
-    entries = np.concatenate([np.zeros((0, 4), np.int64), *(table for _, _, table in found)])
-    entries = entries[np.argsort(entries[:, ROW])]
-    room = np.diff(entries[:, ROW], append=next_row)
-    if ids != sorted(set(ids)) or (room <= entries[:, STEPS]).any() or 0 in entries[:1, ROW]:
-        raise ValueError("its epochs or trajectories overlap")
+    found = [(epoch["id"], entry) for epoch in contents["epochs"] for entry in epoch["parts"]]
+    if ids != sorted(set(ids)):
+        raise ValueError("its epochs overlap")
     if found and not {"observations", "rewards", "returns"} <= schema.fields.keys():
         raise ValueError("it lacks a field")
+    sums = [column for column in schema.columns if column.field in ("rewards", "returns")]
+    if any(column.dtype != np.float32 or column.shape for column in sums):
+        raise ValueError("its rewards are not float32")
+    pieces, runs, contents = _read_tables(source, contents, [entry for _, entry in found])
+    for (epoch_id, entry), own in zip(found, pieces, strict=True):
+        parts.check_size(_beside(source, entry), entry, own, _row_bytes(schema, entry))
+        if (own[:, EPOCH] != epoch_id).any():
+            raise ValueError(f"{entry['file']} does not belong to epoch {epoch_id}")
 
-    storage = Storage(gamma, Tape.covering(schema, ranges_of(entries)), next_row)
-    storage.restore(ids, entries)
-    for epoch_id, entry, table in found:
+    oldest, clock = (checks.integer("stamps", stamp, 0, 2**61) for stamp in contents["stamps"])
+    joined = np.concatenate([np.zeros((0, tables.PIECE_SIZE), np.int64), *pieces])
+    entries, runs = tables.assembled(joined, runs, contents["amendments"], oldest, clock)
+    lane_ends = [checks.integer("lanes", end, most=2**56) for end in contents["lanes"]]
+    next_id = checks.integer("next_id", contents["next_id"], most=2**56)
+    tables.check_counters(entries, lane_ends, next_id)
+    settings, tape = contents["settings"], Tape.covering(schema, ranges_of(entries))
+    gamma = checks.fraction("gamma", settings["gamma"])
+    stack = Stack(**settings["stack"]) if settings.get("stack") else None
+    storage = Snapshot(gamma, stack, tape, entries, runs, ids, lane_ends, next_id, clock).restored()
+
+    # A later part may hold the step in a row of which an earlier one has only the observation.
+    in_order = sorted(
+        zip(found, pieces, strict=True), key=lambda p: p[0][1].get("stamps", (0, 0))[1]
+    )
+    for (epoch_id, entry), own in in_order:
         path = _beside(source, entry)
-        parts.read_columns(path, entry, table, storage.tape)
+        parts.read_columns(path, entry, own, tape)
         storage.epochs[epoch_id].saved.add(parts.fingerprint(path, entry))
     return storage

@@ -15,6 +15,8 @@ from rltask.store.schema import Schema
 
 Manifest = dict[str, Any]
 
+VALUE_FILES = ("metadata", "priorities")  # Each is rewritten whenever its value has changed.
+
 _MAX_BYTES = 256 << 20
 _DIGITS = 16
 # The checksum is the pickle's last string. After it come MEMOIZE, SETITEMS and STOP.
@@ -70,7 +72,7 @@ def damaged(path: Path, reason: object) -> InvalidFile:
 def file_entries(manifest: Manifest) -> list[dict[str, Any]]:
     """Returns the entry of every file that a manifest names."""
     parts = [part for epoch in manifest["epochs"] for part in epoch["parts"]]
-    return parts + ([manifest["metadata"]] if manifest["metadata"] else [])
+    return parts + [manifest[name] for name in VALUE_FILES if manifest.get(name)]
 
 
 def schema_to_plain(schema: Schema) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rltask import fields
+from rltask import cells, fields
 from rltask.store.layout import ALIGNMENT
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ALLOWED_OPCODES = frozenset(
     """PROTO FRAME STOP MARK POP NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 LONG1 LONG4 BINFLOAT
@@ -62,10 +62,14 @@ def bytes_header(offset: int, size: int) -> bytes:
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
+    if dtype.hasobject:
+        return cells.kind_of(dtype)
     return dtype.name if dtype.type.__module__ == "ml_dtypes" else dtype.str
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
+    if name in cells.DTYPES:
+        return cells.DTYPES[name]
     if not name.startswith(("<", ">", "|")):
         import ml_dtypes  # noqa: F401  It comes with JAX, and teaches NumPy names like bfloat16.
 

@@ -1,6 +1,7 @@
 """Saving: write what is new, commit by replacing the manifest, then delete what is old."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
@@ -8,11 +9,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from rltask.checkpoint import files, manifest, metadata, parts, pickles
+from rltask.checkpoint import files, manifest, metadata, parts, pickles, tables
 from rltask.checkpoint.parts import Entry
 from rltask.errors import CheckpointError, InvalidFile
 from rltask.store.engine import Engine
-from rltask.store.storage import Epoch
+from rltask.store.epochs import Epoch
 
 TaskState = Callable[[], dict[str, Any]]  # Called under the lock, so that it matches the steps.
 
@@ -40,50 +41,62 @@ class _Save:
             raise InvalidFile(f"{path} is part of another saved task. Save under another name.")
         self._path = path
         stem, suffix = re.escape(path.stem), re.escape(path.suffix)
-        self._pattern = re.compile(rf"{stem}_(epoch\d+|metadata)(\.\d+)?{suffix}")
+        self._pattern = re.compile(rf"{stem}_(epoch\d+|metadata|priorities)(\.\d+)?{suffix}")
         self._old_parts: dict[int, list[Entry]] = {}
-        self._old_metadata: Entry | None = None
+        self._old_values: dict[str, Entry | None] = {}
         self._old_names: set[str] = set()
         # Whatever else is at the path gives nothing to reuse, and is replaced.
         with contextlib.suppress(CheckpointError, LookupError, TypeError):
             old = manifest.read(path)
             self._old_names = {entry["file"] for entry in manifest.file_entries(old)}
             self._old_parts = {epoch["id"]: epoch["parts"] for epoch in old["epochs"]}
-            self._old_metadata = old["metadata"]
+            self._old_values = {name: old.get(name) for name in manifest.VALUE_FILES}
         self._present = os.listdir(path.parent)
         self._taken = self._old_names.union(self._present)
         self._written: list[Path] = []
 
     def run(self, engine: Engine, task: TaskState | None) -> None:
-        with engine.lock:  # Rows never change, so the writing below needs no lock.
+        with engine.lock:  # Steps never change, so the writing below needs no lock.
             storage = engine.storage
-            encoded = metadata.encode(engine.metadata) if engine.metadata else None
-            tape, work = storage.tape, []
-            for epoch in storage.choose(()):
-                kept = self._reusable(epoch)
-                done = sum(entry["trajectories"] for entry in kept)
-                new = (
-                    storage.entries_of(epoch)[done:].copy() if done < epoch.n_trajectories else None
-                )
-                work.append((epoch, kept, new))
+            values = {
+                "metadata": metadata.encode(engine.metadata) if engine.metadata else None,
+                "priorities": engine.priorities
+                and metadata.encode(tuple(engine.priorities.saved())),
+            }
+            tape, oldest, work = storage.tape, storage.arrivals.oldest, []
+            layout = parts.layout_of(tape)
+            for epoch in storage.epochs.choose(()):
+                kept = self._reusable(epoch, oldest, layout)
+                start, stop = kept[-1]["stamps"][1] if kept else 0, epoch.last_stamp + 1
+                new = tables.new_pieces(storage, epoch, start) if start < stop else None
+                work.append((epoch, kept, new, (start, stop)))
             contents = {
-                "settings": {"gamma": storage.gamma, "n_replay_epochs": engine.n_replay_epochs},
+                "settings": {
+                    "gamma": storage.gamma,
+                    "n_replay_epochs": engine.n_replay_epochs,
+                    "max_replay_steps": engine.max_replay_steps,
+                    "stack": storage.stack and dataclasses.asdict(storage.stack),
+                },
                 "generator": engine.generator.bit_generator.state,
-                "next_row": storage.next_row,
+                "lanes": list(storage.lanes.ends),
+                "next_id": storage.next_id,
+                "stamps": (oldest, storage.arrivals.clock),
+                "amendments": tables.amendments(storage),
                 "schema": manifest.schema_to_plain(tape.schema),
                 "task": task and task(),
-                "epochs": [{"id": epoch.id, "parts": kept} for epoch, kept, _ in work],
+                "epochs": [{"id": epoch.id, "parts": kept} for epoch, kept, _, _ in work],
             }
         data = None
         try:
-            for epoch, kept, new in work:
+            for epoch, kept, new, stamps in work:
                 if new is not None:
-                    entry: Entry = {}
-                    chunks = parts.epoch_chunks(self._path.name, epoch.id, tape, new, entry)
+                    entry: Entry = {"stamps": stamps}
+                    chunks = parts.epoch_chunks(self._path.name, epoch.id, tape, *new, entry)
                     written = self._write(f"epoch{epoch.id}", chunks, entry)
                     epoch.saved.add(parts.fingerprint(written, entry))
                     kept.append(entry)
-            contents["metadata"] = None if encoded is None else self._save_metadata(encoded)
+            for name, encoded in values.items():
+                contents[name] = encoded and self._save_value(name, encoded)
             data = manifest.dumps(contents)
             files.sync_folder(self._path.parent)
             files.publish(self._path, [data])
@@ -93,28 +106,36 @@ class _Save:
         files.sync_folder(self._path.parent)
         self._delete_unnamed({entry["file"] for entry in manifest.file_entries(contents)})
 
-    def _reusable(self, epoch: Epoch) -> list[Entry]:
-        """Returns the leading parts that this store wrote or loaded, and nothing has touched."""
+    def _reusable(self, epoch: Epoch, oldest: int, layout: str) -> list[Entry]:
+        """Returns the leading parts that this store wrote or loaded, and nothing has touched.
+
+        Those whose steps have all been evicted are left out.
+        """
 
         def is_good(entry: Entry) -> bool:
             if not self._pattern.fullmatch(entry["file"]):  # The manifest is a renamed copy.
+                return False
+            if entry.get("layout") != layout:
                 return False
             try:
                 return parts.fingerprint(self._path.with_name(entry["file"]), entry) in epoch.saved
             except OSError:
                 return False
 
-        return list(itertools.takewhile(is_good, self._old_parts.get(epoch.id, [])))
+        good = itertools.takewhile(is_good, self._old_parts.get(epoch.id, []))
+        kept = [entry for entry in good if entry["stamps"][1] > oldest]
+        # Another store that was loaded from the same save may have evicted more than this one.
+        return kept if kept and kept[0]["stamps"][0] <= oldest else []
 
-    def _save_metadata(self, encoded: Any) -> Entry:
+    def _save_value(self, name: str, encoded: Any) -> Entry:
         entry: Entry = {}
-        chunks = list(parts.measured(parts.metadata_chunks(self._path.name, encoded), entry))
-        old = self._old_metadata
+        chunks = list(parts.measured(parts.value_chunks(self._path.name, name, encoded), entry))
+        old = self._old_values.get(name)
         if old and old["checksum"] == entry["checksum"] and self._pattern.fullmatch(old["file"]):
             with contextlib.suppress(CheckpointError):
-                parts.read_metadata(self._path.with_name(old["file"]), old)
+                parts.read_value(self._path.with_name(old["file"]), old, name)
                 return old
-        self._write("metadata", chunks, entry)
+        self._write(name, chunks, entry)
         return entry
 
     def _write(self, label: str, chunks: Iterable[Any], entry: Entry) -> Path:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rltask import checkpoint
-from rltask.store.storage import Epoch, Storage
+from rltask import cells, checkpoint
+from rltask.store.epochs import Epoch
+from rltask.store.storage import Storage
 
 
 def of(path: checkpoint.StrPath) -> dict[str, Any]:
@@ -18,15 +19,15 @@ def of(path: checkpoint.StrPath) -> dict[str, Any]:
         }
     return {
         "gamma": storage.gamma,
-        "trajectories": len(storage.table.entries),
+        "trajectories": storage.n_trajectories,
         "steps": storage.n_steps,
         "bytes": storage.nbytes,
         "collected": collected,
-        "epochs": [_epoch(storage, epoch) for epoch in storage.choose(())],
+        "epochs": [_epoch(storage, epoch) for epoch in storage.epochs.choose(())],
         "fields": [
             {
                 "name": column.path,
-                "dtype": column.dtype.name,
+                "dtype": cells.kind_of(column.dtype) or column.dtype.name,
                 "shape": list(column.shape),
                 "bytes": storage.n_rows * column.row_bytes,
             }

@@ -19,6 +19,7 @@ class Outcome(NamedTuple):
     reward: Any
     terminated: Any
     truncated: Any
+    info: Any = None
 
 
 class Environment(abc.ABC):
@@ -88,10 +89,10 @@ class _Gym(Environment):
                 "(observation, reward, done, info)."
             )
         if len(result) == 5:
-            return Outcome(*result[:4])
+            return Outcome(*result)
         observation, reward, done, info = result
         timed_out = isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
-        return Outcome(observation, reward, False if timed_out else done, timed_out and done)
+        return Outcome(observation, reward, False if timed_out else done, timed_out and done, info)
 
 
 class _DmEnv(Environment):

@@ -6,6 +6,7 @@ import io
 from typing import Any, TypeAlias
 
 from rltask import checks
+from rltask.envs import atari
 from rltask.envs.adapters import Environment, adapt
 from rltask.errors import MissingExtra
 
@@ -36,7 +37,9 @@ def _by_id(env_id: str) -> Any:
     if env_id.count(":") > 1 or env_id.startswith(":"):
         raise checks.refuse("env", env_id, "an id looks like 'Name-v1' or 'module:Name-v1'.")
     try:
-        return gymnasium.make(env_id)
+        return atari.make(env_id) if atari.is_atari(env_id) else gymnasium.make(env_id)
+    except MissingExtra:
+        raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise checks.refuse("env", env_id, f"a package it needs is missing: {error}") from error
     except gymnasium.error.Error as error:

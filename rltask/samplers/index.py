@@ -1,103 +1,151 @@
-"""Running totals of slices, which turn a uniform number into a position."""
+"""What samplers share: which items each trajectory has, kept up to date as the store changes."""
 
-from typing import NamedTuple
+import abc
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from rltask.fields import Array
+from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_ROW
 from rltask.store.engine import Engine
-from rltask.store.layout import EPOCH, STEPS
+from rltask.store.layout import POSITION_SIZE, SPAN_SINCE, Rule
 from rltask.store.storage import Storage
 
-WHOLE = 2**62  # A length that takes every trajectory whole.
+WHOLE = 2**61  # A length that takes every trajectory whole.
 _CACHED_INDEXES = 8
+
+SomeIndex = TypeVar("SomeIndex", bound="Index")
 
 
 class Query(NamedTuple):
-    """Which slices there are to draw, and how they are weighed."""
+    """Which items there are to draw."""
 
     epochs: tuple[int, ...]
-    length: int
-    min_length: int
-    final: bool  # Whether the final state counts as a position.
-    by_trajectory: bool
+    length: int  # The most positions in a slice, or steps in an n-step window.
+    rule: Rule
+    newest: int | None = None
 
-    @property
-    def uniforms(self) -> int:
-        """How many random numbers one slice takes."""
-        return 2 if self.by_trajectory else 1
+    @classmethod
+    def of_slices(
+        cls, epochs: tuple[int, ...], length: int, min_length: int, final: bool, history: int
+    ) -> "Query":
+        length = min(length, WHOLE)
+        return cls(
+            epochs, length, Rule(length, min_length, length, final, history, length == WHOLE)
+        )
+
+    @classmethod
+    def of_transitions(
+        cls, epochs: tuple[int, ...], n_step: int, next_step: bool, history: int
+    ) -> "Query":
+        return cls(epochs, n_step, Rule(1, 1, n_step + next_step, False, history, False))
+
+    def from_any_step(self) -> "Query":
+        """Returns the query with an item at every step, however little follows it."""
+        return self._replace(rule=self.rule._replace(length=1, min_length=1, live_length=0))
 
 
-class SliceIndex:
-    """The totals for one query over `table[lo:hi]`. It weighs each entry once, as it arrives."""
+class Index:
+    """A span for each entry of the table. It weighs only the entries that have changed."""
 
-    def __init__(self, query: Query) -> None:
-        self.query = query
-        self.lo = self.hi = self.total = 0
-        self._cumulative = np.zeros(1, np.int64)
-        self._valid = 0  # _cumulative[lo : _valid + 1] is up to date.
-        self._chosen: frozenset[int] = frozenset()
+    def __init__(self, kernel: ModuleType, query: Query) -> None:
+        self.kernel, self.query = kernel, query
+        self.spans = np.zeros((0, 3), np.int64)
+        self._rule = np.array(query.rule, np.int64)
+        self._epochs = np.zeros(0, np.int64)  # The chosen ones, if the query chooses.
+        self._since = 0  # The stamp of the oldest of the newest steps.
         self._version: object = None
         self._generation: object = None
+        self._journal: Any = None
+        self._read = 0
 
-    def refresh(self, storage: Storage) -> None:
+    def refresh(self, engine: Engine) -> None:
+        storage, table = engine.storage, engine.storage.table
         if storage.version is self._version:
             return
-        table, ids = storage.table, frozenset[int]()
-        lo, hi = table.lo, table.hi
+        since = storage.arrivals.stamp_of_newest(self.query.newest) if self.query.newest else 0
+        is_new = table.generation is not self._generation or since < self._since
+        self._generation = None  # If this is interrupted, the next one starts anew.
+        if is_new:
+            self.spans, self._since, self._journal = (
+                np.zeros((len(table.array), 3), np.int64),
+                0,
+                None,
+            )
+            self._start(engine)
+        if table.journal is self._journal:
+            where = np.frombuffer(table.journal[self._read :], np.int64)
+        else:
+            where = np.arange(table.hi)
         if self.query.epochs:
-            chosen = storage.choose(self.query.epochs)
-            ids, (lo, hi) = frozenset(epoch.id for epoch in chosen), storage.span(chosen)
-        if table.generation is not self._generation or not self.lo <= lo <= self._valid:
-            self._cumulative, self._valid = np.zeros(len(table.array) + 1, np.int64), lo
-        # As `epochs=[-1, -2]` slides, the epoch that leaves lies before `lo` and the one that
-        # joins lies after `_valid`. Only epochs that were written out of order are weighed again.
-        for epoch in (ids ^ self._chosen) & storage.epochs.keys():
-            start, stop = storage.span([storage.epochs[epoch]])
-            if stop > lo:
-                self._valid = min(self._valid, max(start, lo))
-        if self._valid < hi:
-            sums = np.cumsum(self._weights(table.array[self._valid : hi], ids))
-            self._cumulative[self._valid + 1 : hi + 1] = sums + self._cumulative[self._valid]
-            self._valid = hi
-        self.lo, self.hi, self._chosen = lo, hi, ids
-        self.total = int(self._cumulative[hi] - self._cumulative[lo])
+            where = np.concatenate([where, *self._choose_epochs(storage)])
+        if since > self._since:
+            runs = storage.arrivals.between(self._since, since)
+            passed = table.find_all(runs[:, RUN_ID])
+            self.spans[passed, SPAN_SINCE] = runs[:, RUN_ROW] + runs[:, RUN_COUNT]
+            where, self._since = np.concatenate([where, passed]), since
+        self._weigh(engine, where)
+        self._journal, self._read = table.journal, len(table.journal)
         self._version, self._generation = storage.version, table.generation
 
-    def _weights(self, entries: Array, ids: frozenset[int]) -> Array:
-        query = self.query
-        usable = entries[:, STEPS] + query.final
-        is_drawn: Array = usable >= query.min_length
-        if query.epochs:
-            is_drawn &= np.isin(entries[:, EPOCH], list(ids))
-        if query.by_trajectory:
-            return is_drawn
-        return np.asarray(np.maximum(usable - query.length + 1, 1) * is_drawn)
+    def _choose_epochs(self, storage: Storage) -> list[Array]:
+        """Returns the indexes of the entries whose epochs have joined the choice, or left it."""
+        ids = [epoch.id for epoch in storage.epochs.choose(self.query.epochs)]
+        changed = set(ids).symmetric_difference(self._epochs.tolist()) & storage.epochs.keys()
+        self._epochs = np.array([-1, *ids], np.int64)  # An empty array would choose all.
+        return [storage.indexes_of(storage.epochs[epoch]) for epoch in changed]
 
-    def draw(
-        self, engine: Engine, generator: np.random.Generator, n: int
-    ) -> tuple[Array, int, int]:
-        """Returns n positions with their least and greatest length. Needs `total > 0`."""
-        query, positions = self.query, np.empty((n, 4), np.int64)
-        shortest, longest = engine.kernel.locate(
-            engine.storage.table.array,
-            self._cumulative,
-            self.lo,
-            self.hi,
-            generator.random(n * query.uniforms),
-            query.length,
-            query.final,
-            query.by_trajectory,
-            positions,
+    def _start(self, engine: Engine) -> None:
+        """Called when every span has been emptied."""
+
+    def _weigh(self, engine: Engine, where: Array) -> Array:
+        """Updates the spans at these indexes, and returns their counts."""
+        counts, table = np.empty(len(where)), engine.storage.table.array
+        self.kernel.weigh(table, where, self._rule, self._epochs, self.spans, counts)
+        return counts
+
+    def place(self, storage: Storage, found: Array) -> tuple[Array, int, int]:
+        """Returns the positions of (entry, item) pairs, with their least and greatest length."""
+        positions, query = np.empty((found.shape[1], POSITION_SIZE), np.int64), self.query
+        shortest, longest = self.kernel.place(
+            storage.table.array, self.spans, found, query.length, query.rule.final, positions
         )
         return positions, shortest, longest
 
 
-def index_for(engine: Engine, query: Query) -> SliceIndex:
-    """Returns a shared index, so that making the same stream anew does not weigh the store anew."""
+def shared(engine: Engine, key: Hashable, make: Callable[[], SomeIndex]) -> SomeIndex:
+    """Returns a recent index, so that making the same stream anew does not weigh the store anew."""
     with engine.lock:
-        index: SliceIndex = engine.indexes.pop(query, None) or SliceIndex(query)
-        engine.indexes[query] = index
+        index: SomeIndex = engine.indexes.pop(key, None) or make()
+        engine.indexes[key] = index
         if len(engine.indexes) > _CACHED_INDEXES:
             del engine.indexes[next(iter(engine.indexes))]
         return index
+
+
+class Source(abc.ABC):
+    """One stream's use of a sampler. Call it only while holding the engine's lock."""
+
+    index: Index
+    weights: Array | None = None  # Of the last draw, unless all are 1.
+
+    @abc.abstractmethod
+    def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
+        """Returns int64[2, n]: entries, and an item of each. None if there is nothing to draw."""
+
+    def undo(self, generator: np.random.Generator, n: int) -> None:
+        """Takes back the last draw, whose batch could not be made."""
+        generator.bit_generator.advance(-n)  # type: ignore[attr-defined]
+
+    def why_not(self) -> str:
+        """Says why there is nothing to draw, if the sampler is the reason."""
+        return ""
+
+
+class Sampler(abc.ABC):
+    """A choice of how to draw. It holds no state of a stream's, so streams may share one."""
+
+    @abc.abstractmethod
+    def _source(self, engine: Engine, query: Query) -> Source: ...

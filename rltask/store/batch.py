@@ -3,27 +3,42 @@
 import math
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import nest
+from rltask import cells, nest
 from rltask.errors import BatchTooLarge
 from rltask.fields import Array
-from rltask.store import memory
-from rltask.store.layout import ALIGNMENT, Kind, aligned
+from rltask.stacks import Stack
+from rltask.store import keys, memory
+from rltask.store.layout import ALIGNMENT, Kind, Output, Window, aligned
 from rltask.store.schema import Schema
 from rltask.store.tape import Tape
 
-# For each member of a batch: what the gather writes there, and from which field, if any.
-Recipe = Mapping[str, tuple[Kind, str]]
+
+class Member(NamedTuple):
+    """What the gather writes to one member of a batch."""
+
+    kind: Kind
+    window: Window
+    field: str = ""
+
+
+class Recipe(NamedTuple):
+    members: Mapping[str, Member | None]
+    stack: Stack | None = None
+    ragged_size: int | None = None
+
 
 _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
     Kind.MASK: (np.float32, ()),
+    Kind.KEYS: (np.uint32, (2,)),
     Kind.TERMINATED: (np.bool_, ()),
     Kind.TRUNCATED: (np.bool_, ()),
-    Kind.KEYS: (np.uint32, (2,)),
-    Kind.ONES: (np.float32, ()),
+    Kind.SUM: (np.float32, ()),
+    Kind.COUNT: (np.int32, ()),
+    Kind.DISCOUNT: (np.float32, ()),
 }
 _SURELY_FITS = 256 << 20
 
@@ -42,37 +57,73 @@ class Plan:
     """Where each array of a batch lies, for one schema, batch size and width."""
 
     def __init__(self, schema: Schema, recipe: Recipe, batch_size: int, width: int) -> None:
-        self.schema = schema
+        self.schema, self._recipe = schema, recipe
         self._batch_size, self._width = batch_size, width
         self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
-        self._structures: list[nest.Structure] = []
-        outputs, offset = [], 0
-        for kind, field in recipe.values():
-            axes = (batch_size,) if kind in (Kind.NEXT, Kind.ONES) else (batch_size, width)
-            if kind in _MADE:
-                self._structures.append(nest.LEAF)
-                leaves = [(0, np.dtype(_MADE[kind][0]), _MADE[kind][1])]
-            else:
-                held = schema.fields.get(field)
-                self._structures.append(held.structure if held else nest.NONE)
-                span = schema.spans.get(field, ())
-                leaves = [(i, schema.columns[i].dtype, schema.columns[i].shape) for i in span]
-            for column, dtype, shape in leaves:
-                outputs.append((kind, column, offset))
-                self._arrays.append(((*axes, *shape), dtype, offset))
-                offset += aligned(math.prod(axes) * math.prod(shape) * dtype.itemsize)
-        self._size = offset + ALIGNMENT
-        check_fits(self._size, batch_size, width)
-        self._outputs = np.array(outputs, np.int64)
-        self._is_flat = all(structure is nest.LEAF for structure in self._structures)
+        self._cells: list[tuple[int, int, Stack | None]] = []  # Array, column, stack.
+        self._outputs: list[Output] = []
+        self._size = 0
+        self._structures = [self._lay_out(member) for member in recipe.members.values()]
+        self._packed_outputs = np.array(self._outputs, np.int64)
+        # A padded id takes 8 bytes, its score 4 and its mask 4, and as much again while it is made.
+        n_cells = sum(
+            math.prod(self._arrays[i][0][:-1] + schema.columns[column].shape)
+            for i, column, _ in self._cells
+        )
+        self._peak = self._size + n_cells * 32 * (recipe.ragged_size or 1)
+        check_fits(self._peak, batch_size, width)
+        self._is_flat = all(s is nest.LEAF or s is nest.NONE for s in self._structures)
+        self._absent = [i for i, s in enumerate(self._structures) if s is nest.NONE]
 
-    def gather(self, kernel: ModuleType, tape: Tape, positions: Array) -> list[Any]:
-        """Returns the recipe's members, as fresh arrays that share one allocation."""
-        check_fits(self._size, self._batch_size, self._width)
-        buffer = np.empty(self._size, np.uint8)
-        shift = kernel.gather(tape.handle(kernel), positions, self._width, self._outputs, buffer)
-        arrays = [np.ndarray(shape, dtype, buffer, shift + at) for shape, dtype, at in self._arrays]
+    def _lay_out(self, member: Member | None) -> nest.Structure:
+        if member is None or (member.field and member.field not in self.schema.fields):
+            return nest.NONE
+        kind, window, field = member
+        axes = (self._batch_size, self._width) if window <= Window.STEPS else (self._batch_size,)
+        if kind != Kind.COLUMN:
+            output = Output(kind, window, self.schema.spans[field][0] if field else 0, self._size)
+            self._add(output, axes + _MADE[kind][1], np.dtype(_MADE[kind][0]))
+            return nest.LEAF
+        stack = self._recipe.stack
+        stack = stack if stack and field in stack.fields else None
+        frames = (stack.k,) if stack else ()
+        for index in self.schema.spans[field]:
+            column = self.schema.columns[index]
+            output = Output(kind, window, index, self._size)
+            if stack:
+                output = output._replace(frames=stack.k, zeros=stack.fill == "zeros")
+            if column.dtype.hasobject:  # The gather says which rows, and Python takes the cells.
+                self._cells.append((len(self._arrays), index, stack))
+                self._add(output._replace(kind=Kind.KEYS), (*axes, *frames, 2), np.dtype(np.uint32))
+            elif stack and stack.axis:
+                output = output._replace(interleave=column.dtype.itemsize)
+                self._add(output, axes + column.shape + frames, column.dtype)
+            else:
+                self._add(output, axes + frames + column.shape, column.dtype)
+        return self.schema.fields[field].structure
+
+    def _add(self, output: Output, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._outputs.append(output)
+        self._arrays.append((shape, dtype, self._size))
+        self._size += aligned(math.prod(shape) * dtype.itemsize)
+
+    def gather(self, kernel: ModuleType, tape: Tape, positions: Array, gamma: float) -> list[Any]:
+        """Returns the recipe's members. Their numbers are fresh, and share one allocation."""
+        check_fits(self._peak, self._batch_size, self._width)
+        buffer = np.empty(self._size + ALIGNMENT, np.uint8)
+        handle = tape.handle(kernel)
+        shift = kernel.gather(handle, positions, self._width, gamma, self._packed_outputs, buffer)
+        arrays: list[Any] = [np.ndarray(s, d, buffer, shift + at) for s, d, at in self._arrays]
+        for i, column, stack in self._cells:
+            rows = keys.rows_of(arrays[i])
+            taken = tape.take(column, rows)
+            if stack and stack.axis:
+                taken = np.moveaxis(taken, rows.ndim - 1, -1)
+            path = self.schema.columns[column].path
+            arrays[i] = cells.batched(taken, path, self._recipe.ragged_size)
         if self._is_flat:
+            for i in self._absent:
+                arrays.insert(i, None)
             return arrays
         leaves = iter(arrays)
         return [structure.build(leaves) for structure in self._structures]

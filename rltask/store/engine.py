@@ -1,15 +1,18 @@
 """The state that a ReplayStore, its streams and its task share."""
 
-import bisect
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rltask import checks, trajectory
 from rltask.errors import InvalidData
-from rltask.store import generators, kernel
+from rltask.store import adding, generators, kernel, removal
+from rltask.store.atomic import atomically
+from rltask.store.epochs import Epoch
+from rltask.store.priorities import Priorities
+from rltask.store.snapshot import Snapshot
 from rltask.store.storage import Storage
 from rltask.trajectory import Record, Trajectory
 
@@ -18,12 +21,17 @@ class Engine:
     """Read or change any attribute only while holding `lock`."""
 
     def __init__(
-        self, storage: Storage, n_replay_epochs: int | None, generator: np.random.Generator
+        self,
+        storage: Storage,
+        n_replay_epochs: int | None,
+        max_replay_steps: int | None,
+        generator: np.random.Generator,
     ) -> None:
         self.storage = storage
-        self.n_replay_epochs = n_replay_epochs
+        self.n_replay_epochs, self.max_replay_steps = n_replay_epochs, max_replay_steps
         self.generator = generator
         self.metadata: dict[Any, Any] = {}
+        self.priorities: Priorities | None = None
         self._start()
 
     def _start(self) -> None:
@@ -46,42 +54,75 @@ class Engine:
             records.append(trajectory.to_record(item, self.storage.gamma))
         return records
 
+    def outdated_by(self, epoch: int) -> list[Epoch]:
+        """Returns the epochs that a write to this one prunes."""
+        keep = self.n_replay_epochs
+        return [] if keep is None else self.storage.epochs.up_to(epoch - keep)
+
+    def apply(self, commit: Callable[[], None], dropped: Sequence[Epoch]) -> None:
+        """Makes a write visible, removes some epochs, and evicts what then does not fit."""
+        storage, limit = self.storage, self.max_replay_steps
+        if dropped:
+            atomically(
+                commit,
+                lambda: removal.drop(storage, dropped),
+                lambda: removal.evict(storage, limit),
+            )
+        else:
+            atomically(commit, lambda: removal.evict(storage, limit))
+
     def write(self, epoch: int, records: list[Record], replace: bool = False) -> None:
         """Adds to an epoch or replaces it, and prunes the epochs that this makes too old."""
         with self.lock:
-            ids, keep = self.storage.epoch_ids, self.n_replay_epochs
-            drop = [] if keep is None else ids[: bisect.bisect_right(ids, epoch - keep)]
-            if replace and epoch in self.storage.epochs:
-                drop.append(epoch)
-            self.storage.write({epoch: records}, drop)
+            replaced = self.storage.epochs.choose([epoch]) if replace else []
+            self.replace({epoch: records}, self.outdated_by(epoch) + replaced)
+
+    def replace(self, groups: Mapping[int, Sequence[Record]], dropped: Sequence[Epoch]) -> None:
+        """Removes some epochs, and adds each group to its epoch."""
+        self.apply(adding.prepare(self.storage, groups, dropped), dropped)
+
+    def remove_epoch(self, epoch: int) -> None:
+        with self.lock:
+            removal.drop(self.storage, self.storage.epochs.choose([epoch]))
+
+    def ensure_priorities(self) -> Priorities:
+        if self.priorities is None:
+            self.priorities = Priorities()
+        return self.priorities
 
     def become(self, other: "Engine") -> None:
-        """Takes over a loaded engine's steps, generator and metadata."""
+        """Takes over a loaded engine's steps, priorities, generator and metadata."""
         with self.lock:
-            other.storage.set_converter(self.storage.converter)
-            self.storage, self.generator = other.storage, other.generator
+            loaded = other.storage
+            if loaded.stack != self.storage.stack:  # Its parts keep the frames for another stack.
+                loaded.stack = self.storage.stack
+                for epoch in loaded.epochs.values():
+                    epoch.saved.clear()
+            loaded.set_converter(self.storage.converter)
+            removal.evict(loaded, self.max_replay_steps)
+            self.storage, self.priorities, self.generator = (
+                loaded,
+                other.priorities,
+                other.generator,
+            )
             self.metadata.clear()
             self.metadata.update(other.metadata)
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:
-            storage = self.storage
-            entries = storage.table.entries.copy()
             return {
-                "settings": (
-                    self.n_replay_epochs,
-                    self.metadata,
-                    self.generator.bit_generator.state,
-                ),
-                "storage": (storage.gamma, storage.tape, storage.next_row),
-                "table": (list(storage.epoch_ids), entries),
-                "converter": storage.converter,
+                "limits": (self.n_replay_epochs, self.max_replay_steps),
+                "metadata": self.metadata,
+                "generator": self.generator.bit_generator.state,
+                "storage": Snapshot.of(self.storage),
+                "priorities": self.priorities and self.priorities.saved(),
+                "converter": self.storage.converter,
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.n_replay_epochs, self.metadata, generator = state["settings"]
-        self.generator = generators.restored(generator)
-        self.storage = Storage(*state["storage"])
-        self.storage.restore(*state["table"])
+        self.n_replay_epochs, self.max_replay_steps = state["limits"]
+        self.metadata, self.generator = state["metadata"], generators.restored(state["generator"])
+        self.storage = state["storage"].restored()
         self.storage.set_converter(state["converter"])
+        self.priorities = state["priorities"] and Priorities(state["priorities"])
         self._start()

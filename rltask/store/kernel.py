@@ -10,7 +10,7 @@ from rltask.store import twin
 
 
 def select() -> ModuleType:
-    """Returns the module whose `attach`, `locate` and `gather` a new store will use."""
+    """Returns the module whose functions a new store will use."""
     return twin if os.environ.get("RLTASK_NATIVE") == "0" else _native_or_twin()
 
 

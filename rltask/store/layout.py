@@ -1,29 +1,102 @@
-"""The integer arrays that Python, `_native.c` and its twin pass to one another."""
+"""The integer arrays that Python, the C extension and its twin pass to one another."""
 
 import enum
+from typing import NamedTuple
 
 ALIGNMENT = 64  # JAX on CPU takes an array so aligned without a copy.
 
-# A table entry, int64[4], is one trajectory. It fills steps + 1 rows of the tape from ROW on.
-ROW, STEPS, EPOCH, FLAGS = range(4)
+# A table entry, int64[10], is one trajectory.
+ROW, STEPS = 0, 1  # It fills STEPS + 1 rows of the tape from ROW on.
+EPOCH, FLAGS = 2, 3
+ID, EPISODE = 4, 5  # IDs count up from 1. An episode has the ID of its first trajectory.
+START = 6  # The number within the episode of the step at ROW.
+FLOOR = 7  # The earliest row that a stack may read. After a cut, it lies before ROW.
+FRESH = 8  # If LAZY, the row at which it ended when its returns were last calculated.
+NEXT = 9  # The ID of the trajectory after its cut, or 0.
+ENTRY_SIZE = 10
+
 ENDING = 3  # The bits of FLAGS that hold OPEN, TERMINATED or TRUNCATED.
 NO_DIST_INPUTS = 4  # Its dist_inputs are zeros that stand in for none.
+LAZY = 8  # A writer made it, so its returns are calculated when they are read.
+LIVE = 16  # Its writer may still add to it.
+HEADLESS = 32  # Its first steps have been evicted.
+GONE = 64  # It has left, and its entry waits to be cleared away.
 
-# A position, int64[4], is one slice: its first row, its number of rows, how many of those are
-# steps (all but a final state), and its trajectory's ending if it reaches that far, else OPEN.
-POSITION_COUNT, POSITION_STEPS, POSITION_ENDING = 1, 2, 3
+# A span, int64[3], says which items a trajectory has: COUNT of them, on the rows from FIRST on.
+# The sampler sets SINCE, the earliest row that it wants.
+SPAN_FIRST, SPAN_COUNT, SPAN_SINCE = range(3)
+
+# A position, int64[7], is one slice or n-step window. Padding has a count of 0 and an entry of -1.
+POSITION_ROW = 0
+POSITION_COUNT = 1  # Its rows, ...
+POSITION_STEPS = 2  # ... of which all but a final state are steps.
+POSITION_ENDING = 3  # Its trajectory's ending if it reaches that far, else OPEN.
+POSITION_NUMBER = 4  # Its first step's number in the episode.
+POSITION_LEFT = 5  # The steps from its first to the trajectory's end.
+POSITION_ENTRY = 6
+POSITION_SIZE = 7
+
+
+class Rule(NamedTuple):
+    """At which rows of a trajectory an item starts."""
+
+    length: int  # So many positions must follow, unless the trajectory has fewer in all.
+    min_length: int  # A trajectory with fewer positions has no item.
+    live_length: int  # If not 0, so many steps must follow in a trajectory that is LIVE.
+    final: bool  # Whether the final state counts as a position.
+    history: int  # So many earlier frames must be held, unless the episode starts among them.
+    whole: bool  # Whether an item needs every step that the trajectory ever had.
 
 
 class Kind(enum.IntEnum):
-    """What the gather writes to an output, which is int64[3]: kind, column, byte offset."""
+    """What the gather writes to an output."""
 
-    ROWS = 0  # [B, L, ...]: a column's rows, padded with zeros
-    NEXT = 1  # [B, ...]: a column's row after the last step
-    MASK = 2  # float32[B, L]
-    TERMINATED = 3  # bool[B, L]
-    TRUNCATED = 4  # bool[B, L]
-    KEYS = 5  # uint32[B, L, 2]: the low and high halves of each step's row number
-    ONES = 6  # float32[B]
+    COLUMN = 0  # A column's rows.
+    MASK = 1  # float32
+    KEYS = 2  # uint32[2]: the low and high halves of a row number.
+    TERMINATED = 3  # bool
+    TRUNCATED = 4  # bool
+    SUM = 5  # float32[B]: the discounted sum of a float32 column over the steps.
+    COUNT = 6  # int32[B]: the steps.
+    DISCOUNT = 7  # float32[B]: gamma ** steps, or 0 if terminated.
+
+
+class Window(enum.IntEnum):
+    """Which rows of each position an output covers. The rest of it is zero."""
+
+    POSITIONS = 0  # [B, L]: the steps, and a final state.
+    STEPS = 1  # [B, L]
+    FIRST = 2  # [B]: the first step.
+    AFTER = 3  # [B]: the row after the last step.
+    NEXT_STEP = 4  # [B]: the same, if it is a step of this trajectory.
+
+
+class Output(NamedTuple):
+    """One array of a batch."""
+
+    kind: Kind
+    window: Window
+    column: int
+    offset: int  # In bytes.
+    frames: int = 1  # Each row comes with the frames - 1 before it.
+    zeros: bool = False  # Whether frames before the episode's start are zero, not the first.
+    interleave: int = 0  # The size of an element if the stack is the last axis, else 0.
+
+
+FAN = 8  # The children of a node of the sum tree: one cache line.
+
+
+def tree_levels(leaves: int) -> list[int]:
+    """Returns the size of each level of a sum tree, from the leaves to the root.
+
+    The tree is one float64 array: the sums of all levels, and then for each node above the
+    leaves its least positive leaf, or 0.
+    """
+    sizes: list[int] = []
+    while not sizes or leaves > 1:
+        leaves = -(-leaves // FAN)
+        sizes.append(leaves * FAN)
+    return [*sizes, 1]
 
 
 def aligned(size: int) -> int:

@@ -1,7 +1,7 @@
 """The schema: which columns a store has, with their shapes and dtypes."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,11 @@ class Column(NamedTuple):
     def row_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
 
+    @property
+    def gathered_bytes(self) -> int:
+        """The size of a row to the gather, which copies no cells."""
+        return 0 if self.dtype.hasobject else self.row_bytes
+
 
 class Schema:
     """Immutable. Built from example fields, whose rows it does not keep."""
@@ -41,6 +46,13 @@ class Schema:
                 array = field.columns[leaf]
                 self.columns.append(Column(name, leaf, path, array.dtype, array.shape[1:]))
         self.row_bytes = sum(column.row_bytes for column in self.columns)
+
+    def takes(self, step: Mapping[str, Field | None]) -> bool:
+        """Says whether one step's leaves can be written as they are."""
+        for name, field in step.items():
+            if field and not (name in self.fields and fields.is_alike(self.fields[name], field)):
+                return False
+        return True
 
     def joined(
         self, incoming: Sequence[Fields], stored: Callable[[int], Iterable[Array]]

@@ -1,80 +1,75 @@
-"""The table: one entry per trajectory, in the order in which they were added."""
+"""The table: one entry per trajectory, in the order in which they began."""
 
+import array
 import bisect
-from collections.abc import Sequence
-from typing import overload
 
 import numpy as np
 
-from rltask import trajectory
 from rltask.fields import Array
-from rltask.store.layout import ENDING, FLAGS, ROW, STEPS
-from rltask.store.tape import Range, Tape
-from rltask.trajectory import Record, Trajectory
+from rltask.store.layout import ENTRY_SIZE, FLAGS, FLOOR, GONE, ID, NEXT, ROW, STEPS
+from rltask.store.ledger import Ledger
+from rltask.store.tape import Range
+
+_SHORTEST_JOURNAL = 4096
 
 
-class Table:
-    """Holds `array[lo:hi]`. Adding moves `hi`, and pruning the oldest entries moves `lo`."""
+class Table(Ledger):
+    """An entry that leaves is only marked GONE, so the others stay where they are."""
 
     def __init__(self) -> None:
-        self.array = np.zeros((0, 4), np.int64)
-        self.lo = self.hi = 0
-        self.generation = object()  # Replaced whenever an entry moves to another index.
+        super().__init__(ENTRY_SIZE, ID)
+        # The indexes of the entries that changed, for the samplers to catch up by. One that
+        # finds another journal here than the one it was reading weighs all entries again.
+        self.journal = array.array("q")
 
-    @property
-    def entries(self) -> Array:
-        return self.array[self.lo : self.hi]
+    def held(self) -> Array:
+        """Returns a copy of the entries that have not left."""
+        entries = super().held()
+        return np.asarray(entries[entries[:, FLAGS] & GONE == 0])
 
-    def index_of(self, row: int) -> int:
-        return bisect.bisect_left(self.array[:, ROW], row, self.lo, self.hi)
+    def find(self, entry_id: int) -> int:
+        """Returns an entry's index, or -1 if it has left."""
+        at = bisect.bisect_left(self.keys, entry_id, self.lo, self.hi)
+        is_held = at < self.hi and self.keys[at] == entry_id and not self.cells[at, FLAGS] & GONE
+        return at if is_held else -1
 
-    def stage(self, entries: Array) -> None:
-        """Writes entries beyond `hi`, where they are not yet held."""
-        if self.hi + len(entries) > len(self.array):
-            held = self.entries
-            array = np.zeros((2 * (len(held) + len(entries)), 4), np.int64)
-            array[: len(held)] = held
-            self.array, self.lo, self.hi, self.generation = array, 0, len(held), object()
-        self.array[self.hi : self.hi + len(entries)] = entries
+    def find_all(self, ids: Array) -> Array:
+        """As `find`, for many."""
+        at = self.lo + np.searchsorted(self.array[self.lo : self.hi, ID], ids)
+        at = np.minimum(at, self.hi - 1)
+        is_held = (self.array[at, ID] == ids) & (self.array[at, FLAGS] & GONE == 0)
+        return np.where(is_held & (at >= self.lo), at, -1)
 
-    def commit(self, kept: Array, stop: int, hi: int) -> None:
-        """Replaces `array[lo:stop]` by `kept`, and holds the staged entries up to `hi`."""
-        if len(kept):
-            self.generation = object()
-            self.array[stop - len(kept) : stop] = kept
-        self.lo, self.hi = stop - len(kept), hi
+    def between(self, first_id: int, last_id: int) -> range:
+        start = bisect.bisect_left(self.keys, first_id, self.lo, self.hi)
+        return range(start, bisect.bisect_right(self.keys, last_id, start, self.hi))
+
+    def touch(self, *indexes: int) -> None:
+        if len(self.journal) > max(_SHORTEST_JOURNAL, len(self.array)):
+            self.journal = array.array("q")
+        self.journal.extend(indexes)
+
+    def skip_gone(self) -> None:
+        while self.lo < self.hi and self.cells[self.lo, FLAGS] & GONE:
+            self.lo += 1
+
+    def raise_floors(self, entry_id: int, floor: int) -> None:
+        """Takes the frames before a row away from this entry and those after its cuts."""
+        while entry_id and (at := self.find(entry_id)) >= 0 and self.cells[at, FLOOR] <= floor:
+            self.touch(at)
+            self.cells[at, FLOOR], entry_id = floor, self.cells[at, NEXT]
 
 
 def ranges_of(entries: Array) -> list[Range]:
-    """Returns the tape's rows that the entries fill, with adjoining ones merged."""
-    if not len(entries):
+    """Returns the tape's rows that the entries and their stacks read, in order and merged."""
+    return merged(entries[:, FLOOR], entries[:, ROW] + entries[:, STEPS] + 1)
+
+
+def merged(starts: Array, stops: Array) -> list[Range]:
+    if not len(starts):
         return []
-    starts, stops = entries[:, ROW], entries[:, ROW] + entries[:, STEPS] + 1
-    is_gap = starts[1:] != stops[:-1]
+    order = np.argsort(starts, kind="stable")
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    is_gap = starts[1:] > stops[:-1]
     firsts, ends = starts[np.append(True, is_gap)], stops[np.append(is_gap, True)]
     return list(zip(firsts.tolist(), ends.tolist(), strict=True))
-
-
-class Trajectories(Sequence[Trajectory]):
-    """Some of a store's trajectories as they were at one moment. Each is read when asked for."""
-
-    def __init__(self, tape: Tape, entries: Array, gamma: float) -> None:
-        self._tape, self._entries, self._gamma = tape, entries, gamma
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    @overload
-    def __getitem__(self, key: int) -> Trajectory: ...
-    @overload
-    def __getitem__(self, key: slice) -> "Trajectories": ...
-    def __getitem__(self, key: int | slice) -> "Trajectory | Trajectories":
-        if isinstance(key, slice):
-            return Trajectories(self._tape, self._entries[key], self._gamma)
-        entry = self._entries[range(len(self))[key]]
-        row, steps, ending = int(entry[ROW]), int(entry[STEPS]), int(entry[FLAGS] & ENDING)
-        record = Record(self._tape.read(row, steps), steps, ending, self._gamma)
-        return trajectory.from_record(record)
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} trajectories>"

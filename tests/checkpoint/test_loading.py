@@ -1,6 +1,7 @@
 import collections
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -120,6 +121,36 @@ def test_a_task_saved_in_format_1_still_opens():
     assert_same(task.store.metadata, {"weights": [np.float32([1, 2])], "step": 3})
 
 
+def test_a_store_saved_in_format_2_still_opens():
+    store = ReplayStore.load(Path(__file__).parents[1] / "data/format_2/task.pkl")
+    batch = next(store.transitions(8, sampler=rltask.samplers.Prioritized(1, 1)))
+    assert batch.observations["n"][:, 1].tolist() == [21, 13, 12, 12, 23, 23, 21, 21]
+    assert batch.weights.tolist() == pytest.approx([0.5, *[0.4] * 5, 0.5, 0.5])
+    held = store.trajectories()
+    seen = [t.to_np().observations for t in held]
+    assert [o["n"].tolist() for o in seen] == [[11, 12], [20, 21, 22], [12, 13, 14], [22, 23, 24]]
+    assert [(t.first_step, t.terminated, t.truncated) for t in held] == [
+        (1, False, False),
+        (0, False, False),
+        (2, True, False),
+        (2, False, True),
+    ]
+    assert (seen[1]["say"][0], seen[1]["ids"][0]) == ("é20", rltask.Ragged([0, 1], [0.5, 0.5]))
+    assert (seen[1]["reply"].tolist(), seen[1]["reply_present"].tolist()) == (
+        [0, 21, 22],
+        [0, 1, 1],
+    )
+    assert (store.epochs, held[3].to_np().returns.tolist()) == ([0, 1], [1.5, 1])
+
+
+def test_a_save_over_format_1_replaces_all_its_files(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "data/format_1", tmp_path / "a") / "task.pkl"
+    store = ReplayStore.load(path)
+    store.save(path)
+    assert {pickle.loads(file.read_bytes())["version"] for file in path.parent.iterdir()} == {2}
+    assert_same(*(next(each.slices(9, 2)) for each in (store, ReplayStore.load(path))))
+
+
 def assert_refused(path, name, message=""):
     task = task_of([episode(9, 1)], gamma=0.25)
     with pytest.raises(rltask.Error, match=f"{name}.*{message}") as raised:
@@ -148,8 +179,8 @@ def rewrite(path, change):
 
 
 def test_a_newer_format_is_refused_by_name(path):
-    rewrite(path, lambda contents: contents.update(version=2))
-    assert_refused(path, "task.pkl", "format version 2.*Upgrade")
+    rewrite(path, lambda contents: contents.update(version=3))
+    assert_refused(path, "task.pkl", "format version 3.*Upgrade")
 
 
 @pytest.mark.parametrize(
@@ -162,8 +193,13 @@ def test_a_newer_format_is_refused_by_name(path):
         lambda m: m["schema"]["actions"].update(columns=[("|O", ())]),
         lambda m: m["schema"]["actions"].update(columns=[("<f4", (2**40,))]),
         lambda m: m["task"].update(generators=[]),
-        lambda m: m.update(next_row=2),
+        lambda m: m.update(lanes=[2]),
         lambda m: m.pop("generator"),
+        lambda m: m.update(next_id=1),
+        lambda m: m.update(amendments=np.int64([1, 0, 0]).tobytes()),
+        lambda m: m.update(amendments=np.int64([7, 0, 1]).tobytes()),
+        lambda m: m["settings"].update(stack={"k": 0}),
+        lambda m: m.update(priorities=m["metadata"]),
     ],
 )
 def test_a_manifest_that_makes_no_sense_is_refused(path, change):

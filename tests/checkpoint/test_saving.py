@@ -10,7 +10,7 @@ import pytest
 import rltask
 from rltask import ReplayStore
 from rltask.checkpoint import files, saving
-from tests.helpers import assert_same, contents, episode, numbers, task_of
+from tests.helpers import assert_same, contents, episode, numbers, task_of, write
 
 
 @pytest.fixture
@@ -237,3 +237,29 @@ def test_a_snapshot_never_replaces_a_part_of_another_save_nor_is_taken_for_one(p
         task.save_to_file(path.with_name(name))
     for name in ("task_epoch1.pkl", "task.pkl"):
         assert numbers(ReplayStore.load(path.with_name(name)).trajectories()) == [1, 2]
+
+
+def test_an_endless_episode_is_saved_in_parts_that_go_when_their_steps_have(path):
+    store = ReplayStore(max_replay_steps=2500)
+    writer = write(store, [0])
+    for t in range(9000):
+        writer.step(t, 1, t + 1)
+        if t % 1000 == 999:
+            store.save(path)
+    sizes = [file.stat().st_size for file in path.parent.glob("task_epoch*")]
+    assert (len(sizes), max(sizes) < 1.1 * 1000 * 24) == (3, True)
+    [held] = ReplayStore.load(path).trajectories()
+    assert (held.to_np().actions.tolist(), held.truncated) == (list(range(6500, 9000)), True)
+    assert_same(held.to_np(), store.trajectories()[0].to_np())
+
+
+def test_a_part_that_another_history_evicted_is_written_again(path):
+    first = ReplayStore(max_replay_steps=4)
+    for start in (0, 10):
+        write(first, range(start, start + 3), "terminated")
+        first.save(path)
+    second = ReplayStore.load(path)
+    write(first, range(20, 23), "terminated")
+    for store in (first, second):
+        store.save(path)
+        assert_same(contents(ReplayStore.load(path)), contents(store))

@@ -64,7 +64,7 @@ def test_a_mistake_is_reported_with_its_file_and_line(capsys, line, message):
         (["cartpole_awr", "--gin", "RLTask.gamma=2"], "--gin: gamma=2"),
         (["cartpole_awr", "--gin", "RLTask.env=Acrobot-v1"], '--gin "RLTask.env='),
         (["cartpole_awr", "--output-dir", "empty.gin"], "that is a file"),
-        (["cartpole"], "Did you mean 'cartpole_awr'?"),
+        (["cartpole_aw"], "Did you mean 'cartpole_awr'?"),
         (["empty.gin"], "names no environment"),
     ],
 )

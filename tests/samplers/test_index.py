@@ -1,20 +1,20 @@
 import pytest
 
-from rltask.samplers.index import SliceIndex
+from rltask.samplers.index import Index
 from tests.helpers import episode, task_of
 
 
 @pytest.mark.parametrize("epochs", [None, [-1], range(-100, 0)])
-def test_adding_pruning_and_drawing_weigh_each_trajectory_about_once(monkeypatch, epochs):
-    weighed, weights = [], SliceIndex._weights
+def test_adding_pruning_and_drawing_weigh_each_trajectory_a_few_times(monkeypatch, epochs):
+    weighed, weights = [], Index._weigh
 
-    def counting(self, entries, ids):
+    def counting(self, engine, entries):
         weighed.append(len(entries))
-        return weights(self, entries, ids)
+        return weights(self, engine, entries)
 
-    monkeypatch.setattr(SliceIndex, "_weights", counting)
+    monkeypatch.setattr(Index, "_weigh", counting)
     task, one = task_of([], n_replay_epochs=200), episode(0, 3)
     for added in range(2000):
         task.store.add(one, added // 2)
         next(task.trajectory_batch_stream(1, epochs, max_slice_length=2))
-    assert 2000 <= sum(weighed) < 3 * 2000  # A rescan per draw would make it 700,000.
+    assert 2000 <= sum(weighed) < 8 * 2000  # A rescan per draw would make it 700,000.

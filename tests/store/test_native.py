@@ -1,11 +1,15 @@
 """The C functions, called directly. Under the sanitizers, a missed bound ends the process."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rltask.store import twin
+from rltask.store.layout import Kind, Output, Window
+from rltask.store.tree import SumTree
 
 native = pytest.importorskip("rltask.store._native")
 
@@ -14,24 +18,54 @@ WILD = st.integers(-3, 20) | st.sampled_from([-(2**63), -(2**31), 2**31, 2**61, 
 
 def attach_arguments():
     """Rows 1 to 6 in two adjoining blocks, and rows 10 to 12 after a gap."""
-    extents, row_bytes = np.array([[1, 4], [5, 2], [10, 3]]), np.array([3, 8])
+    extents, row_bytes = np.array([[1, 4], [5, 2], [10, 3]]), np.array([3, 4])
     columns = [
-        np.arange(n * size, dtype="u1") + first for first, n in extents.tolist() for size in (3, 8)
+        np.arange(n * size, dtype="u1") + first for first, n in extents.tolist() for size in (3, 4)
     ]
     return [extents, row_bytes, tuple(columns)]
 
 
-def locate_arguments(by_trajectory=False):
-    table = np.array([[1, 5, 0, 1], [10, 2, 0, 2]])
-    cumulative = np.array([0, 1, 2] if by_trajectory else [0, 3, 4])
-    uniforms = np.array([0, 0.3, 0.6, np.nextafter(1, 0)] * (1 + by_trajectory))
-    return [table, cumulative, 0, 2, uniforms, 3, False, by_trajectory, np.zeros((4, 4), int)]
+def table():
+    """A terminated trajectory on rows 1 to 6, and the end of a truncated one on 10 to 12."""
+    return np.array([[1, 5, 0, 1, 1, 1, 0, 1, 0, 0], [10, 2, 0, 2, 2, 2, 4, 10, 0, 0]])
+
+
+def tree(kernel):
+    nodes = np.zeros(24 + 2 * 9)
+    kernel.assign(nodes, 20, np.array([0, 9, 19]), np.array([3.0, 1, 2]))
+    return nodes
+
+
+def arguments_of(name, kernel):
+    spans, uniforms = np.array([[1, 3, 0], [10, 1, 0]]), np.array([0, 0.3, 0.6, np.nextafter(1, 0)])
+    rule = np.array([3, 1, 3, 0, 1, 0])
+    return {
+        "weigh": [table(), np.array([1, 0]), rule, np.array([0, 4]), 0 * spans, np.zeros(2)],
+        "place": [
+            table(),
+            spans,
+            np.array([[0, -1, 1], [2, 0, 0]]),
+            3,
+            False,
+            np.zeros((3, 7), int),
+        ],
+        "assign": [tree(kernel), 20, np.array([9, 2, 9]), np.array([5, 0.5, 0])],
+        "descend": [tree(kernel), 20, uniforms, True, np.zeros((2, 4), int)],
+        "discount": [np.float32([1, 2, 4]), np.zeros(3, np.float32), 0.5, 0.0, 1.0],
+    }[name]
 
 
 def gather_arguments(kernel):
-    positions = np.array([[3, 3, 3, 1], [10, 3, 2, 2]])
-    outputs = np.array([[kind, kind % 2, 64 * kind] for kind in range(7)])
-    return [kernel.attach(*attach_arguments()), positions, 4, outputs, np.full(520, 9, "u1")]
+    positions = np.array([[3, 3, 3, 1, 2, 3, 0], [10, 3, 2, 2, 0, 2, 1]])
+    outputs = [
+        Output(Kind.COLUMN, Window.POSITIONS, 0, 0),
+        Output(Kind.COLUMN, Window.STEPS, 1, 64, frames=2, interleave=2),
+        Output(Kind.COLUMN, Window.AFTER, 0, 128, frames=4, zeros=True, interleave=1),
+        Output(Kind.KEYS, Window.FIRST, 0, 192, frames=4),
+        *(Output(Kind(k), Window.STEPS, 1, 192 + 64 * k) for k in range(1, 8)),
+    ]
+    tape = kernel.attach(*attach_arguments())
+    return [tape, positions, 4, 0.5, np.array(outputs), np.full(760, 9, "u1")]
 
 
 def corrupt(data, arguments):
@@ -48,12 +82,33 @@ def corrupt(data, arguments):
     return arguments
 
 
-@pytest.mark.parametrize("by_trajectory", [False, True])
-def test_locate_agrees_with_its_twin(by_trajectory):
-    ours, theirs = locate_arguments(by_trajectory), locate_arguments(by_trajectory)
-    assert native.locate(*ours) == twin.locate(*theirs) == (2, 3)
-    assert ours[-1].tolist() == theirs[-1].tolist()
-    assert ours[-1][-1].tolist() == [10, 2, 2, 2]
+@pytest.mark.parametrize(
+    ("name", "output", "expected"),
+    [
+        ("weigh", 4, [[1, 3, 0], [11, 1, 0]]),
+        ("place", 5, [[3, 3, 3, 1, 2, 3, 0], [0, 0, 0, 0, 0, 0, -1], [10, 2, 2, 2, 4, 2, 1]]),
+        ("assign", 0, [3, 0, 0.5, *[0] * 16, 2, 0, 0, 0, 0, 3.5, 0, 2, *[0] * 5, 5.5]),
+        ("descend", 4, [[0, 0, 9, 19], [0, 1, 0, 1]]),
+        ("discount", 1, [3, 4, 4]),
+    ],
+)
+def test_each_function_agrees_with_its_twin(name, output, expected):
+    ours, theirs = arguments_of(name, native), arguments_of(name, twin)
+    assert getattr(native, name)(*ours) == getattr(twin, name)(*theirs)
+    assert ours[output].tolist() == theirs[output].tolist()
+    assert ours[output].tolist()[: len(expected)] == expected
+
+
+@given(st.lists(st.sampled_from([0, 0, 1e-300, 0.1, 1 / 3, 7, 1e150]), min_size=1, max_size=99))
+def test_a_descent_never_ends_on_a_zero_however_the_sums_round(values):
+    found = []
+    for kernel in (native, twin):
+        sums = SumTree(kernel, len(values) + 2)
+        sums.assign(np.arange(len(values) + 1), np.array([*values, 1e-300]))
+        found.append(sums.descend(np.array([0, 0.1, 0.5, np.nextafter(1, 0)]), whole=False))
+        assert (sums.nodes[found[-1][0]] > 0).all()
+        assert sums.least == 1e-300
+    assert found[0].tolist() == found[1].tolist()
 
 
 def test_gather_agrees_with_its_twin():
@@ -61,45 +116,50 @@ def test_gather_agrees_with_its_twin():
     for kernel in (native, twin):
         arguments = gather_arguments(kernel)
         shift = kernel.gather(*arguments)
-        results.append(arguments[-1][shift : shift + 7 * 64].tolist())
+        results.append(arguments[-1][shift : shift + 10 * 64 + 8].tolist())
     assert results[0] == results[1]
     assert results[0][:12] == [7, 8, 9, 10, 11, 12, 5, 6, 7, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
-    "position",
+    "position",  # Row, count, steps, ending, and the step's number.
     [
-        [0, 1, 1, 0],
-        [5, 2, 2, 0],
-        [7, 1, 1, 0],
-        [12, 1, 1, 0],
-        [1, 5, 5, 0],
-        [1, 2, 3, 0],
-        [1, 0, 0, 0],
+        [0, 1, 1, 0, 0],
+        [5, 2, 2, 0, 0],
+        [7, 1, 1, 0, 0],
+        [12, 1, 1, 0, 0],
+        [1, 5, 5, 0, 0],
+        [1, 2, 3, 0, 0],
+        [1, 0, -1, 0, 0],
+        [10, 1, 1, 0, 1],
+        [3, 1, 1, 0, -1],
     ],
 )
 def test_a_slice_outside_the_tape_or_the_batch_is_refused_before_any_write(position):
     arguments = gather_arguments(native)
-    arguments[1][1] = position
+    arguments[1][1, :5] = position
     with pytest.raises(ValueError, match="slice"):
         native.gather(*arguments)
     assert (arguments[-1] == 9).all()
 
 
-@pytest.mark.parametrize("output", [[7, 0, 0], [0, 2, 0], [0, -1, 0], [0, 0, -64], [0, 1, 512]])
-def test_an_output_outside_the_buffer_or_the_columns_is_refused(output):
+@pytest.mark.parametrize(
+    ("member", "value"),
+    [(0, 8), (0, 5), (1, 5), (2, 2), (2, -1), (3, -64), (3, 768), (4, 0), (4, 257), (6, 2)],
+)
+def test_an_output_outside_the_buffer_or_the_columns_is_refused(member, value):
     arguments = gather_arguments(native)
-    arguments[3][0] = output
+    arguments[4][0, member] = value
     with pytest.raises(ValueError, match="output"):
         native.gather(*arguments)
 
 
 @pytest.mark.parametrize("uniform", [-0.1, 1, np.nan, np.inf])
 def test_a_number_that_is_no_uniform_is_refused(uniform):
-    arguments = locate_arguments()
-    arguments[4][2] = uniform
+    arguments = arguments_of("descend", native)
+    arguments[2][2] = uniform
     with pytest.raises(ValueError, match="uniform"):
-        native.locate(*arguments)
+        native.descend(*arguments)
 
 
 def test_objects_of_the_wrong_kind_are_refused():
@@ -107,22 +167,23 @@ def test_objects_of_the_wrong_kind_are_refused():
     with pytest.raises(ValueError, match="PyCapsule"):
         native.gather("tape", *arguments[1:])
     with pytest.raises(TypeError):
-        native.gather(*arguments[:-1], bytes(520))
+        native.gather(*arguments[:-1], bytes(760))
     with pytest.raises(ValueError, match="alignment"):
-        native.gather(arguments[0], np.zeros(33, "u1")[1:], *arguments[2:])
+        native.gather(arguments[0], np.zeros(57, "u1")[1:], *arguments[2:])
 
 
-@settings(max_examples=400)
-@given(st.data(), st.booleans())
-def test_locate_refuses_wild_input_or_stays_inside_a_trajectory(data, by_trajectory):
-    arguments = corrupt(data, locate_arguments(by_trajectory))
-    try:
-        native.locate(*arguments)
-    except ValueError:
-        return
-    table = arguments[0].reshape(-1, 4).tolist()
-    for row, _, steps, _ in arguments[-1].reshape(-1, 4).tolist():
-        assert any(first <= row and row + steps <= first + n for first, n, _, _ in table)
+@pytest.mark.parametrize("name", ["weigh", "place", "assign", "descend", "discount"])
+@settings(max_examples=300)
+@given(data=st.data())
+def test_wild_input_is_refused_or_stays_inside_the_buffers(name, data):
+    arguments, fences = corrupt(data, arguments_of(name, native)), []
+    for i, array in enumerate(arguments):
+        if type(array) is np.ndarray:
+            fences.append(np.pad(array.ravel(), 100, constant_values=9))
+            arguments[i] = fences[-1][100:-100]
+    with contextlib.suppress(ValueError):
+        getattr(native, name)(*arguments)
+    assert all((fence[:100] == 9).all() and (fence[-100:] == 9).all() for fence in fences)
 
 
 @settings(max_examples=600)

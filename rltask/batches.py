@@ -1,0 +1,94 @@
+"""The batches that streams give, and what the gather writes to each of their members."""
+
+from typing import Any, NamedTuple
+
+from rltask.stacks import Stack
+from rltask.store.batch import Member
+from rltask.store.layout import Kind, Window
+
+Members = dict[str, Member | None]
+
+
+class SliceBatch(NamedTuple):
+    """B slices of width L. Every member is [B, L, ...] but the last two, which are [B, ...]."""
+
+    observations: Any
+    actions: Any
+    dist_inputs: Any
+    rewards: Any
+    returns: Any
+    mask: Any
+    terminated: Any
+    truncated: Any
+    extras: Any
+    keys: Any
+    weights: Any
+    last_observations: Any
+
+
+class TransitionBatch(NamedTuple):
+    """B steps, each with what follows it k <= n_step steps later. Every member is [B, ...].
+
+    The n-step target is `rewards + discounts * V(next_observations)`.
+    """
+
+    observations: Any
+    actions: Any
+    dist_inputs: Any
+    mask: Any
+    extras: Any
+    keys: Any
+    weights: Any
+    rewards: Any  # The discounted sum of the k rewards.
+    steps: Any  # k
+    next_observations: Any
+    terminated: Any
+    discounts: Any  # gamma ** k, or 0 if terminated.
+    next_actions: Any  # These three are None without `next_step`.
+    next_extras: Any
+    next_mask: Any  # 1 if a step is taken in the next observation.
+    stacked_rewards: Any  # None unless the stack names "rewards".
+
+
+def _columns(window: Window, *names: str) -> Members:
+    return {name: Member(Kind.COLUMN, window, name) for name in names}
+
+
+TRAJECTORY_NP: Members = {
+    **_columns(Window.POSITIONS, "observations"),
+    **_columns(Window.STEPS, "actions", "dist_inputs", "rewards", "returns"),
+    "mask": Member(Kind.MASK, Window.STEPS),
+}
+
+SLICE: Members = {
+    **TRAJECTORY_NP,
+    "terminated": Member(Kind.TERMINATED, Window.STEPS),
+    "truncated": Member(Kind.TRUNCATED, Window.STEPS),
+    **_columns(Window.STEPS, "extras"),
+    "keys": Member(Kind.KEYS, Window.STEPS),
+    "weights": Member(Kind.MASK, Window.FIRST),
+    "last_observations": Member(Kind.COLUMN, Window.AFTER, "observations"),
+}
+
+
+def transition(next_step: bool, stack: Stack | None) -> Members:
+    following = {
+        "next_actions": Member(Kind.COLUMN, Window.NEXT_STEP, "actions"),
+        "next_extras": Member(Kind.COLUMN, Window.NEXT_STEP, "extras"),
+        "next_mask": Member(Kind.MASK, Window.NEXT_STEP),
+    }
+    stacks_rewards = stack is not None and "rewards" in stack.fields
+    return {
+        **_columns(Window.FIRST, "observations", "actions", "dist_inputs"),
+        "mask": Member(Kind.MASK, Window.FIRST),
+        **_columns(Window.FIRST, "extras"),
+        "keys": Member(Kind.KEYS, Window.FIRST),
+        "weights": Member(Kind.MASK, Window.FIRST),
+        "rewards": Member(Kind.SUM, Window.FIRST, "rewards"),
+        "steps": Member(Kind.COUNT, Window.FIRST),
+        "next_observations": Member(Kind.COLUMN, Window.AFTER, "observations"),
+        "terminated": Member(Kind.TERMINATED, Window.FIRST),
+        "discounts": Member(Kind.DISCOUNT, Window.FIRST),
+        **(following if next_step else dict.fromkeys(following)),
+        "stacked_rewards": Member(Kind.COLUMN, Window.FIRST, "rewards") if stacks_rewards else None,
+    }

@@ -1,0 +1,163 @@
+"""The table and the arrivals on disk: cut into pieces for parts, and put together on loading.
+
+A piece is the steps of one trajectory that one save found new. It has an entry's first eight
+columns, with FLOOR as the first row that the part holds for it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rltask import stacks
+from rltask.fields import Array
+from rltask.store import arrivals
+from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_ROW, RUN_STAMP
+from rltask.store.epochs import Epoch
+from rltask.store.layout import (
+    ENDING,
+    ENTRY_SIZE,
+    EPISODE,
+    EPOCH,
+    FLAGS,
+    FLOOR,
+    GONE,
+    HEADLESS,
+    ID,
+    LAZY,
+    LIVE,
+    NEXT,
+    ROW,
+    START,
+    STEPS,
+)
+from rltask.store.storage import Storage
+from rltask.store.table import ranges_of
+from rltask.store.tape import LANE_ROWS
+
+PIECE_SIZE = 8
+DTYPE = np.dtype("<i8")
+
+
+def new_pieces(storage: Storage, epoch: Epoch, since: int) -> tuple[Array, Array]:
+    """Returns the pieces and the runs of an epoch's steps from a stamp on."""
+    table = storage.table
+    # Its oldest entry began no earlier than this, which spares looking at every older run.
+    runs = storage.arrivals.between(max(since, epoch.first_stamp), epoch.last_stamp + 1)
+    runs = runs[table.array[table.find_all(runs[:, RUN_ID]), EPOCH] == epoch.id]
+    ids, firsts = np.unique(runs[:, RUN_ID], return_index=True)
+    pieces = table.array[table.find_all(ids), :PIECE_SIZE]
+    _skip_to(pieces, runs[firsts, RUN_ROW])
+    # The frames that the store's stack needs must outlive the part of the epoch before a cut.
+    pieces[:, FLOOR] = np.maximum(pieces[:, FLOOR], pieces[:, ROW] - stacks.history(storage.stack))
+    return pieces, runs
+
+
+def _skip_to(entries: Array, rows: Array) -> None:
+    skipped = rows - entries[:, ROW]
+    entries[:, ROW] = rows
+    entries[:, STEPS] -= skipped
+    entries[:, START] += skipped
+
+
+def amendments(storage: Storage) -> bytes:
+    """Returns (ID, FLAGS, FLOOR) for the few entries whose pieces may no longer tell all."""
+    entries = storage.table.array[storage.table.lo : storage.table.hi]
+    flags = entries[:, FLAGS]
+    is_cut = flags & (LAZY | LIVE | ENDING) == LAZY
+    is_amended = is_cut | (flags & HEADLESS > 0) | (entries[:, FLOOR] != entries[:, ROW])
+    return np.asarray(
+        entries[is_amended & (flags & GONE == 0)][:, [ID, FLAGS, FLOOR]], DTYPE
+    ).tobytes()
+
+
+def check(table: Array) -> None:
+    """Refuses pieces or entries that no store has."""
+    flags, lead = table[:, FLAGS], table[:, ROW] - table[:, FLOOR]
+    if len(table) and not (
+        0 <= table.min() <= table[:, [ROW, STEPS, ID, START]].max() < 2**56
+        and ((flags < GONE) & (flags & ENDING != ENDING)).all()
+        and ((flags & LIVE == 0) | (flags & ENDING == 0)).all()
+        and ((lead >= 0) & (lead <= np.minimum(table[:, START], stacks.MAX_FRAMES))).all()
+        and (table[:, FLOOR] > 0).all()
+    ):
+        raise ValueError("its table is not valid")
+
+
+def from_version_1(tables: Sequence[Array]) -> tuple[list[Array], Array]:
+    """Returns each part's pieces, and all runs. Version 1 had whole trajectories, in one lane."""
+    rows, pieces = (
+        np.sort(np.concatenate([np.zeros(0, np.int64), *(t[:, ROW] for t in tables)])),
+        [],
+    )
+    for table in tables:
+        ids = np.searchsorted(rows, table[:, ROW]) + 1
+        pieces.append(np.column_stack([table, ids, ids, 0 * ids, table[:, ROW]]))
+    joined = np.concatenate([np.zeros((0, PIECE_SIZE), np.int64), *pieces])
+    runs = joined[np.argsort(joined[:, ID])][:, [ID, ROW, STEPS, STEPS]]
+    lengths = np.maximum(runs[:, RUN_COUNT], 1)
+    runs[:, RUN_STAMP] = lengths.cumsum() - lengths
+    return pieces, runs
+
+
+def assembled(
+    pieces: Array, runs: Array, amended: bytes, oldest: int, clock: int
+) -> tuple[Array, Array]:
+    """Returns the entries and runs that are held: those with stamps from `oldest` on."""
+    check(pieces)
+    if len(runs) and not 0 <= runs.min() <= runs.max() < 2**61:
+        raise ValueError("its runs are not valid")
+    runs = arrivals.clipped(runs[np.argsort(runs[:, RUN_STAMP], kind="stable")], oldest, clock)
+    by_entry = runs[np.argsort(runs[:, RUN_ID], kind="stable")]
+    ids, firsts = np.unique(by_entry[:, RUN_ID], return_index=True)
+    pieces = pieces[np.lexsort((pieces[:, ROW], pieces[:, ID]))]
+    entries = np.zeros((len(ids), ENTRY_SIZE), np.int64)
+    entries[:, :PIECE_SIZE] = pieces[np.searchsorted(pieces[:, ID], ids, side="right") - 1]
+    _skip_to(entries, by_entry[firsts, RUN_ROW])  # Back to its first step that is held.
+    entries[:, FLOOR] = entries[:, ROW]
+
+    ends = by_entry[:, RUN_ROW] + by_entry[:, RUN_COUNT]
+    following = np.roll(by_entry[:, RUN_ROW], -1)
+    following[np.roll(firsts, -1) - 1] = entries[:, ROW] + entries[:, STEPS]
+    is_in_order = (arrivals.ends_of(runs[:-1]) <= runs[1:, RUN_STAMP]).all()
+    if not (is_in_order and (entries[:, ID] == ids).all() and (ends == following).all()):
+        raise ValueError("its runs do not match its trajectories")
+
+    changes = np.frombuffer(amended, DTYPE).reshape(-1, 3)
+    at = np.searchsorted(ids, changes[:, 0])
+    entries[at, FLAGS], entries[at, FLOOR] = changes[:, 1], changes[:, 2]
+    check(entries)
+    if len(entries):
+        _keep_to_saved_rows(entries, np.array(ranges_of(pieces)))
+    _link(entries)
+    return entries, runs
+
+
+def _keep_to_saved_rows(entries: Array, saved: Array) -> None:
+    """No entry may read a row that no part holds, which would pass for a frame of zeros."""
+    starts, stops = saved[np.searchsorted(saved[:, 0], entries[:, ROW], side="right") - 1].T
+    if ((entries[:, ROW] < starts) | (entries[:, ROW] + entries[:, STEPS] >= stops)).any():
+        raise ValueError("a trajectory's rows are missing")
+    entries[:, FLOOR] = np.maximum(entries[:, FLOOR], starts)
+
+
+def _link(entries: Array) -> None:
+    """Joins each entry to the one after its cut, with which alone it may share a row."""
+    order = np.argsort(entries[:, ROW], kind="stable")
+    before, after = entries[order[:-1]], entries[order[1:]]
+    gaps = after[:, ROW] - before[:, ROW] - before[:, STEPS]
+    is_cut = (gaps == 0) & (before[:, EPISODE] == after[:, EPISODE])
+    if ((gaps < 1) & ~is_cut).any() or (after[is_cut, ID] <= before[is_cut, ID]).any():
+        raise ValueError("its trajectories overlap")
+    entries[order[:-1][is_cut], NEXT] = after[is_cut, ID]
+
+
+def check_counters(entries: Array, lane_ends: Sequence[int], next_id: int) -> None:
+    ends = np.array(lane_ends, np.int64)
+    is_valid = (ends // LANE_ROWS == np.arange(len(ends))).all() and (
+        entries[:, ID] < next_id
+    ).all()
+    if (
+        not is_valid
+        or (entries[:, ROW] + entries[:, STEPS] >= ends[entries[:, ROW] // LANE_ROWS]).any()
+    ):
+        raise ValueError("its trajectories lie beyond its counters")

@@ -1,0 +1,60 @@
+"""What an environment's declared spaces say about its observations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rltask.stacks import Stack
+
+
+def is_a(space: Any, name: str) -> bool:
+    """Goes by name, since gym's spaces are not instances of Gymnasium's."""
+    return any(cls.__name__ == name for cls in type(space).__mro__)
+
+
+def filled(space: Any, observation: Any) -> Any:
+    """Returns the observation with zeros for each part that the space declares and it lacks."""
+    parts = getattr(space, "spaces", None)
+    if not (isinstance(parts, Mapping) and isinstance(observation, Mapping)):
+        return observation
+    return {
+        key: zeros(parts.get(key)) if part is None else filled(parts.get(key), part)
+        for key, part in observation.items()
+    }
+
+
+def zeros(space: Any) -> Any:
+    """Returns a value of a space's structure and shapes, or None if it does not tell them."""
+    parts = getattr(space, "spaces", None)
+    if is_a(space, "Dict") and isinstance(parts, Mapping):
+        return {key: zeros(part) for key, part in parts.items()}
+    if is_a(space, "Tuple") and parts is not None:
+        return tuple(map(zeros, parts))
+    if is_a(space, "Text"):
+        return ""
+    shape, dtype = getattr(space, "shape", None), getattr(space, "dtype", None)
+    return None if shape is None or dtype is None else np.zeros(shape, dtype)
+
+
+def stacked(space: Any, stack: Stack) -> Any:
+    """Returns the space of stacks on a last axis, in the classes of the given space's package."""
+    import gymnasium
+
+    k = stack.k
+    if is_a(space, "Dict"):
+        return type(space)({key: stacked(part, stack) for key, part in space.spaces.items()})
+    if is_a(space, "Tuple"):
+        return type(space)([stacked(part, stack) for part in space.spaces])
+    if is_a(space, "Box"):
+        low, high = (np.stack([bound] * k, axis=-1) for bound in (space.low, space.high))
+        return type(space)(low, high, dtype=space.dtype)
+    if is_a(space, "Discrete") or is_a(space, "MultiDiscrete"):
+        sizes = space.nvec if hasattr(space, "nvec") else space.n
+        sizes, starts = np.broadcast_arrays(sizes, getattr(space, "start", 0))
+        return gymnasium.spaces.MultiDiscrete(
+            np.stack([sizes] * k, -1), start=np.stack([starts] * k, -1)
+        )
+    if is_a(space, "MultiBinary"):
+        return type(space)([*space.shape, k])
+    return gymnasium.spaces.Tuple([space] * k) if isinstance(space, gymnasium.Space) else space

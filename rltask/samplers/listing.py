@@ -1,0 +1,139 @@
+"""The samplers that go through a list of steps and then end: Passes and Keys."""
+
+import dataclasses
+
+import numpy as np
+
+from rltask import checks
+from rltask.fields import Array
+from rltask.samplers.index import Index, Query, Sampler, Source, shared
+from rltask.store import keys as row_keys
+from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_ROW
+from rltask.store.engine import Engine
+from rltask.store.layout import ID, ROW, SPAN_COUNT, SPAN_FIRST
+from rltask.store.ledger import expand
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes(Sampler):
+    """Gives every step exactly once in each of n passes, and then ends the stream.
+
+    Slices tile each trajectory without overlap. Each pass pads its last batch. A pass covers what
+    is held when it begins, less the items that leave before their turn.
+
+    Args:
+        shuffle: Takes a new random order for each pass. Otherwise the oldest come first.
+    """
+
+    n: int = 1
+    shuffle: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", checks.integer("n", self.n))
+        object.__setattr__(self, "shuffle", checks.flag("shuffle", self.shuffle))
+
+    def _source(self, engine: Engine, query: Query) -> Source:
+        return _PassesSource(engine, query, self)
+
+
+class Keys(Sampler):
+    """Gives the item that starts at each key, in order, and then ends the stream.
+
+    A key that names no step to draw gives a row of padding, so the rows stay in line with the keys.
+    """
+
+    def __init__(self, keys: object) -> None:
+        self._rows = row_keys.checked(keys).flatten()
+
+    def _source(self, engine: Engine, query: Query) -> Source:
+        return _KeysSource(engine, query, self._rows)
+
+    def __repr__(self) -> str:
+        return f"<Keys of {len(self._rows)} steps>"
+
+
+class _Listing(Source):
+    def __init__(self, engine: Engine, query: Query) -> None:
+        self._rule, steps = query.rule, query.from_any_step()
+        self.index = shared(engine, steps, lambda: Index(engine.kernel, steps))
+        self._done = self._done_before = 0
+
+    def _found(self, entries: Array, rows: Array) -> Array:
+        """Returns (entry, item) pairs for steps, with an entry of -1 where there is no item."""
+        spans = self.index.spans[entries]
+        items = rows - spans[:, SPAN_FIRST]
+        fits = (items >= 0) & (spans[:, SPAN_COUNT] - items >= self._rule.min_length)
+        return np.stack([np.where(fits, entries, -1), items])
+
+    def undo(self, generator: np.random.Generator, n: int) -> None:
+        self._done = self._done_before
+
+
+def _padded(found: Array, n: int) -> Array:
+    result = np.full((2, n), -1, np.int64)
+    result[:, : found.shape[1]] = found
+    return result
+
+
+class _PassesSource(_Listing):
+    def __init__(self, engine: Engine, query: Query, sampler: Passes) -> None:
+        super().__init__(engine, query)
+        self._shuffle, self._passes_left = sampler.shuffle, sampler.n
+        self._ids = self._rows = np.zeros(0, np.int64)  # Of this pass's items.
+
+    def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
+        self.index.refresh(engine)
+        found, self._done_before = np.zeros((2, 0), np.int64), self._done
+        while found.shape[1] < n:
+            if self._done == len(self._rows):
+                if found.size:
+                    break
+                if not self._passes_left:
+                    raise StopIteration
+                if not self._begin_pass(engine, generator):
+                    return None
+            turn = slice(self._done, min(self._done + n - found.shape[1], len(self._rows)))
+            more = self._found(engine.storage.table.find_all(self._ids[turn]), self._rows[turn])
+            found, self._done = np.hstack([found, more[:, more[0] >= 0]]), turn.stop
+        return _padded(found, n)
+
+    def _begin_pass(self, engine: Engine, generator: np.random.Generator) -> bool:
+        runs, table = engine.storage.arrivals.held(), engine.storage.table
+        rows = expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])
+        entries, items = self._found(
+            np.repeat(table.find_all(runs[:, RUN_ID]), runs[:, RUN_COUNT]), rows
+        )
+        chosen = np.flatnonzero((entries >= 0) & (items % self._rule.length == 0))
+        if not len(chosen):
+            return False
+        if self._shuffle:
+            generator.shuffle(chosen)
+        self._ids, self._rows = table.array[entries[chosen], ID], rows[chosen]
+        self._passes_left -= 1
+        self._done = self._done_before = 0
+        return True
+
+
+class _KeysSource(_Listing):
+    def __init__(self, engine: Engine, query: Query, rows: Array) -> None:
+        super().__init__(engine, query)
+        self._rows = rows
+        self._version: object = None
+
+    def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
+        if self._done == len(self._rows):
+            raise StopIteration
+        storage = engine.storage
+        if not storage.n_steps:
+            return None
+        self.index.refresh(engine)
+        if storage.version is not self._version:
+            having = np.flatnonzero(self.index.spans[:, SPAN_COUNT])
+            self._order = np.append(
+                -1, having[np.argsort(storage.table.array[having, ROW], kind="stable")]
+            )
+            self._starts, self._version = storage.table.array[self._order[1:], ROW], storage.version
+        rows = self._rows[self._done : self._done + n]
+        found = self._found(self._order[np.searchsorted(self._starts, rows, side="right")], rows)
+        self._done_before, self._done = self._done, self._done + len(rows)
+        return _padded(found, n)

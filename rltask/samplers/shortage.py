@@ -1,0 +1,45 @@
+"""Saying why a query has nothing to draw."""
+
+import numpy as np
+
+from rltask.samplers.index import Query
+from rltask.store.layout import FLAGS, LIVE, START, STEPS
+from rltask.store.storage import Storage
+
+
+def explain(storage: Storage, query: Query, min_length_name: str) -> str:
+    if not storage.epochs:
+        return "The store is empty. Collect or add trajectories first."
+    chosen, rule = storage.epochs.choose(query.epochs), query.rule
+    if not chosen:
+        return (
+            f"epochs={_listed(list(query.epochs))}, but the store holds epochs "
+            f"{_listed(storage.epochs.ids)}. Choose among those, or raise n_replay_epochs."
+        )
+    where = f"epochs {_listed([epoch.id for epoch in chosen])}"
+    if not any(epoch.n_steps for epoch in chosen):
+        return f"There is no step in {where}: they are empty. Collect or add steps first."
+    entries = np.concatenate([storage.entries_of(epoch) for epoch in chosen])
+    if (longest := entries[:, STEPS].max()) + rule.final < rule.min_length:
+        return (
+            f"{min_length_name}={rule.min_length}, but the longest trajectory in {where} has "
+            f"{longest} steps. Lower {min_length_name}, or collect longer episodes."
+        )
+    needs = []
+    if (entries[:, FLAGS] & LIVE).any():
+        length = "all its" if rule.whole else rule.live_length
+        needs.append(f"in an open episode, {length} steps to have been written")
+    if rule.whole and entries[:, START].any():
+        needs.append("none of its trajectory's steps to have been evicted")
+    if rule.history and entries[:, START].any():
+        needs.append(f"the {rule.history} frames before it to be held, for its stack")
+    if query.newest:
+        needs.append(f"to lie within the newest {query.newest} steps")
+    return (
+        f"No item in {where} is complete. An item needs {'; and '.join(needs) or 'more steps'}. "
+        "Write more steps, keep more of them, or ask for shorter items."
+    )
+
+
+def _listed(ids: list[int]) -> str:
+    return str(ids) if len(ids) <= 20 else f"{str(ids[:10])[:-1]}, ..., {str(ids[-10:])[1:]}"

@@ -1,0 +1,71 @@
+"""Adding whole trajectories."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from rltask.store.epochs import Epoch
+from rltask.store.layout import ENTRY_SIZE, NO_DIST_INPUTS, ROW
+from rltask.store.storage import Storage
+from rltask.store.tape import LANE_ROWS
+from rltask.trajectory import Record
+
+
+def prepare(
+    storage: Storage, groups: Mapping[int, Sequence[Record]], replaced: Sequence[Epoch]
+) -> Callable[[], None]:
+    """Returns an action that adds each group to its epoch, or to a new one if that is replaced.
+
+    All that can be refused is refused here, and nothing is visible until the action runs.
+    """
+    table, arrivals = storage.table, storage.arrivals
+    row = start = storage.lanes.free_row()
+    next_id, clock, dense_from = storage.next_id, arrivals.clock, arrivals.dense_from
+    entries, runs, grown = [], [], []
+    for epoch_id, records in groups.items():
+        epoch = storage.epochs.get(epoch_id)
+        if epoch is None or epoch in replaced:
+            epoch = Epoch(epoch_id, first_stamp=clock)
+        first_id = epoch.first_id or (next_id if records else 0)
+        for record in records:
+            flags = record.ending | (0 if "dist_inputs" in record.fields else NO_DIST_INPUTS)
+            identity = (next_id, next_id, record.first_step)
+            entries.append((row, record.steps, epoch_id, flags, *identity, row, 0, 0))
+            runs.append((next_id, row, record.steps, clock))
+            row, next_id, clock = row + record.steps + 1, next_id + 1, clock + max(record.steps, 1)
+            dense_from = dense_from if record.steps else clock
+        counts = epoch.n_trajectories + len(records), epoch.n_steps + sum(r.steps for r in records)
+        last = (next_id - 1, clock - 1) if records else (epoch.last_id, epoch.last_stamp)
+        grown.append((epoch, counts, (first_id, *last)))
+
+    records = [record for group in groups.values() for record in group]
+    n, lane_rows = len(records), storage.lane_rows + row - start
+    tape, given = storage.tape.admitting([record.fields for record in records], storage.ranges)
+    tape = tape.reserving(start, row, lane_rows)
+    for entry, record, held in zip(entries, records, given, strict=True):
+        tape.write(entry[ROW], held, record.steps)
+    new = np.array(entries, np.int64).reshape(n, ENTRY_SIZE)
+    conversion = storage.conversion
+    converted = conversion and conversion.extended(tape, new, storage.ranges, lane_rows)
+    table.make_room(n)
+    arrivals.make_room(n)
+    table.array[table.hi : table.hi + n] = new
+    arrivals.array[arrivals.hi : arrivals.hi + n] = np.array(runs, np.int64).reshape(n, 4)
+    tops = table.hi + n, arrivals.hi + n
+    totals = storage.n_trajectories + n, storage.n_steps + row - start - n
+
+    def commit() -> None:
+        storage.tape, storage.next_id, storage.lanes.ends[start // LANE_ROWS] = tape, next_id, row
+        if conversion and converted:
+            conversion.tape = converted
+        table.hi, arrivals.hi = tops
+        table.touch(*range(table.hi - n, table.hi))
+        arrivals.clock, arrivals.dense_from = clock, dense_from
+        for epoch, counts, extent in grown:
+            epoch.n_trajectories, epoch.n_steps = counts
+            epoch.first_id, epoch.last_id, epoch.last_stamp = extent
+            storage.epochs.put(epoch)
+        storage.n_trajectories, storage.n_steps = totals
+        storage.version = object()
+
+    return commit

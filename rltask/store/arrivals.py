@@ -1,0 +1,69 @@
+"""The order in which steps arrived, which decides which are the oldest and the newest."""
+
+import bisect
+from collections.abc import Callable
+
+import numpy as np
+
+from rltask.fields import Array
+from rltask.store.ledger import Ledger
+
+# A run, int64[4], is COUNT steps of one trajectory that arrived one after another. They lie on the
+# rows from ROW on, and have the stamps from STAMP on. A trajectory of no steps uses up one stamp.
+RUN_ID, RUN_ROW, RUN_COUNT, RUN_STAMP = range(4)
+
+
+class Arrivals(Ledger):
+    """The runs of all held steps, oldest first."""
+
+    def __init__(self) -> None:
+        super().__init__(4, RUN_STAMP)
+        self.clock = 0  # The next stamp.
+        self.dense_from = 0  # Every stamp from this one on belongs to a step that is held.
+
+    @property
+    def oldest(self) -> int:
+        return int(self.keys[self.lo]) if self.lo < self.hi else self.clock
+
+    def between(self, start: int, stop: int) -> Array:
+        """Returns a copy of the runs with stamps in this range, cut to fit it."""
+        lo = max(bisect.bisect_right(self.keys, start, self.lo, self.hi) - 1, self.lo)
+        return clipped(
+            self.array[lo : bisect.bisect_left(self.keys, stop, lo, self.hi)], start, stop
+        )
+
+    def stamp_of_newest(self, n: int) -> int:
+        """Returns a stamp from which on there are just the newest n steps, or all that are held."""
+        if self.clock - n >= self.dense_from:
+            return self.clock - n
+        runs = self.held()[::-1]
+        totals = runs[:, RUN_COUNT].cumsum()
+        last = np.searchsorted(totals, n)
+        return int(runs[last, RUN_STAMP] + totals[last] - n) if last < len(runs) else self.oldest
+
+    def removal(self, ids: Array, last_stamp: int) -> Callable[[], None]:
+        """Returns an action that removes the runs of these entries, none later than a stamp."""
+        stop = bisect.bisect_right(self.keys, last_stamp, self.lo, self.hi)
+        runs = self.array[self.lo : stop]
+        kept = runs[~np.isin(runs[:, RUN_ID], ids)]
+
+        def remove() -> None:
+            self.array[stop - len(kept) : stop] = kept
+            self.lo, self.dense_from = stop - len(kept), max(self.dense_from, last_stamp + 1)
+
+        return remove
+
+
+def ends_of(runs: Array) -> Array:
+    """Returns the stamp after each run."""
+    return np.asarray(runs[:, RUN_STAMP] + np.maximum(runs[:, RUN_COUNT], 1))
+
+
+def clipped(runs: Array, start: int, stop: int) -> Array:
+    """Returns a copy of the parts of these runs whose stamps lie in a range."""
+    runs = runs[(ends_of(runs) > start) & (runs[:, RUN_STAMP] < stop) & (start < stop)]
+    late = np.maximum(start - runs[:, RUN_STAMP], 0)
+    runs[:, RUN_ROW] += late
+    runs[:, RUN_STAMP] += late
+    runs[:, RUN_COUNT] = np.minimum(runs[:, RUN_COUNT] - late, stop - runs[:, RUN_STAMP])
+    return runs

@@ -1,0 +1,61 @@
+"""Blocks: some consecutive rows of every column, in contiguous memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rltask.fields import Array
+from rltask.store import memory
+from rltask.store.layout import ALIGNMENT, aligned
+from rltask.store.schema import Schema
+
+# Blocks are a fixed share of their lane, which bounds both their number and the memory that
+# the part-filled newest one and the part-pruned oldest one hold beyond the data.
+_BLOCKS_PER_LANE = 20
+_SMALLEST_BLOCK = 64 << 10
+_LARGEST_BLOCK = 64 << 20
+
+
+class Block:
+    __slots__ = ("buffers", "columns", "end", "first")
+
+    def __init__(self, first: int, end: int, columns: Sequence[Array]) -> None:
+        self.first, self.end, self.columns = first, end, tuple(columns)
+        # What the gather sees. Cells are not its business.
+        self.buffers = [b"" if c.dtype.hasobject else as_bytes(c).data for c in columns]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.first, self.end, self.columns)
+
+
+def _unpickled(first: int, end: int, columns: Sequence[Array]) -> Block:
+    return Block(first, end, [c if c.flags.writeable else c.copy() for c in columns])
+
+
+def as_bytes(array: Array) -> Array:
+    """Returns a view of a contiguous array's bytes."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def rows_for(schema: Schema, lane_rows: int) -> int:
+    """Returns how many rows a new block has, in a lane that holds so many."""
+    row_bytes = max(schema.row_bytes, 1)
+    size = min(max(lane_rows * row_bytes // _BLOCKS_PER_LANE, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    if size >= memory.HUGE_PAGE:  # Just past a whole number of them, so that all are used.
+        size += ALIGNMENT * len(schema.columns) - size % memory.HUGE_PAGE
+    return -(-size // row_bytes)
+
+
+def zeros(schema: Schema, first: int, end: int) -> Block:
+    """Returns a block of zeros. Its numbers share one allocation, which gets them huge pages."""
+    sizes = [aligned((end - first) * column.gathered_bytes) for column in schema.columns]
+    shared, columns, offset = memory.zeros(sum(sizes)), [], 0
+    for column, size in zip(schema.columns, sizes, strict=True):
+        shape = (end - first, *column.shape)
+        if column.dtype.hasobject:
+            columns.append(np.zeros(shape, column.dtype))
+        else:
+            columns.append(np.ndarray(shape, column.dtype, shared[offset : offset + size]))
+        offset += size
+    return Block(first, end, columns)

@@ -1,0 +1,26 @@
+"""Keys: a step's row number, as the two uint32 halves that survive 32-bit JAX."""
+
+import numpy as np
+
+from rltask import checks, fields
+from rltask.fields import Array
+
+
+def rows_of(keys: Array) -> Array:
+    """Returns the row numbers of keys. Shapes: uint32[..., 2] -> int64[...]."""
+    return np.ascontiguousarray(keys, "<u4").view("<i8")[..., 0]
+
+
+def checked(keys: object) -> Array:
+    """Returns the row numbers of keys that a user gave."""
+    array = fields.as_array(keys, "keys")
+    if array.shape == (0,):
+        return np.zeros(0, np.int64)
+    if (
+        array.shape[-1:] != (2,)
+        or array.dtype.kind not in "iu"
+        or not fields.holds(np.dtype(np.uint32), array)
+    ):
+        remedy = f"that is {array.dtype}{list(array.shape)}. Give a batch's keys: uint32[..., 2]."
+        raise checks.refuse("keys", keys, remedy)
+    return rows_of(array)

@@ -1,0 +1,78 @@
+"""Reading trajectories, and their returns, off the tape."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import overload
+
+from rltask import fields, stacks, trajectory
+from rltask.fields import Array
+from rltask.returns import discounted_returns
+from rltask.stacks import Stack
+from rltask.store.layout import ENDING, EPISODE, FLAGS, FLOOR, FRESH, LAZY, ROW, START, STEPS
+from rltask.store.table import Table
+from rltask.store.tape import Tape
+from rltask.trajectory import OPEN, Record, Trajectory
+
+
+def record_of(
+    tape: Tape, entry: Sequence[int], gamma: float, stack: Stack | None, row: int, steps: int
+) -> Record:
+    """Returns some of an entry's steps, with the returns that the tape has for them."""
+    held = {n: tape.field(n, row, row + steps + (n == "observations")) for n in tape.schema.fields}
+    if entry[FLAGS] & LAZY:  # Those on the tape may change.
+        held["returns"] = fields.plain(held["returns"].columns[0].copy())
+    ending = entry[FLAGS] & ENDING if row + steps == entry[ROW] + entry[STEPS] else OPEN
+    floor = max(row - stacks.history(stack), entry[FLOOR])
+    earlier = tape.field("observations", floor, row) if stack else None
+    first_step = entry[START] + row - entry[ROW]
+    return Record(held, steps, ending, gamma, first_step, entry[EPISODE], stack, earlier)
+
+
+def whole_record(tape: Tape, entry: Sequence[int], gamma: float, stack: Stack | None) -> Record:
+    """Returns all of an entry's steps. It needs no lock, and no returns to be fresh."""
+    record = record_of(tape, entry, gamma, stack, entry[ROW], entry[STEPS])
+    if entry[FLAGS] & LAZY:
+        rewards = record.fields["rewards"].columns[0]
+        record.fields["returns"] = fields.plain(discounted_returns(rewards, gamma))
+    return record
+
+
+def refresh_returns(kernel: ModuleType, tape: Tape, table: Table, gamma: float, at: Array) -> None:
+    """Brings the tape's returns up to date for the entries at these indexes. -1 is skipped."""
+    entries = table.array[at]
+    is_stale = entries[:, FRESH] != entries[:, ROW] + entries[:, STEPS]
+    rewards, returns = tape.schema.spans["rewards"][0], tape.schema.spans["returns"][0]
+    for index in set(at[is_stale & (entries[:, FLAGS] & LAZY > 0) & (at >= 0)].tolist()):
+        cells = table.cells
+        row, end = cells[index, ROW], cells[index, ROW] + cells[index, STEPS]
+        fresh, now = max(cells[index, FRESH], row), 0.0
+        cells[index, FRESH] = 0  # If this is interrupted, none of them can be trusted.
+        for start, stop, before in ((fresh, end, math.nan), (row, fresh, 0.0)):
+            pieces = (tape.pieces(column, start, stop) for column in (rewards, returns))
+            for pair in reversed(list(zip(*pieces, strict=True))):
+                now, before = kernel.discount(*pair, gamma, now, before)
+        cells[index, FRESH] = end
+
+
+class Trajectories(Sequence[Trajectory]):
+    """Some of a store's trajectories as they were at one moment. Each is read when asked for."""
+
+    def __init__(self, tape: Tape, entries: Array, gamma: float) -> None:
+        self._tape, self._entries, self._gamma = tape, entries, gamma
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @overload
+    def __getitem__(self, key: int) -> Trajectory: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Trajectories": ...
+    def __getitem__(self, key: int | slice) -> "Trajectory | Trajectories":
+        if isinstance(key, slice):
+            return Trajectories(self._tape, self._entries[key], self._gamma)
+        entry = self._entries[range(len(self))[key]].tolist()
+        return trajectory.from_record(whole_record(self._tape, entry, self._gamma, None))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} trajectories>"

@@ -1,0 +1,92 @@
+"""The gather: copies the rows at the drawn positions into a batch."""
+
+from typing import Any
+
+import numpy as np
+
+from rltask.fields import Array
+from rltask.store import layout
+from rltask.store.layout import ALIGNMENT, Kind, Output, Window
+from rltask.trajectory import TERMINATED, TRUNCATED
+
+
+def attach(extents: Array, row_bytes: Array, columns: tuple[Any, ...], /) -> Any:
+    """Returns a handle on a tape, for `gather`.
+
+    extents: int64[blocks, 2], each block's first row and number of rows.
+    row_bytes: int64[columns].
+    columns: the bytes of each column of the first block, then of the second, and so on.
+    """
+    buffers = iter(columns)
+    blocks = [
+        [np.frombuffer(next(buffers), np.uint8).reshape(rows, size) for size in row_bytes]
+        for rows in extents[:, 1]
+    ]
+    return extents[:, 0].copy(), row_bytes, blocks
+
+
+def gather(
+    tape: Any, positions: Array, width: int, gamma: float, outputs: Array, out: Array, /
+) -> int:
+    """Writes each Output into the bytes `out`, and returns the aligned index they count from."""
+    shift = int(-out.ctypes.data % ALIGNMENT)
+    for output in map(Output._make, outputs.tolist()):
+        values = np.ascontiguousarray(_values(tape, positions, width, gamma, output))
+        out[shift + output.offset :][: values.nbytes] = values.reshape(-1).view(np.uint8)
+    return shift
+
+
+def _values(tape: Any, positions: Array, width: int, gamma: float, output: Output) -> Array:
+    steps, ending = positions[:, layout.POSITION_STEPS], positions[:, layout.POSITION_ENDING]
+    if output.kind == Kind.COUNT:
+        return steps.astype(np.int32)
+    if output.kind == Kind.DISCOUNT:
+        powers = np.cumprod([1.0] + [gamma] * steps.max())
+        return np.where((steps > 0) & (ending != TERMINATED), powers[steps], 0).astype(np.float32)
+    if output.kind == Kind.SUM:
+        rows = _rows(positions, steps.max(), output._replace(window=Window.STEPS))
+        sums = np.zeros(len(steps))
+        for rewards in _read(tape, output.column, rows).view(np.float32)[:, ::-1, 0, 0].T:
+            sums = rewards + gamma * sums
+        with np.errstate(over="ignore"):
+            return sums.astype(np.float32)
+    width = width if output.window <= Window.STEPS else 1
+    if output.kind in (Kind.TERMINATED, Kind.TRUNCATED):
+        wanted = TERMINATED if output.kind == Kind.TERMINATED else TRUNCATED
+        is_last = np.arange(width) == np.minimum(steps, width)[:, None] - 1
+        return np.asarray(is_last & (ending == wanted)[:, None])
+    rows = _rows(positions, width, output)
+    if output.kind == Kind.MASK:
+        return (rows > 0).astype(np.float32)
+    if output.kind == Kind.KEYS:
+        return np.stack([rows & 0xFFFFFFFF, rows >> 32], axis=-1).astype(np.uint32)
+    data = _read(tape, output.column, rows)
+    if output.interleave and data.size:
+        return data.reshape(*rows.shape, -1, output.interleave).swapaxes(2, 3)
+    return data
+
+
+def _rows(positions: Array, width: int, output: Output) -> Array:
+    """Returns the row numbers, [B, width, frames], that an output covers. 0 stands for zeros."""
+    first, count, steps, _, number, left, _ = positions.T[:, :, None, None]
+    skip, size = {
+        Window.POSITIONS: (0, count),
+        Window.STEPS: (0, steps),
+        Window.FIRST: (0, steps > 0),
+        Window.AFTER: (steps, count > 0),
+        Window.NEXT_STEP: (steps, (count > 0) & (left > steps)),
+    }[output.window]
+    t = np.arange(width)[:, None]
+    rows, origin = first + skip + t + np.arange(1 - output.frames, 1), first - number
+    return np.where(t < size, np.where(rows >= origin, rows, 0 if output.zeros else origin), 0)
+
+
+def _read(tape: Any, column: int, rows: Array) -> Array:
+    """Returns the bytes of a column's rows, on a new last axis."""
+    firsts, row_bytes, blocks = tape
+    data = np.zeros((*rows.shape, row_bytes[column]), np.uint8)
+    holders = np.where(rows > 0, np.searchsorted(firsts, rows, side="right") - 1, -1)
+    for block in np.unique(holders[holders >= 0]):
+        where = holders == block
+        data[where] = blocks[block][column][rows[where] - firsts[block]]
+    return data

@@ -1,0 +1,148 @@
+"""A replay store as a plain list of steps: the naive twin of the whole off-policy interface."""
+
+import dataclasses
+
+GAMMA = 0.5
+
+
+@dataclasses.dataclass
+class Step:
+    episode: int
+    t: int
+    piece: tuple  # Changes at each cut.
+    epoch: int
+    priority: float
+
+
+def observation(episode, t):
+    return 1000 * episode + t
+
+
+def action(episode, t):
+    return -observation(episode, t)
+
+
+def reward(episode, t):
+    return (episode + t) % 4
+
+
+@dataclasses.dataclass
+class Model:
+    n_replay_epochs: int | None
+    max_steps: int | None
+    kept_frames: int
+    steps: list = dataclasses.field(default_factory=list)  # In order of arrival.
+    endings: dict = dataclasses.field(default_factory=dict)  # By piece: an ending, "live" or "cut".
+    floors: dict = dataclasses.field(default_factory=dict)  # By episode: (from which t, floor).
+    highest: float = 1.0
+
+    def append(self, episode, t, epoch, ending):
+        before = next((s for s in self.steps if (s.episode, s.t) == (episode, t - 1)), None)
+        piece = before.piece if before and before.epoch == epoch else (episode, t)
+        if before:
+            self.endings[before.piece] = "cut"
+        self.endings[piece] = ending
+        self.steps.append(Step(episode, t, piece, epoch, self.highest))
+
+    def prune(self, epoch):
+        if self.n_replay_epochs:
+            self.drop(lambda e: e <= epoch - self.n_replay_epochs)
+        while self.max_steps and len(self.steps) > self.max_steps:
+            gone = self.steps.pop(0)
+            self.floors.setdefault(gone.episode, []).append((gone.t + 1, gone.t + 1, True))
+
+    def drop(self, is_dropped):
+        for gone in self.steps:
+            if is_dropped(gone.epoch):
+                floor = (gone.t + 1, gone.t + 1 - self.kept_frames, False)
+                self.floors.setdefault(gone.episode, []).append(floor)
+        self.steps = [step for step in self.steps if not is_dropped(step.epoch)]
+
+    def truncate(self, episode=None):
+        for piece, ending in self.endings.items():
+            if ending == "live" and episode in (None, piece[0]):
+                self.endings[piece] = "truncated"
+
+    @property
+    def epochs(self):
+        return sorted({step.epoch for step in self.steps})
+
+    def pieces(self):
+        """Returns each piece's steps, in the order in which the pieces began."""
+        held = {piece: [s for s in self.steps if s.piece == piece] for piece in self.endings}
+        return [steps for steps in held.values() if steps]
+
+    def has_frames(self, step, k):
+        """Says whether the k - 1 frames before a step are held, or None if either answer is right.
+
+        An eviction before a removed epoch need not take away the frames kept from that epoch.
+        """
+        floors = [f for f in self.floors.get(step.episode, []) if f[0] <= step.t]
+        lacking = [f for f in floors if f[1] > max(step.t - (k - 1), 0)]
+        dropped = [f[0] for f in floors if not f[2]]
+        if lacking and all(f[2] and any(t > f[0] for t in dropped) for f in lacking):
+            return None
+        return not lacking
+
+    def usable(self, k, epochs, newest):
+        """Returns for each piece the steps at which an item may start, or None if that is moot."""
+        ids = {e if e >= 0 else max(self.epochs, default=0) + 1 + e for e in epochs}
+        recent = self.steps[-newest:] if newest else self.steps
+        if any(self.has_frames(step, k) is None for step in self.steps):
+            return None
+        return [
+            [s for s in steps if self.has_frames(s, k) and s in recent]
+            for steps in self.pieces()
+            if not epochs or steps[0].epoch in ids
+        ]
+
+    def following(self, step):
+        return [s for s in self.steps if s.piece == step.piece and s.t >= step.t]
+
+
+def frames(value, episode, t, k, fill):
+    return [
+        value(episode, max(u, 0)) * (u >= 0 or fill == "first") for u in range(t - k + 1, t + 1)
+    ]
+
+
+def transition(model, step, n, k, fill):
+    """Returns the members of the step's transition, in a stack of observations and actions."""
+    later, episode, t = model.following(step), step.episode, step.t
+    steps, has_next = min(n, len(later)), len(later) > n
+    terminated = not has_next and model.endings[step.piece] == "terminated"
+    return {
+        "observations": frames(observation, episode, t, k, fill),
+        "actions": frames(action, episode, t, k, fill),
+        "rewards": sum(GAMMA**j * reward(episode, t + j) for j in range(steps)),
+        "steps": steps,
+        "next_observations": frames(observation, episode, t + steps, k, fill),
+        "terminated": terminated,
+        "discounts": 0 if terminated else GAMMA**steps,
+        "next_actions": frames(action, episode, t + steps, k, fill) if has_next else [0] * k,
+        "next_mask": has_next,
+        "mask": 1,
+    }
+
+
+def slice_of(model, step, length, k, fill):
+    later, episode = model.following(step), step.episode
+    times = [s.t for s in later[:length]]
+    ending = model.endings[step.piece] if len(later) <= length else None
+    padding = length - len(times)
+
+    def padded(value, zero=0):
+        return [value(t) for t in times] + [zero] * padding
+
+    return {
+        "observations": padded(lambda t: frames(observation, episode, t, k, fill), [0] * k),
+        "actions": padded(lambda t: frames(action, episode, t, k, fill), [0] * k),
+        "rewards": padded(lambda t: reward(episode, t)),
+        "returns": padded(
+            lambda t: sum(GAMMA ** (s.t - t) * reward(episode, s.t) for s in later if s.t >= t)
+        ),
+        "mask": padded(lambda t: 1),
+        "terminated": padded(lambda t: t == times[-1] and ending == "terminated"),
+        "truncated": padded(lambda t: t == times[-1] and ending == "truncated"),
+        "last_observations": frames(observation, episode, times[-1] + 1, k, fill),
+    }
