@@ -83,7 +83,7 @@ class Bindings:
     """Binds configs into gin, one statement at a time."""
 
     def __init__(self) -> None:
-        self._places: dict[str, _Place] = {}  # By argument. The last binding is the one in force.
+        self._places: dict[str, dict[str, _Place]] = {}  # By argument, then by configurable.
         self._macro_uses: dict[str, _Place] = {}
         self._macro_places: dict[str, _Place] = {}
         self._used_scopes: set[str] = set()
@@ -176,7 +176,7 @@ class Bindings:
             if argument:
                 _check_parameter(selector, argument)
                 gin.bind_parameter((scope, selector, argument), value)
-                self._places[argument] = here
+                self._places.setdefault(argument, {})[_configurable(selector).name] = here
                 if scope:
                     self._scope_places |= dict.fromkeys(scope.split("/"), here)
             else:
@@ -190,8 +190,13 @@ class Bindings:
         try:
             yield
         except (InvalidArgument, BatchTooLarge) as error:
-            if place := self._places.get(error.argument):
-                raise place.error(without_gin_suffix(error)) from None
+            # Learners share names such as batch_size. Only the one that was called is to blame.
+            places, operative = self._places.get(error.argument, {}), gin.operative_config_str()
+            called_places = [
+                p for name, p in places.items() if f"{name}.{error.argument} =" in operative
+            ]
+            if blamed := called_places or list(places.values()):
+                raise blamed[-1].error(without_gin_suffix(error)) from None
             raise
         except TypeError as error:
             called = re.search(

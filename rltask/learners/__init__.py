@@ -1,6 +1,7 @@
 """Learners in JAX, and the run loop that they share. Importing this registers them with gin."""
 
 from rltask.learners.awr import AWR
+from rltask.learners.dqn import DQN
 from rltask.learners.run import train
 
-__all__ = ["AWR", "train"]
+__all__ = ["AWR", "DQN", "train"]

@@ -90,9 +90,7 @@ class AWR:
         max_weight: float = 20.0,
         action_std: float = 0.3,
     ) -> None:
-        if not isinstance(hidden_sizes, list | tuple):
-            raise checks.refuse("hidden_sizes", hidden_sizes, "it must be a list, like [64, 64].")
-        hidden = [checks.integer("hidden_sizes", size, most=2**14) for size in hidden_sizes]
+        hidden = networks.checked_sizes(hidden_sizes)
         self._task = task
         self._optimizer = optax.adam(checks.positive("learning_rate", learning_rate))
         self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch)
@@ -116,7 +114,7 @@ class AWR:
         self._update = jax.jit(self._update_step)
 
     def _initial_state(self, hidden: list[int]) -> State:
-        example = next(self._batches)
+        example = networks.numeric(next(self._batches))
         n_features = self._features(example.observations, 2).shape[-1]
         seed = np.random.SeedSequence(self._task.seed).generate_state(1)[0]
         actor_key, critic_key, key = jax.random.split(jax.random.PRNGKey(seed), 3)
@@ -139,7 +137,7 @@ class AWR:
             observations = trajectory[-1:].to_np(converter).observations
             observation = jax.tree_util.tree_map(lambda x: x[0], observations)
         action, dist_inputs, key = self._act(
-            self.state.params["actor"], self.state.key, observation
+            self.state.params["actor"], self.state.key, networks.numeric(observation)
         )
         self.state = self.state._replace(key=key)
         return action, dist_inputs
@@ -157,7 +155,8 @@ class AWR:
             returns.append(self._task.collect_trajectories(self.policy, 1, epoch))
         history = []
         for _ in range(self._updates_per_epoch):
-            self.state, losses = self._update(self.state, *self._batches.next_with_terminated())
+            batch, terminated = self._batches.next_with_terminated()
+            self.state, losses = self._update(self.state, networks.numeric(batch), terminated)
             history.append(losses)
         actor_loss, critic_loss = np.mean(jax.device_get(history), axis=0).tolist()
         return returns, {"actor_loss": actor_loss, "critic_loss": critic_loss}

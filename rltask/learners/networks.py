@@ -1,4 +1,4 @@
-"""What learners are built from: an MLP, its input features, and action distributions."""
+"""What learners are built from: networks, their input features, and action distributions."""
 
 import itertools
 import math
@@ -8,11 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium import spaces
 
+from rltask import checks
+from rltask.envs.spaces import is_a
 from rltask.errors import InvalidArgument
+from rltask.ragged import Ragged, RaggedBatch
 
 Params = Any
+
+_LARGEST_LAYER = 2**14
 
 
 def init_mlp(key: jax.Array, sizes: Sequence[int], output_scale: float) -> Params:
@@ -38,24 +42,85 @@ def features(space: Any, observations: Any, batch_axes: int) -> jax.Array:
         keys = (
             sorted(observations) if isinstance(observations, Mapping) else range(len(observations))
         )
-        parts = getattr(space, "spaces", None)
+        parts = getattr(space, "spaces", None) or {}
+        by_key = parts if isinstance(parts, Mapping) else dict(enumerate(parts))
         pieces = [
-            features(parts[key] if parts else None, observations[key], batch_axes)
+            features(by_key.get(key), observations[key], batch_axes)
             for key in keys
-            if observations[key] is not None
+            if jax.tree_util.tree_leaves(observations[key])
         ]
         return jnp.concatenate(pieces, axis=-1)
     x = jnp.asarray(observations)
-    if _is(space, spaces.Discrete):
+    if is_a(space, "Discrete"):
         x = jax.nn.one_hot(x - getattr(space, "start", 0), space.n)
     elif x.dtype == jnp.uint8:
         x = x / 255
     return x.reshape(*x.shape[:batch_axes], -1).astype(jnp.float32)
 
 
-def _is(space: Any, kind: type) -> bool:
-    """Goes by name, since gym's spaces are not instances of Gymnasium's."""
-    return any(cls.__name__ == kind.__name__ for cls in type(space).__mro__)
+def numeric(nested: Any) -> Any:
+    """Leaves out text, which JAX does not take. Refuses Ragged lists, which need an embedding."""
+
+    def kept(leaf: Any) -> Any:
+        is_objects = getattr(leaf, "dtype", None) == np.dtype(object)
+        first = leaf.flat[0] if is_objects else leaf
+        if isinstance(first, Ragged | RaggedBatch):
+            problem = "The observations have a Ragged list, which the built-in learners cannot use."
+            raise InvalidArgument(f"{problem} Encode it as an array, in a wrapper.", "env")
+        return None if isinstance(first, str) else leaf
+
+    return jax.tree_util.tree_map(kept, nested, is_leaf=lambda x: isinstance(x, RaggedBatch))
+
+
+def checked_sizes(sizes: object) -> list[int]:
+    if not isinstance(sizes, list | tuple):
+        raise checks.refuse("hidden_sizes", sizes, "it must be a list, like [64, 64].")
+    return [checks.integer("hidden_sizes", size, most=_LARGEST_LAYER) for size in sizes]
+
+
+class Network:
+    """Convolutions, if any, and then an MLP. It takes a batch of observations."""
+
+    def __init__(self, space: Any, conv_layers: object, hidden_sizes: object) -> None:
+        if not isinstance(conv_layers, list | tuple) or not all(
+            isinstance(layer, list | tuple) and len(layer) == 3 for layer in conv_layers
+        ):
+            remedy = "it must be a list of (channels, kernel size, stride), like [(32, 8, 4)]."
+            raise checks.refuse("conv_layers", conv_layers, remedy)
+        self._convs = [
+            [checks.integer("conv_layers", n, most=_LARGEST_LAYER) for n in layer]
+            for layer in conv_layers
+        ]
+        self._space, self._hidden = space, checked_sizes(hidden_sizes)
+
+    def init(self, key: jax.Array, example: Any, outputs: int) -> Params:
+        mlp_key, *keys = jax.random.split(key, 1 + len(self._convs))
+        convs, shape = [], getattr(example, "shape", ())
+        sides, before = shape[1:3], math.prod(shape[3:])
+        for conv_key, (channels, size, stride) in zip(keys, self._convs, strict=True):
+            if len(sides) < 2 or min(sides) < size:
+                remedy = f"observations of shape {shape[1:]} are not images that large."
+                raise checks.refuse("conv_layers", self._convs, remedy)
+            weights = jax.random.normal(conv_key, (size, size, before, channels))
+            convs.append((weights * math.sqrt(2 / (size * size * before)), jnp.zeros(channels)))
+            sides, before = tuple((side - size) // stride + 1 for side in sides), channels
+        sizes = [self._features(convs, example).shape[-1], *self._hidden, outputs]
+        return {"convs": convs, "mlp": init_mlp(mlp_key, sizes, output_scale=0.1)}
+
+    def _features(self, convs: Params, observations: Any) -> jax.Array:
+        x = features(self._space, observations, 1)
+        if convs:  # Colours and stacked frames alike are channels.
+            x = x.reshape(*observations.shape[:3], -1)
+        for (weights, biases), (_, _, stride) in zip(convs, self._convs, strict=True):
+            axes = ("NHWC", "HWIO", "NHWC")
+            x = jax.lax.conv_general_dilated(
+                x, weights, (stride, stride), "VALID", None, None, axes
+            )
+            x = jax.nn.relu(x + biases)
+        return x.reshape(len(x), -1)
+
+    def apply(self, params: Params, observations: Any) -> jax.Array:
+        return mlp(params["mlp"], self._features(params["convs"], observations))
 
 
 class Categorical:
@@ -93,9 +158,9 @@ class Gaussian:
 
 
 def distribution_for(space: Any, std: float) -> Categorical | Gaussian:
-    if _is(space, spaces.Discrete):
+    if is_a(space, "Discrete"):
         return Categorical(space)
-    if _is(space, spaces.Box) and space.dtype.kind == "f":
+    if is_a(space, "Box") and space.dtype.kind == "f":
         return Gaussian(space, std)
     problem = f"The environment's actions are {space}, but this learner needs"
     raise InvalidArgument(f"{problem} a Discrete or a float Box space.", "env")

@@ -129,7 +129,7 @@ class _Run:
             "epoch": epoch,
             "steps": self._task.n_interactions(),
             "episodes": self._task.n_trajectories(),
-            "mean_return": float(np.mean(self._recent_returns)),
+            "mean_return": float(np.mean(self._recent_returns or math.nan)),
             **metrics,
             "seconds": round(time.monotonic() - start, 3),
         }

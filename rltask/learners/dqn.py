@@ -1,0 +1,190 @@
+"""Double DQN with n-step targets (van Hasselt, Guez and Silver, 2016; arXiv:1509.06461).
+
+Every few steps of epsilon-greedy play, one batch of transitions moves Q(s, a) towards
+
+    rewards + discounts * Q_target(s', argmax Q(s', .))
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import gin
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rltask import checks, envs, samplers
+from rltask.batches import TransitionBatch
+from rltask.errors import InvalidArgument, NotEnoughData
+from rltask.learners import networks
+from rltask.task import RLTask
+from rltask.trajectory import Trajectory
+
+_LEAST_PRIORITY = 1e-6  # A step with no error must still be drawn again.
+_MAX_GRADIENT_NORM = 10.0
+
+
+class State(NamedTuple):
+    """All that changes in training."""
+
+    params: networks.Params
+    target_params: networks.Params
+    optimizer_state: Any
+    updates: jax.Array
+
+
+@gin.configurable(module="rltask", denylist=["task"])
+class DQN:
+    """Learns Q-values for Discrete actions. `RLTask.max_replay_steps` sets its memory.
+
+    Args:
+        task: Where to play and store. Its seed, gamma and frame stack are the learner's too.
+        conv_layers: (channels, kernel size, stride) for each convolution before the MLP.
+        hidden_sizes: Of the MLP.
+        learning_rate: Adam's.
+        batch_size: Transitions per update.
+        n_step: The rewards in a target, before it bootstraps.
+        steps_per_epoch: An epoch ends with the episode in which the steps reach a multiple of this.
+        steps_per_update: Environment steps between updates.
+        learning_starts: Steps before the first update.
+        target_period: Updates between copies to the target network.
+        final_epsilon: The share of random actions, which falls to this from 1 ...
+        exploration_steps: ... over so many steps.
+        annealing_steps: Over so many steps the learning rate falls to 0, and beta rises to 1.
+        prioritized: Whether to draw by the size of the last error, with `alpha` and `beta`.
+    """
+
+    def __init__(
+        self,
+        task: RLTask,
+        *,
+        conv_layers: Sequence[tuple[int, int, int]] = (),
+        hidden_sizes: Sequence[int] = (128, 128),
+        learning_rate: float = 5e-4,
+        batch_size: int = 128,
+        n_step: int = 3,
+        steps_per_epoch: int = 10_000,
+        steps_per_update: int = 8,
+        learning_starts: int = 5000,
+        target_period: int = 100,
+        final_epsilon: float = 0.01,
+        exploration_steps: int = 100_000,
+        annealing_steps: int | None = None,
+        prioritized: bool = False,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+    ) -> None:
+        if not envs.spaces.is_a(space := task.action_space, "Discrete"):
+            problem = f"The environment's actions are {space}, but DQN needs a Discrete space."
+            raise InvalidArgument(problem, "env")
+        if task.timestep_to_np is not None:
+            remedy = "DQN draws transitions, which are not converted. Wrap the environment instead."
+            raise checks.refuse("timestep_to_np", task.timestep_to_np, remedy)
+        self._task = task
+        self._n_actions, self._first_action = int(space.n), int(getattr(space, "start", 0))
+        self._learning_rate = checks.positive("learning_rate", learning_rate)
+        self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch)
+        self._steps_per_update = checks.integer("steps_per_update", steps_per_update)
+        self._learning_starts = checks.integer("learning_starts", learning_starts, least=0)
+        self._target_period = checks.integer("target_period", target_period, most=2**31 - 1)
+        self._final_epsilon = checks.fraction("final_epsilon", final_epsilon)
+        self._exploration_steps = checks.integer("exploration_steps", exploration_steps)
+        self._annealing_steps = checks.optional_integer("annealing_steps", annealing_steps)
+        sampler = samplers.Prioritized(alpha, beta)
+        self._sampler = sampler if checks.flag("prioritized", prioritized) else None
+        self._first_beta = sampler.beta
+        self._batches = task.store.transitions(batch_size, n_step=n_step, sampler=self._sampler)
+
+        example = task.play(lambda _: (self._first_action, None), max_steps=1)[:1].to_np()
+        self._network = networks.Network(task.observation_space, conv_layers, hidden_sizes)
+        key = jax.random.PRNGKey(np.random.SeedSequence(task.seed).generate_state(1)[0])
+        params = self._network.init(key, networks.numeric(example.observations), self._n_actions)
+        self._optimizer = optax.chain(
+            optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.scale_by_adam()
+        )
+        self.state = State(params, params, self._optimizer.init(params), jnp.int32(0))
+        self._greedy = jax.jit(lambda params, x: self._network.apply(params, x).argmax(axis=-1))
+        self._update = jax.jit(self._update_step)
+
+    def policy(self, trajectory: Trajectory) -> tuple[Any, None]:
+        """Takes the best action. Pass this method to `task.play` to evaluate."""
+        return self._best_actions(trajectory[-1:].to_np().observations)[0], None
+
+    def _best_actions(self, observations: Any) -> Any:
+        best = self._greedy(self.state.params, networks.numeric(observations))
+        return np.asarray(best).astype(np.int64) + self._first_action
+
+    def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
+        """Plays into `epoch` and learns. Returns the episodes' total returns, and mean metrics."""
+        task, period = self._task, self._steps_per_epoch
+        generator = np.random.default_rng([task.seed, epoch])
+
+        def explore(observations: Any, context: Any) -> tuple[Any, None]:
+            if generator.random() < self._epsilon():
+                return generator.integers(self._n_actions, size=1) + self._first_action, None
+            return self._best_actions(observations), None
+
+        # Ending with an episode lets a resumed run repeat an unbroken one. An episode that lasts
+        # for another whole epoch is left open.
+        goal = (task.n_interactions() // period + 1) * period
+        returns: list[float] = []
+        ended: list[float] = []
+        history: list[jax.Array] = []
+        while task.n_interactions() < goal + (0 if ended else period):
+            ended = task.collect_steps(explore, 1, epoch)
+            returns += ended
+            steps = task.n_interactions()
+            if steps >= self._learning_starts and steps % self._steps_per_update == 0:
+                history += self._learn()
+        loss, q_value = np.mean(jax.device_get(history or [(0, 0)]), axis=0).tolist()
+        return returns, {"loss": loss, "q_value": q_value, "epsilon": self._epsilon()}
+
+    def _epsilon(self) -> float:
+        left = max(1 - self._task.n_interactions() / self._exploration_steps, 0)
+        return self._final_epsilon + (1 - self._final_epsilon) * left
+
+    def _learn(self) -> list[jax.Array]:
+        """Makes one update and returns its metrics, or none if no window is complete yet."""
+        done = min(self._task.n_interactions() / (self._annealing_steps or np.inf), 1)
+        if self._sampler:
+            self._sampler.beta = min(self._first_beta + (1 - self._first_beta) * done, 1)
+        try:
+            drawn = next(self._batches)
+        except NotEnoughData:
+            return []
+        batch = networks.numeric(drawn._replace(extras=None, dist_inputs=None))
+        rate = np.float32(self._learning_rate * (1 - done))
+        self.state, errors, metrics = self._update(self.state, batch, rate)
+        # After divergence the run loop has the better message.
+        if self._sampler and np.isfinite(priorities := np.abs(np.asarray(errors))).all():
+            self._task.store.update_priorities(drawn.keys, priorities + _LEAST_PRIORITY)
+        return [metrics]
+
+    def _update_step(
+        self, state: State, batch: TransitionBatch, learning_rate: jax.Array
+    ) -> tuple[State, jax.Array, jax.Array]:
+        def q_of(params: networks.Params, observations: Any, actions: jax.Array) -> jax.Array:
+            values = self._network.apply(params, observations)
+            return jnp.take_along_axis(values, actions[:, None], axis=1)[:, 0]
+
+        best = self._network.apply(state.params, batch.next_observations).argmax(axis=-1)
+        later = q_of(state.target_params, batch.next_observations, best)
+        targets = batch.rewards + batch.discounts * later
+
+        def loss_of(params: networks.Params) -> tuple[jax.Array, jax.Array]:
+            q = q_of(params, batch.observations, (batch.actions - self._first_action).astype(int))
+            return jnp.mean(batch.weights * jnp.square(targets - q)), q
+
+        (loss, q), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+        directions, optimizer_state = self._optimizer.update(gradients, state.optimizer_state)
+        params = jax.tree_util.tree_map(
+            lambda p, d: p - learning_rate * d, state.params, directions
+        )
+        updates = state.updates + 1
+        target = optax.periodic_update(params, state.target_params, updates, self._target_period)
+        return (
+            State(params, target, optimizer_state, updates),
+            targets - q,
+            jnp.stack([loss, q.mean()]),
+        )
