@@ -7,7 +7,7 @@ ARGS ?=
 BIN = $(VENV)/bin
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/store/native/*)
 
-.PHONY: train test lint test-sanitized test-packaging bench clean
+.PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool bench clean
 
 train: $(VENV)/.has-plot
 	$(BIN)/rltask train $(CONFIG) $(ARGS)
@@ -27,15 +27,22 @@ test-sanitized: $(VENV)/.has-test
 test-packaging: $(VENV)/.has-test
 	$(BIN)/pytest -m packaging tests/test_packaging.py $(ARGS)
 
+# gymnax pins an older Gymnasium, and EnvPool takes a gigabyte.
+test-gymnax test-envpool: test-%:
+	$(MAKE) VENV=.venv-$* .venv-$*/.has-$@
+	.venv-$*/bin/pytest -m $* $(wildcard tests/test_$*.py tests/envs/test_$*.py) $(ARGS)
+
 # The peers pin packages of their own, so they stay out of the main environment.
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
 	.venv-bench/bin/python tools/bench_draw.py
 	.venv-bench/bin/python tools/bench_store.py
 	.venv-bench/bin/python tools/bench_replay.py
+	.venv-bench/bin/python tools/bench_collect.py
+	.venv-bench/bin/python tools/bench_rings.py
 
 clean:
-	rm -rf .venv .venv-bench build dist *.egg-info rltask/store/*.so
+	rm -rf .venv .venv-* build dist *.egg-info rltask/store/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,12 @@
 """Trajectory collection, replay and checkpoints for RL agents in JAX."""
 
+import importlib
+from types import ModuleType
+
 from rltask import returns, samplers, task
 from rltask.batches import SliceBatch, TransitionBatch
 from rltask.collect import play
-from rltask.errors import Error, NotEnoughData
+from rltask.errors import Error, NotEnoughData, QueueClosed
 from rltask.ragged import Ragged
 from rltask.replay import ReplayStore
 from rltask.stacks import Stack
@@ -14,6 +17,7 @@ from rltask.trajectory import Trajectory, TrajectoryNp
 __all__ = [
     "Error",
     "NotEnoughData",
+    "QueueClosed",
     "RLTask",
     "Ragged",
     "ReplayStore",
@@ -28,3 +32,10 @@ __all__ = [
     "samplers",
     "task",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `rltask.device`, and with it JAX, only when it is used."""
+    if name != "device":
+        raise AttributeError(f"module 'rltask' has no attribute {name!r}")
+    return importlib.import_module("rltask.device")

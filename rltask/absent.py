@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rltask import nest
+from rltask.errors import InvalidData
 
 
 def completed(ours: Any, theirs: Any, rows: tuple[int, ...]) -> Any:
@@ -28,6 +29,15 @@ def completed(ours: Any, theirs: Any, rows: tuple[int, ...]) -> Any:
         other, flag = theirs.get(key), f"{key}_present"
         if key not in theirs or (part is None and other is None):
             continue
+        if (
+            (part is None or other is None)
+            and flag in ours
+            and getattr(ours[flag], "dtype", None) != np.dtype(bool)
+        ):
+            raise InvalidData(
+                f"observations has None for {key!r}, which needs {flag!r} for a flag. "
+                "Rename that, or make it a boolean that says whether the part is there."
+            )
         if part is None:
             structure, leaves = nest.flatten(other, "observations")
             result[key] = structure.build(np.zeros(rows + x.shape[1:], x.dtype) for x in leaves)

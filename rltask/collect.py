@@ -71,12 +71,12 @@ def next_seed(generator: np.random.Generator, action_space: Any) -> int:
 
 
 def play_episode(game: Game, policy: Policy, seed: int | None) -> Trajectory:
-    trajectory = Trajectory(first_observation(game, seed))
+    trajectory = Trajectory(envs.spaces.first_observation(game.environment, seed))
     show_stacks(trajectory, game.stack)
     while not (trajectory.terminated or trajectory.truncated):
         steps = len(trajectory) - 1
         action, dist_inputs, extras = decision_of(policy(trajectory))
-        outcome = act(game, action, steps)
+        outcome = game.environment.act(action)
         try:
             trajectory.extend(
                 as_nest(action),
@@ -84,8 +84,8 @@ def play_episode(game: Game, policy: Policy, seed: int | None) -> Trajectory:
                 outcome.reward,
                 outcome.observation,
                 terminated=outcome.terminated,
-                truncated=outcome.truncated,
-                extras=with_info(game, extras, outcome.info),
+                truncated=steps + 1 == game.max_steps or outcome.truncated,
+                extras=joined_extras(extras, _recorded(game, outcome.info)),
             )
         except InvalidData as error:
             raise at_step(steps, error) from None
@@ -105,20 +105,10 @@ def as_nest(field: Field) -> Any:
     return field.structure.build(map(cells.shown, field.columns))
 
 
-def first_observation(game: Game, seed: int | None) -> Any:
-    """Resets. A declared part that is None becomes zeros, so the policy sees one structure."""
-    observation = game.environment.reset(seed)
-    if not isinstance(observation, Mapping):
-        return observation
-    declared = envs.spaces.filled(game.environment.observation_space, observation)
-    given, whole = (fields.required("observations", o).as_row() for o in (observation, declared))
-    return as_nest(fields.completed(given, whole).row(0))
-
-
 def decision_of(decision: Any) -> tuple[Field, Any, Any]:
     """Returns the action, dist_inputs and extras that a policy returned."""
-    is_tuple = isinstance(decision, tuple) and len(decision) in (2, 3)
-    if not is_tuple or not isinstance((*decision, None)[2], Mapping | None):
+    n = len(decision) if isinstance(decision, tuple) else 0
+    if n != 2 and not (n == 3 and isinstance(decision[2], Mapping | None)):
         raise InvalidData(
             f"The policy returned {checks.brief(decision)}, but it must return a pair "
             "(action, dist_inputs), or those and a dict of extras. "
@@ -126,39 +116,28 @@ def decision_of(decision: Any) -> tuple[Field, Any, Any]:
         )
     if (action := fields.split("action", decision[0])) is None:
         raise InvalidData(f"The policy's action is {decision[0]!r}. Return a number or array.")
-    return action, decision[1], (*decision, None)[2]
+    return action, decision[1], decision[2] if n == 3 else None
 
 
-def act(game: Game, action: Field, steps: int) -> envs.Outcome:
-    """Takes an action in an episode that has had so many steps."""
-    environment = game.environment
-    # The environment gets a copy, since some clip their action in place.
-    given = action.structure.build(cells.shown(leaf.copy()[()]) for leaf in action.columns)
-    if isinstance(given, np.bool_) and hasattr(environment.action_space, "n"):
-        given = np.int64(given)  # A Discrete space takes Python's booleans, but not NumPy's.
-    try:
-        outcome = environment.step(given)
-    except Exception as error:
-        error.add_note(
-            f"The environment was given the action {checks.brief(given)}. "
-            f"Its action space is {environment.action_space}."
-        )
-        raise
-    return outcome._replace(truncated=True) if steps + 1 == game.max_steps else outcome
+def missing_info(key: str) -> InvalidData:
+    return InvalidData(
+        f"the environment's info has no {key!r}. "
+        "Take that out of info_keys, or have a wrapper give it a default."
+    )
 
 
-def with_info(game: Game, extras: Any, info: Any) -> Any:
-    """Returns the policy's extras with the entries of `info` that are to be recorded."""
-    if not game.info_keys:
-        return extras
-    info, extras = info if isinstance(info, Mapping) else {}, dict(extras or {})
-    for key in game.info_keys:
-        if key not in info:
-            raise InvalidData(
-                f"the environment's info has no {key!r}: it has {checks.brief(list(info))}. "
-                "Take that out of info_keys, or have a wrapper give it a default."
-            )
-        if key in extras:
-            raise InvalidData(f"both info_keys and the policy's extras have {key!r}. Rename one.")
-        extras[key] = info[key]
-    return extras
+def _recorded(game: Game, info: Any) -> dict[str, Any]:
+    entries = {key: info.get(key) if isinstance(info, Mapping) else None for key in game.info_keys}
+    for key, value in entries.items():
+        if value is None:
+            raise missing_info(key)
+    return entries
+
+
+def joined_extras(extras: Any, recorded: dict[str, Any]) -> Any:
+    """Returns the policy's extras with the entries that were recorded from the info."""
+    if not (extras and recorded):
+        return recorded or extras
+    if shared := sorted(recorded.keys() & extras.keys()):
+        raise InvalidData(f"both info_keys and the policy's extras have {shared}. Rename one.")
+    return {**extras, **recorded}

@@ -7,7 +7,6 @@ from rltask import checks
 from rltask.errors import MissingEpoch, ReadOnly
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
-from rltask.store.reading import Trajectories
 from rltask.trajectory import Trajectory
 
 
@@ -38,7 +37,7 @@ class EpochList(Sequence[Trajectory]):
             if self._epoch.remains is not None:
                 return self._epoch.remains[key]
             storage = self._storage  # Under the lock a view will do, which spares a copy.
-            return Trajectories(storage.tape, storage.entries_of(self._epoch), storage.gamma)[key]
+            return storage.view(storage.entries_of(self._epoch))[key]
 
     def append(self, trajectory: Trajectory) -> None:
         self.extend([trajectory])

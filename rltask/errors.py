@@ -35,6 +35,14 @@ class BatchTooLarge(Error, MemoryError, ValueError):
     argument = "batch_size"
 
 
+class QueueClosed(Error, RuntimeError):
+    """A write to a store whose queue has been closed."""
+
+
+class TimedOut(Error, TimeoutError):
+    """A queue, or a writer to it, has waited for as long as it may."""
+
+
 class MissingExtra(Error, ImportError):
     """An optional dependency is not installed."""
 

@@ -15,7 +15,8 @@ from rltask.ragged import Ragged
 
 Array = NDArray[Any]
 
-NAMES = ("observations", "actions", "dist_inputs", "rewards", "returns", "extras")
+NAMES = ("observations", "actions", "dist_inputs", "rewards", "returns", "extras", "annotations")
+_EXTRAS_HINT = " If a task's random first episodes lack some, use initial_trajectories=[]."
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -60,7 +61,10 @@ def as_leaf(value: Any, path: str) -> Array:
             return as_array(value, path)
     except _NotNumeric as error:
         if (column := cells.column_of(value)) is None:
-            remedy = "Give numbers, arrays, text or rltask.Ragged, alone or in dicts and tuples."
+            remedy = (
+                "Give numbers, arrays, text or rltask.Ragged, alone or in dicts and tuples. "
+                "A list is an array: for a list of dicts, give a dict of lists."
+            )
             raise InvalidData(f"{error} {remedy}") from None
         return column
     return np.asarray(cells.column_of(value))
@@ -90,7 +94,9 @@ def as_array(value: Any, path: str) -> Array:
 
 def split(name: str, value: Any) -> Field | None:
     """Returns a nest's leaves as arrays, or None if it has no leaves."""
-    if isinstance(value, np.ndarray | np.generic | int | float):
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
+        return Field(nest.LEAF, (value,))
+    if not isinstance(value, tuple) and value is not None and not hasattr(value, "keys"):
         return plain(as_leaf(value, name))
     structure, leaves = nest.flatten(value, name)
     if not leaves:
@@ -109,9 +115,38 @@ def completed(field: Field, other: Field) -> Field:
     if field.structure is other.structure or field.structure == other.structure:
         return field
     ours, theirs = (f.structure.build(iter(f.columns)) for f in (field, other))
-    result = absent.completed(ours, theirs, field.columns[0].shape[:1])
-    structure, leaves = nest.flatten(result, "observations")
+    return from_leaves("observations", absent.completed(ours, theirs, field.columns[0].shape[:1]))
+
+
+def from_leaves(name: str, nested: Any) -> Field:
+    """Returns the field of a nest whose leaves are columns already."""
+    structure, leaves = nest.flatten(nested, name)
     return Field(structure, tuple(leaves))
+
+
+def concatenated(name: str, parts: Sequence[Field]) -> Field:
+    """Returns a copy of the rows of several fields, joined by the rules of a store."""
+    example = parts[0]
+    if name == "observations" and any(part.structure != example.structure for part in parts):
+        for part in parts:
+            example = completed(example, part)
+        parts = [completed(part, example) for part in parts]
+    dtypes = joint_dtypes(name, example, parts, lambda _: ())
+    leaves = zip(*(part.columns for part in parts), strict=True)
+    columns = (
+        np.concatenate(leaf, dtype=d, casting="unsafe")
+        for leaf, d in zip(leaves, dtypes, strict=True)
+    )
+    return Field(example.structure, tuple(columns))
+
+
+def where(chosen: Array, first: Field, second: Field) -> Field:
+    """Returns the chosen rows of one field, and the other rows of another."""
+    pairs = zip(first.columns, second.columns, strict=True)
+    return Field(
+        first.structure,
+        tuple([np.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs]),
+    )
 
 
 def as_float32(name: str, values: Any) -> Array:
@@ -136,6 +171,15 @@ def as_scalar(name: str, value: Any) -> float:
     if not abs(value) <= _FLOAT32_MAX:
         raise _not_finite(name, value)
     return float(value)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    array = as_array(value, name)
+    if array.size != 1:
+        raise InvalidData(f"{name} is {brief(value)}, but it must be one True or False.")
+    return bool(array.item())
 
 
 def _not_finite(path: str, value: Any) -> InvalidData:
@@ -216,20 +260,22 @@ def check_layout(name: str, held: Field, field: Field) -> None:
     if field.structure is not held.structure and field.structure != held.structure:
         raise InvalidData(
             f"{name} is given as {_describe(field)}, but earlier steps have {_describe(held)}. "
-            "Every step must have the same structure."
+            f"Every step must have the same structure.{_EXTRAS_HINT * (name == 'extras')}"
         )
     for leaf, (old, new) in enumerate(zip(held.columns, field.columns, strict=True)):
-        if old.shape[1:] != new.shape[1:]:
-            raise InvalidData(
-                f"{held.structure.paths(name)[leaf]} has shape {new.shape[1:]}, but earlier "
-                f"steps have shape {old.shape[1:]}. Every step must have the same shape: "
-                "give a list of ids whose length varies as a rltask.Ragged."
-            )
         if cells.kind_of(old.dtype) != cells.kind_of(new.dtype):
             had, has = (cells.kind_of(c.dtype).replace("_", " ") or "numbers" for c in (old, new))
             raise InvalidData(
                 f"{held.structure.paths(name)[leaf]} is given {has}, but earlier steps have "
                 f"{had}. Every step must have the same kind of value."
+                + " An empty list of scored ids is Ragged([], [])."
+                * (had == "scored ids")
+            )
+        if old.shape[1:] != new.shape[1:]:
+            raise InvalidData(
+                f"{held.structure.paths(name)[leaf]} has shape {new.shape[1:]}, but earlier "
+                f"steps have shape {old.shape[1:]}. Every step must have the same shape: "
+                "give a list of ids whose length varies as a rltask.Ragged."
             )
 
 
@@ -293,7 +339,7 @@ def _grown(column: Array, rows: int) -> Array:
     return grown
 
 
-def assign(column: Array, index: int | slice, values: Array) -> None:
+def assign(column: Array, index: int | slice | Array, values: Array) -> None:
     """Writes values that the column's dtype is known to hold."""
     is_narrowed = values.dtype.kind == "c" and column.dtype.kind != "c"
     column[index] = values.real if is_narrowed else values

@@ -1,18 +1,21 @@
 """ReplayStore: the store, its samplers and its checkpoints under one name."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rltask import batches, checkpoint, checks, stacks
 from rltask.batches import SliceBatch, TransitionBatch
+from rltask.queue import Queue
 from rltask.samplers import Uniform
 from rltask.samplers.index import Query, Sampler
 from rltask.stacks import Stack
-from rltask.store import generators
+from rltask.store import annotations, generators
 from rltask.store import keys as row_keys
 from rltask.store import priorities as raw_priorities
 from rltask.store.batch import Recipe
 from rltask.store.engine import Engine
+from rltask.store.lanes import MAX_LANES
 from rltask.store.storage import Storage
 from rltask.store.writer import Writer
 from rltask.streams import SliceStream, TransitionStream
@@ -57,9 +60,15 @@ class ReplayStore:
                 newest = self._engine.storage.epochs.newest
                 self._engine.write(newest if epoch is None else epoch, records)
 
-    def writer(self) -> Writer:
-        """Returns a new writer, which adds episodes step by step. Any number may be in use."""
-        return Writer(self._engine)
+    def writer(self, n_envs: int | None = None) -> Writer:
+        """Returns a new writer, which adds episodes step by step. Any number may be in use.
+
+        With `n_envs`, each of its arguments has a first axis of that size.
+        """
+        return Writer(
+            self._engine,
+            None if n_envs is None else checks.integer("n_envs", n_envs, most=MAX_LANES),
+        )
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch, if it is held."""
@@ -169,6 +178,29 @@ class ReplayStore:
             self._engine, query, _sampler(sampler), recipe, batch_size, n_step, _seed(seed)
         )
 
+    def queue(
+        self, batch_size: int, length: int, *, max_steps: int, timeout: float | None = None
+    ) -> Queue:
+        """Returns a stream of slices that gives every step once, oldest first, and then frees it.
+
+        Args:
+            max_steps: Writers wait while so many steps are ready to be delivered.
+            timeout: The seconds after which a writer or the stream stops waiting, and raises.
+        """
+        batch_size, length = (
+            checks.integer("batch_size", batch_size),
+            checks.integer("length", length),
+        )
+        if checks.integer("max_steps", max_steps) < batch_size * length:
+            remedy = f"one batch can take {batch_size * length} steps. Raise it to that or more."
+            raise checks.refuse("max_steps", max_steps, remedy)
+        if (
+            timeout is not None
+            and not 0 <= checks.number("timeout", timeout) <= threading.TIMEOUT_MAX
+        ):
+            raise checks.refuse("timeout", timeout, "it must be 0 or more seconds, or None.")
+        return Queue(self._engine, batch_size, length, int(max_steps), timeout and float(timeout))
+
     def _stack(self, given: object) -> Stack | None:
         return stacks.checked(given) or self._engine.storage.stack
 
@@ -183,6 +215,17 @@ class ReplayStore:
             self._engine.ensure_priorities().update(
                 self._engine.storage, rows.ravel(), values.ravel()
             )
+
+    def annotate(self, keys: Any, **columns: Any) -> None:
+        """Gives a batch's steps further values, all or none. They come back in `extras`.
+
+        Shapes: keys [..., 2], and each leaf [..., its own axes]. Other steps read as zero, or keep
+        their own value if the extras have that name. Padding and steps that have left are ignored.
+        """
+        rows = row_keys.checked(keys)
+        given = annotations.checked(columns, rows.shape)
+        with self._engine.lock:
+            annotations.write(self._engine.storage, rows.ravel(), given)
 
     def save(self, path: checkpoint.StrPath) -> None:
         """Saves to `path` and to files beside it, writing only what is new. See docs/format.md."""

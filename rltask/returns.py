@@ -1,9 +1,13 @@
-"""Discounted returns: pure functions on arrays."""
+"""Discounted returns and advantages: pure functions on arrays."""
+
+import sys
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rltask import checks, fields
+from rltask.errors import InvalidArgument
 
 
 def discounted_returns(rewards: ArrayLike, gamma: float) -> NDArray[np.float32]:
@@ -18,3 +22,77 @@ def discounted_returns(rewards: ArrayLike, gamma: float) -> NDArray[np.float32]:
     total = 0.0
     backwards = [total := reward + gamma * total for reward in values[::-1].tolist()]
     return fields.as_float32("returns", np.array(backwards)[::-1])
+
+
+def td_lambda(
+    rewards: Any, values: Any, last_values: Any, *, mask: Any, terminated: Any, gamma: Any, lam: Any
+) -> Any:
+    """Returns G[t] = rewards[t] + gamma * ((1 - lam) * V[t + 1] + lam * G[t + 1]), 0 on padding.
+
+    After a terminated step, V and G are 0. After any other last step of a slice, be it truncated,
+    cut or merely the last, both are `last_values`. Nothing is read from padding.
+
+    Shapes: rewards, values and mask [B, L]; last_values [B]; terminated [B, L], or [B] for each
+    slice's last step -> float32[B, L]. That is a JAX array if any argument is one.
+    """
+    given = (rewards, values, last_values, mask, terminated, gamma, lam)
+    jax: Any = sys.modules.get("jax")  # If it is not imported, none of them is its array.
+    is_jax = jax is not None and any(isinstance(x, jax.Array) for x in given)
+    xp = jax.numpy if is_jax else np
+    gamma, lam = (
+        x if is_jax and isinstance(x, jax.core.Tracer) else checks.fraction(name, x)
+        for name, x in (("gamma", gamma), ("lam", lam))
+    )
+    dtype = xp.float32 if is_jax else np.float64
+    rewards, values, last_values = (xp.asarray(x, dtype) for x in given[:3])
+    is_real, terminated = xp.asarray(mask) > 0, xp.asarray(terminated) > 0
+    _check_shapes(
+        rewards, values=values, last_values=last_values, mask=is_real, terminated=terminated
+    )
+    goes_on = xp.concatenate([is_real[:, 1:], xp.zeros_like(is_real[:, :1])], axis=1)
+    if terminated.ndim == 1:
+        terminated = terminated[:, None] & ~goes_on
+
+    def backward(later: Any, step: Any) -> Any:
+        reward, next_value, is_step, has_next, is_terminal = step
+        next_value, later = (
+            xp.where(is_terminal | ~is_step, 0, xp.where(has_next, x, last_values))
+            for x in (next_value, later)
+        )
+        now = xp.where(is_step, reward, 0) + gamma * ((1 - lam) * next_value + lam * later)
+        return now, now
+
+    steps = tuple(x.T for x in (rewards, xp.roll(values, -1, axis=1), is_real, goes_on, terminated))
+    if is_jax:
+        return jax.lax.scan(backward, xp.zeros_like(last_values), steps, reverse=True)[1].T
+    targets, later = np.zeros(rewards.shape, np.float32), last_values
+    for t in reversed(range(rewards.shape[1])):
+        later, targets[:, t] = backward(later, [x[t] for x in steps])
+    return targets
+
+
+def gae(
+    rewards: Any, values: Any, last_values: Any, *, mask: Any, terminated: Any, gamma: Any, lam: Any
+) -> Any:
+    """Returns the generalised advantages A[t] = delta[t] + gamma * lam * A[t + 1], 0 on padding.
+
+    Here delta[t] = rewards[t] + gamma * V[t + 1] - V[t], so A is `td_lambda` less the values.
+    """
+    targets = td_lambda(
+        rewards, values, last_values, mask=mask, terminated=terminated, gamma=gamma, lam=lam
+    )
+    xp = np if isinstance(targets, np.ndarray) else sys.modules["jax"].numpy
+    return targets - xp.where(xp.asarray(mask) > 0, xp.asarray(values, xp.float32), 0)
+
+
+def _check_shapes(rewards: Any, **others: Any) -> None:
+    if rewards.ndim != 2:
+        raise InvalidArgument(
+            f"rewards has shape {rewards.shape}, but it must be [B, L].", "rewards"
+        )
+    allowed = {"last_values": [rewards.shape[:1]], "terminated": [rewards.shape, rewards.shape[:1]]}
+    for name, array in others.items():
+        if array.shape not in (shapes := allowed.get(name, [rewards.shape])):
+            wanted = " or ".join(map(str, shapes))
+            problem = f"{name} has shape {array.shape}, but beside these rewards it must be"
+            raise InvalidArgument(f"{problem} {wanted}.", name)

@@ -66,11 +66,22 @@ def stacked(stack: Stack, frames: Field, n: int) -> Field:
     return Field(frames.structure, tuple(map(of, frames.columns)))
 
 
-def joined(earlier: Field | None, later: Field) -> Field:
-    """Returns the frames of both, one after the other."""
-    if earlier is None:
-        return later
-    if earlier.structure is not later.structure and earlier.structure != later.structure:
-        earlier, later = fields.completed(earlier, later), fields.completed(later, earlier)
-    pairs = zip(earlier.columns, later.columns, strict=True)
-    return Field(later.structure, tuple(map(np.concatenate, pairs)))
+def repeated(stack: Stack, frames: Field) -> Field:
+    """Returns the stack, on a last axis, with which each of these frames starts an episode."""
+    return Field(
+        frames.structure, tuple(np.repeat(c[..., None], stack.k, -1) for c in frames.columns)
+    )
+
+
+def pushed(stacks: Field, frames: Field) -> Field:
+    """Returns stacks on a last axis, each with its oldest frame replaced by a newest."""
+    if frames.structure != stacks.structure:  # A part is absent: complete each of the frames.
+        k = stacks.columns[0].shape[-1]
+        each = [Field(stacks.structure, tuple(c[..., i] for c in stacks.columns)) for i in range(k)]
+        frames = fields.completed(frames, each[0])
+        leaves = zip(*(fields.completed(frame, frames).columns for frame in each), strict=True)
+        stacks = Field(frames.structure, tuple(np.stack(leaf, axis=-1) for leaf in leaves))
+    pairs = zip(stacks.columns, frames.columns, strict=True)
+    return Field(
+        frames.structure, tuple(np.concatenate([a[..., 1:], b[..., None]], -1) for a, b in pairs)
+    )

@@ -1,5 +1,6 @@
 """RLTask: an environment and a ReplayStore, under the names of `trax.rl.task`."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from rltask import checkpoint, checks, collect, envs, stacks, stepper
 from rltask.collect import Game, Policy, play
+from rltask.envs.vectors import Serial, Vector
 from rltask.epoch_views import EpochDict
 from rltask.replay import ReplayStore
 from rltask.samplers import Uniform
@@ -15,6 +17,7 @@ from rltask.samplers.index import WHOLE, Query
 from rltask.stacks import Stack
 from rltask.stepper import BatchedPolicy, Stepper
 from rltask.store import generators
+from rltask.store.lanes import MAX_LANES
 from rltask.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
 from rltask.timestep import TimeStep, TimestepToNp
 from rltask.trajectory import Trajectory, TrajectoryNp, set_default_returns
@@ -48,7 +51,8 @@ class RLTask:
     """Plays episodes into epochs, and streams slices of them.
 
     Args:
-        env: A Gymnasium or gym id, an environment, or a function that makes one.
+        env: A Gymnasium or gym id, an environment, a vector environment of Gymnasium's, or a
+            function that makes one of those.
         initial_trajectories: A number of random episodes for epoch 0 (0 still plays one, as an
             example of the shapes), a list for epoch 0, or a dict of lists by epoch.
         gamma: The discount of the returns.
@@ -59,6 +63,7 @@ class RLTask:
         n_replay_epochs: Collecting epoch e keeps the ids greater than e - n_replay_epochs.
             None keeps all, and is the default if there is a `max_replay_steps`.
         seed: Seeds environments, random actions and draws. None takes it from `np.random`.
+        n_envs: How many environments `collect_steps` steps. A vector environment has its own.
         max_replay_steps: Keeps just the newest so many steps.
         info_keys: Entries of the environment's `info` to record in each step's extras.
     """
@@ -75,6 +80,7 @@ class RLTask:
         n_replay_epochs: int | None = _DEFAULT,
         *,
         seed: int | None = None,
+        n_envs: int = 1,
         max_replay_steps: int | None = None,
         info_keys: Sequence[str] = (),
     ) -> None:
@@ -99,12 +105,15 @@ class RLTask:
         # Evaluation has a generator of its own, so that it does not change what is collected.
         children = np.random.SeedSequence(self._seed).spawn(2)
         self._collecting, self._evaluating = map(generators.seeded, children)
-        self._writer = self._store.writer()
+        n_envs = checks.integer("n_envs", n_envs, most=MAX_LANES)
         self._stepper: Stepper | None = None  # The episode that `collect_steps` has left open.
         self._source = env
         self._environment = envs.make(env, self._dm_suite)
         self._evaluation_environment: envs.Environment | None = None
+        self._vector: Vector = Serial([self._environment])
         try:
+            self._vector = envs.make_vector(env, self._environment, n_envs, self._dm_suite)
+            self._writer = self._store.writer(self._vector.n)
             self.trajectories = self._first_epochs(initial_trajectories)
         except BaseException:
             if envs.can_make(env):
@@ -134,6 +143,10 @@ class RLTask:
     @property
     def env_name(self) -> str:
         return envs.name_of(self._source, self.env)
+
+    @property
+    def n_envs(self) -> int:
+        return self._vector.n
 
     @property
     def max_steps(self) -> int | None:
@@ -192,7 +205,7 @@ class RLTask:
         if self._evaluation_environment is None and envs.can_make(self._source):
             self._evaluation_environment = envs.make(self._source, self._dm_suite)
         if self._evaluation_environment is None:
-            self._truncate_open_episode()
+            self._truncate_open_episodes()
         game = self._game()._replace(
             environment=self._evaluation_environment or self._environment, max_steps=limit
         )
@@ -206,12 +219,12 @@ class RLTask:
     def _next_seed(self, generator: np.random.Generator) -> int:
         return collect.next_seed(generator, self.action_space)
 
-    def _truncate_open_episode(self) -> None:
+    def _truncate_open_episodes(self) -> None:
         self._stepper = None
         self._writer._truncate()
 
     def _play_many(self, policy: Policy, n: int) -> list[Trajectory]:
-        self._truncate_open_episode()
+        self._truncate_open_episodes()
         seeds = (self._next_seed(self._collecting) for _ in range(n))
         return [collect.play_episode(self._game(), policy, seed) for seed in seeds]
 
@@ -229,32 +242,36 @@ class RLTask:
     def collect_steps(
         self, batched_policy: BatchedPolicy, n_steps: int, epoch_id: int = 1
     ) -> list[float]:
-        """Stores n steps as they are taken. Returns the total returns of the episodes that ended.
+        """Steps every environment ceil(n_steps / n_envs) times, storing the steps as they come.
 
-        An episode goes on in the next call. If anything raises, it is truncated where it was.
+        Returns the total returns of the episodes that ended. The others go on in the next call,
+        unless something raises: then they are truncated.
 
         Args:
             batched_policy: Takes `(observations, context)`, and returns `(actions, dist_inputs)`
-                or those and a dict of extras. Every array has a first axis of 1.
+                or those and a dict of extras. Every array has a first axis of `n_envs`.
         """
         stepper.check_policy(batched_policy)
         n_steps, epoch_id = (
             checks.integer("n_steps", n_steps),
             checks.integer("epoch_id", epoch_id, least=0),
         )
+        if self._max_steps and not self._vector.can_reset_some:
+            remedy = "this vector environment cannot reset one of its own. Give it a time limit."
+            raise checks.refuse("max_steps", self._max_steps, remedy)
         returns = []
         try:
-            for _ in range(n_steps):
-                if self._stepper is None:
-                    seed = self._next_seed(self._collecting)
-                    self._stepper = Stepper(self._game(), self._writer, seed)
-                self._stepper.step(batched_policy, epoch_id)
-                self._n_interactions += 1
-                if self._stepper.has_ended:
-                    returns.append(self._stepper.total_return)
-                    self._n_trajectories, self._stepper = self._n_trajectories + 1, None
+            if self._stepper is None:
+                next_seed = functools.partial(self._next_seed, self._collecting)
+                self._stepper = Stepper(self._game(), self._vector, self._writer, next_seed)
+            for _ in range(-(-n_steps // self._vector.n)):
+                stored, ended = self._stepper.step(batched_policy, epoch_id)
+                self._n_interactions += stored
+                if ended:
+                    self._n_trajectories += len(ended)
+                    returns += ended
         except BaseException:
-            self._truncate_open_episode()
+            self._truncate_open_episodes()
             raise
         return returns
 
@@ -276,7 +293,10 @@ class RLTask:
 
     def set_n_replay_epochs(self, n: int | None) -> None:
         """Sets how many epochs are kept, from the next write on."""
-        self._engine.n_replay_epochs = checks.optional_integer("n_replay_epochs", n)
+        n = checks.optional_integer("n_replay_epochs", n)
+        if n is not None and self._engine.gate and not self._engine.gate.is_closed:
+            raise checks.refuse("n_replay_epochs", n, "the store has a queue. Close that first.")
+        self._engine.n_replay_epochs = n
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch, if it is held."""
@@ -373,7 +393,7 @@ class RLTask:
 
     def close(self) -> None:
         """Closes the environments. The store and its streams go on working."""
-        self._environment.close()
+        self._vector.close()
         if self._evaluation_environment is not None:
             self._evaluation_environment.close()
 

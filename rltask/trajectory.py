@@ -42,6 +42,7 @@ class Record(NamedTuple):
     episode_id: int | None = None
     stack: Stack | None = None  # How its observations are shown. `fields` has single frames.
     earlier: Field | None = None  # The frames before its first, as far as that stack reaches.
+    lead: Fields | None = None  # The steps before its first that its store keeps for a stack.
 
 
 class Trajectory:
@@ -55,6 +56,7 @@ class Trajectory:
         "_first_step",
         "_frozen",
         "_gamma",
+        "_lead",
         "_length",
         "_stack",
         "_steps",
@@ -72,7 +74,7 @@ class Trajectory:
         # The columns may have spare rows. A slice that stops short of the final position has
         # length == steps, and still holds the observation after its last step.
         self._fields, self._steps, self._ending, self._gamma = record[:4]
-        self._first_step, self._episode_id, self._stack, self._earlier = record[4:]
+        self._first_step, self._episode_id, self._stack, self._earlier, self._lead = record[4:]
         self._length = length
         self._frozen = frozen
 
@@ -179,8 +181,10 @@ class Trajectory:
     @property
     def extras(self) -> Any:
         """A dict with one row per step, or None."""
-        field = self._fields.get("extras")
-        return field.copy_out(slice(self._steps)) if field else None
+        held = (self._fields[name] for name in ("extras", "annotations") if name in self._fields)
+        return {
+            k: v for field in held for k, v in field.copy_out(slice(self._steps)).items()
+        } or None
 
     @property
     def last_observation(self) -> Any:
@@ -203,7 +207,9 @@ class Trajectory:
         own = self._fields["observations"].rows(max(start, 0), stop)
         if start >= 0 or self._earlier is None:
             return own
-        return stacks.joined(self._earlier.rows(start, stacks.MAX_FRAMES), own)
+        return fields.concatenated(
+            "observations", [self._earlier.rows(start, stacks.MAX_FRAMES), own]
+        )
 
     @property
     def timesteps(self) -> Sequence[TimeStep]:
@@ -302,9 +308,15 @@ def from_record(record: Record, length: int | None = None) -> Trajectory:
 def to_record(trajectory: Trajectory, gamma: float) -> Record:
     """Returns views of a trajectory's columns, with returns for a store of this gamma."""
     held = trajectory._rows(0, trajectory._steps)
+    held.pop("annotations", None)  # Like priorities, they belong to the steps' keys.
     if "returns" not in held or trajectory._gamma not in (None, gamma):
         held["returns"] = fields.plain(discounted_returns(trajectory._rewards(), gamma))
-    return Record(held, trajectory._steps, trajectory._ending, gamma, trajectory._first_step)
+    record = Record(held, trajectory._steps, trajectory._ending, gamma, trajectory._first_step)
+    return record._replace(lead=trajectory._lead) if trajectory._lead else record
+
+
+def set_first_step(trajectory: Trajectory, number: int) -> None:
+    trajectory._first_step = number
 
 
 def show_stacks(trajectory: Trajectory, stack: Stack | None) -> None:
@@ -333,14 +345,6 @@ def split_step(
 
 def ending_of(terminated: Any, truncated: Any) -> int:
     """A step that is terminal ends its episode whether or not a limit fell on it too."""
-    is_terminated, is_truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+    is_terminated = fields.as_flag("terminated", terminated)
+    is_truncated = fields.as_flag("truncated", truncated)
     return TERMINATED if is_terminated else TRUNCATED if is_truncated else OPEN
-
-
-def _flag(name: str, value: Any) -> bool:
-    if isinstance(value, bool | np.bool_):
-        return bool(value)
-    array = fields.as_array(value, name)
-    if array.size != 1:
-        raise InvalidData(f"{name} is {checks.brief(value)}, but it must be one True or False.")
-    return bool(array.item())

@@ -7,6 +7,7 @@ import sys
 import gymnasium
 import jax
 import numpy as np
+import pytest
 
 import rltask
 from rltask.samplers import Passes
@@ -14,6 +15,7 @@ from rltask.samplers import Passes
 # Arguments that make `rltask train` stop after one tiny epoch.
 QUICK = ["--gin=train.n_epochs=1", "--gin=AWR.steps_per_epoch=10", "--gin=AWR.updates_per_epoch=1"]
 QUICK += [f"--gin=DQN.{b}" for b in ("steps_per_epoch=10", "learning_starts=0", "batch_size=2")]
+QUICK += ["--gin=PPO.rollouts_per_epoch=1", "--gin=PPO.rollout_length=4"]
 
 
 class Counter(gymnasium.Env):
@@ -99,3 +101,22 @@ def everything(store, **options):
 
 def distinct(array):
     return np.unique(array, axis=0).tolist()
+
+
+def each_gather(make):
+    made = []
+    for native in "10":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RLTASK_NATIVE", native)
+            made.append(make(native))
+    return made
+
+
+def numbered(policy):
+    """Makes a batched policy record each environment's number, for `by_environment`."""
+    return lambda o, context: (*policy(o, context), {"env": np.arange(len(context.first))})
+
+
+def by_environment(store):
+    held = [(t.extras["env"][0], t) for t in store.trajectories()]
+    return [[t for env, t in held if env == i] for i in sorted(dict(held))]

@@ -79,3 +79,8 @@ def test_a_part_that_first_appears_or_goes_missing_later_keeps_saved_steps_right
     present = np.array([part is not None for part in order])
     expected = {"a": 5 * present, "a_present": present, "z": np.array([1, 1])}
     assert_same(everything(ReplayStore.load(tmp_path / "s.pkl")).observations, expected)
+
+
+def test_a_key_that_the_flag_needs_is_refused():
+    with pytest.raises(rltask.Error, match="needs 'a_present' for a flag"):
+        Trajectory({"a": None, "a_present": 7}).extend(0, None, 0, {"a": 0, "a_present": 8})

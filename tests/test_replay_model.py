@@ -24,7 +24,7 @@ from rltask import ReplayStore, Stack
 from rltask.samplers import Keys, Passes, Prioritized, Uniform
 from rltask.store import blocks, priorities, table, tape
 from tests import replay_model
-from tests.helpers import assert_same
+from tests.helpers import assert_same, each_gather
 from tests.replay_model import GAMMA, Model, action, observation, reward
 
 WRITERS = st.integers(0, 2)
@@ -42,15 +42,6 @@ VIEWS = st.sampled_from(
     ]
 )
 DRAWS = 1500
-
-
-def each_gather(make):
-    made = []
-    for native in "10":
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("RLTASK_NATIVE", native)
-            made.append(make(native))
-    return made
 
 
 class Machine(RuleBasedStateMachine):

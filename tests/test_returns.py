@@ -1,10 +1,13 @@
+import functools
+
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rltask
-from rltask.returns import discounted_returns
+from rltask.returns import discounted_returns, gae, td_lambda
 
 
 @given(st.lists(st.floats(-100, 100), max_size=30), st.floats(0, 1))
@@ -29,3 +32,39 @@ def test_sums_are_accumulated_in_float64():
 def test_bad_input_is_named(rewards, gamma, message):
     with pytest.raises(rltask.Error, match=message):
         discounted_returns(rewards, gamma)
+
+
+ON_POLICY = {"gamma": 0.5, "mask": [[1, 1, 1, 1, 1]], "terminated": [[0, 0, 1, 0, 0]]}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_gae_stops_at_a_terminal_step_and_bootstraps_at_a_cut(wrap):
+    arrays = np.array([[1, 2, 3, 4, 5]]), np.array([[2, 4, 2, 4, 6]]), np.array([10])
+    advantages, targets = (wrap(functools.partial(f, **ON_POLICY)) for f in (gae, td_lambda))
+    assert advantages(*arrays, lam=0.5).tolist() == [[0.8125, -0.75, 1, 4, 4]]
+    assert targets(*arrays, lam=0.5).tolist() == [[2.8125, 3.25, 3, 8, 10]]
+    assert targets(*arrays, lam=1.0).tolist() == [[2.75, 3.5, 3, 9, 10]]
+    result = advantages(*arrays, lam=0.0)
+    assert (result.tolist(), result.dtype) == ([[1, -1, 1, 3, 4]], np.float32)
+    assert isinstance(result, jax.Array if wrap is jax.jit else np.ndarray)
+
+
+@pytest.mark.parametrize("xp", [np, jax.numpy])
+@pytest.mark.parametrize("terminated", [[0, 1, 0], [[0, 0, 0], [0, 1, 0], [0, 0, 0]]])
+def test_nothing_is_read_from_padding_or_after_a_terminal_step(xp, terminated):
+    rewards = xp.array([[4, 5, np.nan]] * 2 + [[np.nan] * 3])
+    mask, last_values = ~np.isnan(rewards), [10, np.nan, np.nan]
+    options = {"mask": mask, "terminated": terminated, "gamma": 0.5, "lam": 0.5}
+    values = rewards + xp.array([0, 1, 0])
+    assert gae(rewards, values, last_values, **options).tolist() == [
+        [4, 4, 0],
+        [2.75, -1, 0],
+        [0] * 3,
+    ]
+
+
+@pytest.mark.parametrize("name", ["rewards", "values", "last_values", "mask", "terminated", "lam"])
+def test_a_wrong_shape_is_named(name):
+    good = dict.fromkeys(["rewards", "values", "mask", "terminated"], np.ones((2, 3)))
+    with pytest.raises(ValueError, match=f"^{name}"):
+        gae(**good | {"last_values": np.ones(2), "gamma": 1, "lam": 1, name: np.ones((2, 1, 1))})

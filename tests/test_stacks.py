@@ -144,3 +144,15 @@ def test_ten_thousand_atari_steps_take_71_megabytes():
 def test_a_bad_stack_is_named(options):
     with pytest.raises(rltask.Error, match=f"{next(iter(options))}="):
         Stack(**{"k": 2} | options)
+
+
+def test_a_trajectory_after_a_cut_takes_its_earlier_frames_to_another_store(tmp_path):
+    stack = Stack(3, fields=("observations", "actions"))
+    first, second = ReplayStore(stack=stack), ReplayStore(stack=stack)
+    writer = write(first, [0])
+    for t in range(6):
+        writer.step(t, t, t + 1, epoch=t // 2)
+    second.add(first.trajectories())
+    second.save(tmp_path / "s.pkl")
+    for store in (second, ReplayStore.load(tmp_path / "s.pkl")):
+        assert_same(*(everything(each)._replace(keys=None) for each in (store, first)))

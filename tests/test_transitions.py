@@ -87,7 +87,7 @@ def test_a_step_is_drawn_once_its_window_is_written_and_until_its_frames_leave()
             writer.reset(t)
         writer.step(2 * t, 0, t + 1, terminated=t in (3, 6))
         if t not in valid:
-            with pytest.raises(rltask.NotEnoughData, match="open episode, 3 steps"):
+            with pytest.raises(rltask.NotEnoughData, match="3 steps to be written"):
                 next(stream)
             continue
         batch = next(stream)

@@ -12,7 +12,7 @@ from rltask.checkpoint import files, manifest, metadata, parts, pickles, tables
 from rltask.errors import CheckpointError
 from rltask.fields import Array
 from rltask.stacks import Stack
-from rltask.store import arrivals, generators, priorities
+from rltask.store import annotations, arrivals, generators, priorities
 from rltask.store.engine import Engine
 from rltask.store.layout import EPOCH
 from rltask.store.schema import Schema
@@ -40,6 +40,8 @@ def load(path: files.StrPath) -> tuple[Engine, dict[str, Any] | None]:
             if (entry := contents.get(name))
         }
         engine.metadata = dict(values.get("metadata", {}))
+        if "annotations" in values:
+            annotations.restore(storage, *values["annotations"])
         if "priorities" in values:
             engine.priorities = priorities.restored(
                 priorities.Saved(*values["priorities"]), storage

@@ -15,7 +15,7 @@ from rltask.store.schema import Schema
 
 Manifest = dict[str, Any]
 
-VALUE_FILES = ("metadata", "priorities")  # Each is rewritten whenever its value has changed.
+VALUE_FILES = ("metadata", "priorities", "annotations")  # Rewritten whenever they change.
 
 _MAX_BYTES = 256 << 20
 _DIGITS = 16

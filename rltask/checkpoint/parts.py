@@ -16,7 +16,7 @@ from rltask.fields import Array
 from rltask.store.blocks import as_bytes
 from rltask.store.layout import FLAGS, LAZY
 from rltask.store.table import ranges_of
-from rltask.store.tape import Range, Tape
+from rltask.store.tape import Tape
 
 Entry = dict[str, Any]  # What the manifest says of a file.
 
@@ -68,9 +68,9 @@ def epoch_chunks(
 
     ranges = ranges_of(pieces)
     rows = sum(stop - start for start, stop in ranges)
-    # A writer may be filling in a last row, or a draw refreshing returns. The loader uses neither,
-    # but the bytes that are hashed must be those that are written.
-    may_change = (pieces[:, FLAGS] & LAZY).any()
+    # A last row, lazy returns and annotated extras may change meanwhile. The loader uses none of
+    # those, but the bytes that are hashed must be those that are written.
+    may_change = "extras" in tape.schema.fields or (pieces[:, FLAGS] & LAZY).any()
     entry.update(trajectories=len(pieces), n_runs=len(runs), layout=layout_of(tape), columns=[])
     yield signature(owner) + pickles.items(version=pickles.FORMAT_VERSION, epoch=epoch)
     for name, lines in (("table", pieces), ("runs", runs)):
@@ -80,6 +80,8 @@ def epoch_chunks(
         yield data + pickle.SETITEM * 2
     yield pickles.push("columns") + pickle.EMPTY_DICT
     for index, column in enumerate(tape.schema.columns):
+        if column.field == "annotations":
+            continue
         arrays: Iterable[Array] = (p for r in ranges for p in tape.pieces(index, *r))
         size = rows * column.row_bytes
         if column.dtype.hasobject:
@@ -192,7 +194,7 @@ def read_columns(path: Path, entry: Entry, pieces: Array, tape: Tape) -> None:
             reader.skip_to(offset)
             if dtype.hasobject:
                 loaded = reader.read_cells(dtype, (rows, *column.shape), entry["size"])
-            for target, n in _places(tape, index, ranges):
+            for target, n in tape.places(index, ranges):
                 done += n
                 if target is None:
                     size = n * column._replace(dtype=dtype).gathered_bytes
@@ -206,13 +208,6 @@ def read_columns(path: Path, entry: Entry, pieces: Array, tape: Tape) -> None:
                     with np.errstate(all="ignore"):  # Damage is found by the checksum.
                         fields.assign(target, slice(None), narrow)
         reader.finish(entry)
-
-
-def _places(tape: Tape, column: int, ranges: list[Range]) -> Iterator[tuple[Array | None, int]]:
-    """Yields where each stretch of rows goes, or None if it has been evicted, and its length."""
-    for start, stop in ranges:
-        for block, a, b in tape.split(start, stop):
-            yield block.columns[column][a - block.first : b - block.first] if block else None, b - a
 
 
 def read_value(path: Path, entry: Entry, name: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from rltask.checkpoint import files, manifest, metadata, parts, pickles, tables
 from rltask.checkpoint.parts import Entry
 from rltask.errors import CheckpointError, InvalidFile
+from rltask.store import annotations
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
 
@@ -41,7 +42,9 @@ class _Save:
             raise InvalidFile(f"{path} is part of another saved task. Save under another name.")
         self._path = path
         stem, suffix = re.escape(path.stem), re.escape(path.suffix)
-        self._pattern = re.compile(rf"{stem}_(epoch\d+|metadata|priorities)(\.\d+)?{suffix}")
+        self._pattern = re.compile(
+            rf"{stem}_(epoch\d+|metadata|priorities|annotations)(\.\d+)?{suffix}"
+        )
         self._old_parts: dict[int, list[Entry]] = {}
         self._old_values: dict[str, Entry | None] = {}
         self._old_names: set[str] = set()
@@ -62,6 +65,7 @@ class _Save:
                 "metadata": metadata.encode(engine.metadata) if engine.metadata else None,
                 "priorities": engine.priorities
                 and metadata.encode(tuple(engine.priorities.saved())),
+                "annotations": metadata.encode(annotations.saved(storage)),
             }
             tape, oldest, work = storage.tape, storage.arrivals.oldest, []
             layout = parts.layout_of(tape)
@@ -69,7 +73,7 @@ class _Save:
                 kept = self._reusable(epoch, oldest, layout)
                 start, stop = kept[-1]["stamps"][1] if kept else 0, epoch.last_stamp + 1
                 new = tables.new_pieces(storage, epoch, start) if start < stop else None
-                work.append((epoch, kept, new, (start, stop)))
+                work.append((epoch, kept, new, (start, stop), epoch.saved))
             contents = {
                 "settings": {
                     "gamma": storage.gamma,
@@ -78,22 +82,22 @@ class _Save:
                     "stack": storage.stack and dataclasses.asdict(storage.stack),
                 },
                 "generator": engine.generator.bit_generator.state,
-                "lanes": list(storage.lanes.ends),
+                "lanes": storage.lanes.ends,
                 "next_id": storage.next_id,
                 "stamps": (oldest, storage.arrivals.clock),
                 "amendments": tables.amendments(storage),
                 "schema": manifest.schema_to_plain(tape.schema),
                 "task": task and task(),
-                "epochs": [{"id": epoch.id, "parts": kept} for epoch, kept, _, _ in work],
+                "epochs": [{"id": epoch.id, "parts": kept} for epoch, kept, *_ in work],
             }
         data = None
         try:
-            for epoch, kept, new, stamps in work:
+            for epoch, kept, new, stamps, known in work:
                 if new is not None:
                     entry: Entry = {"stamps": stamps}
                     chunks = parts.epoch_chunks(self._path.name, epoch.id, tape, *new, entry)
                     written = self._write(f"epoch{epoch.id}", chunks, entry)
-                    epoch.saved.add(parts.fingerprint(written, entry))
+                    known.add(parts.fingerprint(written, entry))
                     kept.append(entry)
             for name, encoded in values.items():
                 contents[name] = encoded and self._save_value(name, encoded)

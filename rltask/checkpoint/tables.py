@@ -11,7 +11,6 @@ import numpy as np
 from rltask import stacks
 from rltask.fields import Array
 from rltask.store import arrivals
-from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_ROW, RUN_STAMP
 from rltask.store.epochs import Epoch
 from rltask.store.layout import (
     ENDING,
@@ -23,16 +22,20 @@ from rltask.store.layout import (
     GONE,
     HEADLESS,
     ID,
+    LANE_ROWS,
     LAZY,
     LIVE,
     NEXT,
     ROW,
+    RUN_COUNT,
+    RUN_ID,
+    RUN_ROW,
+    RUN_STAMP,
     START,
     STEPS,
 )
 from rltask.store.storage import Storage
 from rltask.store.table import ranges_of
-from rltask.store.tape import LANE_ROWS
 
 PIECE_SIZE = 8
 DTYPE = np.dtype("<i8")

@@ -2,6 +2,15 @@
 
 from rltask.envs import spaces
 from rltask.envs.adapters import Environment, Outcome
-from rltask.envs.making import EnvSource, can_make, make, name_of
+from rltask.envs.making import EnvSource, can_make, make, make_vector, name_of
 
-__all__ = ["EnvSource", "Environment", "Outcome", "can_make", "make", "name_of", "spaces"]
+__all__ = [
+    "EnvSource",
+    "Environment",
+    "Outcome",
+    "can_make",
+    "make",
+    "make_vector",
+    "name_of",
+    "spaces",
+]

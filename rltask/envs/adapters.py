@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import checks
+from rltask import cells, checks
 from rltask.errors import InvalidData
+from rltask.fields import Field
 
 
 class Outcome(NamedTuple):
@@ -34,6 +35,21 @@ class Environment(abc.ABC):
 
     @abc.abstractmethod
     def step(self, action: Any) -> Outcome: ...
+
+    def act(self, action: Field) -> Outcome:
+        """Takes a step with an action in the form that environments expect."""
+        # The environment gets a copy, since some clip their action in place.
+        given = action.structure.build(cells.shown(leaf.copy()[()]) for leaf in action.columns)
+        if isinstance(given, np.bool_) and hasattr(self.action_space, "n"):
+            given = np.int64(given)  # A Discrete space takes Python's booleans, but not NumPy's.
+        try:
+            return self.step(given)
+        except Exception as error:
+            error.add_note(
+                f"The environment was given the action {checks.brief(given)}. "
+                f"Its action space is {self.action_space}."
+            )
+            raise
 
     @property
     def action_space(self) -> Any:
@@ -133,8 +149,6 @@ def adapt(env: Any, dm_suite: bool) -> Environment:
             env,
             "it has no reset and step. Give an id, an environment or a function that makes one.",
         )
-    if hasattr(env, "single_action_space"):
-        raise checks.refuse("env", env, "it is a vector environment. Give a single one.")
     is_dm = dm_suite or (hasattr(env, "action_spec") and not hasattr(env, "action_space"))
     return _DmEnv(env) if is_dm else _Gym(env)
 

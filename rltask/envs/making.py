@@ -6,7 +6,7 @@ import io
 from typing import Any, TypeAlias
 
 from rltask import checks
-from rltask.envs import atari
+from rltask.envs import atari, vectors
 from rltask.envs.adapters import Environment, adapt
 from rltask.errors import MissingExtra
 
@@ -21,7 +21,26 @@ def can_make(source: EnvSource) -> bool:
 def make(source: EnvSource, dm_suite: bool) -> Environment:
     if isinstance(source, str):
         return adapt(_by_id(source), dm_suite=False)  # A registry's entries speak its own API.
-    return adapt(source() if can_make(source) else source, dm_suite)
+    env = source() if can_make(source) else source
+    return vectors.FirstOfVector(env) if vectors.is_vector(env) else adapt(env, dm_suite)
+
+
+def make_vector(
+    source: EnvSource, first: Environment, n_envs: int, dm_suite: bool
+) -> vectors.Vector:
+    """Returns the environments that `collect_steps` steps, of which one is made already."""
+    if isinstance(first, vectors.FirstOfVector):
+        if n_envs not in (1, first.vector.n):
+            remedy = f"the vector environment has {first.vector.n}. Leave n_envs out."
+            raise checks.refuse("n_envs", n_envs, remedy)
+        return first.vector
+    if n_envs > 1 and not can_make(source):
+        remedy = "env is one environment. Give an id, a function or a vector environment."
+        raise checks.refuse("n_envs", n_envs, remedy)
+    environments = [first, *(make(source, dm_suite) for _ in range(n_envs - 1))]
+    if len({id(environment.env) for environment in environments}) < n_envs:
+        raise checks.refuse("env", source, "it must make a new environment each time it is called.")
+    return vectors.Serial(environments)
 
 
 def name_of(source: EnvSource, env: Any) -> str:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from rltask import fields
+from rltask.envs.adapters import Environment
 from rltask.stacks import Stack
 
 
@@ -13,13 +15,23 @@ def is_a(space: Any, name: str) -> bool:
     return any(cls.__name__ == name for cls in type(space).__mro__)
 
 
-def filled(space: Any, observation: Any) -> Any:
+def first_observation(environment: Environment, seed: int | None) -> Any:
+    """Resets. A declared part that is None becomes zeros, so the policy sees one structure."""
+    observation = environment.reset(seed)
+    if not isinstance(observation, Mapping):
+        return observation
+    declared = _filled(environment.observation_space, observation)
+    given, whole = (fields.required("observations", o).as_row() for o in (observation, declared))
+    return fields.completed(given, whole).copy_out(0)
+
+
+def _filled(space: Any, observation: Any) -> Any:
     """Returns the observation with zeros for each part that the space declares and it lacks."""
     parts = getattr(space, "spaces", None)
     if not (isinstance(parts, Mapping) and isinstance(observation, Mapping)):
         return observation
     return {
-        key: zeros(parts.get(key)) if part is None else filled(parts.get(key), part)
+        key: zeros(parts.get(key)) if part is None else _filled(parts.get(key), part)
         for key, part in observation.items()
     }
 

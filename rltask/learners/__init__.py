@@ -2,6 +2,7 @@
 
 from rltask.learners.awr import AWR
 from rltask.learners.dqn import DQN
+from rltask.learners.ppo import PPO
 from rltask.learners.run import train
 
-__all__ = ["AWR", "DQN", "train"]
+__all__ = ["AWR", "DQN", "PPO", "train"]

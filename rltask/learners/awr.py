@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rltask import checks
+from rltask import checks, returns
 from rltask.learners import networks
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory, TrajectoryNp
@@ -29,31 +29,6 @@ class State(NamedTuple):
     optimizer_state: Any
     value_scale: jax.Array  # The critic's output is in these units.
     key: jax.Array
-
-
-def lambda_returns(
-    rewards: jax.Array,
-    values: jax.Array,
-    mask: jax.Array,
-    terminated: jax.Array,
-    gamma: float,
-    lam: float,
-) -> jax.Array:
-    """Returns G[t] = r[t] + gamma * ((1 - lam) * V[t + 1] + lam * G[t + 1]).
-
-    Where `mask` is 0, G = V, which is 0 if the slice is terminated and otherwise the bootstrap.
-    Shapes: rewards and mask [B, L], values [B, L + 1], terminated [B] -> [B, L].
-    """
-    is_after_end = jnp.arange(values.shape[1]) >= mask.sum(axis=1, keepdims=True)
-    values = jnp.where(is_after_end & terminated[:, None], 0, values)
-
-    def backward(later: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
-        reward, value, next_value, is_real = step
-        now = jnp.where(is_real, reward + gamma * ((1 - lam) * next_value + lam * later), value)
-        return now, now
-
-    steps = (rewards.T, values[:, :-1].T, values[:, 1:].T, mask.T > 0)
-    return jnp.asarray(jax.lax.scan(backward, values[:, -1], steps, reverse=True)[1].T)
 
 
 @gin.configurable(module="rltask", denylist=["task"])
@@ -123,8 +98,8 @@ class AWR:
             "actor": networks.init_mlp(actor_key, actor_sizes, output_scale=0.01),
             "critic": networks.init_mlp(critic_key, [n_features, *hidden, 1], output_scale=0.1),
         }
-        returns = example.rewards if example.returns is None else example.returns
-        typical_return = np.abs(returns).sum() / max(example.mask.sum(), 1)
+        sums = example.rewards if example.returns is None else example.returns
+        typical_return = np.abs(sums).sum() / max(example.mask.sum(), 1)
         value_scale = jnp.float32(typical_return or 1)
         return State(params, self._optimizer.init(params), value_scale, key)
 
@@ -150,16 +125,16 @@ class AWR:
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Plays into `epoch` and learns. Returns the episodes' total returns, and mean losses."""
         goal = self._task.n_interactions() + self._steps_per_epoch
-        returns = []
+        totals = []
         while self._task.n_interactions() < goal:
-            returns.append(self._task.collect_trajectories(self.policy, 1, epoch))
+            totals.append(self._task.collect_trajectories(self.policy, 1, epoch))
         history = []
         for _ in range(self._updates_per_epoch):
             batch, terminated = self._batches.next_with_terminated()
             self.state, losses = self._update(self.state, networks.numeric(batch), terminated)
             history.append(losses)
         actor_loss, critic_loss = np.mean(jax.device_get(history), axis=0).tolist()
-        return returns, {"actor_loss": actor_loss, "critic_loss": critic_loss}
+        return totals, {"actor_loss": actor_loss, "critic_loss": critic_loss}
 
     def _update_step(
         self, state: State, batch: TrajectoryNp, terminated: jax.Array
@@ -180,8 +155,15 @@ class AWR:
         def mean(quantity: jax.Array) -> jax.Array:
             return jnp.sum(quantity * mask) / jnp.maximum(mask.sum(), 1)
 
-        targets = lambda_returns(
-            batch.rewards[:, :-1], values, mask, terminated, self._task.gamma, self._td_lambda
+        last_values = jnp.take_along_axis(values, mask.sum(1, keepdims=True).astype(int), 1)[:, 0]
+        targets = returns.td_lambda(
+            batch.rewards[:, :-1],
+            values[:, :-1],
+            last_values,
+            mask=mask,
+            terminated=terminated,
+            gamma=self._task.gamma,
+            lam=self._td_lambda,
         )
         errors = (jax.lax.stop_gradient(targets) - values[:, :-1]) / scale
         critic_loss = mean(jnp.square(errors))

@@ -78,9 +78,9 @@ class DQN:
         if not envs.spaces.is_a(space := task.action_space, "Discrete"):
             problem = f"The environment's actions are {space}, but DQN needs a Discrete space."
             raise InvalidArgument(problem, "env")
-        if task.timestep_to_np is not None:
-            remedy = "DQN draws transitions, which are not converted. Wrap the environment instead."
-            raise checks.refuse("timestep_to_np", task.timestep_to_np, remedy)
+        networks.refuse_converter(task, "DQN")
+        if task.n_envs > 1:
+            raise checks.refuse("n_envs", task.n_envs, "DQN plays one environment. Leave it out.")
         self._task = task
         self._n_actions, self._first_action = int(space.n), int(getattr(space, "start", 0))
         self._learning_rate = checks.positive("learning_rate", learning_rate)

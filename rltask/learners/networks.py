@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,9 @@ import numpy as np
 from rltask import checks
 from rltask.envs.spaces import is_a
 from rltask.errors import InvalidArgument
+from rltask.learners.distributions import box_scale
 from rltask.ragged import Ragged, RaggedBatch
+from rltask.task import RLTask
 
 Params = Any
 
@@ -30,9 +32,9 @@ def init_mlp(key: jax.Array, sizes: Sequence[int], output_scale: float) -> Param
     ]
 
 
-def mlp(layers: Params, x: jax.Array) -> jax.Array:
+def mlp(layers: Params, x: jax.Array, activation: Callable[[Any], Any] = jax.nn.relu) -> jax.Array:
     for weights, biases in layers[:-1]:
-        x = jax.nn.relu(x @ weights + biases)
+        x = activation(x @ weights + biases)
     return jnp.asarray(x @ layers[-1][0] + layers[-1][1])
 
 
@@ -60,6 +62,8 @@ def features(space: Any, observations: Any, batch_axes: int) -> jax.Array:
 
 def numeric(nested: Any) -> Any:
     """Leaves out text, which JAX does not take. Refuses Ragged lists, which need an embedding."""
+    if type(nested) is np.ndarray and not nested.dtype.hasobject:
+        return nested
 
     def kept(leaf: Any) -> Any:
         is_objects = getattr(leaf, "dtype", None) == np.dtype(object)
@@ -70,6 +74,12 @@ def numeric(nested: Any) -> Any:
         return None if isinstance(first, str) else leaf
 
     return jax.tree_util.tree_map(kept, nested, is_leaf=lambda x: isinstance(x, RaggedBatch))
+
+
+def refuse_converter(task: RLTask, learner: str) -> None:
+    if task.timestep_to_np is not None:
+        remedy = f"{learner} draws steps as they are stored. Wrap the environment instead."
+        raise checks.refuse("timestep_to_np", task.timestep_to_np, remedy)
 
 
 def checked_sizes(sizes: object) -> list[int]:
@@ -142,9 +152,7 @@ class Gaussian:
 
     def __init__(self, space: Any, std: float) -> None:
         self.size, self._space, self._std = math.prod(space.shape), space, std
-        is_bounded = np.isfinite(space.low) & np.isfinite(space.high) & (space.low < space.high)
-        low, high = np.where(is_bounded, space.low, -1), np.where(is_bounded, space.high, 1)
-        self._centre, self._radius = (high + low).ravel() / 2, (high - low).ravel() / 2
+        self._centre, self._radius = box_scale(space)
 
     def sample(self, key: jax.Array, dist_inputs: jax.Array) -> jax.Array:
         unit = dist_inputs + self._std * jax.random.normal(key, dist_inputs.shape)

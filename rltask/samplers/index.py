@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from rltask.fields import Array
-from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_ROW
 from rltask.store.engine import Engine
-from rltask.store.layout import POSITION_SIZE, SPAN_SINCE, Rule
+from rltask.store.layout import POSITION_SIZE, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_SINCE, Rule
 from rltask.store.storage import Storage
 
 WHOLE = 2**61  # A length that takes every trajectory whole.
@@ -63,7 +62,7 @@ class Index:
 
     def refresh(self, engine: Engine) -> None:
         storage, table = engine.storage, engine.storage.table
-        if storage.version is self._version:
+        if storage.version is self._version and table.generation is self._generation:
             return
         since = storage.arrivals.stamp_of_newest(self.query.newest) if self.query.newest else 0
         is_new = table.generation is not self._generation or since < self._since
@@ -76,7 +75,7 @@ class Index:
             )
             self._start(engine)
         if table.journal is self._journal:
-            where = np.frombuffer(table.journal[self._read :], np.int64)
+            where = table.journal[self._read : table.journal_size]
         else:
             where = np.arange(table.hi)
         if self.query.epochs:
@@ -87,7 +86,7 @@ class Index:
             self.spans[passed, SPAN_SINCE] = runs[:, RUN_ROW] + runs[:, RUN_COUNT]
             where, self._since = np.concatenate([where, passed]), since
         self._weigh(engine, where)
-        self._journal, self._read = table.journal, len(table.journal)
+        self._journal, self._read = table.journal, table.journal_size
         self._version, self._generation = storage.version, table.generation
 
     def _choose_epochs(self, storage: Storage) -> list[Array]:

@@ -8,9 +8,8 @@ from rltask import checks
 from rltask.fields import Array
 from rltask.samplers.index import Index, Query, Sampler, Source, shared
 from rltask.store import keys as row_keys
-from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_ROW
 from rltask.store.engine import Engine
-from rltask.store.layout import ID, ROW, SPAN_COUNT, SPAN_FIRST
+from rltask.store.layout import ID, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_COUNT, SPAN_FIRST
 from rltask.store.ledger import expand
 
 
@@ -69,7 +68,7 @@ class _Listing(Source):
         self._done = self._done_before
 
 
-def _padded(found: Array, n: int) -> Array:
+def padded(found: Array, n: int) -> Array:
     result = np.full((2, n), -1, np.int64)
     result[:, : found.shape[1]] = found
     return result
@@ -95,7 +94,7 @@ class _PassesSource(_Listing):
             turn = slice(self._done, min(self._done + n - found.shape[1], len(self._rows)))
             more = self._found(engine.storage.table.find_all(self._ids[turn]), self._rows[turn])
             found, self._done = np.hstack([found, more[:, more[0] >= 0]]), turn.stop
-        return _padded(found, n)
+        return padded(found, n)
 
     def _begin_pass(self, engine: Engine, generator: np.random.Generator) -> bool:
         runs, table = engine.storage.arrivals.held(), engine.storage.table
@@ -118,7 +117,6 @@ class _KeysSource(_Listing):
     def __init__(self, engine: Engine, query: Query, rows: Array) -> None:
         super().__init__(engine, query)
         self._rows = rows
-        self._version: object = None
 
     def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
         if self._done == len(self._rows):
@@ -127,13 +125,7 @@ class _KeysSource(_Listing):
         if not storage.n_steps:
             return None
         self.index.refresh(engine)
-        if storage.version is not self._version:
-            having = np.flatnonzero(self.index.spans[:, SPAN_COUNT])
-            self._order = np.append(
-                -1, having[np.argsort(storage.table.array[having, ROW], kind="stable")]
-            )
-            self._starts, self._version = storage.table.array[self._order[1:], ROW], storage.version
         rows = self._rows[self._done : self._done + n]
-        found = self._found(self._order[np.searchsorted(self._starts, rows, side="right")], rows)
+        found = self._found(storage.locate(rows), rows)
         self._done_before, self._done = self._done, self._done + len(rows)
-        return _padded(found, n)
+        return padded(found, n)

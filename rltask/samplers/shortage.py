@@ -27,17 +27,21 @@ def explain(storage: Storage, query: Query, min_length_name: str) -> str:
         )
     needs = []
     if (entries[:, FLAGS] & LIVE).any():
-        length = "all its" if rule.whole else rule.live_length
-        needs.append(f"in an open episode, {length} steps to have been written")
+        needs.append(
+            "its episode to have ended"
+            if rule.whole
+            else f"{rule.live_length} steps to be written, in an open episode"
+        )
     if rule.whole and entries[:, START].any():
         needs.append("none of its trajectory's steps to have been evicted")
     if rule.history and entries[:, START].any():
         needs.append(f"the {rule.history} frames before it to be held, for its stack")
     if query.newest:
         needs.append(f"to lie within the newest {query.newest} steps")
+    shorter = "set max_slice_length" if rule.whole else "ask for shorter items"
     return (
         f"No item in {where} is complete. An item needs {'; and '.join(needs) or 'more steps'}. "
-        "Write more steps, keep more of them, or ask for shorter items."
+        f"Write more steps, keep more of them, or {shorter}."
     )
 
 

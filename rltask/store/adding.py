@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from rltask import fields, stacks
+from rltask.fields import Fields
 from rltask.store.epochs import Epoch
-from rltask.store.layout import ENTRY_SIZE, NO_DIST_INPUTS, ROW
+from rltask.store.layout import ENTRY_SIZE, LANE_END, NO_DIST_INPUTS, STEPS
 from rltask.store.storage import Storage
-from rltask.store.tape import LANE_ROWS
 from rltask.trajectory import Record
 
 
@@ -19,9 +20,11 @@ def prepare(
     All that can be refused is refused here, and nothing is visible until the action runs.
     """
     table, arrivals = storage.table, storage.arrivals
-    row = start = storage.lanes.free_row()
+    [lane] = storage.lanes.free(1)
+    row = start = int(storage.lanes.array[lane, LANE_END])
     next_id, clock, dense_from = storage.next_id, arrivals.clock, arrivals.dense_from
-    entries, runs, grown = [], [], []
+    entries, runs, grown, written = [], [], [], []
+    history = stacks.history(storage.stack)
     for epoch_id, records in groups.items():
         epoch = storage.epochs.get(epoch_id)
         if epoch is None or epoch in replaced:
@@ -29,8 +32,11 @@ def prepare(
         first_id = epoch.first_id or (next_id if records else 0)
         for record in records:
             flags = record.ending | (0 if "dist_inputs" in record.fields else NO_DIST_INPUTS)
+            lead = min(len(record.lead["rewards"].columns[0]), history) if record.lead else 0
+            written.append((row, _with_lead(record, lead), lead + record.steps))
+            row += lead
             identity = (next_id, next_id, record.first_step)
-            entries.append((row, record.steps, epoch_id, flags, *identity, row, 0, 0))
+            entries.append((row, record.steps, epoch_id, flags, *identity, row - lead, 0, 0))
             runs.append((next_id, row, record.steps, clock))
             row, next_id, clock = row + record.steps + 1, next_id + 1, clock + max(record.steps, 1)
             dense_from = dense_from if record.steps else clock
@@ -38,12 +44,11 @@ def prepare(
         last = (next_id - 1, clock - 1) if records else (epoch.last_id, epoch.last_stamp)
         grown.append((epoch, counts, (first_id, *last)))
 
-    records = [record for group in groups.values() for record in group]
-    n, lane_rows = len(records), storage.lane_rows + row - start
-    tape, given = storage.tape.admitting([record.fields for record in records], storage.ranges)
-    tape = tape.reserving(start, row, lane_rows)
-    for entry, record, held in zip(entries, records, given, strict=True):
-        tape.write(entry[ROW], held, record.steps)
+    n, lane_rows = len(entries), storage.lane_rows + row - start
+    tape, given = storage.tape.admitting([held for _, held, _ in written], storage.ranges)
+    tape = tape.reserving([(start, row)], lane_rows)
+    for (first, _, steps), held in zip(written, given, strict=True):
+        tape.write(first, held, steps)
     new = np.array(entries, np.int64).reshape(n, ENTRY_SIZE)
     conversion = storage.conversion
     converted = conversion and conversion.extended(tape, new, storage.ranges, lane_rows)
@@ -52,14 +57,14 @@ def prepare(
     table.array[table.hi : table.hi + n] = new
     arrivals.array[arrivals.hi : arrivals.hi + n] = np.array(runs, np.int64).reshape(n, 4)
     tops = table.hi + n, arrivals.hi + n
-    totals = storage.n_trajectories + n, storage.n_steps + row - start - n
+    totals = storage.n_trajectories + n, storage.n_steps + sum(entry[STEPS] for entry in entries)
 
     def commit() -> None:
-        storage.tape, storage.next_id, storage.lanes.ends[start // LANE_ROWS] = tape, next_id, row
+        storage.tape, storage.next_id, storage.lanes.array[lane, LANE_END] = tape, next_id, row
         if conversion and converted:
             conversion.tape = converted
         table.hi, arrivals.hi = tops
-        table.touch(*range(table.hi - n, table.hi))
+        table.touch(np.arange(table.hi - n, table.hi))
         arrivals.clock, arrivals.dense_from = clock, dense_from
         for epoch, counts, extent in grown:
             epoch.n_trajectories, epoch.n_steps = counts
@@ -69,3 +74,13 @@ def prepare(
         storage.version = object()
 
     return commit
+
+
+def _with_lead(record: Record, n: int) -> Fields:
+    """Returns the record's fields after the last n steps before it, which a stack will read."""
+    if not n or not record.lead:
+        return record.fields
+    return {
+        name: fields.concatenated(name, [record.lead[name].rows(-n, stacks.MAX_FRAMES), field])
+        for name, field in record.fields.items()
+    }

@@ -6,11 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from rltask.fields import Array
+from rltask.store.layout import RUN_COUNT, RUN_ID, RUN_ROW, RUN_STAMP
 from rltask.store.ledger import Ledger
-
-# A run, int64[4], is COUNT steps of one trajectory that arrived one after another. They lie on the
-# rows from ROW on, and have the stamps from STAMP on. A trajectory of no steps uses up one stamp.
-RUN_ID, RUN_ROW, RUN_COUNT, RUN_STAMP = range(4)
 
 
 class Arrivals(Ledger):
@@ -32,6 +29,18 @@ class Arrivals(Ledger):
             self.array[lo : bisect.bisect_left(self.keys, stop, lo, self.hi)], start, stop
         )
 
+    def first(self, n: int) -> Array:
+        """Returns a copy of the runs of the oldest n steps, and of any empty ones among them."""
+        spare = 0
+        while True:
+            runs = self.held()[: n + spare].copy()
+            totals = runs[:, RUN_COUNT].cumsum()
+            if len(runs) < n + spare or totals[-1] >= n:
+                break
+            spare += n + spare
+        runs[:, RUN_COUNT] = np.diff(np.minimum(totals, n), prepend=0)
+        return runs[: np.searchsorted(totals, n) + 1]
+
     def stamp_of_newest(self, n: int) -> int:
         """Returns a stamp from which on there are just the newest n steps, or all that are held."""
         if self.clock - n >= self.dense_from:
@@ -45,13 +54,17 @@ class Arrivals(Ledger):
         """Returns an action that removes the runs of these entries, none later than a stamp."""
         stop = bisect.bisect_right(self.keys, last_stamp, self.lo, self.hi)
         runs = self.array[self.lo : stop]
-        kept = runs[~np.isin(runs[:, RUN_ID], ids)]
+        return self.replacement(len(runs), runs[~np.isin(runs[:, RUN_ID], ids)], last_stamp)
 
-        def remove() -> None:
+    def replacement(self, n: int, kept: Array, last_stamp: int) -> Callable[[], None]:
+        """Returns an action that leaves only `kept` of the first n runs. None later goes."""
+        stop = self.lo + n
+
+        def replace() -> None:
             self.array[stop - len(kept) : stop] = kept
             self.lo, self.dense_from = stop - len(kept), max(self.dense_from, last_stamp + 1)
 
-        return remove
+        return replace
 
 
 def ends_of(runs: Array) -> Array:

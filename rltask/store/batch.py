@@ -1,7 +1,7 @@
 """Lays a batch out in one buffer, and has the gather fill it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -29,6 +29,15 @@ class Recipe(NamedTuple):
     members: Mapping[str, Member | None]
     stack: Stack | None = None
     ragged_size: int | None = None
+
+
+class _Merged(NamedTuple):
+    """Builds one dict of the extras and the annotations."""
+
+    parts: list[nest.Structure]
+
+    def build(self, leaves: Iterator[Any]) -> Any:
+        return {k: v for part in self.parts for k, v in (part.build(leaves) or {}).items()}
 
 
 _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
@@ -63,7 +72,7 @@ class Plan:
         self._cells: list[tuple[int, int, Stack | None]] = []  # Array, column, stack.
         self._outputs: list[Output] = []
         self._size = 0
-        self._structures = [self._lay_out(member) for member in recipe.members.values()]
+        self._structures = [self._with_annotations(member) for member in recipe.members.values()]
         self._packed_outputs = np.array(self._outputs, np.int64)
         # A padded id takes 8 bytes, its score 4 and its mask 4, and as much again while it is made.
         n_cells = sum(
@@ -75,6 +84,13 @@ class Plan:
         self._is_flat = all(s is nest.LEAF or s is nest.NONE for s in self._structures)
         self._absent = [i for i, s in enumerate(self._structures) if s is nest.NONE]
 
+    def _with_annotations(self, member: Member | None) -> nest.Structure | _Merged:
+        if member and member.field == "extras" and "annotations" in self.schema.fields:
+            return _Merged(
+                [self._lay_out(m) for m in (member, member._replace(field="annotations"))]
+            )
+        return self._lay_out(member)
+
     def _lay_out(self, member: Member | None) -> nest.Structure:
         if member is None or (member.field and member.field not in self.schema.fields):
             return nest.NONE
@@ -85,7 +101,7 @@ class Plan:
             self._add(output, axes + _MADE[kind][1], np.dtype(_MADE[kind][0]))
             return nest.LEAF
         stack = self._recipe.stack
-        stack = stack if stack and field in stack.fields else None
+        stack = stack if stack and field.replace("annotations", "extras") in stack.fields else None
         frames = (stack.k,) if stack else ()
         for index in self.schema.spans[field]:
             column = self.schema.columns[index]

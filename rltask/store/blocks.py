@@ -23,7 +23,7 @@ class Block:
     def __init__(self, first: int, end: int, columns: Sequence[Array]) -> None:
         self.first, self.end, self.columns = first, end, tuple(columns)
         # What the gather sees. Cells are not its business.
-        self.buffers = [b"" if c.dtype.hasobject else as_bytes(c).data for c in columns]
+        self.buffers = [bytearray() if c.dtype.hasobject else as_bytes(c).data for c in columns]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.first, self.end, self.columns)

@@ -33,6 +33,6 @@ class Conversion:
                 record.fields.pop("dist_inputs", None)
             made = timestep.converted(trajectory.from_record(record), record.fields, self.converter)
             tape, [made] = tape.admitting([made], lambda: [*held_ranges(), *ranges_of(entries)])
-            tape = tape.reserving(row, row + steps + 1, lane_rows)
+            tape = tape.reserving([(row, row + steps + 1)], lane_rows)
             tape.write(row, made, steps)
         return tape

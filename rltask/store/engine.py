@@ -11,6 +11,7 @@ from rltask.errors import InvalidData
 from rltask.store import adding, generators, kernel, removal
 from rltask.store.atomic import atomically
 from rltask.store.epochs import Epoch
+from rltask.store.gate import Gate
 from rltask.store.priorities import Priorities
 from rltask.store.snapshot import Snapshot
 from rltask.store.storage import Storage
@@ -37,6 +38,7 @@ class Engine:
     def _start(self) -> None:
         self.lock = threading.RLock()
         self.kernel = kernel.select()
+        self.gate: Gate | None = None  # Of the store's last queue.
         self.indexes: dict[Any, Any] = {}  # The samplers' recently used indexes.
 
     def records(self, trajectories: Trajectory | Iterable[Trajectory]) -> list[Record]:
@@ -61,19 +63,29 @@ class Engine:
 
     def apply(self, commit: Callable[[], None], dropped: Sequence[Epoch]) -> None:
         """Makes a write visible, removes some epochs, and evicts what then does not fit."""
-        storage, limit = self.storage, self.max_replay_steps
+        storage, limit, actions = self.storage, self.max_replay_steps, [commit]
         if dropped:
-            atomically(
-                commit,
-                lambda: removal.drop(storage, dropped),
-                lambda: removal.evict(storage, limit),
-            )
-        else:
-            atomically(commit, lambda: removal.evict(storage, limit))
+            actions.append(lambda: removal.drop(storage, dropped))
+        if limit is not None:
+            actions.append(lambda: removal.evict(self.kernel, storage, limit))
+        atomically(*actions)
+        if self.gate and self.gate.may_have_batch(storage):
+            self.wake()
+
+    def wait_for_room(self) -> None:
+        """Call it before a write looks at the store, since other threads run while it waits."""
+        if self.gate:
+            self.gate.wait_for_room(lambda: self.storage)
+
+    def wake(self) -> None:
+        """Tells those who wait on a queue that the store has changed."""
+        if self.gate:
+            self.gate.changed.notify_all()
 
     def write(self, epoch: int, records: list[Record], replace: bool = False) -> None:
         """Adds to an epoch or replaces it, and prunes the epochs that this makes too old."""
         with self.lock:
+            self.wait_for_room()
             replaced = self.storage.epochs.choose([epoch]) if replace else []
             self.replace({epoch: records}, self.outdated_by(epoch) + replaced)
 
@@ -84,6 +96,7 @@ class Engine:
     def remove_epoch(self, epoch: int) -> None:
         with self.lock:
             removal.drop(self.storage, self.storage.epochs.choose([epoch]))
+            self.wake()
 
     def ensure_priorities(self) -> Priorities:
         if self.priorities is None:
@@ -99,7 +112,7 @@ class Engine:
                 for epoch in loaded.epochs.values():
                     epoch.saved.clear()
             loaded.set_converter(self.storage.converter)
-            removal.evict(loaded, self.max_replay_steps)
+            removal.evict(self.kernel, loaded, self.max_replay_steps)
             self.storage, self.priorities, self.generator = (
                 loaded,
                 other.priorities,
@@ -107,6 +120,7 @@ class Engine:
             )
             self.metadata.clear()
             self.metadata.update(other.metadata)
+            self.wake()
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:

@@ -1,53 +1,82 @@
 """Lanes: separate ranges of the tape, so that episodes written side by side are each contiguous."""
 
-import dataclasses
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from rltask.errors import InvalidData
-from rltask.store.tape import LANE_ROWS, Range
+from rltask.fields import Array
+from rltask.store.layout import (
+    LANE_END,
+    LANE_EPISODE,
+    LANE_FLOOR,
+    LANE_ORIGIN,
+    LANE_ROWS,
+    LANE_SIZE,
+    LANE_SPENT,
+    LANE_STATE,
+    State,
+)
+from rltask.store.tape import Range
 
 MAX_LANES = 2**16  # This leaves a key's top 8 bits free, for the number of a shard.
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class Episode:
-    """An episode that a writer has begun and not ended."""
-
-    writer: "weakref.ref[Any]"
-    origin: int  # The row of its first observation, ...
-    row: int  # ... of its last, ...
-    floor: int  # ... and of the earliest that a stack may read.
-    id: int = 0
-    entry_id: int = 0  # Of its last trajectory, which may have left.
 
 
 class Lanes:
     """Each open episode has a lane to itself. Within a lane, rows are in order of arrival."""
 
     def __init__(self, ends: Sequence[int] = ()) -> None:
-        self.ends = list(ends) or [1]  # Each lane's next unused row. Row 0 is padding's key.
-        self.open: dict[int, Episode] = {}
+        self.array = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)
+        self.array[:, LANE_END] = ends or 1  # Row 0 is padding's key.
+        self.owners: dict[int, weakref.ref[Any]] = {}  # The writer that uses each.
 
-    def free_row(self) -> int:
-        """Returns the next row of the first lane that is not in use, and not half spent."""
-        for lane, end in enumerate(self.ends):
-            if (episode := self.open.get(lane)) is not None and episode.writer() is None:
-                del self.open[lane]
-            if lane not in self.open and end % LANE_ROWS < LANE_ROWS // 2:
-                return end
-        if len(self.ends) == MAX_LANES:
+    @property
+    def ends(self) -> list[int]:
+        """Each lane's next row after a load, which drops a first observation with no step."""
+        return list((self.array[:, LANE_END] - (self.array[:, LANE_STATE] == State.READY)).tolist())
+
+    def free(self, n: int) -> list[int]:
+        """Returns the first n lanes that no writer uses, and that are not half spent."""
+        found: list[int] = []
+        for lane in range(len(self.array)):
+            if (owner := self.owners.get(lane)) and owner() is not None:
+                continue
+            if owner:  # Its writer is gone, so its episode will not go on.
+                self.array[lane, [LANE_END, LANE_STATE]] = self.ends[lane], State.CLOSED
+                del self.owners[lane]
+            if self.array[lane, LANE_END] % LANE_ROWS < LANE_ROWS // 2:
+                found.append(lane)
+                if len(found) == n:
+                    return found
+        new = range(len(self.array), len(self.array) + n - len(found))
+        if new.stop > MAX_LANES:
             raise InvalidData(f"{MAX_LANES:,} episodes are open. End some, or drop their writers.")
-        self.ends.append(len(self.ends) * LANE_ROWS + 1)
-        return self.ends[-1]
+        lines = np.zeros((len(new), LANE_SIZE), np.int64)
+        lines[:, LANE_END] = np.array(new) * LANE_ROWS + 1
+        self.array = np.concatenate([self.array, lines])
+        return [*found, *new]
+
+    def claim(self, writer: Any, n: int) -> Array:
+        own = self.free(n)
+        for lane in own:
+            self.array[lane, LANE_ORIGIN], self.owners[lane] = 0, weakref.ref(writer)
+        return np.array(own, np.int64)
 
     def raise_floor(self, row: int, episode_id: int, floor: int) -> None:
         """Takes the frames before `floor` away from an episode, if it is open in this lane."""
-        episode = self.open.get(row // LANE_ROWS)
-        if episode is not None and episode.id == episode_id:
-            episode.floor = max(episode.floor, floor)
+        lane = self.array[row // LANE_ROWS]
+        if lane[LANE_EPISODE] == episode_id:
+            lane[LANE_FLOOR] = max(lane[LANE_FLOOR], floor)
 
     def ranges(self) -> list[Range]:
         """Returns the rows that open episodes need in order to go on."""
-        return [(episode.floor, episode.row + 1) for episode in self.open.values()]
+        lines = self.array[self.array[:, LANE_STATE] != State.CLOSED]
+        return list(zip(lines[:, LANE_FLOOR].tolist(), lines[:, LANE_END].tolist(), strict=True))
+
+    def spent(self) -> list[int]:
+        """Returns for each lane the row before which none is needed."""
+        is_empty = self.array[:, LANE_SPENT] >= self.array[:, LANE_END]
+        limits = np.arange(1, len(self.array) + 1) * LANE_ROWS
+        return list(np.where(is_empty, limits, self.array[:, LANE_SPENT]).tolist())

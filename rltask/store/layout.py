@@ -22,6 +22,21 @@ LIVE = 16  # Its writer may still add to it.
 HEADLESS = 32  # Its first steps have been evicted.
 GONE = 64  # It has left, and its entry waits to be cleared away.
 
+# A run, int64[4], is COUNT steps of one trajectory that arrived one after another. They lie on the
+# rows from ROW on, and have the stamps from STAMP on. A trajectory of no steps uses up one stamp.
+RUN_ID, RUN_ROW, RUN_COUNT, RUN_STAMP = range(4)
+
+# A lane, int64[7], is a range of LANE_ROWS row numbers.
+LANE_END = 0  # Its next unused row. Unless it is CLOSED, the last observation is on the one before.
+LANE_STATE = 1
+LANE_ORIGIN = 2  # The row of its episode's first observation, or 0 before its writer's first reset.
+LANE_FLOOR = 3  # The earliest row of its episode that a stack may read.
+LANE_EPISODE = 4
+LANE_ENTRY = 5  # The ID of its episode's last trajectory, which may have left.
+LANE_SPENT = 6  # No row before this one is needed.
+LANE_SIZE = 7
+LANE_ROWS = 2**40
+
 # A span, int64[3], says which items a trajectory has: COUNT of them, on the rows from FIRST on.
 # The sampler sets SINCE, the earliest row that it wants.
 SPAN_FIRST, SPAN_COUNT, SPAN_SINCE = range(3)
@@ -35,6 +50,60 @@ POSITION_NUMBER = 4  # Its first step's number in the episode.
 POSITION_LEFT = 5  # The steps from its first to the trajectory's end.
 POSITION_ENTRY = 6
 POSITION_SIZE = 7
+
+
+class State(enum.IntEnum):
+    """Of a lane."""
+
+    CLOSED = 0
+    READY = 1  # It has an episode's first observation.
+    OPEN = 2
+
+
+class Mode(enum.IntEnum):
+    """What a write does in each of its lanes."""
+
+    CLOSE = 0  # Truncates an open episode.
+    RESET = 1  # Likewise, and begins the next.
+    STEP = 2
+    STEP_OR_RESET = 3  # Where the episode has ended, the observation begins the next.
+
+
+class Status(enum.IntEnum):
+    """Why a write did nothing."""
+
+    WRITTEN = 0
+    NEEDS_ROWS = 1
+    NO_EPISODE = 2
+    BAD_REWARD = 3
+    NOT_BLANK = 4  # A step that resets has a reward or an ending.
+    NO_KEYS = 5
+
+
+class Role(enum.IntEnum):
+    """What a write puts in a column."""
+
+    STEP = 0
+    OBSERVATION = 1  # On the row after the step's.
+    REWARD = 2
+
+
+class Counters(NamedTuple):
+    """The numbers that a write or an eviction reads and changes, and then what it reports."""
+
+    done: int
+    table_lo: int
+    table_hi: int
+    runs_lo: int
+    runs_hi: int
+    journal_size: int
+    next_id: int
+    clock: int
+    status: int
+    env: int
+    epoch: int
+    steps: int
+    trajectories: int
 
 
 class Rule(NamedTuple):

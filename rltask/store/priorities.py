@@ -7,9 +7,8 @@ import numpy as np
 
 from rltask import checks, fields
 from rltask.fields import Array
-from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_ROW
 from rltask.store.atomic import atomically
-from rltask.store.layout import FLAGS, GONE, ROW, STEPS
+from rltask.store.layout import FLAGS, GONE, ROW, RUN_COUNT, RUN_ID, RUN_ROW, STEPS
 from rltask.store.ledger import expand
 from rltask.store.storage import Storage
 
@@ -133,7 +132,7 @@ def checked(priorities: object, rows: Array) -> Array:
     if array.dtype.kind == "c" or array.shape not in (rows.shape, ()):
         remedy = (
             f"that is {array.dtype}{list(array.shape)}, and keys of shape {[*rows.shape, 2]} "
-            f"need real numbers of shape {list(rows.shape)}."
+            f"need real numbers of shape {list(rows.shape)}. For slices, pass keys[:, 0]."
         )
         raise checks.refuse("priorities", priorities, remedy)
     values = array.astype(np.float64) if array.ndim else np.full(rows.shape, array, np.float64)

@@ -58,8 +58,8 @@ def refresh_returns(kernel: ModuleType, tape: Tape, table: Table, gamma: float, 
 class Trajectories(Sequence[Trajectory]):
     """Some of a store's trajectories as they were at one moment. Each is read when asked for."""
 
-    def __init__(self, tape: Tape, entries: Array, gamma: float) -> None:
-        self._tape, self._entries, self._gamma = tape, entries, gamma
+    def __init__(self, tape: Tape, entries: Array, gamma: float, history: int = 0) -> None:
+        self._tape, self._entries, self._gamma, self._history = tape, entries, gamma, history
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -70,9 +70,15 @@ class Trajectories(Sequence[Trajectory]):
     def __getitem__(self, key: slice) -> "Trajectories": ...
     def __getitem__(self, key: int | slice) -> "Trajectory | Trajectories":
         if isinstance(key, slice):
-            return Trajectories(self._tape, self._entries[key], self._gamma)
+            return Trajectories(self._tape, self._entries[key], self._gamma, self._history)
         entry = self._entries[range(len(self))[key]].tolist()
-        return trajectory.from_record(whole_record(self._tape, entry, self._gamma, None))
+        record = whole_record(self._tape, entry, self._gamma, None)
+        if (floor := max(entry[FLOOR], entry[ROW] - self._history)) < entry[ROW]:
+            names = record.fields.keys() - {"annotations"}
+            record = record._replace(
+                lead={n: self._tape.field(n, floor, entry[ROW]) for n in names}
+            )
+        return trajectory.from_record(record)
 
     def __repr__(self) -> str:
         return f"<{len(self)} trajectories>"

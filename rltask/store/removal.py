@@ -1,11 +1,13 @@
-"""Removing epochs, and evicting the oldest steps. Both are harmless to run again."""
+"""Removing epochs, the oldest steps, and those that a queue has delivered."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import numpy as np
 
 from rltask import stacks
-from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_ROW, RUN_STAMP
+from rltask.fields import Array
+from rltask.store import blocks
 from rltask.store.atomic import atomically
 from rltask.store.epochs import Epoch
 from rltask.store.layout import (
@@ -17,16 +19,21 @@ from rltask.store.layout import (
     GONE,
     HEADLESS,
     ID,
+    LANE_SPENT,
     LAZY,
     NEXT,
     ROW,
+    RUN_COUNT,
+    RUN_ID,
+    RUN_ROW,
+    RUN_STAMP,
     START,
     STEPS,
+    Counters,
 )
-from rltask.store.reading import Trajectories
 from rltask.store.storage import Storage
 from rltask.store.table import ranges_of
-from rltask.store.tape import LANE_ROWS
+from rltask.store.tape import Tape
 
 
 def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
@@ -36,7 +43,7 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
         return
     table, indexes = storage.table, [storage.indexes_of(epoch) for epoch in epochs]
     remains = [
-        Trajectories(storage.tape.only(ranges_of(own)), own, storage.gamma)
+        storage.view(own, storage.tape.only(ranges_of(own)))
         for own in (table.array[at] for at in indexes)
     ]
     at = np.concatenate(indexes)
@@ -46,7 +53,7 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
 
     def commit() -> None:
         table.array[at, FLAGS] |= GONE
-        table.touch(*at.tolist())
+        table.touch(at)
         table.skip_gone()
         for entry in unended:
             floor = _kept_from(storage, entry[ROW] + entry[STEPS])
@@ -59,20 +66,13 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
         storage.version = object()
 
     atomically(storage.arrivals.removal(entries[:, ID], max(e.last_stamp for e in epochs)), commit)
-    if storage.conversion:
-        storage.conversion.pending.difference_update(entries[:, ID].tolist())
-    if len(storage.lanes.ends) == 1 and at.max(initial=0) < table.lo < table.hi:
+    if len(storage.lanes.array) == 1 and at.max(initial=0) < table.lo < table.hi:
         # The usual case, which need not look at every entry.
-        _free(
-            storage,
-            0,
-            min(table.cells[table.lo, FLOOR], _kept_from(storage, table.cells[table.lo, ROW])),
-        )
+        first = table.array[table.lo].tolist()
+        storage.lanes.array[0, LANE_SPENT] = min(first[FLOOR], _kept_from(storage, first[ROW]))
+        _release_spent(storage)
     else:
-        needed = storage.ranges()
-        storage.tape = storage.tape.only(needed)
-        if storage.conversion:
-            storage.conversion.tape = storage.conversion.tape.only(needed)
+        _release_all_unused(storage)
 
 
 def _kept_from(storage: Storage, row: int) -> int:
@@ -80,59 +80,123 @@ def _kept_from(storage: Storage, row: int) -> int:
     return row - stacks.history(storage.stack)
 
 
-def _free(storage: Storage, start: int, stop: int) -> None:
-    storage.tape = storage.tape.without(start, stop)
-    if storage.conversion:
-        storage.conversion.tape = storage.conversion.tape.without(start, stop)
+def _release(storage: Storage, trimmed: Callable[[Tape], Tape]) -> None:
+    storage.tape, storage.unreleased = trimmed(storage.tape), 0
+    if conversion := storage.conversion:
+        conversion.tape = trimmed(conversion.tape)
+        conversion.pending = {i for i in conversion.pending if storage.table.find(i) >= 0}
 
 
-def evict(storage: Storage, max_steps: int | None) -> None:
-    """Removes all but the newest so many steps, and each trajectory and epoch that this empties."""
-    while max_steps is not None and storage.n_steps > max_steps:
-        _evict_from_oldest_run(storage, storage.n_steps - max_steps)
+def _release_spent(storage: Storage) -> None:
+    spent = storage.lanes.spent()
+    _release(storage, lambda tape: tape.without(spent))
 
 
-def _evict_from_oldest_run(storage: Storage, at_most: int) -> None:
-    table, arrivals, lanes = storage.table, storage.arrivals, storage.lanes
-    cells, runs, run = table.cells, arrivals.cells, arrivals.lo
-    entry_id, n = runs[run, RUN_ID], min(runs[run, RUN_COUNT], at_most)
-    count, stamp = runs[run, RUN_COUNT] - n, runs[run, RUN_STAMP] + n
-    at = table.find(entry_id)
-    row, steps, start = cells[at, ROW] + n, cells[at, STEPS] - n, cells[at, START] + n
-    epoch = storage.epochs[cells[at, EPOCH]]
-    totals = storage.n_trajectories - (not steps), storage.n_steps - n
-    own = epoch.n_trajectories - (not steps), epoch.n_steps - n
+def _release_all_unused(storage: Storage) -> None:
+    needed = storage.ranges()
+    _release(storage, lambda tape: tape.only(needed))
+
+
+def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
+    """A new tape has a cost for each of its blocks, so many steps' blocks go together."""
+    storage.unreleased += steps_gone
+    return storage.unreleased >= max(
+        storage.n_rows // 100, blocks.rows_for(storage.tape.schema, 0) // 2
+    )
+
+
+def _shrink(storage: Storage, epoch: Epoch, trajectories: int, steps: int) -> Callable[[], None]:
+    """Returns an action that counts what an epoch has lost, and removes it if it is empty."""
+    own = epoch.n_trajectories - trajectories, epoch.n_steps - steps
 
     def commit() -> None:
-        runs[run, RUN_ROW], runs[run, RUN_COUNT], runs[run, RUN_STAMP] = row, count, stamp
-        arrivals.lo = run + (not count)
-        cells[at, ROW], cells[at, STEPS], cells[at, START], cells[at, FLOOR] = (
-            row,
-            steps,
-            start,
-            row,
-        )
-        cells[at, FLAGS] |= HEADLESS if steps else GONE
-        table.touch(at)
-        table.raise_floors(cells[at, NEXT], row)
-        lanes.raise_floor(row, cells[at, EPISODE], row)
-        table.skip_gone()
         epoch.n_trajectories, epoch.n_steps = own
         if not epoch.n_trajectories:
-            epoch.remains = Trajectories(
-                storage.tape.only([]), table.array[:0].copy(), storage.gamma
-            )
+            epoch.remains = storage.view(storage.table.array[:0].copy(), storage.tape.only([]))
             storage.epochs.remove(epoch)
+
+    return commit
+
+
+def evict(kernel: ModuleType, storage: Storage, max_steps: int | None) -> None:
+    """Removes all but the newest so many steps, and each trajectory and epoch that this empties."""
+    while max_steps is not None and storage.n_steps > max_steps:
+        if _is_time_to_release(storage, _evict_from_one_epoch(kernel, storage, max_steps)):
+            _release_spent(storage)
+
+
+def _evict_from_one_epoch(kernel: ModuleType, storage: Storage, max_steps: int) -> int:
+    storage.table.make_journal_room(2 * stacks.MAX_FRAMES)
+    books, n_trajectories, n_steps = storage.books(), storage.n_trajectories, storage.n_steps
+    shrinking: list[Callable[[], None]] = []
+
+    def commit() -> None:
+        if not books[-1][0]:
+            kernel.evict(books, n_steps - max_steps, stacks.history(storage.stack))
+        after = Counters._make(books[-1].tolist())
+        if not shrinking:
+            shrinking.append(
+                _shrink(storage, storage.epochs[after.epoch], after.trajectories, after.steps)
+            )
+        storage.take_over(after)
+        storage.n_trajectories, storage.n_steps = (
+            n_trajectories - after.trajectories,
+            n_steps - after.steps,
+        )
+        storage.version = object()
+        shrinking[0]()
+
+    atomically(commit)
+    return n_steps - storage.n_steps
+
+
+def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
+    """Removes each entry's steps before a row, all of which lie among the oldest so many.
+
+    Unlike an eviction, this keeps the frames that the store's stack needs.
+    """
+    table, arrivals, lanes = storage.table, storage.arrivals, storage.lanes
+    runs = arrivals.held()[: len(arrivals.first(among))].copy()
+    owners = table.find_all(runs[:, RUN_ID])
+    # A trajectory of no steps has nothing to deliver, and leaves in its turn.
+    empty = owners[runs[:, RUN_COUNT] == 0]
+    heads = dict(
+        zip(
+            [*empty.tolist(), *at.tolist()],
+            [*table.array[empty, ROW].tolist(), *rows.tolist()],
+            strict=True,
+        )
+    )
+    at = np.array(sorted(heads), np.int64)
+    old, rows = table.array[at], np.array([heads[i] for i in at.tolist()], np.int64)
+    new, lost = old.copy(), rows - old[:, ROW]
+    new[:, ROW], new[:, START], new[:, STEPS] = rows, old[:, START] + lost, old[:, STEPS] - lost
+    new[:, FLOOR] = np.maximum(old[:, FLOOR], rows - stacks.history(storage.stack))
+    new[:, FLAGS] |= np.where(is_gone := new[:, STEPS] == 0, GONE, HEADLESS)
+
+    own = np.minimum(np.searchsorted(at, owners), len(at) - 1)
+    taken = np.clip(rows[own] - runs[:, RUN_ROW], 0, runs[:, RUN_COUNT]) * (at[own] == owners)
+    last_stamp = int((runs[:, RUN_STAMP] + taken).max())
+    runs += taken[:, None] * np.array([0, 1, -1, 1])
+    actions = [arrivals.replacement(len(runs), runs[runs[:, RUN_COUNT] > 0], last_stamp)]
+    epochs = [storage.epochs[epoch] for epoch in np.unique(old[:, EPOCH]).tolist()]
+    for epoch in epochs:
+        is_own = old[:, EPOCH] == epoch.id
+        actions.append(_shrink(storage, epoch, int(is_gone[is_own].sum()), int(lost[is_own].sum())))
+    totals = storage.n_trajectories - int(is_gone.sum()), storage.n_steps - int(lost.sum())
+
+    def commit() -> None:
+        table.array[at] = new
+        table.touch(at)
+        table.skip_gone()
+        for entry in new.tolist():
+            table.raise_floors(entry[NEXT], entry[FLOOR])
+            lanes.raise_floor(entry[ROW], entry[EPISODE], entry[FLOOR])
+        for epoch in epochs:  # Its parts have steps that a load must not bring back.
+            epoch.saved = set()
         storage.n_trajectories, storage.n_steps = totals
         storage.version = object()
 
-    atomically(commit)
-    # A lane's rows are in order of arrival, so of those before this one, only frames that were
-    # kept from a removed epoch can still be needed.
-    lane = row // LANE_ROWS
-    is_spent = row + 1 == lanes.ends[lane] and lane not in lanes.open
-    _free(
-        storage, lane * LANE_ROWS, (lane + 1) * LANE_ROWS if is_spent else _kept_from(storage, row)
-    )
-    if storage.conversion and not steps:
-        storage.conversion.pending.discard(entry_id)
+    atomically(commit, *actions)
+    if _is_time_to_release(storage, int(lost.sum())):
+        _release_all_unused(storage)

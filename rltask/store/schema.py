@@ -1,13 +1,17 @@
 """The schema: which columns a store has, with their shapes and dtypes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltask import fields
+from rltask.errors import InvalidData
 from rltask.fields import Array, Field, Fields
+from rltask.store.layout import Role
+
+_ROLES = {"observations": Role.OBSERVATION, "rewards": Role.REWARD}
 
 
 class Column(NamedTuple):
@@ -46,13 +50,13 @@ class Schema:
                 array = field.columns[leaf]
                 self.columns.append(Column(name, leaf, path, array.dtype, array.shape[1:]))
         self.row_bytes = sum(column.row_bytes for column in self.columns)
-
-    def takes(self, step: Mapping[str, Field | None]) -> bool:
-        """Says whether one step's leaves can be written as they are."""
-        for name, field in step.items():
-            if field and not (name in self.fields and fields.is_alike(self.fields[name], field)):
-                return False
-        return True
+        self.cells = [i for i, column in enumerate(self.columns) if column.dtype.hasobject]
+        self.roles = np.array([_ROLES.get(c.field, Role.STEP) for c in self.columns], np.int64)
+        names = [
+            self.fields[n].structure.keys for n in ("extras", "annotations") if n in self.fields
+        ]
+        if len(names) == 2 and (shared := set(names[0]) & set(names[1])):
+            raise InvalidData(f"extras has {sorted(shared)}, as the annotations do. Rename that.")
 
     def joined(
         self, incoming: Sequence[Fields], stored: Callable[[int], Iterable[Array]]

@@ -8,10 +8,20 @@ import numpy as np
 from rltask.fields import Array
 from rltask.stacks import Stack
 from rltask.store import arrivals
-from rltask.store.arrivals import RUN_COUNT, RUN_ID, RUN_STAMP
 from rltask.store.epochs import Epoch
 from rltask.store.lanes import Lanes
-from rltask.store.layout import EPOCH, FLAGS, FRESH, ID, LAZY, LIVE, STEPS
+from rltask.store.layout import (
+    EPOCH,
+    FLAGS,
+    FRESH,
+    ID,
+    LAZY,
+    LIVE,
+    RUN_COUNT,
+    RUN_ID,
+    RUN_STAMP,
+    STEPS,
+)
 from rltask.store.storage import Storage
 from rltask.store.tape import Tape
 from rltask.trajectory import TRUNCATED
@@ -27,12 +37,21 @@ class Snapshot(NamedTuple):
     lane_ends: Sequence[int]
     next_id: int
     clock: int
+    overwritten: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, storage: Storage) -> "Snapshot":
         held = storage.tape, storage.table.held(), storage.arrivals.held().copy()
-        counters = list(storage.lanes.ends), storage.next_id, storage.arrivals.clock
-        return cls(storage.gamma, storage.stack, *held, list(storage.epochs.ids), *counters)
+        ids, counters = list(storage.epochs.ids), (storage.next_id, storage.arrivals.clock)
+        return cls(
+            storage.gamma,
+            storage.stack,
+            *held,
+            ids,
+            storage.lanes.ends,
+            *counters,
+            storage.overwritten,
+        )
 
     def restored(self) -> Storage:
         """Returns the storage. Its writers are not there, so open episodes are truncated."""
@@ -53,7 +72,7 @@ class Snapshot(NamedTuple):
         after_holes = (
             following[runs[:, RUN_STAMP] + runs[:, RUN_COUNT] != following] if len(runs) else []
         )
-        storage.arrivals.clock = self.clock
+        storage.arrivals.clock, storage.overwritten = self.clock, self.overwritten
         storage.arrivals.dense_from = int(max([storage.arrivals.oldest, *after_holes[-1:]]))
 
         ids = entries[storage.table.find_all(runs[:, RUN_ID]), EPOCH]

@@ -1,20 +1,21 @@
 """Storage: a tape with its table, arrivals, lanes and epochs.
 
-`adding`, `writer` and `removal` change it. Each works out every new value first, and then assigns
-them atomically. None of this is thread-safe: `Engine` holds the lock.
+`adding`, `stepping`, `removal` and `annotations` change it. Each works out every new value
+first, and then assigns them atomically. None of this is thread-safe: `Engine` holds the lock.
 """
 
 from collections.abc import Iterable
 
 import numpy as np
 
+from rltask import stacks
 from rltask.fields import Array
 from rltask.stacks import Stack
 from rltask.store.arrivals import Arrivals
 from rltask.store.conversion import Conversion
 from rltask.store.epochs import Epoch, Epochs
 from rltask.store.lanes import Lanes
-from rltask.store.layout import EPOCH, FLAGS, GONE
+from rltask.store.layout import EPOCH, FLAGS, GONE, ROW, STEPS, Counters
 from rltask.store.reading import Trajectories
 from rltask.store.schema import Schema
 from rltask.store.table import Table, merged, ranges_of
@@ -33,6 +34,9 @@ class Storage:
         self.has_lazy_returns = False
         self.version = object()  # Replaced on every change.
         self.conversion: Conversion | None = None
+        self.overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
+        self.unreleased = 0  # The steps that have left since blocks were last freed.
+        self._by_row: tuple[object, Array, Array] | None = None
 
     @property
     def n_rows(self) -> int:
@@ -41,11 +45,58 @@ class Storage:
     @property
     def lane_rows(self) -> int:
         """About how many rows one lane holds."""
-        return self.n_rows // len(self.lanes.ends)
+        return self.n_rows // len(self.lanes.array)
 
     @property
     def nbytes(self) -> int:
         return self.n_rows * self.tape.schema.row_bytes
+
+    def make_room(self, n: int) -> None:
+        """Sees to it that n environments can write a step."""
+        self.table.make_room(n)
+        self.arrivals.make_room(n)
+        self.table.make_journal_room(2 * n)
+
+    def books(self) -> tuple[Array, ...]:
+        """Returns what the kernel's `write` and `evict` change. The last is their Counters."""
+        table, runs = self.table, self.arrivals
+        counters = (
+            0,
+            table.lo,
+            table.hi,
+            runs.lo,
+            runs.hi,
+            table.journal_size,
+            self.next_id,
+            runs.clock,
+        )
+        return (
+            table.array,
+            runs.array,
+            table.journal,
+            self.lanes.array,
+            np.array(counters + (0,) * 5, np.int64),
+        )
+
+    def take_over(self, counters: Counters) -> None:
+        table, runs = self.table, self.arrivals
+        table.lo, table.hi, runs.lo, runs.hi, table.journal_size = counters[1:6]
+        self.next_id, runs.clock = counters.next_id, counters.clock
+
+    def locate(self, rows: Array) -> Array:
+        """Returns the index of the entry that holds the step on each row, or -1."""
+        entries = self.table.array
+        if self._by_row is None or self._by_row[0] != (self.version, self.table.generation):
+            held = entries[: self.table.hi]
+            at = np.flatnonzero((held[:, FLAGS] & GONE == 0) & (held[:, STEPS] > 0))
+            at = at[np.argsort(entries[at, ROW], kind="stable")]
+            self._by_row = (
+                (self.version, self.table.generation),
+                np.append(-1, at),
+                entries[at, ROW],
+            )
+        at = self._by_row[1][np.searchsorted(self._by_row[2], rows, side="right")]
+        return np.where(rows < entries[at, ROW] + entries[at, STEPS], at, -1)
 
     def ranges(self) -> list[Range]:
         """Returns the rows that are still needed."""
@@ -67,8 +118,10 @@ class Storage:
         return np.asarray(self.table.array[self.indexes_of(epoch)])
 
     def trajectories(self, epochs: Iterable[Epoch]) -> Trajectories:
-        entries = np.concatenate([self.table.array[:0], *map(self.entries_of, epochs)])
-        return Trajectories(self.tape, entries, self.gamma)
+        return self.view(np.concatenate([self.table.array[:0], *map(self.entries_of, epochs)]))
+
+    def view(self, entries: Array, tape: Tape | None = None) -> Trajectories:
+        return Trajectories(tape or self.tape, entries, self.gamma, stacks.history(self.stack))
 
     @property
     def converter(self) -> TimestepToNp | None:

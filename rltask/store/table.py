@@ -1,7 +1,7 @@
 """The table: one entry per trajectory, in the order in which they began."""
 
-import array
 import bisect
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Table(Ledger):
         super().__init__(ENTRY_SIZE, ID)
         # The indexes of the entries that changed, for the samplers to catch up by. One that
         # finds another journal here than the one it was reading weighs all entries again.
-        self.journal = array.array("q")
+        self.journal, self.journal_size = np.zeros(0, np.int64), 0
 
     def held(self) -> Array:
         """Returns a copy of the entries that have not left."""
@@ -44,10 +44,15 @@ class Table(Ledger):
         start = bisect.bisect_left(self.keys, first_id, self.lo, self.hi)
         return range(start, bisect.bisect_right(self.keys, last_id, start, self.hi))
 
-    def touch(self, *indexes: int) -> None:
-        if len(self.journal) > max(_SHORTEST_JOURNAL, len(self.array)):
-            self.journal = array.array("q")
-        self.journal.extend(indexes)
+    def make_journal_room(self, n: int) -> None:
+        if self.journal_size + n > len(self.journal):
+            size = max(_SHORTEST_JOURNAL, len(self.array), 2 * n)
+            self.journal, self.journal_size = np.zeros(size, np.int64), 0
+
+    def touch(self, indexes: Sequence[int] | Array) -> None:
+        self.make_journal_room(len(indexes))
+        self.journal[self.journal_size : self.journal_size + len(indexes)] = indexes
+        self.journal_size += len(indexes)
 
     def skip_gone(self) -> None:
         while self.lo < self.hi and self.cells[self.lo, FLAGS] & GONE:
@@ -56,7 +61,7 @@ class Table(Ledger):
     def raise_floors(self, entry_id: int, floor: int) -> None:
         """Takes the frames before a row away from this entry and those after its cuts."""
         while entry_id and (at := self.find(entry_id)) >= 0 and self.cells[at, FLOOR] <= floor:
-            self.touch(at)
+            self.touch([at])
             self.cells[at, FLOOR], entry_id = floor, self.cells[at, NEXT]
 
 

@@ -1,7 +1,7 @@
 """The tape: numbered rows of every column, held in blocks.
 
 A row's number is never reused, so it is the step's key. A step that is held never changes, but for
-lazy returns, so a reader needs no lock: a Tape object goes on showing the rows that it had.
+lazy returns and annotations, so a reader needs no lock: a Tape keeps the rows that it had.
 """
 
 import bisect
@@ -16,9 +16,9 @@ from rltask import fields
 from rltask.fields import Array, Field, Fields
 from rltask.store import blocks
 from rltask.store.blocks import Block
+from rltask.store.layout import LANE_ROWS
 from rltask.store.schema import Schema
 
-LANE_ROWS = 2**40
 _LARGEST_GAP = 16 << 10  # A gap of up to so many bytes costs less than another block.
 
 Range = tuple[int, int]  # The rows from the first up to, but not including, the second.
@@ -55,7 +55,7 @@ class Tape:
         self, incoming: Sequence[Fields], held_ranges: Callable[[], Iterable[Range]]
     ) -> tuple["Tape", Sequence[Fields]]:
         """Returns a tape whose schema takes the incoming fields, and those in the form to write."""
-        tape, given = self, [each["observations"] for each in incoming]
+        tape, given = self, [each["observations"] for each in incoming if "observations" in each]
         example = self.schema.fields.get("observations") or next(iter(given), None)
         if example and any(field.structure != example.structure for field in given):
             for field in given:
@@ -81,10 +81,18 @@ class Tape:
             held.append(Block(block.first, block.end, new.columns + block.columns[n:]))
         return Tape(Schema(self.schema.fields | {"observations": example}), held)
 
+    def annotated_with(self, example: Field) -> "Tape":
+        """Gives the annotations the new names that the example has."""
+        schema = Schema(self.schema.fields | {"annotations": example})
+        before = {column.path: i for i, column in enumerate(self.schema.columns)}
+        return self._with_columns(schema, [before.get(column.path) for column in schema.columns])
+
     def _recast(self, schema: Schema) -> "Tape":
         """A new field costs untouched zeros. Only a column that widens makes a copy."""
         before = {column[:2]: i for i, column in enumerate(self.schema.columns)}
-        sources = [before.get(column[:2]) for column in schema.columns]
+        return self._with_columns(schema, [before.get(column[:2]) for column in schema.columns])
+
+    def _with_columns(self, schema: Schema, sources: Sequence[int | None]) -> "Tape":
         widens = any(
             i is not None and self.schema.columns[i].dtype != column.dtype
             for i, column in zip(sources, schema.columns, strict=True)
@@ -104,13 +112,17 @@ class Tape:
             held.append(Block(old.first, old.end, columns))
         return Tape(schema, held)
 
-    def reserving(self, start: int, stop: int, lane_rows: int) -> "Tape":
-        """Returns a tape that has these rows, in a lane that holds about `lane_rows`."""
+    def reserving(self, ranges: Iterable[Range], lane_rows: int) -> "Tape":
+        """Returns a tape that has these rows, of different lanes that each hold about so many."""
         new = []
-        for block, first, end in self.split(start, stop):
+        for block, first, end in (
+            part for start, stop in ranges for part in self.split(start, stop)
+        ):
             if block is None:
                 after = bisect.bisect_right(self._firsts, first)
-                limit = self._firsts[after] if after < len(self._firsts) else 2**62
+                limit = min(
+                    [*self._firsts[after : after + 1], (first // LANE_ROWS + 1) * LANE_ROWS]
+                )
                 rows = blocks.rows_for(self.schema, lane_rows)
                 for row in range(first, end, rows):
                     new.append(blocks.zeros(self.schema, row, min(row + rows, limit)))
@@ -147,14 +159,10 @@ class Tape:
         held = [block for block in self.blocks if is_used(block)]
         return self if len(held) == len(self.blocks) else Tape(self.schema, held)
 
-    def without(self, start: int, stop: int) -> "Tape":
-        """Returns the tape without the blocks that lie wholly within a range."""
-        first = last = bisect.bisect_left(self._firsts, start)
-        while last < len(self.blocks) and self.blocks[last].end <= stop:
-            last += 1
-        return (
-            self if first == last else Tape(self.schema, self.blocks[:first] + self.blocks[last:])
-        )
+    def without(self, spent: Sequence[int]) -> "Tape":
+        """Returns the tape without the blocks that lie wholly before `spent[their lane]`."""
+        held = [block for block in self.blocks if block.end > spent[block.first // LANE_ROWS]]
+        return self if len(held) == len(self.blocks) else Tape(self.schema, held)
 
     def split(self, start: int, stop: int) -> Iterator[tuple[Block | None, int, int]]:
         """Yields the parts of a range, each with its block, or with None if it has none."""
@@ -173,6 +181,15 @@ class Tape:
             if block is not None:
                 yield block.columns[column][a - block.first : b - block.first]
 
+    def places(self, column: int, ranges: Iterable[Range]) -> Iterator[tuple[Array | None, int]]:
+        """Yields each stretch of some ranges, or None where the tape lacks it, with its length."""
+        for start, stop in ranges:
+            for block, a, b in self.split(start, stop):
+                yield (
+                    block.columns[column][a - block.first : b - block.first] if block else None,
+                    b - a,
+                )
+
     def field(self, name: str, start: int, stop: int) -> Field:
         """Returns some rows of a field. Do not write to them."""
         empty, columns = self.schema.fields[name], []
@@ -185,11 +202,23 @@ class Tape:
         """Returns a column's values at row numbers of any shape. Row 0 gives zeros."""
         kind = self.schema.columns[column]
         values = np.zeros((*rows.shape, *kind.shape), kind.dtype)
-        holders = np.where(rows > 0, np.searchsorted(self._firsts, rows, side="right") - 1, -1)
-        for at in np.unique(holders[holders >= 0]):
-            block, where = self.blocks[at], holders == at
-            values[where] = block.columns[column][rows[where] - block.first]
+        flat = values.reshape(rows.size, *kind.shape)
+        for block, where, offsets in self._by_block(rows.ravel()):
+            flat[where] = block.columns[column][offsets]
         return values
+
+    def put(self, column: int, rows: Array, values: Array) -> None:
+        """Writes values that a column's dtype holds. A repeated row takes the last."""
+        for block, where, offsets in self._by_block(rows):
+            fields.assign(block.columns[column], offsets, values[where])
+
+    def _by_block(self, rows: Array) -> Iterator[tuple[Block, Array, Array]]:
+        """Yields blocks, each with which of the rows it holds, and where. Row 0 is in none."""
+        order = np.argsort(rows, kind="stable")
+        bounds = np.append(np.searchsorted(rows[order], self._firsts), len(rows))
+        for at in np.flatnonzero(np.diff(bounds)):
+            where = order[bounds[at] : bounds[at + 1]]
+            yield self.blocks[at], where, rows[where] - self.blocks[at].first
 
     def handle(self, kernel: ModuleType) -> Any:
         """Returns what `kernel.gather` takes."""

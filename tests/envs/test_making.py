@@ -38,7 +38,6 @@ def test_an_object_a_class_and_a_factory_all_serve(source):
         ("no_such_module:Env-v0", "no_such_module"),
         (None, "no reset and step"),
         (lambda: 3, "no reset and step"),
-        (lambda: gymnasium.make_vec("CartPole-v1", 2), "vector environment"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*out of date")

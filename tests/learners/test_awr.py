@@ -6,18 +6,9 @@ import pytest
 
 import rltask
 from rltask.learners import AWR, networks
-from rltask.learners.awr import lambda_returns
 from tests.helpers import Counter
 
 SMALL = {"hidden_sizes": [16], "steps_per_epoch": 100, "updates_per_epoch": 100}
-
-
-def test_lambda_returns_bootstrap_unless_the_slice_is_terminated():
-    rewards = jnp.array([[4.0, 5, 0], [4, 5, 0], [1, 2, 3]])
-    values = jnp.array([[4.0, 6, 10, 99], [4, 6, 10, 99], [2, 4, 2, 99]])
-    mask = jnp.array([[1.0, 1, 0], [1, 1, 0], [1, 1, 1]])
-    targets = lambda_returns(rewards, values, mask, jnp.array([False, True, True]), 0.5, 0.5)
-    assert (targets * mask).tolist() == [[8, 10, 0], [6.75, 5, 0], [2.8125, 3.25, 3]]
 
 
 class Constant(Counter):

@@ -126,6 +126,7 @@ def test_sums_do_not_drift():
 def test_priorities_are_saved_in_a_file_of_their_own(tmp_path):
     store, keys, writer = filled(600, max_replay_steps=500)
     writer.reset(0)
+    del writer
     store.update_priorities(keys, np.arange(500))
     store.save(tmp_path / "s.pkl")
     store.update_priorities(keys[:9], 900)

@@ -55,6 +55,34 @@ def arguments_of(name, kernel):
     }[name]
 
 
+def books_arguments(name):
+    """Lane 0 has an open episode on rows 1 to 3, of which the table has its two steps."""
+    table, runs, lanes = (
+        np.zeros((3, 10), int),
+        np.zeros((3, 4), int),
+        np.array([[4, 2, 1, 1, 1, 1, 0]]),
+    )
+    table[0], runs[0] = [1, 2, 0, 24, 1, 1, 0, 1, 0, 0], [1, 1, 2, 0]
+    books = [
+        table,
+        runs,
+        np.zeros(300, int),
+        lanes,
+        np.array([0, 0, 1, 0, 1, 0, 2, 2, 0, 0, 0, 0, 0]),
+    ]
+    flags, source = np.zeros(1, bool), np.ones(3, "u1")
+    rest = [np.array([0]), 2, source, np.array([1, 2]), np.ones(1), flags, flags, 1, True]
+    return books + ([1, 0] if name == "evict" else rest)
+
+
+def with_books(kernel, name, arguments):
+    if name == "evict":
+        return kernel.evict(tuple(arguments[:5]), *arguments[5:])
+    own, mode, source, *rest = arguments[5:]
+    tape = kernel.attach(*attach_arguments())
+    return kernel.write(tuple(arguments[:5]), tape, own, mode, [source, None], *rest)
+
+
 def gather_arguments(kernel):
     positions = np.array([[3, 3, 3, 1, 2, 3, 0], [10, 3, 2, 2, 0, 2, 1]])
     outputs = [
@@ -172,18 +200,33 @@ def test_objects_of_the_wrong_kind_are_refused():
         native.gather(arguments[0], np.zeros(57, "u1")[1:], *arguments[2:])
 
 
-@pytest.mark.parametrize("name", ["weigh", "place", "assign", "descend", "discount"])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("write", [[1, 2], [3, 1]]), ("evict", [[2, 1], [0, 0]])]
+)
+def test_writing_and_evicting_agree_with_their_twins(name, rows):
+    ours, theirs = books_arguments(name), books_arguments(name)
+    with_books(native, name, ours)
+    with_books(twin, name, theirs)
+    assert [book.tolist() for book in ours[:5]] == [book.tolist() for book in theirs[:5]]
+    assert ours[0][:2, :2].tolist() == rows
+
+
+@pytest.mark.parametrize(
+    "name", ["weigh", "place", "assign", "descend", "discount", "write", "evict"]
+)
 @settings(max_examples=300)
 @given(data=st.data())
 def test_wild_input_is_refused_or_stays_inside_the_buffers(name, data):
-    arguments, fences = corrupt(data, arguments_of(name, native)), []
+    has_books = name in ("write", "evict")
+    arguments = corrupt(data, books_arguments(name) if has_books else arguments_of(name, native))
+    fences = []
     for i, array in enumerate(arguments):
         if type(array) is np.ndarray:
-            fences.append(np.pad(array.ravel(), 100, constant_values=9))
+            fences.append(np.pad(array.ravel(), 100, constant_values=1))
             arguments[i] = fences[-1][100:-100]
-    with contextlib.suppress(ValueError):
-        getattr(native, name)(*arguments)
-    assert all((fence[:100] == 9).all() and (fence[-100:] == 9).all() for fence in fences)
+    with contextlib.suppress(ValueError, OverflowError):
+        with_books(native, name, arguments) if has_books else getattr(native, name)(*arguments)
+    assert all((fence[:100] == 1).all() and (fence[-100:] == 1).all() for fence in fences)
 
 
 @settings(max_examples=600)

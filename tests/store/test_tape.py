@@ -58,6 +58,6 @@ def test_a_leaf_of_no_bytes_is_drawn(gather):
 
 def test_keys_do_not_wrap_at_32_bits(gather):
     store = ReplayStore()
-    store._engine.storage.lanes.ends[0] = 2**32 - 1
+    store._engine.storage.lanes.array[0, 0] = 2**32 - 1
     store.add(episode(0, 2))
     assert next(store.slices(1, 2)).keys.tolist() == [[[2**32 - 1, 0], [0, 1]]]

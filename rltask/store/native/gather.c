@@ -3,13 +3,12 @@
 
 enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT };
 enum { POSITIONS, STEPS, FIRST, AFTER, NEXT_STEP };
-enum { ALIGNMENT = 64, MAX_FRAMES = 256 };
+enum { ALIGNMENT = 64 };
 
 /* Below this, giving up the GIL beside a busy thread costs more than the copy. */
 #define RELEASE_GIL_BYTES (512 * 1024)
 
 typedef struct { int64_t kind, window, column, offset, frames, zeros, interleave; } Output;
-typedef struct { int64_t block, offset, lead; } Place; /* Of the row `lead` before a position. */
 typedef struct { int64_t skip, rows; } Window;
 
 /* Private copies of the arguments: once the GIL is released, another thread may change theirs. */
@@ -36,19 +35,6 @@ static inline Window window_of(const Position *p, int64_t window) {
 static int64_t width_of(const Batch *batch, Output o) { return o.window <= STEPS ? batch->width : 1; }
 
 /* ---- checks ---- */
-
-/* Finds the block of a row, and checks that the tape holds it and the `rows` - 1 after it. */
-static int find_place(const Tape *tape, int64_t row, int64_t rows, Place *place) {
-    const Extent *extents = tape->extents;
-    int64_t b = 0;
-    for (int64_t span = tape->n_blocks; span > 1; span -= span / 2)
-        b += (span / 2) & -(int64_t)(extents[b + span / 2].first <= row);
-    *place = (Place){b, row - extents[b].first, 0};
-    if (place->offset < 0 || place->offset >= extents[b].rows) return -1;
-    for (int64_t end; (end = extents[b].first + extents[b].rows) < row + rows; b++)
-        if (b + 1 == tape->n_blocks || extents[b + 1].first != end) return -1;
-    return 0;
-}
 
 static int check_positions(Batch *batch) {
     for (int64_t i = 0; i < batch->n; i++) {
@@ -94,7 +80,7 @@ static int check_outputs(Batch *batch, int64_t room) {
 /* ---- columns ---- */
 
 /* Copies `rows` rows that begin `skip` rows after a position, going on into the next blocks. */
-static inline void copy_rows(const Tape *tape, const char *const *bases, size_t size, Place at,
+static inline void copy_rows(const Tape *tape, char *const *bases, size_t size, Place at,
                              int64_t skip, int64_t rows, char *out) {
     for (at.offset += at.lead + skip; rows > 0; at.block++) {
         int64_t held = tape->extents[at.block].rows, here = held - at.offset;
@@ -110,7 +96,7 @@ static inline void copy_rows(const Tape *tape, const char *const *bases, size_t 
     }
 }
 
-static inline const char *row_at(const Tape *tape, const char *const *bases, size_t size, Place at,
+static inline const char *row_at(const Tape *tape, char *const *bases, size_t size, Place at,
                                  int64_t skip) {
     for (at.offset += at.lead + skip; at.offset >= tape->extents[at.block].rows; at.block++)
         at.offset -= tape->extents[at.block].rows;
@@ -159,7 +145,7 @@ static void write_stack(const char *const *from, Output o, size_t size, char *ou
 
 static void gather_column(const Batch *batch, Output o, char *out) {
     const Tape *tape = batch->tape;
-    const char *const *bases = tape->bases + o.column * tape->n_blocks;
+    char *const *bases = tape->bases + o.column * tape->n_blocks;
     const size_t size = (size_t)tape->row_bytes[o.column], item = size * (size_t)o.frames;
     const size_t stride = item * (size_t)width_of(batch, o);
     if (!size) return;
@@ -244,7 +230,7 @@ static void make_flags(const Batch *batch, Output o, char *flags) {
 }
 
 static void make_sums(const Batch *batch, Output o, float *sums) {
-    const char *const *bases = batch->tape->bases + o.column * batch->tape->n_blocks;
+    char *const *bases = batch->tape->bases + o.column * batch->tape->n_blocks;
     for (int64_t i = 0; i < batch->n; i++)
         if (batch->positions[i].steps) PREFETCH(row_at(batch->tape, bases, 4, batch->places[i], 0));
     for (int64_t i = 0; i < batch->n; i++) {

@@ -4,6 +4,8 @@
 static PyMethodDef methods[] = {
     {"attach", rltask_attach, METH_VARARGS, "See twin.attach."},
     {"gather", rltask_gather, METH_VARARGS, "See twin.gather."},
+    {"write", rltask_write, METH_VARARGS, "See twin.write."},
+    {"evict", rltask_evict, METH_VARARGS, "See twin.evict."},
     {"weigh", rltask_weigh, METH_VARARGS, "See twin.weigh."},
     {"place", rltask_place, METH_VARARGS, "See twin.place."},
     {"assign", rltask_assign, METH_VARARGS, "See twin.assign."},

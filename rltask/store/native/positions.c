@@ -1,13 +1,8 @@
 /* Which items each trajectory has, and the positions of those that are drawn. */
 #include "common.h"
 
-typedef struct { int64_t row, steps, epoch, flags, id, episode, start, floor, fresh, next; } Entry;
 typedef struct { int64_t first, count, since; } Span;
 typedef struct { int64_t length, min_length, live_length, final, history, whole; } Rule;
-
-static int is_valid(const Entry *e) {
-    return is_row(e->row) && is_row(e->steps) && is_row(e->start) && is_row(e->floor);
-}
 
 static int contains(const int64_t *sorted, int64_t n, int64_t value) {
     for (; n > 1; n -= n / 2) sorted += sorted[n / 2] <= value ? n / 2 : 0;

@@ -6,9 +6,9 @@ PyObject *rltask_discount(PyObject *self, PyObject *args) {
     Py_buffer rewards, returns;
     double gamma, now, before;
     if (!PyArg_ParseTuple(args, "y*w*ddd", &rewards, &returns, &gamma, &now, &before)) return NULL;
-    int is_valid = rewards.len == returns.len && rewards.len % 4 == 0 &&
+    int fits = rewards.len == returns.len && rewards.len % 4 == 0 &&
                    ((uintptr_t)rewards.buf | (uintptr_t)returns.buf) % 4 == 0;
-    for (Py_ssize_t t = is_valid ? rewards.len / 4 : 0; t-- > 0 && now != before;) {
+    for (Py_ssize_t t = fits ? rewards.len / 4 : 0; t-- > 0 && now != before;) {
         double reward = ((const float *)rewards.buf)[t];
         now = add_product(reward, gamma, now);
         before = add_product(reward, gamma, before);
@@ -16,7 +16,7 @@ PyObject *rltask_discount(PyObject *self, PyObject *args) {
     }
     PyBuffer_Release(&rewards);
     PyBuffer_Release(&returns);
-    if (is_valid) return Py_BuildValue("dd", now, before);
+    if (fits) return Py_BuildValue("dd", now, before);
     fail("an array has the wrong size or alignment");
     return NULL;
 }

@@ -5,7 +5,7 @@ static void free_tape(Tape *tape) {
     for (int64_t i = 0; i < tape->n_views; i++) PyBuffer_Release(&tape->views[i]);
     free(tape->extents);
     free(tape->row_bytes);
-    free((void *)tape->bases);
+    free(tape->bases);
     free(tape->views);
     free(tape);
 }
@@ -18,6 +18,7 @@ static int fill_tape(Tape *tape, Py_buffer *extents, Py_buffer *row_bytes, PyObj
     int64_t total = PyTuple_Size(columns);
     if (!product_fits(blocks, width, total) || blocks * width != total)
         return fail("every block needs one buffer per column");
+    tape->is_writable = 1;
     tape->n_blocks = blocks;
     tape->n_columns = width;
     tape->extents = calloc((size_t)blocks + 1, sizeof(Extent));
@@ -42,6 +43,7 @@ static int fill_tape(Tape *tape, Py_buffer *extents, Py_buffer *row_bytes, PyObj
             tape->n_views++;
             if (tape->row_bytes[c] < 0 || !product_fits(extent.rows, tape->row_bytes[c], view->len))
                 return fail("a column is shorter than its block");
+            if (view->readonly && view->len) tape->is_writable = 0;
             tape->bases[c * blocks + b] = view->buf;
         }
     }

@@ -1,0 +1,7 @@
+"""Feeding JAX devices, and replay inside `jit`. Importing this imports JAX."""
+
+from rltask.device.ring import RingBuffer
+from rltask.device.staging import prefetch, shard
+from rltask.device.trajectory_ring import Rollout, TrajectoryRing
+
+__all__ = ["RingBuffer", "Rollout", "TrajectoryRing", "prefetch", "shard"]

@@ -1,0 +1,89 @@
+"""Checks on a pytree's leaves. Under `jit` they cost nothing after the first trace."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rltask.errors import InvalidData
+
+
+def named(tree: Any, root: str) -> list[tuple[str, Any]]:
+    leaves = jax.tree_util.tree_leaves_with_path(tree)
+    return [(root + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
+
+
+def leading_shape(tree: Any, root: str, axes: int) -> tuple[int, ...]:
+    """Returns the first axes, which every leaf must share."""
+    leaves = named(tree, root)
+    if not leaves:
+        raise InvalidData(f"{root} has no arrays.")
+    first, shape = leaves[0][0], np.shape(leaves[0][1])[:axes]
+    for path, leaf in leaves:
+        if len(np.shape(leaf)) < axes or np.shape(leaf)[:axes] != shape:
+            other = "" if path == first else f", and {first} begins with {shape}"
+            raise InvalidData(
+                f"{path} has shape {np.shape(leaf)}{other}. "
+                f"Every leaf must have the same {('first axis', 'first two axes')[axes - 1]}."
+            )
+    return tuple(shape)
+
+
+def check_integers_survive(tree: Any, root: str) -> None:
+    """Without its 64-bit mode, JAX would wrap a large integer and say nothing."""
+    for leaf in jax.tree_util.tree_leaves(tree):
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
+            narrow = np.asarray(leaf).astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+            if narrow.dtype != leaf.dtype and (lost := np.asarray(leaf)[narrow != leaf]).size:
+                path = next(path for path, each in named(tree, root) if each is leaf)
+                raise InvalidData(
+                    f"{path} has the value {lost[0]}, which JAX would cut to 32 bits. "
+                    "Turn on jax_enable_x64, or bring the values into a smaller range."
+                )
+
+
+def zeros(example: Any, axes: tuple[int, ...]) -> Any:
+    """Returns room for values like the example, in buffers of their own that can be donated."""
+
+    def room(leaf: Any) -> jax.Array:
+        dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.asarray(leaf).dtype
+        return jnp.zeros(axes + np.shape(leaf), jax.dtypes.canonicalize_dtype(dtype))
+
+    return jax.tree_util.tree_map(room, example)
+
+
+def conformed(given: Any, held: Any, root: str, axes: int) -> Any:
+    """Returns `given` in `held`'s dtypes. Beyond their first axes, the two must be alike."""
+    structure: Any = jax.tree_util.tree_structure(held)
+    if structure != (theirs := jax.tree_util.tree_structure(given)):
+        raise InvalidData(f"{root} has the structure {theirs}, but the example had {structure}.")
+    check_integers_survive(given, root)
+    leaves = []
+    for (path, leaf), column in zip(
+        named(given, root), jax.tree_util.tree_leaves(held), strict=True
+    ):
+        leaf = jnp.asarray(leaf)
+        if leaf.shape[axes:] != column.shape[axes:]:
+            raise InvalidData(
+                f"{path} has rows of shape {leaf.shape[axes:]}, but the example had "
+                f"{column.shape[axes:]}."
+            )
+        # JAX's rule promotes int32 to float32, which rounds. NumPy's does not.
+        is_rounded = leaf.dtype.kind in "iu" and not np.can_cast(leaf.dtype, column.dtype)
+        if jnp.result_type(leaf, column) != column.dtype or is_rounded:
+            raise InvalidData(
+                f"{path} is {leaf.dtype}, which the example's {column.dtype} does not hold. "
+                "Cast it yourself, or make the example wider."
+            )
+        leaves.append(leaf.astype(column.dtype))
+    return jax.tree_util.tree_unflatten(structure, leaves)
+
+
+def below(key: jax.Array, n: jax.Array, size: int) -> jax.Array:
+    """Returns int32[size], uniform in [0, n), with a relative error of at most n / 2 ** 32.
+
+    `jax.random.randint` takes twice the random bits, and those are most of a draw's cost.
+    """
+    bits = jax.random.bits(key, (size,), jnp.uint32)
+    return (bits % jnp.maximum(n, 1).astype(jnp.uint32)).astype(jnp.int32)

@@ -1,0 +1,273 @@
+"""A ring of rollouts from several environments, as pure functions on a pytree."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rltask import checks, trajectory
+from rltask.batches import SliceBatch
+from rltask.device import leaves, tree
+from rltask.device.ring import MAX_SLOTS
+from rltask.errors import InvalidData
+from rltask.replay import ReplayStore
+from rltask.trajectory import Trajectory
+
+_LARGEST_PRIORITY = 1e29  # The sum of MAX_SLOTS of them is finite in float32.
+
+
+class Rollout(NamedTuple):
+    """Steps of several environments. Every leaf is [n_envs, time, ...]."""
+
+    observations: Any
+    actions: Any
+    rewards: Any
+    next_observations: Any  # Where an episode ends, its true final observation.
+    terminated: Any
+    truncated: Any
+    dist_inputs: Any = None
+    extras: Any = None
+
+
+class TrajectoryState(NamedTuple):
+    steps: Rollout  # Each leaf is [n_envs, capacity, ...].
+    numbers: jax.Array  # Each step's number within its episode.
+    next_numbers: jax.Array  # [n_envs]
+    cursor: jax.Array  # The time slot that is written next.
+    lap: jax.Array  # How often the cursor has gone round, counting from 1.
+    size: jax.Array  # The time slots held.
+    masses: tree.Tree | None  # priority ** alpha
+    highest: jax.Array  # The highest priority so far.
+    skipped: jax.Array  # How many priorities were not valid, and so were not set.
+
+
+@dataclasses.dataclass(frozen=True)
+class TrajectoryRing:
+    """Holds each environment's newest `capacity` steps, and draws slices of one episode each.
+
+    Donate the state to `jit`, and it is updated in place.
+
+    Args:
+        alpha: Makes draws go by priority ** alpha. With None they are uniform.
+    """
+
+    n_envs: int
+    capacity: int
+    alpha: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_envs", checks.integer("n_envs", self.n_envs, most=MAX_SLOTS))
+        capacity = checks.integer("capacity", self.capacity, most=MAX_SLOTS // self.n_envs)
+        object.__setattr__(self, "capacity", capacity)
+        if self.alpha is not None:
+            object.__setattr__(self, "alpha", checks.fraction("alpha", self.alpha))
+
+    def init(
+        self, observation: Any, action: Any, *, dist_inputs: Any = None, extras: Any = None
+    ) -> TrajectoryState:
+        """Returns an empty ring for steps like this one, which has no batch axes."""
+        example = Rollout(
+            observation, action, np.float32(0), observation, False, False, dist_inputs, extras
+        )
+        shape = (self.n_envs, self.capacity)
+        return TrajectoryState(
+            steps=leaves.zeros(example, shape),
+            numbers=jnp.zeros(shape, jnp.int32),
+            next_numbers=jnp.zeros(self.n_envs, jnp.int32),
+            cursor=jnp.int32(0),
+            lap=jnp.uint32(1),
+            size=jnp.int32(0),
+            masses=None if self.alpha is None else tree.empty(self.n_envs * self.capacity),
+            highest=jnp.float32(1),
+            skipped=jnp.int32(0),
+        )
+
+    def insert(self, state: TrajectoryState, rollout: Rollout) -> TrajectoryState:
+        """Adds a rollout that goes on from the last one. Its steps get the highest priority."""
+        if not isinstance(rollout, Rollout):
+            raise checks.refuse("rollout", type(rollout), "it must be a rltask.device.Rollout.")
+        n_envs, time = leaves.leading_shape(rollout, "rollout", 2)
+        if n_envs != self.n_envs or not 0 < time <= self.capacity:
+            raise InvalidData(
+                f"The rollout's leaves begin with {(n_envs, time)}, but they must be "
+                f"[n_envs={self.n_envs}, time], with time from 1 to capacity={self.capacity}."
+            )
+        terminated = jnp.asarray(rollout.terminated).astype(bool)
+        truncated = jnp.asarray(rollout.truncated).astype(bool) & ~terminated
+        rewards = jnp.asarray(rollout.rewards).astype(jnp.float32)
+        rollout = rollout._replace(rewards=rewards, terminated=terminated, truncated=truncated)
+        rollout = leaves.conformed(rollout, state.steps, "rollout", 2)
+
+        # When, in this rollout's time, each step's episode began, and then the next step's.
+        t, begun = jnp.arange(time + 1, dtype=jnp.int32), -state.next_numbers[:, None]
+        starts = jnp.concatenate([begun, jnp.where(terminated | truncated, t[1:], begun)], axis=1)
+        numbers = t - jax.lax.cummax(starts, axis=1)
+        slots = (state.cursor + t[:-1]) % self.capacity
+
+        def written(held: jax.Array, new: jax.Array) -> jax.Array:
+            if time == 1:  # It cannot wrap, and this is quicker than a scatter.
+                return jax.lax.dynamic_update_slice_in_dim(held, new, state.cursor, axis=1)
+            return held.at[:, slots].set(new, unique_indices=True, mode="promise_in_bounds")
+
+        masses = state.masses
+        if masses is not None and self.alpha is not None:
+            where = (jnp.arange(n_envs, dtype=jnp.int32)[:, None] * self.capacity + slots).ravel()
+            masses = tree.assigned(masses, where, state.highest**self.alpha, True)
+        return state._replace(
+            steps=jax.tree_util.tree_map(written, state.steps, rollout),
+            numbers=written(state.numbers, numbers[:, :-1]),
+            next_numbers=numbers[:, -1],
+            cursor=(state.cursor + time) % self.capacity,
+            lap=state.lap + (state.cursor + time >= self.capacity),
+            size=jnp.minimum(state.size + time, self.capacity),
+            masses=masses,
+        )
+
+    def _age(self, state: TrajectoryState, slots: jax.Array) -> jax.Array:
+        """Returns 0 for the newest time slot, 1 for the one before, and so on."""
+        return (state.cursor - 1 - slots) % self.capacity
+
+    def _lap_of(self, state: TrajectoryState, slots: jax.Array) -> jax.Array:
+        return state.lap - (slots >= state.cursor)
+
+    def sample(
+        self, state: TrajectoryState, key: jax.Array, batch_size: int, length: int, beta: Any = 0.4
+    ) -> SliceBatch:
+        """Returns slices that start at any step, and stop at its episode's end or the newest step.
+
+        They have no returns. If there is nothing to draw, all of the batch is padding.
+        """
+        batch_size = checks.integer("batch_size", batch_size)
+        length = checks.integer("length", length, most=self.capacity)
+        if state.masses is None:
+            drawn = leaves.below(key, state.size * self.n_envs, batch_size)
+            envs, firsts = (
+                drawn % self.n_envs,
+                (state.cursor - 1 - drawn // self.n_envs) % self.capacity,
+            )
+            weights = jnp.full(batch_size, state.size > 0, jnp.float32)
+            is_drawn = weights > 0
+        else:
+            beta = beta if isinstance(beta, jax.core.Tracer) else checks.fraction("beta", beta)
+            drawn, masses = tree.descend(state.masses, key, batch_size)
+            envs, firsts, is_drawn = drawn // self.capacity, drawn % self.capacity, masses > 0
+            weights = jnp.where(is_drawn, (tree.least(state.masses) / masses) ** beta, 0)
+        t = jnp.arange(length, dtype=jnp.int32)
+        slots = (firsts[:, None] + t) % self.capacity
+        where = envs[:, None] * self.capacity + slots
+
+        def read(held: jax.Array, at: jax.Array) -> jax.Array:
+            return held.reshape(-1, *held.shape[2:]).at[at].get(mode="promise_in_bounds")
+
+        numbers = read(state.numbers, where)
+        mask = (
+            (numbers == numbers[:, :1] + t)
+            & (t <= self._age(state, firsts)[:, None])
+            & is_drawn[:, None]
+        )
+        last = (
+            envs * self.capacity + (firsts + jnp.maximum(mask.sum(axis=1), 1) - 1) % self.capacity
+        )
+
+        def masked(values: jax.Array, is_real: jax.Array) -> jax.Array:
+            is_real = is_real.reshape(is_real.shape + (1,) * (values.ndim - is_real.ndim))
+            return jnp.where(is_real, values, jnp.zeros((), values.dtype))
+
+        steps = state.steps._replace(next_observations=None)
+        members = jax.tree_util.tree_map(
+            lambda held: masked(read(held, where), mask), steps
+        )._asdict()
+        del members["next_observations"]
+        keys = jnp.stack([where.astype(jnp.uint32), self._lap_of(state, slots)], axis=-1)
+        finals = jax.tree_util.tree_map(
+            lambda held: masked(read(held, last), is_drawn), state.steps.next_observations
+        )
+        return SliceBatch(
+            **members,
+            returns=None,
+            mask=mask.astype(jnp.float32),
+            keys=masked(keys, mask),
+            weights=weights,
+            last_observations=finals,
+        )
+
+    def update_priorities(
+        self, state: TrajectoryState, keys: Any, priorities: Any
+    ) -> TrajectoryState:
+        """Sets the raw priorities of steps. Shapes: keys [..., 2], priorities [...].
+
+        Padding and overwritten steps are ignored, and a repeated key takes its last value. Nothing
+        can raise under `jit`, so a NaN, negative or huge one is skipped, and counted in `skipped`.
+        """
+        if state.masses is None:
+            raise checks.refuse(
+                "alpha", None, "priorities need a ring that was made with an alpha."
+            )
+        if jnp.shape(keys) != (*jnp.shape(priorities), 2):
+            raise InvalidData(
+                f"keys has shape {jnp.shape(keys)} and priorities {jnp.shape(priorities)}, but "
+                "they must be [..., 2] and [...]. For a slice's priority, pass keys[:, 0]."
+            )
+        where, laps = jnp.asarray(keys, jnp.uint32).reshape(-1, 2).T
+        priorities, n_slots = (
+            jnp.ravel(jnp.asarray(priorities, jnp.float32)),
+            self.n_envs * self.capacity,
+        )
+        slots = (where % self.capacity).astype(jnp.int32)
+        is_held = (
+            (where < n_slots)
+            & (laps == self._lap_of(state, slots))
+            & (self._age(state, slots) < state.size)
+        )
+        is_valid = (priorities >= 0) & (priorities <= _LARGEST_PRIORITY)
+        where = jnp.where(is_held & is_valid, where.astype(jnp.int32), n_slots)
+        where, priorities = jax.lax.sort_key_val(where, priorities, is_stable=True)
+        is_kept = where != jnp.append(where[1:], n_slots)
+        masses = jnp.where(priorities > 0, priorities**self.alpha, 0)
+        return state._replace(
+            masses=tree.assigned(state.masses, jnp.minimum(where, n_slots - 1), masses, is_kept),
+            highest=jnp.max(priorities, initial=0, where=is_kept).clip(state.highest),
+            skipped=state.skipped + jnp.sum(is_held & ~is_valid, dtype=jnp.int32),
+        )
+
+    def size(self, state: TrajectoryState) -> jax.Array:
+        """Returns how many steps it holds, over all environments."""
+        return state.size * self.n_envs
+
+    def drain(
+        self, state: TrajectoryState, store: ReplayStore, epoch: int | None = None
+    ) -> TrajectoryState:
+        """Adds every step to a store, all or none, and returns the ring emptied. Not for `jit`.
+
+        Episodes that are still going on are cut. Priorities are not carried over.
+        """
+        if not isinstance(store, ReplayStore):
+            raise checks.refuse("store", store, "it must be a rltask.ReplayStore.")
+        store.add(list(self._trajectories(jax.device_get(state))), epoch)
+        masses = None if self.alpha is None else tree.empty(self.n_envs * self.capacity)
+        return state._replace(size=jnp.int32(0), masses=masses)
+
+    def _trajectories(self, state: Any) -> Iterator[Trajectory]:
+        slots = (state.cursor + np.arange(-state.size, 0)) % self.capacity
+        for env in range(self.n_envs if len(slots) else 0):
+            starts = np.flatnonzero(state.numbers[env, slots[1:]] == 0) + 1
+            for own in np.split(slots, starts):
+                steps = jax.tree_util.tree_map(lambda held, at=(env, own): held[at], state.steps)
+                piece = Trajectory.from_arrays(
+                    jax.tree_util.tree_map(
+                        lambda a, b: np.concatenate([a, b[-1:]]),
+                        steps.observations,
+                        steps.next_observations,
+                    ),
+                    steps.actions,
+                    steps.rewards,
+                    dist_inputs=steps.dist_inputs,
+                    extras=steps.extras,
+                    terminated=steps.terminated[-1],
+                    truncated=steps.truncated[-1],
+                )
+                trajectory.set_first_step(piece, int(state.numbers[env, own[0]]))
+                yield piece

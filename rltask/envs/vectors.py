@@ -1,0 +1,276 @@
+"""Several environments stepped as one: a ready vector environment, or single ones in turn."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rltask import checks, fields
+from rltask.envs import spaces
+from rltask.envs.adapters import Environment, Outcome
+from rltask.errors import InvalidData
+from rltask.fields import Array, Field
+
+NextSeed = Callable[[], int]
+
+
+class Vector(abc.ABC):
+    """Observations are Fields, with one row for each of the n environments."""
+
+    n: int
+    can_reset_some = True
+
+    @abc.abstractmethod
+    def reset(self, next_seed: NextSeed) -> Field:
+        """Starts an episode in every environment."""
+
+    @abc.abstractmethod
+    def step(self, actions: Field) -> Outcome:
+        """Where an episode ends, the observation is its true final one."""
+
+    @abc.abstractmethod
+    def restart(
+        self, ended: Array, stopped: Array | None, next_seed: NextSeed
+    ) -> tuple[Field, Array] | None:
+        """Starts new episodes where they have ended, which includes where we have `stopped` them.
+
+        Returns all observations, and which are new. The rest spend the next step on their reset.
+        """
+
+    @abc.abstractmethod
+    def info(self, key: str) -> tuple[Field | None, Array]:
+        """Returns an entry of the last step's info, and which environments gave it."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class Serial(Vector):
+    """Steps one environment after another, and seeds each episode. No step is spent on a reset."""
+
+    def __init__(self, environments: Sequence[Environment]) -> None:
+        self._environments, self.n = environments, len(environments)
+        self._observations: list[Any] = [None] * self.n
+        self._infos: Sequence[Any] = ()
+
+    def reset(self, next_seed: NextSeed) -> Field:
+        return self.restart(np.ones(self.n, bool), None, next_seed)[0]
+
+    def restart(
+        self, ended: Array, stopped: Array | None, next_seed: NextSeed
+    ) -> tuple[Field, Array]:
+        for i in np.flatnonzero(ended).tolist():
+            self._observations[i] = spaces.first_observation(self._environments[i], next_seed())
+        return _rows("observations", self._observations), ended
+
+    def step(self, actions: Field) -> Outcome:
+        outcomes = [e.act(actions.row(i)) for i, e in enumerate(self._environments)]
+        observations, rewards, terminated, truncated, self._infos = zip(*outcomes, strict=True)
+        self._observations = list(observations)
+        return Outcome(
+            _rows("observations", observations),
+            np.array([fields.as_scalar("reward", reward) for reward in rewards]),
+            np.array([fields.as_flag("terminated", flag) for flag in terminated]),
+            np.array([fields.as_flag("truncated", flag) for flag in truncated]),
+        )
+
+    def info(self, key: str) -> tuple[Field | None, Array]:
+        values = [info.get(key) if isinstance(info, Mapping) else None for info in self._infos]
+        is_given = np.array([value is not None for value in values])
+        return _rows(f"info[{key!r}]", values) if is_given.all() else None, is_given
+
+    def close(self) -> None:
+        for environment in self._environments:
+            environment.close()
+
+
+def _rows(name: str, values: Sequence[Any]) -> Field:
+    """Returns a copy of the values, one to a row."""
+    first = values[0]
+    if (
+        type(first) is np.ndarray
+        and first.dtype.kind in "biuf"
+        and all(
+            type(v) is np.ndarray and v.shape == first.shape and v.dtype == first.dtype
+            for v in values
+        )
+    ):
+        return fields.plain(np.array(values))
+    return fields.concatenated(name, [fields.required(name, value).as_row() for value in values])
+
+
+def is_vector(env: Any) -> bool:
+    return hasattr(env, "single_action_space")
+
+
+class Ready(Vector):
+    """A vector environment of Gymnasium's kind, in any of its three autoreset modes."""
+
+    def __init__(self, env: Any) -> None:
+        import gymnasium
+
+        if not isinstance(env, gymnasium.vector.VectorEnv):
+            remedy = "it is not one of Gymnasium's vector environments. Use gymnasium.make_vec."
+            raise checks.refuse("env", env, remedy)
+        if (
+            getattr(env.unwrapped, "is_async", False)
+            or getattr(env.unwrapped, "batch_size", env.num_envs) != env.num_envs
+        ):
+            remedy = "it steps only some of its environments at a time. Leave batch_size out."
+            raise checks.refuse("env", env, remedy)
+        self._env: Any = env
+        self.n = int(env.num_envs)
+        # In Gymnasium 1.3, vector environments share their metadata, so the attribute comes first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = getattr(mode, "value", mode) or "NextStep"
+        kinds = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
+        # Others may take a reset_mask, and then reset every environment.
+        self.can_reset_some = isinstance(env.unwrapped, kinds) and mode is not None
+        self._space = env.single_observation_space
+        self._info: Any = {}
+
+    def _field(self, observations: Any) -> Field:
+        is_plain = type(observations) is np.ndarray
+        return fields.required(
+            "observations", observations if is_plain else _listed(self._space, observations)
+        )
+
+    def reset(self, next_seed: NextSeed) -> Field:
+        seed = next_seed() % (2**31 - self.n)  # Environment i gets this plus i.
+        # EnvPool is seeded when it is made, and warns of a seed here.
+        is_envpool = hasattr(self._env.unwrapped, "all_env_ids")
+        self._latest = self._field(self._env.reset(**{} if is_envpool else {"seed": seed})[0])
+        return self._latest
+
+    def step(self, actions: Field) -> Outcome:
+        # The environments get a copy, since some clip their actions in place.
+        given = actions.copy_out(slice(None))
+        if (
+            type(given) is np.ndarray
+            and given.dtype == bool
+            and spaces.is_a(self._env.single_action_space, "Discrete")
+        ):
+            given = given.astype(np.int64)
+        before = self._latest.copy_out(slice(None)) if self._mode == "SameStep" else None
+        observations, rewards, terminated, truncated, self._info = self._env.step(given)
+        self._latest = finals = self._field(observations)
+        self._ended = None
+        if self._mode == "SameStep" and (ended := np.logical_or(terminated, truncated)).any():
+            self._ended, finals = ended, self._with_finals(ended, before)
+        return Outcome(finals, rewards, terminated, truncated)
+
+    def _with_finals(self, ended: Array, before: Any) -> Field:
+        if (finals := self._info.get("final_obs")) is None:
+            raise InvalidData(
+                "The environment reset in the step that ended its episode, but its info has no "
+                "'final_obs'. Make it with the autoreset mode NEXT_STEP."
+            )
+        rows = [self._latest.rows(i, i + 1) for i in range(self.n)]
+        for i in np.flatnonzero(ended):
+            final = fields.required("observations", finals[i])
+            self._check_not_overwritten(final, fields.required("observations", before).row(i), i)
+            rows[i] = final.as_row()
+        return fields.concatenated("observations", rows)
+
+    def _check_not_overwritten(self, final: Field, before: Field, i: int) -> None:
+        """Gymnasium does not copy a final observation before the reset, which may then reuse it."""
+        if (own := getattr(self._env.unwrapped, "_env_obs", None)) is None:
+            return
+        first = fields.required("observations", own[i])
+        for a, b, earlier in zip(final.columns, first.columns, before.columns, strict=False):
+            if np.may_share_memory(a, b) and not np.array_equal(a, earlier):
+                raise InvalidData(
+                    f"Environment {i} reuses one array for its observations, so its reset has "
+                    "overwritten the final one. Have it return copies, or use the mode NEXT_STEP."
+                )
+
+    def restart(
+        self, ended: Array, stopped: Array | None, next_seed: NextSeed
+    ) -> tuple[Field, Array] | None:
+        asked = ended if self._mode == "Disabled" else stopped
+        if asked is not None and asked.any():
+            self._latest = self._field(self._env.reset(options={"reset_mask": asked.copy()})[0])
+        elif self._mode == "NextStep":
+            return None
+        return self._latest, asked if self._mode == "NextStep" and asked is not None else ended
+
+    def info(self, key: str) -> tuple[Field | None, Array]:
+        values, is_given = self._entry(self._info, key)
+        if self._ended is not None and "final_info" in self._info:  # The rest is of the reset.
+            finals, has_final = self._entry(self._info["final_info"], key)
+            values = (
+                fields.where(self._ended, finals, values) if finals and values else finals or values
+            )
+            is_given = np.where(self._ended, has_final, is_given)
+        return values, is_given
+
+    def _entry(self, info: Mapping[str, Any], key: str) -> tuple[Field | None, Array]:
+        if key not in info:
+            return None, np.zeros(self.n, bool)
+        is_given = info.get(f"_{key}", np.ones(self.n, bool))
+        return fields.required(f"info[{key!r}]", _unmasked(info[key])), is_given
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _unmasked(value: Any) -> Any:
+    """Leaves out the masks that Gymnasium adds to a vector's info, and fills their gaps in text."""
+    if isinstance(value, Mapping):
+        return {k: _unmasked(v) for k, v in value.items() if not (k[:1] == "_" and k[1:] in value)}
+    if getattr(value, "dtype", None) == np.dtype(object):
+        given = next((item for item in value if item is not None), None)
+        return [given if item is None else item for item in value]
+    return value
+
+
+def _listed(space: Any, observations: Any) -> Any:
+    """A vector environment gives text as a tuple of it, which would pass for a nest."""
+    if spaces.is_a(space, "Dict"):
+        return {key: _listed(space.spaces.get(key), part) for key, part in observations.items()}
+    if spaces.is_a(space, "Tuple"):
+        return tuple(map(_listed, space.spaces, observations))
+    return list(observations) if isinstance(observations, tuple) else observations
+
+
+class FirstOfVector(Environment):
+    """Plays whole episodes in a vector's first environment. The others copy its actions."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.vector = Ready(env)
+
+    def reset(self, seed: int | None) -> Any:
+        return self.vector.reset(lambda: checks.seed(seed)).copy_out(0)
+
+    def step(self, action: Any) -> Outcome:
+        row = fields.required("actions", action).as_row()
+        outcome = self.vector.step(fields.concatenated("actions", [row] * self.vector.n))
+        reward, terminated, truncated = (each[0] for each in outcome[1:4])
+        first = Outcome(
+            outcome.observation.copy_out(0), reward, terminated, truncated, _FirstInfo(self.vector)
+        )
+        ended = np.logical_or(outcome.terminated, outcome.truncated)
+        if ended.any() and not ended[0]:
+            self.vector.restart(ended, None, lambda: 0)
+        return first
+
+    @property
+    def action_space(self) -> Any:
+        return self.env.single_action_space
+
+    @property
+    def observation_space(self) -> Any:
+        return self.env.single_observation_space
+
+
+class _FirstInfo(dict[str, Any]):
+    """Reads only the entries that are asked for, since the others need not be storable."""
+
+    def __init__(self, vector: Vector) -> None:
+        self._vector = vector
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        values, is_given = self._vector.info(key)
+        return values.copy_out(0) if values and is_given[0] else default

@@ -1,0 +1,272 @@
+"""Proximal policy optimisation (Schulman, Wolski, Dhariwal, Radford and Klimov; arXiv:1707.06347).
+
+Each rollout is an epoch of the store. Its steps are annotated with advantages A, and then shuffled
+minibatches of them
+
+    actor:   maximise min(r * A, clip(r, 1 - c, 1 + c) * A), where r = pi(a | s) / pi_old(a | s)
+    critic:  minimise (V(s) - G)^2, where G is the TD(lambda) return
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import gin
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rltask import checks, returns
+from rltask.batches import SliceBatch, TransitionBatch
+from rltask.learners import networks
+from rltask.learners.distributions import Distribution, joint
+from rltask.samplers import Passes
+from rltask.task import RLTask
+from rltask.trajectory import Trajectory
+
+_MAX_GRADIENT_NORM = 0.5
+_SLICES_PER_BATCH = 32
+
+
+class Moments(NamedTuple):
+    """Of every feature of the observations so far."""
+
+    count_: jax.Array
+    mean: jax.Array
+    variance: jax.Array
+
+
+class State(NamedTuple):
+    """All that changes in training."""
+
+    params: networks.Params
+    optimizer_state: Any
+    moments: Moments
+
+
+@gin.configurable(module="rltask", denylist=["task"])
+class PPO:
+    """Learns a policy for discrete, boolean, continuous and nested actions.
+
+    Args:
+        task: Where to play and store. Its seed, gamma and number of environments are the learner's.
+        hidden_sizes: Of the actor's MLP, and of the critic's.
+        learning_rate: Adam's.
+        rollout_length: Steps of each environment between rounds of updates.
+        rollouts_per_epoch: Rollouts between saves.
+        passes: How often the updates go through each rollout.
+        batch_size: Steps per update.
+        gae_lambda: 0 bootstraps after one step, 1 only at the end of the rollout.
+        clip: How far the ratio of probabilities may move from 1 and still count.
+        entropy_weight: Rewards a policy for being undecided.
+        value_scale: About the size of a return. The critic's output is in these units.
+        annealing_steps: Over so many steps the learning rate falls to 0.
+        normalize: Whether observations are scaled by their running mean and deviation.
+    """
+
+    def __init__(
+        self,
+        task: RLTask,
+        *,
+        hidden_sizes: Sequence[int] = (64, 64),
+        learning_rate: float = 1e-3,
+        rollout_length: int = 128,
+        rollouts_per_epoch: int = 10,
+        passes: int = 4,
+        batch_size: int = 256,
+        gae_lambda: float = 0.95,
+        clip: float = 0.2,
+        entropy_weight: float = 0.01,
+        value_scale: float = 30.0,
+        annealing_steps: int | None = None,
+        normalize: bool = True,
+    ) -> None:
+        networks.refuse_converter(task, "PPO")
+        hidden = networks.checked_sizes(hidden_sizes)
+        self._task, self._space = task, task.observation_space
+        self._distribution = Distribution(task.action_space)
+        self._learning_rate = checks.positive("learning_rate", learning_rate)
+        self._rollout_length = checks.integer("rollout_length", rollout_length)
+        self._rollouts_per_epoch = checks.integer("rollouts_per_epoch", rollouts_per_epoch)
+        self._passes = Passes(checks.integer("passes", passes))
+        self._batch_size = checks.integer("batch_size", batch_size)
+        self._gae_lambda = checks.fraction("gae_lambda", gae_lambda)
+        self._clip = checks.positive("clip", clip)
+        self._entropy_weight = checks.number("entropy_weight", entropy_weight)
+        self._value_scale = checks.positive("value_scale", value_scale)
+        self._annealing_steps = checks.optional_integer("annealing_steps", annealing_steps)
+        self._normalize = checks.flag("normalize", normalize)
+
+        example = task.play(lambda _: (task.action_space.sample(), None), max_steps=1)[:1].to_np()
+        n = networks.features(self._space, networks.numeric(example.observations), 1).shape[-1]
+        actor_key, critic_key = jax.random.split(self._key(0))
+        params = {
+            "actor": networks.init_mlp(actor_key, [n, *hidden, self._distribution.n_outputs], 0.01),
+            "log_stds": jnp.full(self._distribution.n_stds, -0.5, jnp.float32),
+            "critic": networks.init_mlp(critic_key, [n, *hidden, 1], 0.1),
+        }
+        self._optimizer = optax.chain(
+            optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.scale_by_adam(eps=1e-5)
+        )
+        moments = Moments(jnp.float32(0), jnp.zeros(n), jnp.ones(n))
+        self.state = State(params, self._optimizer.init(params), moments)
+        self._evaluation_key = self._key(0, 0)
+        self._act = jax.jit(self._act_step, static_argnames="is_greedy")
+        self._evaluate = jax.jit(self._evaluate_step)
+        self._update = jax.jit(self._update_step)
+
+    def _key(self, *numbers: int) -> jax.Array:
+        seed = np.random.SeedSequence(self._task.seed, spawn_key=numbers).generate_state(1)[0]
+        return jax.random.PRNGKey(seed)
+
+    def _features(self, moments: Moments, observations: Any, axes: int) -> jax.Array:
+        x = networks.features(self._space, observations, axes)
+        if not self._normalize:
+            return x
+        return jnp.clip((x - moments.mean) / jnp.sqrt(moments.variance + 1e-8), -10, 10)
+
+    def _inputs(self, params: networks.Params, x: jax.Array) -> Any:
+        return self._distribution.inputs(
+            networks.mlp(params["actor"], x, jnp.tanh), params["log_stds"]
+        )
+
+    def _values(self, params: networks.Params, x: jax.Array) -> jax.Array:
+        return networks.mlp(params["critic"], x, jnp.tanh)[..., 0] * self._value_scale
+
+    def _act_step(
+        self,
+        params: networks.Params,
+        moments: Moments,
+        key: jax.Array,
+        observations: Any,
+        is_greedy: bool = False,
+    ) -> tuple[Any, jax.Array]:
+        key, action_key = jax.random.split(key)
+        inputs, distribution = (
+            self._inputs(params, self._features(moments, observations, 1)),
+            self._distribution,
+        )
+        actions = (
+            distribution.mode(inputs) if is_greedy else distribution.sample(action_key, inputs)
+        )
+        extras = {
+            "log_probs": distribution.log_probs(inputs, actions),
+            "entropies": distribution.entropies(inputs),
+        }
+        return (actions, inputs, extras), key
+
+    def policy(self, trajectory: Trajectory, greedy: bool = False) -> tuple[Any, Any, Any]:
+        """Samples an action, or takes the likeliest. Pass this method to `task.play` to evaluate.
+
+        Its extras have the action's `log_probs` and the `entropies`, each nested as the action is.
+        """
+        observations = networks.numeric(trajectory[-1:].to_np().observations)
+        arguments = (self.state.params, self.state.moments, self._evaluation_key, observations)
+        decision, self._evaluation_key = self._act(*arguments, is_greedy=bool(greedy))
+        return jax.tree_util.tree_map(lambda x: np.asarray(x)[0], decision)  # type: ignore[no-any-return]
+
+    def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
+        """Plays and learns from some rollouts. Returns the episodes' returns, and mean metrics."""
+        task, key = self._task, self._key(epoch)
+
+        def act(observations: Any, context: Any) -> tuple[Any, ...]:
+            nonlocal key
+            decision, key = self._act(
+                self.state.params, self.state.moments, key, networks.numeric(observations)
+            )
+            return decision  # type: ignore[no-any-return]
+
+        totals: list[float] = []
+        history = []
+        for _ in range(self._rollouts_per_epoch):
+            done = min(task.n_interactions() / (self._annealing_steps or np.inf), 1)
+            rate, rollout = (
+                np.float32(self._learning_rate * (1 - done)),
+                max(task.store.epochs, default=0) + 1,
+            )
+            totals += task.collect_steps(act, self._rollout_length * task.n_envs, rollout)
+            if not task.n_interactions([rollout]):  # Every environment spent it on a reset.
+                continue
+            moments = self._annotate(rollout)
+            for batch in task.store.transitions(
+                self._batch_size, epochs=[rollout], sampler=self._passes
+            ):
+                extras = {
+                    name: batch.extras[name] for name in ("log_probs", "advantages", "targets")
+                }
+                batch = batch._replace(extras=extras, dist_inputs=None, next_observations=None)
+                self.state, metrics = self._update(self.state, networks.numeric(batch), rate)
+                history.append(metrics)
+            # Only now, so that the updates saw the observations as the policy had.
+            self.state = self.state._replace(moments=moments)
+        means = np.mean(jax.device_get(history or [(0, 0, 0, 0)]), axis=0).tolist()
+        return totals, dict(zip(("actor_loss", "critic_loss", "entropy", "kl"), means, strict=True))
+
+    def _annotate(self, rollout: int) -> Moments:
+        """Gives the rollout's steps their advantages. Returns the moments with theirs added."""
+        store, moments = self._task.store, self.state.moments
+        sampler = Passes(shuffle=False)
+        for batch in store.slices(
+            _SLICES_PER_BATCH, self._rollout_length, epochs=[rollout], sampler=sampler
+        ):
+            needed = networks.numeric(batch._replace(extras=None, dist_inputs=None, actions=None))
+            annotations, moments = self._evaluate(self.state, moments, needed)
+            store.annotate(batch.keys, **annotations)
+        return moments
+
+    def _evaluate_step(
+        self, state: State, moments: Moments, batch: SliceBatch
+    ) -> tuple[dict[str, jax.Array], Moments]:
+        values = self._values(state.params, self._features(state.moments, batch.observations, 2))
+        last = self._values(state.params, self._features(state.moments, batch.last_observations, 1))
+        advantages = returns.gae(
+            batch.rewards,
+            values,
+            last,
+            mask=batch.mask,
+            terminated=batch.terminated,
+            gamma=self._task.gamma,
+            lam=self._gae_lambda,
+        )
+        x, mask = networks.features(self._space, batch.observations, 2), batch.mask[..., None]
+        count = moments.count_ + mask.sum()
+        mean = moments.mean + jnp.sum(mask * (x - moments.mean), axis=(0, 1)) / count
+        before = moments.count_ * (moments.variance + jnp.square(moments.mean - mean))
+        variance = (before + jnp.sum(mask * jnp.square(x - mean), axis=(0, 1))) / count
+        return {"advantages": advantages, "targets": advantages + values}, Moments(
+            count, mean, variance
+        )
+
+    def _update_step(
+        self, state: State, batch: TransitionBatch, learning_rate: jax.Array
+    ) -> tuple[State, jax.Array]:
+        x, distribution = self._features(state.moments, batch.observations, 1), self._distribution
+
+        def mean(quantity: jax.Array) -> jax.Array:
+            return jnp.sum(jnp.where(batch.mask > 0, quantity, 0)) / jnp.sum(batch.mask)
+
+        advantages = batch.extras["advantages"] - mean(batch.extras["advantages"])
+        advantages /= jnp.sqrt(mean(jnp.square(advantages))) + 1e-8
+
+        def loss_of(params: networks.Params) -> tuple[jax.Array, jax.Array]:
+            inputs = self._inputs(params, x)
+            log_ratios = joint(distribution.log_probs(inputs, batch.actions)) - joint(
+                batch.extras["log_probs"]
+            )
+            ratios = jnp.exp(log_ratios := log_ratios * batch.mask)
+            clipped = jnp.clip(ratios, 1 - self._clip, 1 + self._clip)
+            actor = -mean(jnp.minimum(ratios * advantages, clipped * advantages))
+            critic = mean(
+                jnp.square((self._values(params, x) - batch.extras["targets"]) / self._value_scale)
+            )
+            entropy = mean(joint(distribution.entropies(inputs)))
+            metrics = jnp.stack([actor, critic, entropy, mean(ratios - 1 - log_ratios)])
+            # A pass's last batch may have few steps, which must not count for more than the others.
+            return (actor + critic - self._entropy_weight * entropy) * batch.mask.mean(), metrics
+
+        gradients, metrics = jax.grad(loss_of, has_aux=True)(state.params)
+        directions, optimizer_state = self._optimizer.update(gradients, state.optimizer_state)
+        params = jax.tree_util.tree_map(
+            lambda p, d: p - learning_rate * d, state.params, directions
+        )
+        return state._replace(params=params, optimizer_state=optimizer_state), metrics

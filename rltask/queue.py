@@ -1,0 +1,108 @@
+"""The queue: slices, first in and first out, between actor threads and a learner."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from rltask import batches, stacks
+from rltask.batches import SliceBatch
+from rltask.errors import InvalidArgument
+from rltask.fields import Array
+from rltask.samplers.index import Index, Query, Sampler, Source
+from rltask.samplers.listing import padded
+from rltask.store import removal
+from rltask.store.batch import Recipe
+from rltask.store.engine import Engine
+from rltask.store.gate import Gate
+from rltask.store.layout import FLAGS, LIVE, ROW, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_FIRST, STEPS
+from rltask.store.ledger import expand
+from rltask.streams import SliceStream
+
+
+class _Oldest(Sampler, Source):
+    """Finds the slices that were completed first."""
+
+    def _source(self, engine: Engine, query: Query) -> Source:
+        self.index = Index(engine.kernel, query.from_any_step())
+        return self
+
+    def find(self, engine: Engine, n: int, takes_open_ends: bool) -> bool:
+        """Looks for n slices, and says whether there are so many."""
+        self.index.refresh(engine)
+        storage, length = engine.storage, self.index.query.length
+        reach = (n + len(storage.lanes.array)) * length
+        while True:
+            runs = storage.arrivals.first(reach)
+            rows = expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])
+            at = np.repeat(storage.table.find_all(runs[:, RUN_ID]), runs[:, RUN_COUNT])
+            table, items = storage.table.array, rows - self.index.spans[at, SPAN_FIRST]
+            is_end = rows + 1 == table[at, ROW] + table[at, STEPS]
+            is_end &= takes_open_ends | (table[at, FLAGS] & LIVE == 0)
+            lasts = np.flatnonzero(is_end | ((items >= 0) & (items % length == length - 1)))
+            is_slice = items[lasts] >= 0  # The others lack frames for a stack, and only leave.
+            if np.count_nonzero(is_slice) >= n or reach >= storage.n_steps:
+                break
+            reach *= 2
+        lasts = lasts[is_slice.cumsum() - is_slice < n]
+        self.taken = at[lasts], rows[lasts] + 1, int(lasts.max(initial=-1)) + 1
+        lasts = lasts[items[lasts] >= 0]
+        self.found = np.stack([at[lasts], items[lasts] - items[lasts] % length])
+        return len(lasts) == n
+
+    def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array:
+        return padded(self.found, n)
+
+    def undo(self, generator: np.random.Generator, n: int) -> None:
+        """Nothing has been taken yet."""
+
+
+class Queue(SliceStream):
+    """What `ReplayStore.queue` returns."""
+
+    def __init__(
+        self, engine: Engine, batch_size: int, length: int, max_steps: int, timeout: float | None
+    ) -> None:
+        stack, self._oldest = engine.storage.stack, _Oldest()
+        query = Query.of_slices((), length, 1, False, stacks.history(stack))
+        super().__init__(
+            engine, query, self._oldest, Recipe(batches.SLICE, stack), batch_size, length
+        )
+        with engine.lock:
+            for name in ("n_replay_epochs", "max_replay_steps"):
+                if (limit := getattr(engine, name)) is not None:
+                    problem = f"The store has {name}={limit}, and so could evict steps unread."
+                    raise InvalidArgument(f"{problem} A queue needs {name}=None.", name)
+            if engine.gate and not engine.gate.is_closed:
+                raise InvalidArgument("The store has a queue already. Close that one first.")
+            self._gate = engine.gate = Gate(engine.lock, batch_size, length, max_steps, timeout)
+        weakref.finalize(self, self._gate.close)  # Or its writers would wait for ever.
+
+    def __next__(self) -> SliceBatch:
+        engine, gate, oldest = self._engine, self._gate, self._oldest
+
+        def has_batch() -> bool:
+            return gate.may_have_batch(engine.storage) and oldest.find(
+                engine, gate.batch_size, False
+            )
+
+        with engine.lock:
+            gate.wait(has_batch, "The queue has had no whole batch", "Write to the store")
+            if gate.is_closed:
+                oldest.find(engine, gate.batch_size, takes_open_ends=True)
+                if engine.gate is not gate or not oldest.found.size:
+                    raise StopIteration
+            batch = super().__next__()
+            removal.consume(engine.storage, *oldest.taken)
+            gate.changed.notify_all()
+            return batch
+
+    def close(self) -> None:
+        """Makes every write raise. The queue gives the steps that are left, and then ends."""
+        self._gate.close()
+
+    def __enter__(self) -> "Queue":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()

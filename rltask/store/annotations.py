@@ -1,0 +1,103 @@
+"""Annotations: values that are given to steps after they were written.
+
+A new name becomes a column of the field "annotations", which reads merge into the extras. A name
+that the extras have is overwritten in place.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rltask import fields, nest
+from rltask.errors import InvalidData
+from rltask.fields import Array, Field
+from rltask.store.atomic import atomically
+from rltask.store.storage import Storage
+from rltask.store.tape import Tape
+
+
+def checked(columns: Mapping[str, Any], lead: tuple[int, ...]) -> dict[str, Field]:
+    """Returns each value with one row for each key, where the keys' own axes are `lead`."""
+    given = {}
+    for name, value in columns.items():
+        field = fields.required(name, value)
+        for path, leaf in zip(field.structure.paths(name), field.columns, strict=True):
+            if leaf.dtype.hasobject or leaf.shape[: len(lead)] != lead:
+                raise InvalidData(
+                    f"{path} has shape {leaf.shape}, but keys of shape {(*lead, 2)} need numbers "
+                    f"whose shape begins with {lead}."
+                )
+        rows = (
+            leaf.reshape(int(np.prod(lead)), *leaf.shape[len(lead) :]) for leaf in field.columns
+        )
+        given[name] = Field(field.structure, tuple(rows))
+    return given
+
+
+def _by_name(tape: Tape, field: str) -> dict[str, Any]:
+    held = tape.schema.fields.get(field)
+    return dict(held.structure.build(iter(held.columns))) if held else {}
+
+
+def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
+    """Annotates the steps that are held. A repeated row takes its last value."""
+    is_held = storage.locate(rows) >= 0
+    if not is_held.any():
+        return
+    values = {n: f.structure.build(leaf[is_held] for leaf in f.columns) for n, f in given.items()}
+    tape, extras = storage.tape, _by_name(storage.tape, "extras")
+    overwritten = {name: values.pop(name) for name in given if name in extras}
+    incoming = {}
+    if overwritten:
+        incoming["extras"] = fields.from_leaves("extras", extras | overwritten)
+    if values:
+        held = _by_name(tape, "annotations")
+        incoming["annotations"] = fields.from_leaves("extras", held | values)
+        if not values.keys() <= held.keys():
+            tape = tape.annotated_with(fields.from_leaves("extras", values | held).rows(0, 0))
+    tape, _ = tape.admitting([incoming], storage.ranges)
+
+    def commit() -> None:
+        storage.tape, storage.overwritten = tape, storage.overwritten | overwritten.keys()
+        for name, field in incoming.items():
+            for column, leaf in zip(tape.schema.spans[name], field.columns, strict=True):
+                if len(leaf):
+                    tape.put(column, rows[is_held], leaf)
+
+    atomically(commit)
+
+
+def _changing_columns(storage: Storage) -> list[int]:
+    schema = storage.tape.schema
+    columns = list(schema.spans.get("annotations", ()))
+    if storage.overwritten:
+        numbered = schema.fields["extras"].structure.build(iter(schema.spans["extras"]))
+        columns += nest.flatten({n: numbered[n] for n in storage.overwritten}, "extras")[1]
+    return columns
+
+
+def saved(storage: Storage) -> tuple[Any, ...] | None:
+    """Returns the overwritten names, some ranges of rows, and {column: a copy of those rows}."""
+    if not (columns := _changing_columns(storage)):
+        return None
+    tape, ranges, copies = storage.tape, storage.ranges(), {}
+    for at in columns:
+        nothing = np.zeros((0, *tape.schema.columns[at].shape), tape.schema.columns[at].dtype)
+        copies[at] = np.concatenate([nothing, *(p for r in ranges for p in tape.pieces(at, *r))])
+    return sorted(storage.overwritten), np.array(ranges, np.int64).reshape(-1, 2), copies
+
+
+def restore(storage: Storage, names: list[str], ranges: Array, copies: dict[int, Array]) -> None:
+    """The inverse of `saved`. Raises ValueError unless they fit the storage."""
+    storage.overwritten, tape = frozenset(names), storage.tape
+    if sorted(copies) != sorted(_changing_columns(storage)):
+        raise ValueError("its annotations do not fit its columns")
+    for at, values in copies.items():
+        column, done = tape.schema.columns[at], 0
+        if (values.dtype, values.shape) != (column.dtype, (np.diff(ranges).sum(), *column.shape)):
+            raise ValueError("its annotations do not fit its rows")
+        for target, n in tape.places(at, ranges.tolist()):
+            if target is not None:
+                target[:] = values[done : done + n]
+            done += n

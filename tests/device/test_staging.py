@@ -1,0 +1,125 @@
+import gc
+import itertools
+import os
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import rltask
+from rltask import ReplayStore
+from rltask.device import prefetch, shard
+from tests.helpers import run_python, write
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def is_prefetching():
+    return any(thread.name == "rltask-prefetch" for thread in threading.enumerate())
+
+
+def test_batches_keep_their_order_and_nesting_and_text_stays_on_the_host():
+    text = np.array(["a"], object)
+    staged = prefetch([({"a": 1}, 2), ({"a": 3}, text)])
+    first, second = staged
+    assert (first, second[0], second[1] is text) == (({"a": 1}, 2), {"a": 3}, True)
+    assert isinstance(first[1], jax.Array)
+    assert next(staged, None) is None
+
+
+def test_it_draws_just_so_many_ahead():
+    drawn = []
+    with prefetch((drawn.append(i) or i for i in itertools.count()), size=3) as staged:
+        for taken in range(3):
+            wait_for(lambda taken=taken: len(drawn) >= taken + 3)
+            time.sleep(0.02)
+            assert (len(drawn), next(staged)) == (taken + 3, taken)
+
+
+def test_an_error_reaches_the_consumer_and_a_stream_that_recovers_goes_on():
+    store = ReplayStore()
+    with prefetch(store.transitions(2)) as staged:
+        with pytest.raises(rltask.NotEnoughData):
+            next(staged)
+        write(store, [5, 6])
+        assert next(staged).observations.tolist() == [5, 5]
+
+
+def test_a_large_integer_is_refused_and_never_wraps():
+    store = ReplayStore()
+    write(store, [{"id": 2**40 + 5}, {"id": 0}])
+    with (
+        prefetch(store.transitions(1)) as staged,
+        pytest.raises(rltask.Error, match=r"\['id'\] has the value 1099511627781"),
+    ):
+        next(staged)
+
+
+@pytest.mark.parametrize("how", ["closed", "dropped", "failed"])
+def test_its_thread_ends(how):
+    staged = prefetch(ReplayStore().transitions(1) if how == "failed" else itertools.count())
+    if how == "failed":
+        with pytest.raises(rltask.NotEnoughData):
+            next(staged)
+    assert is_prefetching()
+    if how == "closed":
+        staged.close()
+        assert next(staged, None) is None
+    else:
+        del staged
+        gc.collect()
+    wait_for(lambda: not is_prefetching())
+
+
+@pytest.mark.parametrize("options", [{"stream": 3}, {"size": 0}, {"sharding": "gpu"}], ids=str)
+def test_a_bad_argument_is_named(options):
+    with pytest.raises(rltask.Error, match=f"{next(iter(options))}="):
+        prefetch(**{"stream": []} | options)
+
+
+def test_a_remainder_is_refused_unless_it_is_to_be_dropped_or_padded():
+    batch = {"x": np.arange(10), "y": (jax.numpy.ones((10, 2)), None)}
+    with pytest.raises(rltask.Error, match='10 rows.*remainder="drop"'):
+        shard(batch, 4)
+    dropped, padded = shard(batch, 4, "drop"), shard(batch, 4, "pad")
+    assert (dropped["x"].tolist(), dropped["y"][0].shape) == (
+        [[0, 1], [2, 3], [4, 5], [6, 7]],
+        (4, 2, 2),
+    )
+    assert (padded["x"][-1].tolist(), padded["y"][0].sum()) == ([9, 0, 0], 20)
+    assert shard(np.arange(203), 4, remainder="drop").shape == (4, 50)
+    for bad, message in (
+        ({"x": np.ones(8), "y": np.ones(4)}, "same first axis"),
+        (np.ones(3), "3 rows"),
+        (1, "shape"),
+    ):
+        with pytest.raises(rltask.Error, match=message):
+            shard(bad, 4, "drop")
+
+
+ON_FOUR_DEVICES = """
+import jax, numpy as np, rltask
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+store = rltask.ReplayStore()
+store.add(rltask.Trajectory.from_arrays({"x": np.arange(9)}, np.arange(8), np.ones(8)))
+stream = lambda: store.transitions(8, sampler=rltask.samplers.Passes(shuffle=False))
+print(jax.pmap(lambda b: b.observations["x"].sum())(rltask.device.shard(next(stream()), 4)))
+sharding = NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec("batch"))
+[batch] = rltask.device.prefetch(stream(), sharding=sharding)
+print([(s.device.id, s.data.tolist()) for s in batch.actions.addressable_shards])
+"""
+
+
+def test_on_four_devices():
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
+    assert run_python(ON_FOUR_DEVICES, env=os.environ | flags).splitlines() == [
+        "[ 1  5  9 13]",
+        "[(0, [0, 1]), (1, [2, 3]), (2, [4, 5]), (3, [6, 7])]",
+    ]
