@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import cells, checks, envs, fields
+from rltask import checks, envs, fields
 from rltask.errors import InvalidData
-from rltask.fields import Field
 from rltask.stacks import Stack
 from rltask.trajectory import Trajectory, show_stacks
 
@@ -75,11 +74,12 @@ def play_episode(game: Game, policy: Policy, seed: int | None) -> Trajectory:
     show_stacks(trajectory, game.stack)
     while not (trajectory.terminated or trajectory.truncated):
         steps = len(trajectory) - 1
-        action, dist_inputs, extras = decision_of(policy(trajectory))
+        chosen, dist_inputs, extras = decision_of(policy(trajectory))
+        action = fields.required("action", chosen)
         outcome = game.environment.act(action)
         try:
             trajectory.extend(
-                as_nest(action),
+                action.as_nest(),
                 dist_inputs,
                 outcome.reward,
                 outcome.observation,
@@ -101,11 +101,7 @@ def at_step(steps: int, error: InvalidData) -> InvalidData:
     return InvalidData(f"At step {steps} of the episode, {error}")
 
 
-def as_nest(field: Field) -> Any:
-    return field.structure.build(map(cells.shown, field.columns))
-
-
-def decision_of(decision: Any) -> tuple[Field, Any, Any]:
+def decision_of(decision: Any) -> tuple[Any, Any, Any]:
     """Returns the action, dist_inputs and extras that a policy returned."""
     n = len(decision) if isinstance(decision, tuple) else 0
     if n != 2 and not (n == 3 and isinstance(decision[2], Mapping | None)):
@@ -114,9 +110,9 @@ def decision_of(decision: Any) -> tuple[Field, Any, Any]:
             "(action, dist_inputs), or those and a dict of extras. "
             "Use None if there are no dist_inputs."
         )
-    if (action := fields.split("action", decision[0])) is None:
+    if decision[0] is None:
         raise InvalidData(f"The policy's action is {decision[0]!r}. Return a number or array.")
-    return action, decision[1], decision[2] if n == 3 else None
+    return decision[0], decision[1], decision[2] if n == 3 else None
 
 
 def missing_info(key: str) -> InvalidData:

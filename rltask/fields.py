@@ -34,6 +34,10 @@ class Field(NamedTuple):
         """Returns a copy of one row or of several, as a nest."""
         return self.structure.build(cells.shown(column[index].copy()) for column in self.columns)
 
+    def as_nest(self) -> Any:
+        """Returns the rows as users see them, without a copy."""
+        return self.structure.build(map(cells.shown, self.columns))
+
     def row(self, index: int) -> "Field":
         """Returns a view of one row, without the row axis."""
         return Field(self.structure, tuple([column[index, ...] for column in self.columns]))
@@ -108,6 +112,13 @@ def required(name: str, value: Any) -> Field:
     if (field := split(name, value)) is None:
         raise InvalidData(f"{name} is {brief(value)}, but it must hold a number or array.")
     return field
+
+
+def copied(name: str, value: Any) -> Any:
+    """Returns a nest with NumPy copies of its leaves."""
+    return (
+        value.copy() if type(value) is np.ndarray else required(name, value).copy_out(slice(None))
+    )
 
 
 def completed(field: Field, other: Field) -> Field:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -66,22 +67,47 @@ def stacked(stack: Stack, frames: Field, n: int) -> Field:
     return Field(frames.structure, tuple(map(of, frames.columns)))
 
 
-def repeated(stack: Stack, frames: Field) -> Field:
-    """Returns the stack, on a last axis, with which each of these frames starts an episode."""
-    return Field(
-        frames.structure, tuple(np.repeat(c[..., None], stack.k, -1) for c in frames.columns)
-    )
+class Sight:
+    """What a batched policy sees: the environments' observations, or each one's stack of them.
 
+    It stacks as a task does: on a last axis, with the first frame repeated.
+    """
 
-def pushed(stacks: Field, frames: Field) -> Field:
-    """Returns stacks on a last axis, each with its oldest frame replaced by a newest."""
-    if frames.structure != stacks.structure:  # A part is absent: complete each of the frames.
-        k = stacks.columns[0].shape[-1]
-        each = [Field(stacks.structure, tuple(c[..., i] for c in stacks.columns)) for i in range(k)]
-        frames = fields.completed(frames, each[0])
-        leaves = zip(*(fields.completed(frame, frames).columns for frame in each), strict=True)
-        stacks = Field(frames.structure, tuple(np.stack(leaf, axis=-1) for leaf in leaves))
-    pairs = zip(stacks.columns, frames.columns, strict=True)
-    return Field(
-        frames.structure, tuple(np.concatenate([a[..., 1:], b[..., None]], -1) for a, b in pairs)
-    )
+    def __init__(self, stack: Stack | None) -> None:
+        self._k = stack.k if stack else 1
+        self._frames: list[Field] = []  # Oldest first.
+        self._latest: Any = None
+
+    def shown(self) -> Any:
+        if self._k == 1:
+            return self._latest
+        leaves = zip(*(frame.columns for frame in self._frames), strict=True)
+        return Field(
+            self._frames[0].structure, tuple(np.stack(x, axis=-1) for x in leaves)
+        ).as_nest()
+
+    def push(self, observations: Any) -> None:
+        if self._k == 1 and type(observations) is np.ndarray:
+            self._latest = observations
+        else:
+            frame = self._frame(observations)
+            self._frames, self._latest = [*self._frames[1:], frame], frame.as_nest()
+
+    def restart(self, observations: Any, chosen: Array) -> None:
+        """Starts the chosen environments' episodes. The others' observations are as they were."""
+        if self._k == 1:
+            self.push(observations)
+        else:
+            new = self._frame(observations)
+            self._frames = [fields.where(chosen, new, old) for old in self._frames] or [
+                new
+            ] * self._k
+
+    def _frame(self, observations: Any) -> Field:
+        """Returns a copy. If a part is absent from it or from the earlier frames, fills that in."""
+        given = fields.required("observations", observations)
+        frame = Field(given.structure, tuple([column.copy() for column in given.columns]))
+        if self._frames and frame.structure != self._frames[0].structure:
+            frame = fields.completed(frame, self._frames[0])
+            self._frames = [fields.completed(old, frame) for old in self._frames]
+        return frame

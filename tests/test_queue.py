@@ -103,7 +103,7 @@ def test_it_agrees_with_a_list_of_finished_slices(tmp_path_factory, changes):
         return delivered
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "_SMALLEST_BLOCK", 50)
+        patch.setattr(blocks, "SMALLEST_BLOCK", 50)
         assert_same(*each_gather(run))
 
 

@@ -267,7 +267,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("tiny", [True, False])
 def test_the_store_agrees_with_a_list_of_steps(monkeypatch, tiny):
     if tiny:  # Then a few steps reach every boundary: of blocks, pages and journals.
-        monkeypatch.setattr(blocks, "_SMALLEST_BLOCK", 50)
+        monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 50)
         monkeypatch.setattr(tape, "_LARGEST_GAP", 0)
         monkeypatch.setattr(priorities, "PAGE_BITS", 1)
         monkeypatch.setattr(table, "_SHORTEST_JOURNAL", 0)

@@ -14,6 +14,7 @@ import numpy as np
 from rltask.device import RingBuffer, Rollout, TrajectoryRing
 
 N_ENVS, BATCH_SIZE, LENGTH, CALLS, ROUNDS = 16, 256, 8, 200, 25
+CAPACITIES = (1024, 1024**2)
 STEP = Rollout(jnp.ones(17), jnp.ones(6), jnp.float32(1), jnp.ones(17), jnp.bool_(0), jnp.bool_(0))
 
 
@@ -98,19 +99,20 @@ def main() -> None:
     print("| Ring | Capacity | Insert, µs | Flashbax | Ratio | Sample, µs | Flashbax | Ratio |")
     print("|---|---|---|---|---|---|---|---|")
     for kind in ("rows", "slices", "priorities"):
-        for capacity in (1024, 1024**2):
-            sides, cells = [Contender(make, kind, capacity) for make in (ours, theirs)], []
-            for action, calls in (("insert", 10 * CALLS), ("sample", CALLS)):
-                times = np.zeros((ROUNDS, 2))
-                for i, j in np.ndindex(times.shape):
-                    keys(i)
-                    start = time.perf_counter()
-                    getattr(sides[j], action)(i)
-                    times[i, j] = (time.perf_counter() - start) / calls * 1e6
-                cells += [
-                    *(f"{t:.1f}" for t in np.median(times, axis=0)),
-                    f"{np.median(times[:, 1] / times[:, 0]):.2f}",
-                ]
+        sides = [[Contender(make, kind, size) for make in (ours, theirs)] for size in CAPACITIES]
+        times = np.zeros((ROUNDS, 2, len(CAPACITIES), 2))
+        for i, action, size, side in np.ndindex(times.shape):
+            contender = sides[size][side]
+            call, calls = ((contender.insert, 10 * CALLS), (contender.sample, CALLS))[action]
+            keys(i)
+            start = time.perf_counter()
+            call(i)
+            times[i, action, size, side] = (time.perf_counter() - start) / calls * 1e6
+        for size, capacity in enumerate(CAPACITIES):
+            cells = [
+                f"{np.median(our):.1f} | {np.median(their):.1f} | {np.median(their / our):.2f}"
+                for our, their in times[:, :, size].transpose(1, 2, 0)
+            ]
             print(f"| {kind} | {capacity:,} | {' | '.join(cells)} |", flush=True)
 
 

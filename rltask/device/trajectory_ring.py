@@ -115,7 +115,7 @@ class TrajectoryRing:
         masses = state.masses
         if masses is not None and self.alpha is not None:
             where = (jnp.arange(n_envs, dtype=jnp.int32)[:, None] * self.capacity + slots).ravel()
-            masses = tree.assigned(masses, where, state.highest**self.alpha, True)
+            masses = tree.assigned(masses, where, state.highest**self.alpha)
         return state._replace(
             steps=jax.tree_util.tree_map(written, state.steps, rollout),
             numbers=written(state.numbers, numbers[:, :-1]),
@@ -223,13 +223,14 @@ class TrajectoryRing:
             & (self._age(state, slots) < state.size)
         )
         is_valid = (priorities >= 0) & (priorities <= _LARGEST_PRIORITY)
-        where = jnp.where(is_held & is_valid, where.astype(jnp.int32), n_slots)
-        where, priorities = jax.lax.sort_key_val(where, priorities, is_stable=True)
-        is_kept = where != jnp.append(where[1:], n_slots)
+        is_set = is_held & is_valid
+        where = jnp.where(is_set, where.astype(jnp.int32), len(state.masses.leaves))
+        scratched, lasts = tree.last_of_each(state.masses, where)
+        priorities = jnp.where(is_set, priorities.at[lasts].get(mode="clip"), 0)
         masses = jnp.where(priorities > 0, priorities**self.alpha, 0)
         return state._replace(
-            masses=tree.assigned(state.masses, jnp.minimum(where, n_slots - 1), masses, is_kept),
-            highest=jnp.max(priorities, initial=0, where=is_kept).clip(state.highest),
+            masses=tree.assigned(scratched, where, masses),
+            highest=jnp.maximum(state.highest, priorities.max(initial=0)),
             skipped=state.skipped + jnp.sum(is_held & ~is_valid, dtype=jnp.int32),
         )
 

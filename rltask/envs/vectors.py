@@ -14,32 +14,34 @@ from rltask.fields import Array, Field
 
 NextSeed = Callable[[], int]
 
+_BOOL = np.dtype(bool)
+
 
 class Vector(abc.ABC):
-    """Observations are Fields, with one row for each of the n environments."""
+    """Observations and actions are nests, with one row for each of the n environments."""
 
     n: int
     can_reset_some = True
 
     @abc.abstractmethod
-    def reset(self, next_seed: NextSeed) -> Field:
+    def reset(self, next_seed: NextSeed) -> Any:
         """Starts an episode in every environment."""
 
     @abc.abstractmethod
-    def step(self, actions: Field) -> Outcome:
-        """Where an episode ends, the observation is its true final one."""
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        """Returns observations, rewards, terminated and truncated. A last observation is final."""
 
     @abc.abstractmethod
     def restart(
         self, ended: Array, stopped: Array | None, next_seed: NextSeed
-    ) -> tuple[Field, Array] | None:
+    ) -> tuple[Any, Array] | None:
         """Starts new episodes where they have ended, which includes where we have `stopped` them.
 
         Returns all observations, and which are new. The rest spend the next step on their reset.
         """
 
     @abc.abstractmethod
-    def info(self, key: str) -> tuple[Field | None, Array]:
+    def info(self, key: str) -> tuple[Any, Array]:
         """Returns an entry of the last step's info, and which environments gave it."""
 
     @abc.abstractmethod
@@ -54,28 +56,29 @@ class Serial(Vector):
         self._observations: list[Any] = [None] * self.n
         self._infos: Sequence[Any] = ()
 
-    def reset(self, next_seed: NextSeed) -> Field:
+    def reset(self, next_seed: NextSeed) -> Any:
         return self.restart(np.ones(self.n, bool), None, next_seed)[0]
 
     def restart(
         self, ended: Array, stopped: Array | None, next_seed: NextSeed
-    ) -> tuple[Field, Array]:
+    ) -> tuple[Any, Array]:
         for i in np.flatnonzero(ended).tolist():
             self._observations[i] = spaces.first_observation(self._environments[i], next_seed())
         return _rows("observations", self._observations), ended
 
-    def step(self, actions: Field) -> Outcome:
-        outcomes = [e.act(actions.row(i)) for i, e in enumerate(self._environments)]
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        given = fields.required("actions", actions)
+        outcomes = [e.act(given.row(i)) for i, e in enumerate(self._environments)]
         observations, rewards, terminated, truncated, self._infos = zip(*outcomes, strict=True)
         self._observations = list(observations)
-        return Outcome(
+        return (
             _rows("observations", observations),
             np.array([fields.as_scalar("reward", reward) for reward in rewards]),
             np.array([fields.as_flag("terminated", flag) for flag in terminated]),
             np.array([fields.as_flag("truncated", flag) for flag in truncated]),
         )
 
-    def info(self, key: str) -> tuple[Field | None, Array]:
+    def info(self, key: str) -> tuple[Any, Array]:
         values = [info.get(key) if isinstance(info, Mapping) else None for info in self._infos]
         is_given = np.array([value is not None for value in values])
         return _rows(f"info[{key!r}]", values) if is_given.all() else None, is_given
@@ -85,7 +88,7 @@ class Serial(Vector):
             environment.close()
 
 
-def _rows(name: str, values: Sequence[Any]) -> Field:
+def _rows(name: str, values: Sequence[Any]) -> Any:
     """Returns a copy of the values, one to a row."""
     first = values[0]
     if (
@@ -96,8 +99,8 @@ def _rows(name: str, values: Sequence[Any]) -> Field:
             for v in values
         )
     ):
-        return fields.plain(np.array(values))
-    return fields.concatenated(name, [fields.required(name, value).as_row() for value in values])
+        return np.array(values)
+    return fields.concatenated(name, [fields.required(name, v).as_row() for v in values]).as_nest()
 
 
 def is_vector(env: Any) -> bool:
@@ -128,50 +131,47 @@ class Ready(Vector):
         # Others may take a reset_mask, and then reset every environment.
         self.can_reset_some = isinstance(env.unwrapped, kinds) and mode is not None
         self._space = env.single_observation_space
+        self._is_discrete = spaces.is_a(env.single_action_space, "Discrete")
         self._info: Any = {}
 
-    def _field(self, observations: Any) -> Field:
-        is_plain = type(observations) is np.ndarray
-        return fields.required(
-            "observations", observations if is_plain else _listed(self._space, observations)
+    def _nest(self, observations: Any) -> Any:
+        return (
+            observations if type(observations) is np.ndarray else _listed(self._space, observations)
         )
 
-    def reset(self, next_seed: NextSeed) -> Field:
+    def reset(self, next_seed: NextSeed) -> Any:
         seed = next_seed() % (2**31 - self.n)  # Environment i gets this plus i.
         # EnvPool is seeded when it is made, and warns of a seed here.
         is_envpool = hasattr(self._env.unwrapped, "all_env_ids")
-        self._latest = self._field(self._env.reset(**{} if is_envpool else {"seed": seed})[0])
+        self._latest = self._nest(self._env.reset(**{} if is_envpool else {"seed": seed})[0])
         return self._latest
 
-    def step(self, actions: Field) -> Outcome:
+    def step(self, actions: Any) -> tuple[Any, ...]:
         # The environments get a copy, since some clip their actions in place.
-        given = actions.copy_out(slice(None))
-        if (
-            type(given) is np.ndarray
-            and given.dtype == bool
-            and spaces.is_a(self._env.single_action_space, "Discrete")
-        ):
+        given = fields.copied("actions", actions)
+        if self._is_discrete and getattr(given, "dtype", None) is _BOOL:
             given = given.astype(np.int64)
-        before = self._latest.copy_out(slice(None)) if self._mode == "SameStep" else None
+        before = fields.copied("observations", self._latest) if self._mode == "SameStep" else None
         observations, rewards, terminated, truncated, self._info = self._env.step(given)
-        self._latest = finals = self._field(observations)
+        self._latest = finals = self._nest(observations)
         self._ended = None
         if self._mode == "SameStep" and (ended := np.logical_or(terminated, truncated)).any():
             self._ended, finals = ended, self._with_finals(ended, before)
-        return Outcome(finals, rewards, terminated, truncated)
+        return finals, rewards, terminated, truncated
 
-    def _with_finals(self, ended: Array, before: Any) -> Field:
+    def _with_finals(self, ended: Array, before: Any) -> Any:
         if (finals := self._info.get("final_obs")) is None:
             raise InvalidData(
                 "The environment reset in the step that ended its episode, but its info has no "
                 "'final_obs'. Make it with the autoreset mode NEXT_STEP."
             )
-        rows = [self._latest.rows(i, i + 1) for i in range(self.n)]
-        for i in np.flatnonzero(ended):
+        latest = fields.required("observations", self._latest)
+        rows = [latest.rows(i, i + 1) for i in range(self.n)]
+        for i in np.flatnonzero(ended).tolist():
             final = fields.required("observations", finals[i])
             self._check_not_overwritten(final, fields.required("observations", before).row(i), i)
             rows[i] = final.as_row()
-        return fields.concatenated("observations", rows)
+        return fields.concatenated("observations", rows).as_nest()
 
     def _check_not_overwritten(self, final: Field, before: Field, i: int) -> None:
         """Gymnasium does not copy a final observation before the reset, which may then reuse it."""
@@ -187,15 +187,15 @@ class Ready(Vector):
 
     def restart(
         self, ended: Array, stopped: Array | None, next_seed: NextSeed
-    ) -> tuple[Field, Array] | None:
+    ) -> tuple[Any, Array] | None:
         asked = ended if self._mode == "Disabled" else stopped
         if asked is not None and asked.any():
-            self._latest = self._field(self._env.reset(options={"reset_mask": asked.copy()})[0])
+            self._latest = self._nest(self._env.reset(options={"reset_mask": asked.copy()})[0])
         elif self._mode == "NextStep":
             return None
         return self._latest, asked if self._mode == "NextStep" and asked is not None else ended
 
-    def info(self, key: str) -> tuple[Field | None, Array]:
+    def info(self, key: str) -> tuple[Any, Array]:
         values, is_given = self._entry(self._info, key)
         if self._ended is not None and "final_info" in self._info:  # The rest is of the reset.
             finals, has_final = self._entry(self._info["final_info"], key)
@@ -203,7 +203,7 @@ class Ready(Vector):
                 fields.where(self._ended, finals, values) if finals and values else finals or values
             )
             is_given = np.where(self._ended, has_final, is_given)
-        return values, is_given
+        return values and values.as_nest(), is_given
 
     def _entry(self, info: Mapping[str, Any], key: str) -> tuple[Field | None, Array]:
         if key not in info:
@@ -242,16 +242,16 @@ class FirstOfVector(Environment):
         self.vector = Ready(env)
 
     def reset(self, seed: int | None) -> Any:
-        return self.vector.reset(lambda: checks.seed(seed)).copy_out(0)
+        return _first_row(self.vector.reset(lambda: checks.seed(seed)))
 
     def step(self, action: Any) -> Outcome:
         row = fields.required("actions", action).as_row()
-        outcome = self.vector.step(fields.concatenated("actions", [row] * self.vector.n))
+        outcome = self.vector.step(fields.concatenated("actions", [row] * self.vector.n).as_nest())
         reward, terminated, truncated = (each[0] for each in outcome[1:4])
         first = Outcome(
-            outcome.observation.copy_out(0), reward, terminated, truncated, _FirstInfo(self.vector)
+            _first_row(outcome[0]), reward, terminated, truncated, _FirstInfo(self.vector)
         )
-        ended = np.logical_or(outcome.terminated, outcome.truncated)
+        ended = np.logical_or(*outcome[2:])
         if ended.any() and not ended[0]:
             self.vector.restart(ended, None, lambda: 0)
         return first
@@ -265,6 +265,10 @@ class FirstOfVector(Environment):
         return self.env.single_observation_space
 
 
+def _first_row(nested: Any) -> Any:
+    return fields.required("observations", nested).copy_out(0)
+
+
 class _FirstInfo(dict[str, Any]):
     """Reads only the entries that are asked for, since the others need not be storable."""
 
@@ -273,4 +277,4 @@ class _FirstInfo(dict[str, Any]):
 
     def get(self, key: str, default: Any = None, /) -> Any:
         values, is_given = self._vector.info(key)
-        return values.copy_out(0) if values and is_given[0] else default
+        return _first_row(values) if is_given[0] else default

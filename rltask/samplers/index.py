@@ -62,7 +62,7 @@ class Index:
 
     def refresh(self, engine: Engine) -> None:
         storage, table = engine.storage, engine.storage.table
-        if storage.version is self._version and table.generation is self._generation:
+        if storage.version == self._version and table.generation is self._generation:
             return
         since = storage.arrivals.stamp_of_newest(self.query.newest) if self.query.newest else 0
         is_new = table.generation is not self._generation or since < self._since

@@ -71,7 +71,7 @@ def prepare(
             epoch.first_id, epoch.last_id, epoch.last_stamp = extent
             storage.epochs.put(epoch)
         storage.n_trajectories, storage.n_steps = totals
-        storage.version = object()
+        storage.version += 1
 
     return commit
 

@@ -1,21 +1,25 @@
 """The order in which steps arrived, which decides which are the oldest and the newest."""
 
+import array
 import bisect
 from collections.abc import Callable
 
 import numpy as np
 
 from rltask.fields import Array
-from rltask.store.layout import RUN_COUNT, RUN_ID, RUN_ROW, RUN_STAMP
+from rltask.store.counters import Counter
+from rltask.store.layout import RUN_COUNT, RUN_ID, RUN_ROW, RUN_STAMP, Count
 from rltask.store.ledger import Ledger
 
 
 class Arrivals(Ledger):
     """The runs of all held steps, oldest first."""
 
-    def __init__(self) -> None:
-        super().__init__(4, RUN_STAMP)
-        self.clock = 0  # The next stamp.
+    lo, hi = Counter(Count.RUNS_LO), Counter(Count.RUNS_HI)
+    clock = Counter(Count.CLOCK)  # The next stamp.
+
+    def __init__(self, counters: "array.array[int]") -> None:
+        super().__init__(counters, 4, RUN_STAMP)
         self.dense_from = 0  # Every stamp from this one on belongs to a step that is held.
 
     @property

@@ -13,7 +13,7 @@ from rltask.store.schema import Schema
 # Blocks are a fixed share of their lane, which bounds both their number and the memory that
 # the part-filled newest one and the part-pruned oldest one hold beyond the data.
 _BLOCKS_PER_LANE = 20
-_SMALLEST_BLOCK = 64 << 10
+SMALLEST_BLOCK = 64 << 10
 _LARGEST_BLOCK = 64 << 20
 
 
@@ -41,7 +41,7 @@ def as_bytes(array: Array) -> Array:
 def rows_for(schema: Schema, lane_rows: int) -> int:
     """Returns how many rows a new block has, in a lane that holds so many."""
     row_bytes = max(schema.row_bytes, 1)
-    size = min(max(lane_rows * row_bytes // _BLOCKS_PER_LANE, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    size = min(max(lane_rows * row_bytes // _BLOCKS_PER_LANE, SMALLEST_BLOCK), _LARGEST_BLOCK)
     if size >= memory.HUGE_PAGE:  # Just past a whole number of them, so that all are used.
         size += ALIGNMENT * len(schema.columns) - size % memory.HUGE_PAGE
     return -(-size // row_bytes)

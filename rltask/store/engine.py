@@ -59,17 +59,20 @@ class Engine:
     def outdated_by(self, epoch: int) -> list[Epoch]:
         """Returns the epochs that a write to this one prunes."""
         keep = self.n_replay_epochs
-        return [] if keep is None else self.storage.epochs.up_to(epoch - keep)
+        ids = self.storage.epochs.ids
+        if keep is None or not ids or ids[0] > epoch - keep:
+            return []
+        return self.storage.epochs.up_to(epoch - keep)
 
     def apply(self, commit: Callable[[], None], dropped: Sequence[Epoch]) -> None:
         """Makes a write visible, removes some epochs, and evicts what then does not fit."""
-        storage, limit, actions = self.storage, self.max_replay_steps, [commit]
-        if dropped:
-            actions.append(lambda: removal.drop(storage, dropped))
-        if limit is not None:
-            actions.append(lambda: removal.evict(self.kernel, storage, limit))
-        atomically(*actions)
-        if self.gate and self.gate.may_have_batch(storage):
+        atomically(commit, lambda: removal.drop(self.storage, dropped), self.follow_write)
+
+    def follow_write(self) -> None:
+        """Evicts what no longer fits, and wakes a queue that may have a batch."""
+        if self.max_replay_steps is not None:
+            atomically(lambda: removal.evict(self.kernel, self.storage, self.max_replay_steps))
+        elif self.gate and self.gate.may_have_batch(self.storage):
             self.wake()
 
     def wait_for_room(self) -> None:

@@ -1,23 +1,26 @@
 """The epochs that a store holds."""
 
 import bisect
-import dataclasses
 from collections.abc import Hashable, Sequence
 
+from rltask.store import counters
+from rltask.store.counters import Counter
+from rltask.store.layout import Tally
 from rltask.store.reading import Trajectories
 
 
-@dataclasses.dataclass(slots=True, eq=False)
 class Epoch:
-    id: int
-    n_trajectories: int = 0
-    n_steps: int = 0
-    first_id: int = 0  # Its entries' IDs lie from this one ...
-    last_id: int = 0  # ... to this one, perhaps among other epochs'.
-    first_stamp: int = 0  # Likewise for its steps' stamps.
-    last_stamp: int = -1
-    saved: set[Hashable] = dataclasses.field(default_factory=set)  # Files known to hold a part.
-    remains: Trajectories | None = None  # What it held when removed, for views that outlive it.
+    n_trajectories, n_steps = Counter(Tally.TRAJECTORIES), Counter(Tally.STEPS)
+    # Its entries' IDs and its steps' stamps lie in these ranges, perhaps among other epochs'.
+    first_id, last_id = Counter(Tally.FIRST_ID), Counter(Tally.LAST_ID)
+    last_stamp = Counter(Tally.LAST_STAMP)
+
+    def __init__(self, epoch_id: int, first_stamp: int = 0) -> None:
+        self.counters = counters.zeros(len(Tally))
+        self.id = self.counters[Tally.ID] = epoch_id
+        self.first_stamp, self.last_stamp = first_stamp, -1
+        self.saved: set[Hashable] = set()  # Files known to hold a part.
+        self.remains: Trajectories | None = None  # What it held when removed, for views that last.
 
 
 class Epochs(dict[int, Epoch]):

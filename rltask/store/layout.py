@@ -73,7 +73,7 @@ class Status(enum.IntEnum):
     """Why a write did nothing."""
 
     WRITTEN = 0
-    NEEDS_ROWS = 1
+    NEEDS_ROOM = 1
     NO_EPISODE = 2
     BAD_REWARD = 3
     NOT_BLANK = 4  # A step that resets has a reward or an ending.
@@ -86,24 +86,20 @@ class Role(enum.IntEnum):
     STEP = 0
     OBSERVATION = 1  # On the row after the step's.
     REWARD = 2
+    DIST_INPUTS = 3
 
 
-class Counters(NamedTuple):
-    """The numbers that a write or an eviction reads and changes, and then what it reports."""
+class Count(enum.IntEnum):
+    """A store's counters, int64[10]."""
 
-    done: int
-    table_lo: int
-    table_hi: int
-    runs_lo: int
-    runs_hi: int
-    journal_size: int
-    next_id: int
-    clock: int
-    status: int
-    env: int
-    epoch: int
-    steps: int
-    trajectories: int
+    TABLE_LO, TABLE_HI, RUNS_LO, RUNS_HI = range(4)
+    JOURNAL_SIZE, NEXT_ID, CLOCK, TRAJECTORIES, STEPS, VERSION = range(4, 10)
+
+
+class Tally(enum.IntEnum):
+    """An epoch's counters, int64[6]."""
+
+    ID, TRAJECTORIES, STEPS, FIRST_ID, LAST_ID, LAST_STAMP = range(6)
 
 
 class Rule(NamedTuple):

@@ -1,36 +1,45 @@
 """Lines of integers that are added at one end and mostly leave from the other."""
 
+import array
 from typing import Any
 
 import numpy as np
 
 from rltask.fields import Array
+from rltask.store.atomic import atomically
+from rltask.store.counters import Counter
 
 
 class Ledger:
     """Holds `array[lo:hi]`, sorted by the column `key`."""
 
-    def __init__(self, width: int, key: int) -> None:
-        self._key = key
+    lo: Counter
+    hi: Counter
+
+    def __init__(self, counters: "array.array[int]", width: int, key: int) -> None:
+        self.counters, self._key = counters, key
         self._hold(np.zeros((0, width), np.int64), 1)
 
     def _hold(self, lines: Array, spare: int) -> None:
-        array = np.zeros((3 * (len(lines) + spare) // 2 + 4, lines.shape[1]), np.int64)
-        array[: len(lines)] = lines
-        # `cells[line, column]` is several times as quick as NumPy's indexing, for one number.
-        cells: Any = array.data
-        keys: Any = array[:, self._key].data
-        state = array, cells, keys, 0, len(lines), object()
-        # `generation` is replaced whenever a line moves to another index.
-        self.array, self.cells, self.keys, self.lo, self.hi, self.generation = state
+        room = np.zeros((3 * (len(lines) + spare) // 2 + 4, lines.shape[1]), np.int64)
+        room[: len(lines)] = lines
+
+        def commit() -> None:
+            self.array, self.lo, self.hi = room, 0, len(lines)
+            # `cells[line, column]` is several times as quick as NumPy's indexing, for one number.
+            self.cells: Any = room.data
+            self.keys: Any = room[:, self._key].data
+            self.generation = object()  # Replaced whenever a line moves to another index.
+
+        atomically(commit)
 
     def held(self) -> Array:
         return self.array[self.lo : self.hi]
 
-    def make_room(self, n: int) -> None:
-        """Sees to it that n lines can be written from `hi` on."""
+    def make_room(self, n: int, spare: int = 0) -> None:
+        """Sees to it that n lines can be written from `hi` on. If they must move, `spare` can."""
         if self.hi + n > len(self.array):
-            self._hold(self.held(), n)
+            self._hold(self.held(), max(n, spare))
 
 
 def expand(starts: Array, counts: Array) -> Array:

@@ -29,7 +29,6 @@ from rltask.store.layout import (
     RUN_STAMP,
     START,
     STEPS,
-    Counters,
 )
 from rltask.store.storage import Storage
 from rltask.store.table import ranges_of
@@ -63,7 +62,7 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
             epoch.remains = trajectories
             storage.epochs.remove(epoch)
         storage.n_trajectories, storage.n_steps = totals
-        storage.version = object()
+        storage.version += 1
 
     atomically(storage.arrivals.removal(entries[:, ID], max(e.last_stamp for e in epochs)), commit)
     if len(storage.lanes.array) == 1 and at.max(initial=0) < table.lo < table.hi:
@@ -100,54 +99,43 @@ def _release_all_unused(storage: Storage) -> None:
 def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
     """A new tape has a cost for each of its blocks, so many steps' blocks go together."""
     storage.unreleased += steps_gone
-    return storage.unreleased >= max(
-        storage.n_rows // 100, blocks.rows_for(storage.tape.schema, 0) // 2
-    )
+    least = blocks.SMALLEST_BLOCK // 2 // max(storage.tape.schema.row_bytes, 1)
+    return storage.unreleased >= least and storage.unreleased >= storage.n_rows // 100
+
+
+def _remove_if_empty(storage: Storage, epoch: Epoch) -> None:
+    if not epoch.n_trajectories:
+        epoch.remains = storage.view(storage.table.array[:0].copy(), storage.tape.only([]))
+        storage.epochs.remove(epoch)
 
 
 def _shrink(storage: Storage, epoch: Epoch, trajectories: int, steps: int) -> Callable[[], None]:
-    """Returns an action that counts what an epoch has lost, and removes it if it is empty."""
+    """Returns an action that counts what an epoch has lost."""
     own = epoch.n_trajectories - trajectories, epoch.n_steps - steps
 
     def commit() -> None:
         epoch.n_trajectories, epoch.n_steps = own
-        if not epoch.n_trajectories:
-            epoch.remains = storage.view(storage.table.array[:0].copy(), storage.tape.only([]))
-            storage.epochs.remove(epoch)
+        _remove_if_empty(storage, epoch)
 
     return commit
 
 
 def evict(kernel: ModuleType, storage: Storage, max_steps: int | None) -> None:
     """Removes all but the newest so many steps, and each trajectory and epoch that this empties."""
-    while max_steps is not None and storage.n_steps > max_steps:
-        if _is_time_to_release(storage, _evict_from_one_epoch(kernel, storage, max_steps)):
+    while max_steps is not None and (before := storage.n_steps) > max_steps:
+        _evict_from_oldest_epoch(kernel, storage, max_steps)
+        if _is_time_to_release(storage, before - storage.n_steps):
             _release_spent(storage)
 
 
-def _evict_from_one_epoch(kernel: ModuleType, storage: Storage, max_steps: int) -> int:
-    storage.table.make_journal_room(2 * stacks.MAX_FRAMES)
-    books, n_trajectories, n_steps = storage.books(), storage.n_trajectories, storage.n_steps
-    shrinking: list[Callable[[], None]] = []
-
-    def commit() -> None:
-        if not books[-1][0]:
-            kernel.evict(books, n_steps - max_steps, stacks.history(storage.stack))
-        after = Counters._make(books[-1].tolist())
-        if not shrinking:
-            shrinking.append(
-                _shrink(storage, storage.epochs[after.epoch], after.trajectories, after.steps)
-            )
-        storage.take_over(after)
-        storage.n_trajectories, storage.n_steps = (
-            n_trajectories - after.trajectories,
-            n_steps - after.steps,
-        )
-        storage.version = object()
-        shrinking[0]()
-
-    atomically(commit)
-    return n_steps - storage.n_steps
+def _evict_from_oldest_epoch(kernel: ModuleType, storage: Storage, max_steps: int) -> None:
+    table, arrivals = storage.table, storage.arrivals
+    table.make_journal_room(2 * stacks.MAX_FRAMES)
+    epoch = storage.epochs[table.cells[table.find(arrivals.cells[arrivals.lo, RUN_ID]), EPOCH]]
+    atomically(
+        lambda: kernel.evict(storage.books(epoch), max_steps, stacks.history(storage.stack)),
+        lambda: _remove_if_empty(storage, epoch),
+    )
 
 
 def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
@@ -195,7 +183,7 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
         for epoch in epochs:  # Its parts have steps that a load must not bring back.
             epoch.saved = set()
         storage.n_trajectories, storage.n_steps = totals
-        storage.version = object()
+        storage.version += 1
 
     atomically(commit, *actions)
     if _is_time_to_release(storage, int(lost.sum())):

@@ -11,7 +11,7 @@ from rltask.errors import InvalidData
 from rltask.fields import Array, Field, Fields
 from rltask.store.layout import Role
 
-_ROLES = {"observations": Role.OBSERVATION, "rewards": Role.REWARD}
+_ROLES = {"observations": Role.OBSERVATION, "rewards": Role.REWARD, "dist_inputs": Role.DIST_INPUTS}
 
 
 class Column(NamedTuple):

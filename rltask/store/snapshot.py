@@ -82,7 +82,8 @@ class Snapshot(NamedTuple):
             _grouped(runs, ids, self.epoch_ids),
             strict=True,
         ):
-            epoch = Epoch(epoch_id, len(own), int(own[:, STEPS].sum()))
+            epoch = Epoch(epoch_id)
+            epoch.n_trajectories, epoch.n_steps = len(own), int(own[:, STEPS].sum())
             if len(own):
                 epoch.first_id, epoch.last_id = own[[0, -1], ID].tolist()
                 epoch.first_stamp = int(own_runs[0, RUN_STAMP])

@@ -5,17 +5,20 @@ first, and then assigns them atomically. None of this is thread-safe: `Engine` h
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from rltask import stacks
 from rltask.fields import Array
 from rltask.stacks import Stack
+from rltask.store import counters
 from rltask.store.arrivals import Arrivals
 from rltask.store.conversion import Conversion
+from rltask.store.counters import Counter
 from rltask.store.epochs import Epoch, Epochs
 from rltask.store.lanes import Lanes
-from rltask.store.layout import EPOCH, FLAGS, GONE, ROW, STEPS, Counters
+from rltask.store.layout import EPOCH, FLAGS, GONE, ROW, STEPS, Count
 from rltask.store.reading import Trajectories
 from rltask.store.schema import Schema
 from rltask.store.table import Table, merged, ranges_of
@@ -24,15 +27,18 @@ from rltask.timestep import TimestepToNp
 
 
 class Storage:
+    n_trajectories, n_steps = Counter(Count.TRAJECTORIES), Counter(Count.STEPS)
+    next_id = Counter(Count.NEXT_ID)
+    version = Counter(Count.VERSION)  # It rises with every change.
+
     def __init__(self, gamma: float, stack: Stack | None = None) -> None:
         self.gamma, self.stack = gamma, stack
         self.tape = Tape(Schema({}))
-        self.table, self.arrivals = Table(), Arrivals()
+        self.counters = counters.zeros(len(Count))
+        self.table, self.arrivals = Table(self.counters), Arrivals(self.counters)
         self.lanes, self.epochs = Lanes(), Epochs()
-        self.n_steps = self.n_trajectories = 0
         self.next_id = 1
         self.has_lazy_returns = False
-        self.version = object()  # Replaced on every change.
         self.conversion: Conversion | None = None
         self.overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
         self.unreleased = 0  # The steps that have left since blocks were last freed.
@@ -53,35 +59,22 @@ class Storage:
 
     def make_room(self, n: int) -> None:
         """Sees to it that n environments can write a step."""
-        self.table.make_room(n)
-        self.arrivals.make_room(n)
-        self.table.make_journal_room(2 * n)
+        ahead = min(n * n, 2**12)  # Many environments fill the arrays quickly.
+        self.table.make_room(n, ahead)
+        self.arrivals.make_room(n, 16 * ahead)
+        self.table.make_journal_room(2 * n, 64 * ahead)
 
-    def books(self) -> tuple[Array, ...]:
-        """Returns what the kernel's `write` and `evict` change. The last is their Counters."""
-        table, runs = self.table, self.arrivals
-        counters = (
-            0,
-            table.lo,
-            table.hi,
-            runs.lo,
-            runs.hi,
-            table.journal_size,
-            self.next_id,
-            runs.clock,
-        )
+    def books(self, epoch: Epoch) -> tuple[Any, ...]:
+        """Returns what the kernel's `write` and `evict` change."""
+        table = self.table
         return (
-            table.array,
-            runs.array,
+            table.cells,
+            self.arrivals.cells,
             table.journal,
             self.lanes.array,
-            np.array(counters + (0,) * 5, np.int64),
+            self.counters,
+            epoch.counters,
         )
-
-    def take_over(self, counters: Counters) -> None:
-        table, runs = self.table, self.arrivals
-        table.lo, table.hi, runs.lo, runs.hi, table.journal_size = counters[1:6]
-        self.next_id, runs.clock = counters.next_id, counters.clock
 
     def locate(self, rows: Array) -> Array:
         """Returns the index of the entry that holds the step on each row, or -1."""

@@ -1,12 +1,14 @@
 """The table: one entry per trajectory, in the order in which they began."""
 
+import array
 import bisect
 from collections.abc import Sequence
 
 import numpy as np
 
 from rltask.fields import Array
-from rltask.store.layout import ENTRY_SIZE, FLAGS, FLOOR, GONE, ID, NEXT, ROW, STEPS
+from rltask.store.counters import Counter
+from rltask.store.layout import ENTRY_SIZE, FLAGS, FLOOR, GONE, ID, NEXT, ROW, STEPS, Count
 from rltask.store.ledger import Ledger
 from rltask.store.tape import Range
 
@@ -16,11 +18,14 @@ _SHORTEST_JOURNAL = 4096
 class Table(Ledger):
     """An entry that leaves is only marked GONE, so the others stay where they are."""
 
-    def __init__(self) -> None:
-        super().__init__(ENTRY_SIZE, ID)
+    lo, hi = Counter(Count.TABLE_LO), Counter(Count.TABLE_HI)
+    journal_size = Counter(Count.JOURNAL_SIZE)
+
+    def __init__(self, counters: "array.array[int]") -> None:
+        super().__init__(counters, ENTRY_SIZE, ID)
         # The indexes of the entries that changed, for the samplers to catch up by. One that
         # finds another journal here than the one it was reading weighs all entries again.
-        self.journal, self.journal_size = np.zeros(0, np.int64), 0
+        self.journal = np.zeros(0, np.int64)
 
     def held(self) -> Array:
         """Returns a copy of the entries that have not left."""
@@ -44,10 +49,10 @@ class Table(Ledger):
         start = bisect.bisect_left(self.keys, first_id, self.lo, self.hi)
         return range(start, bisect.bisect_right(self.keys, last_id, start, self.hi))
 
-    def make_journal_room(self, n: int) -> None:
+    def make_journal_room(self, n: int, spare: int = 0) -> None:
         if self.journal_size + n > len(self.journal):
-            size = max(_SHORTEST_JOURNAL, len(self.array), 2 * n)
-            self.journal, self.journal_size = np.zeros(size, np.int64), 0
+            size = max(_SHORTEST_JOURNAL, len(self.array), 2 * n, spare)
+            self.journal, self.counters[Count.JOURNAL_SIZE] = np.zeros(size, np.int64), 0
 
     def touch(self, indexes: Sequence[int] | Array) -> None:
         self.make_journal_room(len(indexes))
@@ -55,8 +60,10 @@ class Table(Ledger):
         self.journal_size += len(indexes)
 
     def skip_gone(self) -> None:
+        reach = 64
         while self.lo < self.hi and self.cells[self.lo, FLAGS] & GONE:
-            self.lo += 1
+            is_held = self.array[self.lo : min(self.lo + reach, self.hi), FLAGS] & GONE == 0
+            self.lo, reach = self.lo + int(np.append(is_held, True).argmax()), 8 * reach
 
     def raise_floors(self, entry_id: int, floor: int) -> None:
         """Takes the frames before a row away from this entry and those after its cuts."""

@@ -11,10 +11,14 @@ from rltask.fields import Array, Field
 from rltask.store import stepping
 from rltask.store.engine import Engine
 from rltask.store.lanes import Lanes
-from rltask.store.layout import Mode
-from rltask.store.stepping import Signals, Values, Write
+from rltask.store.layout import Mode, Status
+from rltask.store.sources import Matcher, Sources, admitted, as_rows
+from rltask.store.stepping import Owned, Signals, Write, Written
 from rltask.store.tape import Tape
-from rltask.trajectory import TERMINATED, TRUNCATED
+
+_BOOL, _REWARDS = np.dtype(bool), (np.dtype(np.float64), np.dtype(np.float32))
+_UNTRIED: tuple[int, Written] = Status.NEEDS_ROOM, (0, [])
+_FLAGS = np.array([False]), np.array([True])
 
 
 class Writer:
@@ -26,9 +30,16 @@ class Writer:
     def __init__(self, engine: Engine, n_envs: int | None) -> None:
         self._engine, self._n_envs, self._n = engine, n_envs, n_envs or 1
         self._lead = () if n_envs is None else (n_envs,)  # The first axis of every argument.
-        self._own = np.zeros(0, np.int64)
+        self._mode = Mode.STEP if n_envs is None else Mode.STEP_OR_RESET
+        self._own = Owned(np.zeros(0, np.int64), np.zeros(self._n))
         self._lanes: Lanes | None = None  # In which `_own` are its own. A load replaces them.
         self._first: Field | None = None  # From a reset that came before the store's first step.
+        self._matcher = Matcher(engine.storage.tape.schema, self._lead)
+
+    def _match(self, tape: Tape, values: tuple[Any, ...]) -> Sources | None:
+        if self._matcher.schema is not tape.schema:
+            self._matcher = Matcher(tape.schema, self._lead)
+        return self._matcher.match(values)
 
     def reset(self, observation: Any, mask: Any = None) -> None:
         """Starts an episode. One that is still open is truncated.
@@ -37,59 +48,52 @@ class Writer:
             mask: With `n_envs`, which environments start one. By default all do.
         """
         chosen = np.ones(self._n, bool) if mask is None else self._flags("mask", mask)
-        self._reset(fields.required("observations", observation), chosen)
-
-    def _reset(self, observations: Field, chosen: Array) -> None:
-        values = {"observations": observations}
         with self._engine.lock:
             storage = self._engine.storage
-            if not chosen.all() and self._lanes is not storage.lanes and self._first is None:
+            if self._lanes is not storage.lanes and self._first is None and not chosen.all():
                 remedy = "this writer has no episodes yet. Reset every environment first."
                 raise checks.refuse("mask", chosen.tolist(), remedy)
-            if "rewards" not in storage.tape.schema.fields or self._first:
-                # A mistaken observation must not fix the store's shapes, so it waits for a step.
-                self._keep_first(stepping.as_rows(values, self._lead)["observations"], chosen)
-                return
-            tape, sources = (
-                storage.tape,
-                stepping.sources_for(storage.tape.schema, values, self._lead),
-            )
-            if sources is None:
-                tape, [sources] = stepping.admitted(storage, [stepping.as_rows(values, self._lead)])
-            self._begin(tape, sources, chosen)
+            tape, sources = storage.tape, self._match(storage.tape, (observation,))
+            if sources is None or self._first:
+                rows = as_rows(
+                    {"observations": fields.required("observations", observation)}, self._lead
+                )
+                if not tape.schema.fields or self._first:
+                    # It waits for a step, so that a mistake does not fix the store's shapes.
+                    self._keep_first(rows["observations"], chosen)
+                    return
+                tape, [sources] = admitted(storage, [rows])
+            self._mark(Mode.RESET, tape, sources, chosen)
 
     def _keep_first(self, rows: Field, chosen: Array) -> None:
         if self._first is None or chosen.all():
             self._first = Field(rows.structure, tuple([column.copy() for column in rows.columns]))
             return
-        fields.check_layout("observations", self._first, rows)
-        self._first = fields.where(chosen, rows, self._first)
+        both = fields.concatenated("observations", [self._first, rows])
+        self._first = fields.where(chosen, both.rows(self._n, 2 * self._n), both.rows(0, self._n))
 
-    def _begin(self, tape: Tape, sources: list[Any], chosen: Array) -> None:
-        storage = self._engine.storage
+    def _mark(self, mode: Mode, tape: Tape, sources: Sources, chosen: Array) -> None:
+        """Ends the chosen environments' episodes, and for a RESET begins their next."""
+        engine, storage = self._engine, self._engine.storage
         if self._lanes is not storage.lanes:
-            self._own, self._lanes = storage.lanes.claim(self, self._n), storage.lanes
-        signals = Signals(np.zeros(self._n), chosen, chosen)
-        self._engine.apply(
-            Write(self._engine.kernel, storage, self._own, Mode.RESET, tape, sources, signals), ()
-        )
+            self._own = self._own._replace(lanes=storage.lanes.claim(self, self._n))
+            self._lanes = storage.lanes
+        signals = (np.zeros(self._n), chosen, chosen)
+        engine.apply(Write(engine.kernel, storage, self._own, mode, tape, sources, signals), ())
 
     def _truncate(self) -> None:
         """Ends every open episode, and gives up the lanes."""
         with self._engine.lock:
             storage, self._first = self._engine.storage, None
             if self._lanes is storage.lanes:
-                every, sources = np.ones(self._n, bool), [None] * len(storage.tape.schema.columns)
-                arguments = (storage.tape, sources, Signals(np.zeros(self._n), every, every))
-                self._engine.apply(
-                    Write(self._engine.kernel, storage, self._own, Mode.CLOSE, *arguments), ()
-                )
-                self._leave_lanes()
+                nothing: Sources = [None] * len(storage.tape.schema.columns)
+                self._mark(Mode.CLOSE, storage.tape, nothing, np.ones(self._n, bool))
+                self._leave(storage.lanes)
 
-    def _leave_lanes(self) -> None:
-        lanes, self._lanes = self._lanes, None
-        for lane in self._own.tolist() if lanes else ():
-            del lanes.owners[lane]  # type: ignore[union-attr]
+    def _leave(self, lanes: Lanes) -> None:
+        self._lanes = None
+        for lane in self._own.lanes.tolist():
+            del lanes.owners[lane]
 
     def step(
         self,
@@ -109,21 +113,31 @@ class Writer:
         an environment that has ended and not been reset is taken to spend this step on its reset:
         its `new_observation` starts the next episode, and nothing else of it is stored.
         """
-        values = trajectory.split_step(new_observation, action, dist_inputs, extras)
         signals = self._signals(reward, terminated, truncated)
-        self._step(values, signals, checks.optional_integer("epoch", epoch, least=0))
+        epoch = checks.optional_integer("epoch", epoch, least=0)
+        self._step((new_observation, action, dist_inputs, extras), signals, epoch)
 
     def _signals(self, reward: Any, terminated: Any, truncated: Any) -> Signals:
         if self._n_envs is None:
-            ending = trajectory.ending_of(terminated, truncated)
-            rewards = np.array([fields.as_scalar("reward", reward)])
-            return Signals(
-                rewards, np.array([ending == TERMINATED]), np.array([ending == TRUNCATED])
+            return (
+                np.array([fields.as_scalar("reward", reward)]),
+                _FLAGS[fields.as_flag("terminated", terminated)],
+                _FLAGS[fields.as_flag("truncated", truncated)],
             )
-        rewards = self._each("reward", reward).astype(np.float64)
-        return Signals(
-            rewards, self._flags("terminated", terminated), self._flags("truncated", truncated)
-        )
+        if not (
+            type(reward) is type(terminated) is type(truncated) is np.ndarray
+            and reward.shape == terminated.shape == truncated.shape == self._lead
+            and terminated.dtype is truncated.dtype is _BOOL
+            and reward.dtype in _REWARDS
+            and terminated.strides == truncated.strides == (1,)
+            and reward.flags.c_contiguous
+        ):
+            reward = self._each("reward", reward).astype(np.float64)
+            terminated, truncated = (
+                self._flags("terminated", terminated),
+                self._flags("truncated", truncated),
+            )
+        return reward, terminated, truncated
 
     def _each(self, name: str, value: Any) -> Array:
         array = fields.as_array(value, name)
@@ -137,33 +151,54 @@ class Writer:
     def _flags(self, name: str, value: Any) -> Array:
         return np.zeros(self._n, bool) if value is False else self._each(name, value).astype(bool)
 
-    def _step(self, values: Values, signals: Signals, epoch: int | None) -> int:
-        """Returns how many steps it has stored."""
+    def _step(self, values: tuple[Any, ...], signals: Signals, epoch: int | None) -> Written:
+        """Takes the values in the order of `sources.NAMES`."""
         engine = self._engine
         with engine.lock:
-            engine.wait_for_room()
+            if engine.gate:
+                engine.wait_for_room()
             storage = engine.storage
-            tape, sources = (
-                storage.tape,
-                stepping.sources_for(storage.tape.schema, values, self._lead),
+            tape, epoch = storage.tape, storage.epochs.newest if epoch is None else epoch
+            sources, held = self._match(tape, values), storage.epochs.get(epoch)
+            status, written = _UNTRIED
+            is_usual = self._lanes is storage.lanes and not (
+                tape.schema.cells or storage.conversion
             )
-            if self._first is None and self._lanes is not storage.lanes:
-                raise stepping.refusal_without_episode()
-            if self._first is not None:
-                fields.as_float32("reward", signals.rewards)  # The last that can be refused.
-                incoming = [{"observations": self._first}, stepping.as_rows(values, self._lead)]
-                tape, [first, sources] = stepping.admitted(storage, incoming)
-                self._begin(tape, first, np.ones(self._n, bool))
-                tape, self._first = storage.tape, None
-            elif sources is None:
-                tape, [sources] = stepping.admitted(storage, [stepping.as_rows(values, self._lead)])
-            epoch = storage.epochs.newest if epoch is None else epoch
-            mode = Mode.STEP if self._n_envs is None else Mode.STEP_OR_RESET
-            write = Write(engine.kernel, storage, self._own, mode, tape, sources, signals, epoch)
-            engine.apply(write, engine.outdated_by(epoch))
-            if self._n_envs is None and (signals.terminated[0] or signals.truncated[0]):
-                self._leave_lanes()
-            return write.steps
+            if sources and held and is_usual and not engine.outdated_by(epoch):
+                try:
+                    status, _, written = stepping.attempt(
+                        engine.kernel, storage, tape, held, self._own, self._mode, sources, signals
+                    )
+                    engine.follow_write()
+                except BaseException:  # A Ctrl-C must not leave the store over its limit.
+                    engine.follow_write()
+                    raise
+            if status:
+                written = self._step_with_care(values, sources, signals, epoch)
+            if written[1] and self._n_envs is None:
+                self._leave(storage.lanes)
+            return written
+
+    def _step_with_care(
+        self, values: tuple[Any, ...], sources: Sources | None, signals: Signals, epoch: int
+    ) -> Written:
+        engine, storage = self._engine, self._engine.storage
+        if self._first is None and self._lanes is not storage.lanes:
+            raise stepping.refusal_without_episode()
+        tape = storage.tape
+        if self._first is not None:
+            fields.as_float32("reward", signals[0])  # The last that can be refused.
+            rows = as_rows(trajectory.split_step(*values), self._lead)
+            tape, [first, sources] = admitted(storage, [{"observations": self._first}, rows])
+            self._mark(Mode.RESET, tape, first, np.ones(self._n, bool))
+            tape, self._first = storage.tape, None
+        elif sources is None:
+            tape, [sources] = admitted(
+                storage, [as_rows(trajectory.split_step(*values), self._lead)]
+            )
+        write = Write(engine.kernel, storage, self._own, self._mode, tape, sources, signals, epoch)
+        engine.apply(write, engine.outdated_by(epoch))
+        return write.written
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a store has no open episodes, so a copy of its writer starts anew."""

@@ -229,4 +229,4 @@ def test_nested_observations_with_text(mode):
 )
 def test_what_cannot_be_stepped_is_refused(make, message):
     with pytest.raises(rltask.Error, match=message):
-        make().collect_steps(zeros, 1)
+        make().collect_steps(zeros, 9)

@@ -63,24 +63,30 @@ def books_arguments(name):
         np.array([[4, 2, 1, 1, 1, 1, 0]]),
     )
     table[0], runs[0] = [1, 2, 0, 24, 1, 1, 0, 1, 0, 0], [1, 1, 2, 0]
-    books = [
-        table,
-        runs,
-        np.zeros(300, int),
-        lanes,
-        np.array([0, 0, 1, 0, 1, 0, 2, 2, 0, 0, 0, 0, 0]),
+    counts, tally = np.array([0, 1, 0, 1, 0, 2, 2, 1, 2, 0]), np.array([0, 1, 2, 1, 1, 1])
+    books = [table, runs, np.zeros(300, int), lanes, counts, tally]
+    if name == "evict":
+        return [*books, 1, 0]
+    tally[:], flags, source = [1, 0, 0, 0, 0, -1], np.zeros(1, bool), np.ones(3, "u1")
+    return [
+        *books,
+        np.array([0]),
+        np.zeros(1),
+        2,
+        source,
+        np.array([1, 2]),
+        np.ones(1),
+        flags,
+        flags,
     ]
-    flags, source = np.zeros(1, bool), np.ones(3, "u1")
-    rest = [np.array([0]), 2, source, np.array([1, 2]), np.ones(1), flags, flags, 1, True]
-    return books + ([1, 0] if name == "evict" else rest)
 
 
 def with_books(kernel, name, arguments):
     if name == "evict":
-        return kernel.evict(tuple(arguments[:5]), *arguments[5:])
-    own, mode, source, *rest = arguments[5:]
+        return kernel.evict(tuple(arguments[:6]), *arguments[6:])
+    own, totals, mode, source, *rest = arguments[6:]
     tape = kernel.attach(*attach_arguments())
-    return kernel.write(tuple(arguments[:5]), tape, own, mode, [source, None], *rest)
+    return kernel.write(tuple(arguments[:6]), tape, own, totals, mode, [source, None], *rest)
 
 
 def gather_arguments(kernel):
@@ -205,9 +211,8 @@ def test_objects_of_the_wrong_kind_are_refused():
 )
 def test_writing_and_evicting_agree_with_their_twins(name, rows):
     ours, theirs = books_arguments(name), books_arguments(name)
-    with_books(native, name, ours)
-    with_books(twin, name, theirs)
-    assert [book.tolist() for book in ours[:5]] == [book.tolist() for book in theirs[:5]]
+    assert with_books(native, name, ours) == with_books(twin, name, theirs)
+    assert [book.tolist() for book in ours[:6]] == [book.tolist() for book in theirs[:6]]
     assert ours[0][:2, :2].tolist() == rows
 
 

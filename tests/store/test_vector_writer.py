@@ -12,11 +12,19 @@ FLAGS = st.lists(st.sampled_from([False, False, True]), min_size=3, max_size=3)
 CHANGES = st.lists(st.tuples(st.sampled_from("sssr"), FLAGS, FLAGS, st.integers(0, 1)), max_size=25)
 
 
+def in_order(store):
+    """Evicting after each environment's step, not after all, can make a trajectory begin anew."""
+    return {
+        e: sorted(held, key=lambda t: t[0].observations["x"][0])
+        for e, held in contents(store).items()
+    }
+
+
 @settings(max_examples=60)
 @given(CHANGES, st.sampled_from([None, 2, 9]), st.sampled_from([None, 2]))
 def test_a_vector_writer_stores_what_single_writers_do(changes, max_steps, keep):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "_SMALLEST_BLOCK", 100)
+        patch.setattr(blocks, "SMALLEST_BLOCK", 100)
         options = {"max_replay_steps": max_steps, "n_replay_epochs": keep, "stack": 3}
         stores, plain = each_gather(lambda _: ReplayStore(**options)), ReplayStore(**options)
         vectors, singles = [s.writer(3) for s in stores], [plain.writer() for _ in range(3)]
@@ -43,7 +51,7 @@ def test_a_vector_writer_stores_what_single_writers_do(changes, max_steps, keep)
                     )
             ended = ~starts & (ended if kind == "r" else np.logical_or(first, second))
             for store in stores:
-                assert_same(contents(store), contents(plain))
+                assert_same(in_order(store), in_order(plain))
 
 
 def test_one_environments_mistake_stores_nothing_of_any(gather):

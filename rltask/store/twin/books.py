@@ -1,7 +1,7 @@
 """Writing one step of each of several environments, and evicting the oldest steps.
 
-Both take `books`: the table, the runs, the journal, the lanes and the Counters, as int64 arrays.
-They change those all at once, or not at all, and set `done` if they did.
+Both take `books`: the table, the runs, the journal, the lanes, the store's Count and an epoch's
+Tally, as int64 arrays. They change those all at once or not at all.
 """
 
 import bisect
@@ -37,11 +37,12 @@ from rltask.store.layout import (
     RUN_STAMP,
     START,
     STEPS,
-    Counters,
+    Count,
     Mode,
     Role,
     State,
     Status,
+    Tally,
 )
 from rltask.trajectory import TERMINATED, TRUNCATED
 
@@ -49,11 +50,22 @@ from rltask.trajectory import TERMINATED, TRUNCATED
 class _Books:
     """Works on copies of lines, which `close` writes back. So a Ctrl-C leaves no half change."""
 
-    def __init__(self, books: Sequence[Array]) -> None:
-        self._table, self._runs, self._journal, self._lanes, self._counters = books
-        self.c: dict[str, int] = dict(zip(Counters._fields, self._counters.tolist(), strict=True))
+    def __init__(self, books: Sequence[Any]) -> None:
+        self._table, self._runs, self.journal, self._lanes, counts, tally = map(np.asarray, books)
         self._copies: dict[tuple[int, int], tuple[Array, int, list[int]]] = {}
-        self._ids = self._table[:, ID]
+        self.c, self.epoch = self._line(counts[None], 0), self._line(tally[None], 0)
+        self._ids, self._first_new = self._table[:, ID], self.c[Count.TABLE_HI]
+
+    def has_room(self, n: int) -> bool:
+        ends = (
+            self.c[Count.TABLE_HI] + n,
+            self.c[Count.RUNS_HI] + n,
+            self.c[Count.JOURNAL_SIZE] + 2 * n,
+        )
+        return all(
+            end <= len(a)
+            for end, a in zip(ends, (self._table, self._runs, self.journal), strict=True)
+        )
 
     def _line(self, array: Array, at: int) -> list[int]:
         return self._copies.setdefault((id(array), at), (array, at, array[at].tolist()))[2]
@@ -69,45 +81,55 @@ class _Books:
 
     def find(self, entry_id: int) -> int:
         """Returns the index of an entry that was there at the start, or -1 if it has left."""
-        lo, hi = self.c["table_lo"], Counters(*self._counters).table_hi
+        lo, hi = self.c[Count.TABLE_LO], self._first_new
         at = bisect.bisect_left(self._ids, entry_id, lo, hi)
         return (
             at if at < hi and self._ids[at] == entry_id and not self.entry(at)[FLAGS] & GONE else -1
         )
 
     def touch(self, at: int) -> None:
-        self._journal[self.count("journal_size")] = at
+        self.journal[self.take(Count.JOURNAL_SIZE)] = at
 
-    def count(self, name: str) -> int:
+    def take(self, counter: Count) -> int:
         """Returns a counter, and raises it by one."""
-        self.c[name] += 1
-        return self.c[name] - 1
+        self.c[counter] += 1
+        return self.c[counter] - 1
 
-    def close(self, done: bool) -> None:
+    def count(self, trajectories: int, steps: int) -> None:
+        self.c[Count.TRAJECTORIES] += trajectories
+        self.epoch[Tally.TRAJECTORIES] += trajectories
+        self.c[Count.STEPS] += steps
+        self.epoch[Tally.STEPS] += steps
+
+    def close(self) -> None:
+        self.take(Count.VERSION)
+
         def commit() -> None:
             for array, at, line in self._copies.values():
                 array[at] = line
-            self._counters[:] = list((self.c | {"done": done}).values())
 
         atomically(commit)
 
 
 def write(
-    books: Sequence[Array],
+    books: Sequence[Any],
     tape: Any,
     own: Array,
+    totals: Array,
     mode: int,
     sources: list[Array | None],
     roles: Array,
     rewards: Array,
     terminated: Array,
     truncated: Array,
-    epoch: int,
-    has_dist: bool,
     /,
-) -> None:
-    """Does what the Mode says in the lanes `own`, or sets a Status and the `env` that caused it.
+) -> tuple[int, int, tuple[int, list[float]]]:
+    """Does what the Mode says in the lanes `own`, unless a Status forbids it.
 
+    Returns the Status, the lane that caused it, the number of steps stored, and the total returns
+    of the episodes that ended.
+
+    totals: Each lane's return so far.
     sources: For each column, one row for each lane, or None for zeros.
     roles: Each column's Role.
     terminated: For CLOSE and RESET, which of the lanes are meant.
@@ -119,7 +141,12 @@ def write(
         is_held = at >= 0 and row - firsts[at] < len(blocks[at][column])
         return blocks[at][column][row - firsts[at]] if is_held else None
 
-    steps, begins = [], []
+    if not b.has_room(len(own)):
+        return Status.NEEDS_ROOM, 0, (0, [])
+    has_dist = any(
+        s is not None for s, r in zip(sources, roles, strict=True) if r == Role.DIST_INPUTS
+    )
+    steps, begins, returns = [], [], []
     for env, lane in enumerate(map(b.lane, own.tolist())):
         steps.append(mode >= Mode.STEP and lane[LANE_STATE] != State.CLOSED)
         begins.append(
@@ -127,9 +154,8 @@ def write(
         )
         is_blank = not (rewards[env] or terminated[env] or truncated[env])
         status = _status(lane, mode, steps[-1], begins[-1], rewards[env], is_blank, cell)
-        b.c |= {"env": env, "status": status}
         if status:
-            return b.close(done=False)
+            return status, env, (0, [])
     kept_rewards = np.where(steps, rewards, 0).astype(np.float32)
     for env, lane in enumerate(map(b.lane, own.tolist())):
         for column, (source, role) in enumerate(zip(sources, roles, strict=True)):
@@ -142,7 +168,9 @@ def write(
                 target[:] = 0 if source is None else _bytes(source)[start : start + len(target)]
         if steps[env]:
             ending = TERMINATED if terminated[env] else TRUNCATED if truncated[env] else 0
-            _record_step(b, lane, ending, epoch, has_dist)
+            _record_step(b, lane, ending, has_dist)
+            totals[env] += kept_rewards[env]
+            returns += [float(totals[env])] if ending else []
         elif begins[env] or (mode == Mode.CLOSE and terminated[env]):
             if lane[LANE_STATE] == State.OPEN and (at := b.find(lane[LANE_ENTRY])) >= 0:
                 b.entry(at)[FLAGS] = b.entry(at)[FLAGS] & ~LIVE | TRUNCATED
@@ -150,7 +178,9 @@ def write(
             lane[LANE_STATE], lane[LANE_EPISODE] = State.READY if begins[env] else State.CLOSED, 0
             lane[LANE_ORIGIN] = lane[LANE_FLOOR] = lane[LANE_END] if begins[env] else 0
             lane[LANE_END] += bool(begins[env])
-    return b.close(done=True)
+            totals[env] = 0
+    b.close()
+    return Status.WRITTEN, 0, (sum(steps), returns)
 
 
 def _bytes(source: Array) -> Array:
@@ -175,54 +205,63 @@ def _status(
     if (steps or begins) and (lane[LANE_END] + 1) % LANE_ROWS == 0:
         return Status.NO_KEYS
     rows = range(lane[LANE_END] - steps, lane[LANE_END] + 1) if steps or begins else []
-    return Status.NEEDS_ROWS if any(cell(row, 0) is None for row in rows) else Status.WRITTEN
+    return Status.NEEDS_ROOM if any(cell(row, 0) is None for row in rows) else Status.WRITTEN
 
 
-def _record_step(b: _Books, lane: list[int], ending: int, epoch: int, has_dist: bool) -> None:
-    row = lane[LANE_END] - 1
+def _record_step(b: _Books, lane: list[int], ending: int, has_dist: bool) -> None:
+    row, epoch = lane[LANE_END] - 1, b.epoch[Tally.ID]
     at = b.find(lane[LANE_ENTRY]) if lane[LANE_STATE] == State.OPEN else -1
     lane[LANE_FLOOR] = max(lane[LANE_FLOOR], row - (MAX_FRAMES - 1))
     if at < 0 or b.entry(at)[EPOCH] != epoch:
-        entry_id = lane[LANE_ENTRY] = b.count("next_id")
+        entry_id = lane[LANE_ENTRY] = b.take(Count.NEXT_ID)
         if lane[LANE_STATE] == State.READY:
             lane[LANE_EPISODE] = entry_id
         if at >= 0:  # A cut.
             b.entry(at)[FLAGS] &= ~LIVE
             b.entry(at)[NEXT] = entry_id
             b.touch(at)
-        at, identity = b.count("table_hi"), (entry_id, lane[LANE_EPISODE], row - lane[LANE_ORIGIN])
+        at, identity = (
+            b.take(Count.TABLE_HI),
+            (entry_id, lane[LANE_EPISODE], row - lane[LANE_ORIGIN]),
+        )
+        b.epoch[Tally.FIRST_ID], b.epoch[Tally.LAST_ID] = (
+            b.epoch[Tally.FIRST_ID] or entry_id,
+            entry_id,
+        )
+        b.count(1, 0)
         flags = layout.LAZY | layout.NO_DIST_INPUTS
         b.entry(at)[:] = row, 0, epoch, flags, *identity, lane[LANE_FLOOR], 0, 0
     entry = b.entry(at)
     entry[STEPS] += 1
     entry[FLAGS] = entry[FLAGS] & ~(LIVE | layout.NO_DIST_INPUTS * has_dist) | (ending or LIVE)
     b.touch(at)
-    stamp = b.count("clock")
-    last = b.run(b.c["runs_hi"] - 1) if b.c["runs_hi"] > b.c["runs_lo"] else [0, 0, 0, 0]
+    b.count(0, 1)
+    stamp = b.epoch[Tally.LAST_STAMP] = b.take(Count.CLOCK)
+    last = (
+        b.run(b.c[Count.RUNS_HI] - 1) if b.c[Count.RUNS_HI] > b.c[Count.RUNS_LO] else [0, 0, 0, 0]
+    )
     if last[RUN_ID] == entry[ID] and last[RUN_STAMP] + last[RUN_COUNT] == stamp:
         last[RUN_COUNT] += 1
     else:
-        b.run(b.count("runs_hi"))[:] = entry[ID], row, 1, stamp
+        b.run(b.take(Count.RUNS_HI))[:] = entry[ID], row, 1, stamp
     lane[LANE_END] += 1
     lane[LANE_STATE] = State.CLOSED if ending else State.OPEN
 
 
-def evict(books: Sequence[Array], wanted: int, kept: int, /) -> None:
-    """Evicts up to so many of the oldest steps, as long as they are of one epoch.
+def evict(books: Sequence[Any], max_steps: int, kept: int, /) -> None:
+    """Evicts the oldest steps down to `max_steps`, for as long as they are of the books' epoch.
 
-    Sets `epoch`, and how many `steps` and `trajectories` it has lost. A lane's rows are in order of
-    arrival, so all before an evicted one are spent, but for the frames `kept` from a removed epoch.
+    A lane's rows are in order of arrival, so all before an evicted one are spent, but for the
+    frames `kept` from a removed epoch.
     """
     b = _Books(books)
-    c, first_run = b.c, b.c["runs_lo"]
-    c["steps"] = c["trajectories"] = 0
-    while c["steps"] < wanted and c["runs_lo"] < c["runs_hi"]:
-        run = b.run(c["runs_lo"])
+    c = b.c
+    while c[Count.STEPS] > max_steps and c[Count.RUNS_LO] < c[Count.RUNS_HI]:
+        run = b.run(c[Count.RUNS_LO])
         entry = b.entry(at := b.find(run[RUN_ID]))
-        is_other = c["runs_lo"] > first_run and entry[EPOCH] != c["epoch"]
-        if is_other or c["journal_size"] + MAX_FRAMES >= len(books[2]):
+        if entry[EPOCH] != b.epoch[Tally.ID] or c[Count.JOURNAL_SIZE] + MAX_FRAMES >= len(books[2]):
             break
-        n = min(run[RUN_COUNT], wanted - c["steps"])
+        n = min(run[RUN_COUNT], c[Count.STEPS] - max_steps)
         row = entry[FLOOR] = entry[ROW] = entry[ROW] + n
         entry[START], entry[STEPS] = entry[START] + n, entry[STEPS] - n
         entry[FLAGS] |= layout.HEADLESS if entry[STEPS] else GONE
@@ -238,9 +277,8 @@ def evict(books: Sequence[Array], wanted: int, kept: int, /) -> None:
         )
         lane[layout.LANE_SPENT] = row + 1 if is_last else row - kept
         run[:] = run[RUN_ID], run[RUN_ROW] + n, run[RUN_COUNT] - n, run[RUN_STAMP] + n
-        c["runs_lo"] += not run[RUN_COUNT]
-        c["epoch"], c["steps"] = entry[EPOCH], c["steps"] + n
-        c["trajectories"] += not entry[STEPS]
-    while c["table_lo"] < c["table_hi"] and b.entry(c["table_lo"])[FLAGS] & GONE:
-        c["table_lo"] += 1
-    b.close(done=True)
+        c[Count.RUNS_LO] += not run[RUN_COUNT]
+        b.count(-(not entry[STEPS]), -n)
+    while c[Count.TABLE_LO] < c[Count.TABLE_HI] and b.entry(c[Count.TABLE_LO])[FLAGS] & GONE:
+        c[Count.TABLE_LO] += 1
+    b.close()
