@@ -14,7 +14,7 @@ from rltask.device import leaves, tree
 from rltask.device.ring import MAX_SLOTS
 from rltask.errors import InvalidData
 from rltask.replay import ReplayStore
-from rltask.trajectory import Trajectory
+from rltask.trajectory import TERMINATED, TRUNCATED, Trajectory
 
 _LARGEST_PRIORITY = 1e29  # The sum of MAX_SLOTS of them is finite in float32.
 
@@ -33,8 +33,8 @@ class Rollout(NamedTuple):
 
 
 class TrajectoryState(NamedTuple):
-    steps: Rollout  # Each leaf is [n_envs, capacity, ...].
-    numbers: jax.Array  # Each step's number within its episode.
+    steps: Rollout  # Each leaf is [n_envs, capacity, ...]. The two flags are in `marks`.
+    marks: jax.Array  # 4 times each step's number within its episode, plus its ending.
     next_numbers: jax.Array  # [n_envs]
     cursor: jax.Array  # The time slot that is written next.
     lap: jax.Array  # How often the cursor has gone round, counting from 1.
@@ -70,12 +70,12 @@ class TrajectoryRing:
     ) -> TrajectoryState:
         """Returns an empty ring for steps like this one, which has no batch axes."""
         example = Rollout(
-            observation, action, np.float32(0), observation, False, False, dist_inputs, extras
+            observation, action, np.float32(0), observation, None, None, dist_inputs, extras
         )
         shape = (self.n_envs, self.capacity)
         return TrajectoryState(
             steps=leaves.zeros(example, shape),
-            numbers=jnp.zeros(shape, jnp.int32),
+            marks=jnp.zeros(shape, jnp.int32),
             next_numbers=jnp.zeros(self.n_envs, jnp.int32),
             cursor=jnp.int32(0),
             lap=jnp.uint32(1),
@@ -95,15 +95,18 @@ class TrajectoryRing:
                 f"The rollout's leaves begin with {(n_envs, time)}, but they must be "
                 f"[n_envs={self.n_envs}, time], with time from 1 to capacity={self.capacity}."
             )
-        terminated = jnp.asarray(rollout.terminated).astype(bool)
-        truncated = jnp.asarray(rollout.truncated).astype(bool) & ~terminated
+        if jnp.ndim(rollout.terminated) != 2 or jnp.ndim(rollout.truncated) != 2:
+            raise InvalidData("The rollout's terminated and truncated must be [n_envs, time].")
+        endings = jnp.where(
+            rollout.terminated, TERMINATED, jnp.where(rollout.truncated, TRUNCATED, 0)
+        )
         rewards = jnp.asarray(rollout.rewards).astype(jnp.float32)
-        rollout = rollout._replace(rewards=rewards, terminated=terminated, truncated=truncated)
+        rollout = rollout._replace(rewards=rewards, terminated=None, truncated=None)
         rollout = leaves.conformed(rollout, state.steps, "rollout", 2)
 
         # When, in this rollout's time, each step's episode began, and then the next step's.
         t, begun = jnp.arange(time + 1, dtype=jnp.int32), -state.next_numbers[:, None]
-        starts = jnp.concatenate([begun, jnp.where(terminated | truncated, t[1:], begun)], axis=1)
+        starts = jnp.concatenate([begun, jnp.where(endings, t[1:], begun)], axis=1)
         numbers = t - jax.lax.cummax(starts, axis=1)
         slots = (state.cursor + t[:-1]) % self.capacity
 
@@ -118,7 +121,7 @@ class TrajectoryRing:
             masses = tree.assigned(masses, where, state.highest**self.alpha)
         return state._replace(
             steps=jax.tree_util.tree_map(written, state.steps, rollout),
-            numbers=written(state.numbers, numbers[:, :-1]),
+            marks=written(state.marks, 4 * numbers[:, :-1] + endings),
             next_numbers=numbers[:, -1],
             cursor=(state.cursor + time) % self.capacity,
             lap=state.lap + (state.cursor + time >= self.capacity),
@@ -162,9 +165,9 @@ class TrajectoryRing:
         def read(held: jax.Array, at: jax.Array) -> jax.Array:
             return held.reshape(-1, *held.shape[2:]).at[at].get(mode="promise_in_bounds")
 
-        numbers = read(state.numbers, where)
+        marks = read(state.marks, where)
         mask = (
-            (numbers == numbers[:, :1] + t)
+            (marks & ~3 == (marks[:, :1] & ~3) + 4 * t)
             & (t <= self._age(state, firsts)[:, None])
             & is_drawn[:, None]
         )
@@ -181,6 +184,8 @@ class TrajectoryRing:
             lambda held: masked(read(held, where), mask), steps
         )._asdict()
         del members["next_observations"]
+        members["terminated"] = mask & (marks & 3 == TERMINATED)
+        members["truncated"] = mask & (marks & 3 == TRUNCATED)
         keys = jnp.stack([where.astype(jnp.uint32), self._lap_of(state, slots)], axis=-1)
         finals = jax.tree_util.tree_map(
             lambda held: masked(read(held, last), is_drawn), state.steps.next_observations
@@ -254,7 +259,7 @@ class TrajectoryRing:
     def _trajectories(self, state: Any) -> Iterator[Trajectory]:
         slots = (state.cursor + np.arange(-state.size, 0)) % self.capacity
         for env in range(self.n_envs if len(slots) else 0):
-            starts = np.flatnonzero(state.numbers[env, slots[1:]] == 0) + 1
+            starts = np.flatnonzero(state.marks[env, slots[1:]] >> 2 == 0) + 1
             for own in np.split(slots, starts):
                 steps = jax.tree_util.tree_map(lambda held, at=(env, own): held[at], state.steps)
                 piece = Trajectory.from_arrays(
@@ -267,8 +272,8 @@ class TrajectoryRing:
                     steps.rewards,
                     dist_inputs=steps.dist_inputs,
                     extras=steps.extras,
-                    terminated=steps.terminated[-1],
-                    truncated=steps.truncated[-1],
+                    terminated=state.marks[env, own[-1]] & 3 == TERMINATED,
+                    truncated=state.marks[env, own[-1]] & 3 == TRUNCATED,
                 )
-                trajectory.set_first_step(piece, int(state.numbers[env, own[0]]))
+                trajectory.set_first_step(piece, int(state.marks[env, own[0]]) % 2**32 // 4)
                 yield piece
