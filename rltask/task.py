@@ -1,6 +1,5 @@
 """RLTask: an environment and a ReplayStore, under the names of `trax.rl.task`."""
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -8,16 +7,15 @@ import gin
 import numpy as np
 
 from rltask import checkpoint, checks, collect, envs, stacks, stepper
-from rltask.collect import Game, Policy, play
-from rltask.envs.vectors import Serial, Vector
+from rltask.collect import Policy, play
 from rltask.epoch_views import EpochDict
+from rltask.player import Player
 from rltask.replay import ReplayStore
 from rltask.samplers import Uniform
 from rltask.samplers.index import WHOLE, Query
 from rltask.stacks import Stack
-from rltask.stepper import BatchedPolicy, Stepper
+from rltask.stepper import BatchedPolicy
 from rltask.store import generators
-from rltask.store.lanes import MAX_LANES
 from rltask.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
 from rltask.timestep import TimeStep, TimestepToNp
 from rltask.trajectory import Trajectory, TrajectoryNp, set_default_returns
@@ -86,11 +84,8 @@ class RLTask:
     ) -> None:
         k = checks.integer("num_stacked_frames", num_stacked_frames, most=stacks.MAX_FRAMES)
         self._stack = Stack(k, axis=-1) if k > 1 else None
-        self._info_keys = collect.checked_info_keys(info_keys)
         if n_replay_epochs is _DEFAULT:
             n_replay_epochs = 1 if max_replay_steps is None else None
-        self._dm_suite = checks.flag("dm_suite", dm_suite)
-        self._max_steps = checks.optional_integer("max_steps", max_steps)
         self._seed = checks.seed(seed)
         self._store = ReplayStore(
             gamma=gamma,
@@ -102,18 +97,17 @@ class RLTask:
         self._engine = self._store._engine
         self.timestep_to_np = timestep_to_np
         self._n_trajectories = self._n_interactions = 0
-        # Evaluation has a generator of its own, so that it does not change what is collected.
-        children = np.random.SeedSequence(self._seed).spawn(2)
-        self._collecting, self._evaluating = map(generators.seeded, children)
-        n_envs = checks.integer("n_envs", n_envs, most=MAX_LANES)
-        self._stepper: Stepper | None = None  # The episode that `collect_steps` has left open.
-        self._source = env
-        self._environment = envs.make(env, self._dm_suite)
-        self._evaluation_environment: envs.Environment | None = None
-        self._vector: Vector = Serial([self._environment])
+        self._player = Player(
+            env,
+            self._store,
+            dm_suite=dm_suite,
+            n_envs=n_envs,
+            max_steps=max_steps,
+            stack=self._stack,
+            info_keys=info_keys,
+            seed=self._seed,
+        )
         try:
-            self._vector = envs.make_vector(env, self._environment, n_envs, self._dm_suite)
-            self._writer = self._store.writer(self._vector.n)
             self.trajectories = self._first_epochs(initial_trajectories)
         except BaseException:
             if envs.can_make(env):
@@ -134,23 +128,23 @@ class RLTask:
         if not hasattr(space, "sample"):
             remedy = "the environment has no action_space to sample. Give a list, such as []."
             raise checks.refuse("initial_trajectories", given, remedy)
-        return {0: self._play_many(lambda _: (space.sample(), None), max(count, 1))}
+        return {0: self._player.episodes(lambda _: (space.sample(), None), max(count, 1))}
 
     @property
     def env(self) -> Any:
-        return self._environment.env
+        return self._player.game.environment.env
 
     @property
     def env_name(self) -> str:
-        return envs.name_of(self._source, self.env)
+        return envs.name_of(self._player.source, self.env)
 
     @property
     def n_envs(self) -> int:
-        return self._vector.n
+        return self._player.vector.n
 
     @property
     def max_steps(self) -> int | None:
-        return self._max_steps
+        return self._player.game.max_steps
 
     @property
     def gamma(self) -> float:
@@ -163,12 +157,12 @@ class RLTask:
 
     @property
     def action_space(self) -> Any:
-        return self._environment.action_space
+        return self._player.game.environment.action_space
 
     @property
     def observation_space(self) -> Any:
         """The space of what a policy sees, so of stacks if frames are stacked."""
-        space = self._environment.observation_space
+        space = self._player.game.environment.observation_space
         return envs.spaces.stacked(space, self._stack) if self._stack else space
 
     @property
@@ -201,38 +195,15 @@ class RLTask:
     def play(self, policy: Policy, max_steps: int | None = None) -> Trajectory:
         """Plays one episode and calculates its returns. It is neither stored nor counted."""
         collect.check_policy(policy)
-        limit = checks.optional_integer("max_steps", max_steps) or self._max_steps
-        if self._evaluation_environment is None and envs.can_make(self._source):
-            self._evaluation_environment = envs.make(self._source, self._dm_suite)
-        if self._evaluation_environment is None:
-            self._truncate_open_episodes()
-        game = self._game()._replace(
-            environment=self._evaluation_environment or self._environment, max_steps=limit
-        )
-        played = collect.play_episode(game, policy, self._next_seed(self._evaluating))
+        played = self._player.evaluate(policy, checks.optional_integer("max_steps", max_steps))
         set_default_returns(played, self.gamma)
         return played
-
-    def _game(self) -> Game:
-        return Game(self._environment, self._max_steps, self._stack, self._info_keys)
-
-    def _next_seed(self, generator: np.random.Generator) -> int:
-        return collect.next_seed(generator, self.action_space)
-
-    def _truncate_open_episodes(self) -> None:
-        self._stepper = None
-        self._writer._truncate()
-
-    def _play_many(self, policy: Policy, n: int) -> list[Trajectory]:
-        self._truncate_open_episodes()
-        seeds = (self._next_seed(self._collecting) for _ in range(n))
-        return [collect.play_episode(self._game(), policy, seed) for seed in seeds]
 
     def collect_trajectories(self, policy: Policy, n: int, epoch_id: int = 1) -> float:
         """Plays n episodes into an epoch, all or none, and returns their mean total return."""
         collect.check_policy(policy)
         n, epoch_id = checks.integer("n", n), checks.integer("epoch_id", epoch_id, least=0)
-        played = self._play_many(policy, n)
+        played = self._player.episodes(policy, n)
         with self._engine.lock:
             self._store.add(played, epoch_id)
             self._n_trajectories += n
@@ -256,22 +227,17 @@ class RLTask:
             checks.integer("n_steps", n_steps),
             checks.integer("epoch_id", epoch_id, least=0),
         )
-        if self._max_steps and not self._vector.can_reset_some:
-            remedy = "this vector environment cannot reset one of its own. Give it a time limit."
-            raise checks.refuse("max_steps", self._max_steps, remedy)
         returns = []
         try:
-            if self._stepper is None:
-                next_seed = functools.partial(self._next_seed, self._collecting)
-                self._stepper = Stepper(self._game(), self._vector, self._writer, next_seed)
-            for _ in range(-(-n_steps // self._vector.n)):
-                stored, ended = self._stepper.step(batched_policy, epoch_id)
+            step = self._player.stepper().step
+            for _ in range(-(-n_steps // self._player.vector.n)):
+                stored, ended = step(batched_policy, epoch_id)
                 self._n_interactions += stored
                 if ended:
                     self._n_trajectories += len(ended)
                     returns += ended
         except BaseException:
-            self._truncate_open_episodes()
+            self._player.truncate()
             raise
         return returns
 
@@ -365,11 +331,11 @@ class RLTask:
     def _state(self) -> dict[str, Any]:
         return {
             "env_name": self.env_name,
-            "max_steps": self._max_steps,
+            "max_steps": self.max_steps,
             "seed": self._seed,
             "n_trajectories": self._n_trajectories,
             "n_interactions": self._n_interactions,
-            "generators": [g.bit_generator.state for g in (self._collecting, self._evaluating)],
+            "generators": [g.bit_generator.state for g in self._player.generators],
         }
 
     def init_from_file(self, file_name: checkpoint.StrPath) -> None:
@@ -384,18 +350,14 @@ class RLTask:
             collecting, evaluating = map(generators.restored, state["generators"])
         with self._engine.lock:
             self._engine.become(loaded)
-            self._max_steps, self._seed, self._stepper = max_steps, seed, None
+            self._player.truncate()
+            self._player.game, self._seed = self._player.game._replace(max_steps=max_steps), seed
             self._n_trajectories, self._n_interactions = counts
-            self._collecting, self._evaluating = collecting, evaluating
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_stepper": None}  # A copy of a store has no open episode.
+            self._player.generators = [collecting, evaluating]
 
     def close(self) -> None:
         """Closes the environments. The store and its streams go on working."""
-        self._vector.close()
-        if self._evaluation_environment is not None:
-            self._evaluation_environment.close()
+        self._player.close()
 
 
 def _uniform(by_trajectory: bool) -> Uniform:

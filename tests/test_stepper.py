@@ -121,3 +121,13 @@ def test_only_the_named_info_is_recorded_and_a_missing_one_is_reported(by_steps)
         collect(["x", "y"])
     with pytest.raises(rltask.Error, match="info_keys='x'"):
         collect("x")
+
+
+def test_evaluating_in_the_middle_of_an_episode_changes_nothing_that_is_collected():
+    tasks = [RLTask("CartPole-v1", [], seed=0) for _ in range(2)]
+    for task in tasks:
+        for _ in range(9):
+            task.collect_steps(lambda *_, task=task: ([task.action_space.sample()], None), 5)
+            if task is tasks[0]:
+                task.play(zero_policy)
+    assert_same(*(contents(task.store) for task in tasks))
