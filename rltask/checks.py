@@ -39,7 +39,13 @@ def did_you_mean(word: object, choices: Iterable[str]) -> str:
 
 def _scalar(value: Any) -> Any:
     """Unwraps NumPy and JAX scalars."""
-    return np.asarray(value).item() if getattr(value, "shape", None) == () else value
+    if getattr(value, "shape", None) != ():
+        return value
+    try:
+        return np.asarray(value).item()
+    except TypeError:  # JAX is tracing it.
+        problem = f"An argument is {brief(value)}, but it must be known when jit compiles."
+        raise InvalidArgument(f"{problem} Make sizes static, as with functools.partial.") from None
 
 
 def integer(name: str, value: object, least: int | None = 1, most: int = _LARGEST) -> int:

@@ -1,6 +1,7 @@
 """The queue: slices, first in and first out, between actor threads and a learner."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,14 @@ class Queue(SliceStream):
         weakref.finalize(self, self._gate.close)  # Or its writers would wait for ever.
 
     def __next__(self) -> SliceBatch:
+        return self._next_unless(lambda: False)
+
+    def _wake(self) -> None:
+        with self._engine.lock:
+            self._gate.changed.notify_all()
+
+    def _next_unless(self, is_cancelled: Callable[[], bool]) -> SliceBatch:
+        """Takes nothing if it is cancelled, and then woken, while it waits."""
         engine, gate, oldest = self._engine, self._gate, self._oldest
 
         def has_batch() -> bool:
@@ -87,7 +96,13 @@ class Queue(SliceStream):
             )
 
         with engine.lock:
-            gate.wait(has_batch, "The queue has had no whole batch", "Write to the store")
+            gate.wait(
+                lambda: is_cancelled() or has_batch(),
+                "The queue has had no whole batch",
+                "Write to the store",
+            )
+            if is_cancelled():
+                raise StopIteration
             if gate.is_closed:
                 oldest.find(engine, gate.batch_size, takes_open_ends=True)
                 if engine.gate is not gate or not oldest.found.size:

@@ -36,6 +36,9 @@ def td_lambda(
     slice's last step -> float32[B, L]. That is a JAX array if any argument is one.
     """
     given = (rewards, values, last_values, mask, terminated, gamma, lam)
+    for name, value in (("last_values", last_values), ("mask", mask), ("terminated", terminated)):
+        if value is None:
+            raise checks.refuse(name, value, "it must be an array, as in a batch of slices.")
     jax: Any = sys.modules.get("jax")  # If it is not imported, none of them is its array.
     is_jax = jax is not None and any(isinstance(x, jax.Array) for x in given)
     xp = jax.numpy if is_jax else np

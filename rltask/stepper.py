@@ -8,6 +8,7 @@ import numpy as np
 from rltask import checks, collect, envs, fields, stacks
 from rltask.collect import Game
 from rltask.envs.vectors import NextSeed, Vector
+from rltask.errors import InvalidData
 from rltask.fields import Array
 from rltask.store.sources import as_rows
 from rltask.store.stepping import Written
@@ -92,7 +93,13 @@ class Stepper:
         if game.info_keys:
             extras = self._with_info(extras, resetting)
         values = (observations, actions, dist_inputs, extras)
-        written = writer._step(values, (rewards, terminated, truncated), epoch)
+        try:
+            written = writer._step(values, (rewards, terminated, truncated), epoch)
+        except InvalidData:
+            if resetting is None or not rewards[resetting].any():
+                raise
+            rewards = np.where(resetting, 0.0, rewards)  # A wrapper has made one of a reset's zero.
+            written = writer._step(values, (rewards, terminated, truncated), epoch)
 
         # The writer has seen to it that a step spent on a reset has no reward.
         self._first, self._actions, self._rewards = resetting, actions, rewards.astype(np.float32)

@@ -80,6 +80,15 @@ def conformed(given: Any, held: Any, root: str, axes: int) -> Any:
     return jax.tree_util.tree_unflatten(structure, leaves)
 
 
+def check_state(held: Any, shape: tuple[int, ...]) -> None:
+    """Refuses the state of a ring of another size, and one that `vmap` has added an axis to."""
+    if (given := leading_shape(held, "state", len(shape))) != shape:
+        raise InvalidData(
+            f"The state has room for {list(given)} steps, but this ring is for {list(shape)}. "
+            "Give it one state that its own init made."
+        )
+
+
 def below(key: jax.Array, n: jax.Array, size: int) -> jax.Array:
     """Returns int32[size], uniform in [0, n), with a relative error of at most n / 2 ** 32.
 

@@ -37,6 +37,7 @@ class RingBuffer:
     def insert(self, state: RingState, batch: Any, mask: Any = None) -> RingState:
         """Adds in order the rows where `mask` [B] is true, or all. Each leaf is [B, ...]."""
         [n], capacity = leaves.leading_shape(batch, "batch", 1), self.capacity
+        leaves.check_state(state.data, (capacity,))
         batch = leaves.conformed(batch, state.data, "batch", 1)
         ranks, count = jnp.arange(n, dtype=jnp.int32), jnp.int32(n)
         is_kept: Any = True

@@ -13,6 +13,7 @@ import numpy as np
 from rltask import checks
 from rltask.device import leaves
 from rltask.errors import InvalidData
+from rltask.queue import Queue
 from rltask.ragged import RaggedBatch
 
 Batch = TypeVar("Batch")
@@ -49,17 +50,22 @@ class _Stage:
     def _run(self) -> None:
         while self.free.acquire() and not self.is_stopped:
             try:
-                self.ready.put((self._placed(next(self._stream)), None))
+                self.ready.put((self._placed(self._draw()), None))
                 continue
             except BaseException as error:
                 self.ready.put((None, error))
             self.retry.acquire()  # A store's stream may work again, but not before it is asked.
 
+    def _draw(self) -> Any:
+        if isinstance(self._stream, Queue):  # A batch that is taken from it after a stop is lost.
+            return self._stream._next_unless(lambda: self.is_stopped)
+        return next(self._stream)
+
     def _placed(self, batch: Any) -> Any:
         leaves.check_integers_survive(batch, "batch")
         structure: Any
         flat, structure = jax.tree_util.tree_flatten(batch)
-        is_text = [getattr(leaf, "dtype", None) == np.dtype(object) for leaf in flat]
+        is_text = [_is_text(leaf) for leaf in flat]
         arrays = [leaf for leaf, stays in zip(flat, is_text, strict=True) if not stays]
         placed = iter(jax.device_put(arrays, self._sharding))
         return structure.unflatten(
@@ -71,6 +77,8 @@ class _Stage:
         self.ready.put((None, StopIteration()))
         self.free.release()
         self.retry.release()
+        if isinstance(self._stream, Queue):
+            self._stream._wake()
 
 
 class Prefetched(Iterator[Batch], Generic[Batch]):
@@ -103,13 +111,17 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
     def close(self) -> None:
         """Stops the thread, and drops the batches that were drawn ahead."""
         self._stop()
-        self._stage.thread.join(_JOIN_SECONDS)  # It may be waiting on a queue, until that closes.
+        self._stage.thread.join(_JOIN_SECONDS)  # A stream of the user's own may block.
 
     def __enter__(self) -> "Prefetched[Batch]":
         return self
 
     def __exit__(self, *_: Any) -> None:
         self.close()
+
+
+def _is_text(leaf: Any) -> bool:
+    return isinstance(leaf, str) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUT")
 
 
 def shard(batch: Batch, n: int, remainder: str = "raise") -> Batch:
@@ -138,7 +150,8 @@ def shard(batch: Batch, n: int, remainder: str = "raise") -> Batch:
     def split(leaf: Any) -> Any:
         if n * rows > size:
             padding = [(0, n * rows - size)] + [(0, 0)] * (leaf.ndim - 1)
-            leaf = (jnp if isinstance(leaf, jax.Array) else np).pad(leaf, padding)
+            pad: Any = jnp.pad if isinstance(leaf, jax.Array) else np.pad
+            leaf = pad(leaf, padding, constant_values="" if _is_text(leaf) else 0)
         return leaf[: n * rows].reshape(n, rows, *leaf.shape[1:])
 
     return jax.tree_util.tree_map(split, batch)  # type: ignore[no-any-return]

@@ -87,6 +87,7 @@ class TrajectoryRing:
 
     def insert(self, state: TrajectoryState, rollout: Rollout) -> TrajectoryState:
         """Adds a rollout that goes on from the last one. Its steps get the highest priority."""
+        self._check(state)
         if not isinstance(rollout, Rollout):
             raise checks.refuse("rollout", type(rollout), "it must be a rltask.device.Rollout.")
         n_envs, time = leaves.leading_shape(rollout, "rollout", 2)
@@ -129,6 +130,9 @@ class TrajectoryRing:
             masses=masses,
         )
 
+    def _check(self, state: TrajectoryState) -> None:
+        leaves.check_state(state.marks, (self.n_envs, self.capacity))
+
     def _age(self, state: TrajectoryState, slots: jax.Array) -> jax.Array:
         """Returns 0 for the newest time slot, 1 for the one before, and so on."""
         return (state.cursor - 1 - slots) % self.capacity
@@ -143,6 +147,7 @@ class TrajectoryRing:
 
         They have no returns. If there is nothing to draw, all of the batch is padding.
         """
+        self._check(state)
         batch_size = checks.integer("batch_size", batch_size)
         length = checks.integer("length", length, most=self.capacity)
         if state.masses is None:
@@ -250,6 +255,9 @@ class TrajectoryRing:
 
         Episodes that are still going on are cut. Priorities are not carried over.
         """
+        self._check(state)
+        if isinstance(state.cursor, jax.core.Tracer):
+            raise InvalidData("drain writes to the host, so call it outside jit, scan and vmap.")
         if not isinstance(store, ReplayStore):
             raise checks.refuse("store", store, "it must be a rltask.ReplayStore.")
         store.add(list(self._trajectories(jax.device_get(state))), epoch)

@@ -160,7 +160,7 @@ class Ready(Vector):
         return finals, rewards, terminated, truncated
 
     def _with_finals(self, ended: Array, before: Any) -> Any:
-        if (finals := self._info.get("final_obs")) is None:
+        if (finals := self._info_dict().get("final_obs")) is None:
             raise InvalidData(
                 "The environment reset in the step that ended its episode, but its info has no "
                 "'final_obs'. Make it with the autoreset mode NEXT_STEP."
@@ -196,14 +196,27 @@ class Ready(Vector):
         return self._latest, asked if self._mode == "NextStep" and asked is not None else ended
 
     def info(self, key: str) -> tuple[Any, Array]:
-        values, is_given = self._entry(self._info, key)
-        if self._ended is not None and "final_info" in self._info:  # The rest is of the reset.
+        values, is_given = self._entry(self._info_dict(), key)
+        if self._ended is not None and "final_info" not in self._info:
+            raise InvalidData(
+                f"The environment reset in the step that ended its episode, and kept no "
+                f"'final_info' to take {key!r} from. For info_keys, use its mode NEXT_STEP."
+            )
+        if self._ended is not None:  # The rest is of the reset.
             finals, has_final = self._entry(self._info["final_info"], key)
             values = (
                 fields.where(self._ended, finals, values) if finals and values else finals or values
             )
             is_given = np.where(self._ended, has_final, is_given)
         return values and values.as_nest(), is_given
+
+    def _info_dict(self) -> Mapping[str, Any]:
+        if not isinstance(self._info, Mapping):
+            raise InvalidData(
+                f"The vector environment's info is {checks.brief(self._info)}, but it must be one "
+                "dict for all. Take off any wrapper such as DictInfoToList."
+            )
+        return self._info
 
     def _entry(self, info: Mapping[str, Any], key: str) -> tuple[Field | None, Array]:
         if key not in info:

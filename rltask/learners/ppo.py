@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rltask import checks, returns
+from rltask import checks, returns, stacks
 from rltask.batches import SliceBatch, TransitionBatch
 from rltask.learners import networks
 from rltask.learners.distributions import Distribution, joint
@@ -87,6 +87,11 @@ class PPO:
         self._distribution = Distribution(task.action_space)
         self._learning_rate = checks.positive("learning_rate", learning_rate)
         self._rollout_length = checks.integer("rollout_length", rollout_length)
+        engine = task.store._engine
+        needed = task.n_envs * (self._rollout_length + stacks.history(engine.storage.stack))
+        if (limit := engine.max_replay_steps) is not None and limit < needed:
+            remedy = f"one rollout needs {needed} steps. PPO keeps no others, so leave it out."
+            raise checks.refuse("max_replay_steps", limit, remedy)
         self._rollouts_per_epoch = checks.integer("rollouts_per_epoch", rollouts_per_epoch)
         self._passes = Passes(checks.integer("passes", passes))
         self._batch_size = checks.integer("batch_size", batch_size)

@@ -23,7 +23,9 @@ def checked(columns: Mapping[str, Any], lead: tuple[int, ...]) -> dict[str, Fiel
     for name, value in columns.items():
         field = fields.required(name, value)
         for path, leaf in zip(field.structure.paths(name), field.columns, strict=True):
-            if leaf.dtype.hasobject or leaf.shape[: len(lead)] != lead:
+            if leaf.dtype.hasobject:
+                raise InvalidData(f"{path} is text or a Ragged, but an annotation must be numbers.")
+            if leaf.shape[: len(lead)] != lead:
                 raise InvalidData(
                     f"{path} has shape {leaf.shape}, but keys of shape {(*lead, 2)} need numbers "
                     f"whose shape begins with {lead}."

@@ -123,3 +123,17 @@ def test_on_four_devices():
         "[ 1  5  9 13]",
         "[(0, [0, 1]), (1, [2, 3]), (2, [4, 5]), (3, [6, 7])]",
     ]
+
+
+def test_once_closed_it_takes_nothing_more_from_a_queue():
+    store = ReplayStore()
+    with store.queue(1, 2, max_steps=20) as queue:
+        with prefetch(queue):
+            time.sleep(0.05)
+        assert not is_prefetching()
+        write(store, range(5))
+    assert [batch.actions.tolist() for batch in queue] == [[[0, 1]], [[2, 3]]]
+
+
+def test_text_is_padded_with_text():
+    assert shard(np.array(["a"], object), 2, "pad").tolist() == [["a"], [""]]

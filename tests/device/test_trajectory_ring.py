@@ -168,3 +168,16 @@ def test_a_rollout_that_does_not_fit_is_refused():
             ring.insert(state, bad)
     with pytest.raises(rltask.Error, match="alpha=None"):
         ring.update_priorities(state, np.zeros((1, 2)), np.zeros(1))
+
+
+def test_a_state_that_is_not_its_own_and_a_traced_size_are_refused():
+    ring = TrajectoryRing(2, 3)
+    state, rows = ring.init(0, 0), rltask.device.RingBuffer
+    for misuse, message in [
+        (lambda: TrajectoryRing(2, 4).sample(state, KEY, 1, 1), r"room for \[2, 3\]"),
+        (lambda: rows(8).insert(rows(4).init(0), np.arange(6)), r"room for \[4\]"),
+        (lambda: jax.jit(lambda s: ring.drain(s, ReplayStore()))(state), "outside jit"),
+        (lambda: jax.jit(ring.sample)(state, KEY, 1, 1), "Make sizes static"),
+    ]:
+        with pytest.raises(rltask.Error, match=message):
+            misuse()

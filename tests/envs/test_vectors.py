@@ -230,3 +230,19 @@ def test_nested_observations_with_text(mode):
 def test_what_cannot_be_stepped_is_refused(make, message):
     with pytest.raises(rltask.Error, match=message):
         make().collect_steps(zeros, 9)
+
+
+def test_a_wrapper_may_give_a_reset_a_reward():
+    env = gymnasium.wrappers.vector.TransformReward(counters(MODES[0]), lambda reward: reward + 1)
+    task = RLTask(env, [])
+    assert sorted(task.collect_steps(zeros, 12)) == [4, 4, 6]
+    assert everything(task.store).rewards.tolist() == [2] * 9
+
+
+def test_an_info_that_cannot_be_read_rightly_is_refused():
+    same_step = {"autoreset_mode": AutoresetMode.SAME_STEP}
+    pong = ale_py.AtariVectorEnv("pong", num_envs=1, max_num_frames_per_episode=60, **same_step)
+    listed = gymnasium.wrappers.vector.DictInfoToList(counters(AutoresetMode.SAME_STEP))
+    for env, message in ((pong, "no 'final_info'"), (listed, "DictInfoToList")):
+        with pytest.raises(rltask.Error, match=message):
+            RLTask(env, [], info_keys=["lives"]).collect_steps(zeros, 60)

@@ -124,3 +124,8 @@ def test_an_action_space_that_it_cannot_use_is_named():
     env.action_space = spaces.Dict(say=spaces.Text(5))
     with pytest.raises(rltask.Error, match="actions have Text"):
         PPO(RLTask(env, []))
+
+
+def test_a_store_that_cannot_hold_a_rollout_is_refused():
+    with pytest.raises(rltask.Error, match="max_replay_steps=20, but one rollout needs 384"):
+        PPO(RLTask(Counter, [], n_envs=3, max_replay_steps=20))
