@@ -13,7 +13,7 @@ train: $(VENV)/.has-plot
 	$(BIN)/rltask train $(CONFIG) $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -30,7 +30,8 @@ test-packaging: $(VENV)/.has-test
 # gymnax pins an older Gymnasium, and EnvPool takes a gigabyte.
 test-gymnax test-envpool: test-%:
 	$(MAKE) VENV=.venv-$* .venv-$*/.has-$@
-	.venv-$*/bin/pytest -m $* $(wildcard tests/test_$*.py tests/envs/test_$*.py) $(ARGS)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=0 .venv-$*/bin/pytest -m $* \
+		$(wildcard tests/test_$*.py tests/envs/test_$*.py) $(ARGS)
 
 # The peers pin packages of their own, so they stay out of the main environment.
 bench:

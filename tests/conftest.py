@@ -4,6 +4,9 @@ import gin
 import pytest
 from hypothesis import HealthCheck, settings
 
+# The tests compile many small programs, and run each only briefly.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -29,7 +32,8 @@ def gather(request, monkeypatch):
 
 
 def pytest_sessionfinish(session):
-    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    skipped = reporter and reporter.stats.get("skipped")
     if skipped and os.environ.get("CI"):
         print(f"\n{len(skipped)} tests were skipped, which CI does not allow.")
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
