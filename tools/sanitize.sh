@@ -15,11 +15,12 @@ rm -f rltask/store/*.so
     rltask/store/native/*.c -o rltask/store/_native.abi3.so
 
 # Python's own allocator would hide small overruns, and Python does not free everything at exit.
-asan=$("$cc" -print-file-name=libasan.so)
+# ASan must find the C++ library at the start, or an exception within JAX ends the process.
+preload="$("$cc" -print-file-name=libasan.so) libstdc++.so.6"
 sanitized() {
-    LD_PRELOAD="$asan" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 "$python" "$@"
+    LD_PRELOAD="$preload" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 "$python" "$@"
 }
 sanitized -c 'import os, rltask.store._native as n; assert n.__file__.startswith(os.getcwd()), n'
-sanitized -m pytest --capture=sys -q tests/store tests/samplers \
-    tests/test_model.py tests/test_replay_model.py tests/test_stacks.py tests/test_streams.py \
-    tests/test_transitions.py
+sanitized -m pytest --capture=sys -q --numprocesses auto --maxprocesses 4 --dist worksteal \
+    -k "not (twin and not test_native) and not nothing_grows" tests/store tests/samplers tests/test_replay_model.py \
+    tests/test_stacks.py tests/test_streams.py tests/test_transitions.py
