@@ -30,6 +30,9 @@ class Field(NamedTuple):
         """Returns a view of some rows."""
         return Field(self.structure, tuple([column[start:stop] for column in self.columns]))
 
+    def copy(self) -> "Field":
+        return Field(self.structure, tuple([column.copy() for column in self.columns]))
+
     def copy_out(self, index: int | slice) -> Any:
         """Returns a copy of one row or of several, as a nest."""
         return self.structure.build(cells.shown(column[index].copy()) for column in self.columns)

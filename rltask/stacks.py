@@ -105,8 +105,7 @@ class Sight:
 
     def _frame(self, observations: Any) -> Field:
         """Returns a copy. If a part is absent from it or from the earlier frames, fills that in."""
-        given = fields.required("observations", observations)
-        frame = Field(given.structure, tuple([column.copy() for column in given.columns]))
+        frame = fields.required("observations", observations).copy()
         if self._frames and frame.structure != self._frames[0].structure:
             frame = fields.completed(frame, self._frames[0])
             self._frames = [fields.completed(old, frame) for old in self._frames]

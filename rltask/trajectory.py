@@ -107,7 +107,7 @@ class Trajectory:
                         "of it. Give T + 1 observations and T of everything else."
                     )
             if rows:
-                held[name] = Field(field.structure, tuple(c.copy() for c in field.columns))
+                held[name] = field.copy()
         trajectory = cls.__new__(cls)
         record = Record(held, steps, ending_of(terminated, truncated))
         trajectory._hold(record, length=steps + 1, frozen=False)

@@ -40,11 +40,13 @@ class Lanes:
     def free(self, n: int) -> list[int]:
         """Returns the first n lanes that no writer uses, and that are not half spent."""
         found: list[int] = []
+        ends: list[int] = []  # Worked out once, and only if a writer is gone.
         for lane in range(len(self.array)):
             if (owner := self.owners.get(lane)) and owner() is not None:
                 continue
             if owner:  # Its writer is gone, so its episode will not go on.
-                self.array[lane, [LANE_END, LANE_STATE]] = self.ends[lane], State.CLOSED
+                ends = ends or self.ends
+                self.array[lane, [LANE_END, LANE_STATE]] = ends[lane], State.CLOSED
                 del self.owners[lane]
             if self.array[lane, LANE_END] % LANE_ROWS < LANE_ROWS // 2:
                 found.append(lane)

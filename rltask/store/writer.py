@@ -67,7 +67,7 @@ class Writer:
 
     def _keep_first(self, rows: Field, chosen: Array) -> None:
         if self._first is None or chosen.all():
-            self._first = Field(rows.structure, tuple([column.copy() for column in rows.columns]))
+            self._first = rows.copy()
             return
         both = fields.concatenated("observations", [self._first, rows])
         self._first = fields.where(chosen, both.rows(self._n, 2 * self._n), both.rows(0, self._n))
