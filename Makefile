@@ -7,7 +7,8 @@ ARGS ?=
 BIN = $(VENV)/bin
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/store/native/*)
 
-.PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool bench clean
+.PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool test-trax \
+	bench bench-trax clean
 
 train: $(VENV)/.has-plot
 	$(BIN)/rltask train $(CONFIG) $(ARGS)
@@ -32,6 +33,16 @@ test-gymnax test-envpool: test-%:
 	$(MAKE) VENV=.venv-$* .venv-$*/.has-$@
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 .venv-$*/bin/pytest -m $* \
 		$(wildcard tests/test_$*.py tests/envs/test_$*.py) $(ARGS)
+
+# Trax takes 2 GB, and needs Python 3.11. CI passes ARGS="-m 'not long'".
+test-trax:
+	$(MAKE) VENV=.venv-trax .venv-trax/.has-test-trax
+	sh tools/offline.sh .venv-trax/bin/pytest --numprocesses auto --maxprocesses 4 \
+		--dist worksteal tests/real_trax $(ARGS)
+
+bench-trax:
+	$(MAKE) VENV=.venv-trax .venv-trax/.has-test-trax
+	sh tools/offline.sh .venv-trax/bin/python tools/bench_trax.py
 
 # The peers pin packages of their own, so they stay out of the main environment.
 bench:

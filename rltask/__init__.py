@@ -35,7 +35,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Imports `rltask.device`, and with it JAX, only when it is used."""
-    if name != "device":
+    """Imports `rltask.compat` and `rltask.device`, which loads JAX, only when they are used."""
+    if name not in ("compat", "device"):
         raise AttributeError(f"module 'rltask' has no attribute {name!r}")
-    return importlib.import_module("rltask.device")
+    return importlib.import_module(f"rltask.{name}")

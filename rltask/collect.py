@@ -1,7 +1,8 @@
 """Playing episodes."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,11 @@ class Game(NamedTuple):
     """An environment, and how it is played."""
 
     environment: envs.Environment
-    max_steps: int | None = None
+    time_limit: int | None = None  # Truncates an episode after so many steps.
+    cut_after: int | None = None  # Stops a trajectory after so many, and leaves its episode open.
     stack: Stack | None = None
     info_keys: tuple[str, ...] = ()
+    extras_of_info: Callable[[Any], dict[str, Any] | None] | None = None
 
 
 def play(
@@ -39,13 +42,20 @@ def play(
     """
     check_policy(policy)
     max_steps = checks.optional_integer("max_steps", max_steps)
-    game = Game(envs.make(env, checks.flag("dm_suite", dm_suite)), max_steps)
-    if not envs.can_make(env):  # The caller's, who has seeded it or not.
-        return play_episode(game, policy, seed=None)
-    try:
-        return play_episode(game, policy, checks.seed(None) % 2**31)
-    finally:
-        game.environment.close()
+    with opened(env, dm_suite) as (environment, seed):
+        game = Game(environment, max_steps)
+        return play_from(begin(game, seed), game, policy)
+
+
+@contextlib.contextmanager
+def opened(env: envs.EnvSource, dm_suite: bool) -> Iterator[tuple[envs.Environment, int | None]]:
+    """Gives an environment and a seed for its episode. Closes it unless it is the caller's."""
+    environment = envs.make(env, envs.Options(checks.flag("dm_suite", dm_suite)))
+    if not envs.can_make(env):  # The caller has seeded it or not.
+        yield environment, None
+        return
+    with contextlib.closing(environment):
+        yield environment, checks.seed(None) % 2**31
 
 
 def check_policy(policy: Policy) -> None:
@@ -69,11 +79,18 @@ def next_seed(generator: np.random.Generator, action_space: Any) -> int:
     return int(episode_seed)
 
 
-def play_episode(game: Game, policy: Policy, seed: int | None) -> Trajectory:
+def begin(game: Game, seed: int | None) -> Trajectory:
     trajectory = Trajectory(envs.spaces.first_observation(game.environment, seed))
     show_stacks(trajectory, game.stack)
+    return trajectory
+
+
+def play_from(trajectory: Trajectory, game: Game, policy: Policy) -> Trajectory:
+    """Extends a trajectory until its episode ends or it is cut, and returns it."""
     while not (trajectory.terminated or trajectory.truncated):
-        steps = len(trajectory) - 1
+        if len(trajectory) - 1 == game.cut_after:
+            break
+        steps = trajectory.first_step + len(trajectory) - 1
         chosen, dist_inputs, extras = decision_of(policy(trajectory))
         action = fields.required("action", chosen)
         outcome = game.environment.act(action)
@@ -84,12 +101,12 @@ def play_episode(game: Game, policy: Policy, seed: int | None) -> Trajectory:
                 outcome.reward,
                 outcome.observation,
                 terminated=outcome.terminated,
-                truncated=steps + 1 == game.max_steps or outcome.truncated,
+                truncated=steps + 1 == game.time_limit or outcome.truncated,
                 extras=joined_extras(extras, _recorded(game, outcome.info)),
             )
         except InvalidData as error:
             raise at_step(steps, error) from None
-        if steps + 1 == _SUSPICIOUSLY_LONG and game.max_steps is None:
+        if steps + 1 == _SUSPICIOUSLY_LONG and not (game.time_limit or game.cut_after):
             message = (
                 f"An episode has run for {steps + 1:,} steps. If it never ends, set max_steps."
             )
@@ -127,7 +144,7 @@ def _recorded(game: Game, info: Any) -> dict[str, Any]:
     for key, value in entries.items():
         if value is None:
             raise missing_info(key)
-    return entries
+    return entries | (game.extras_of_info(info) or {}) if game.extras_of_info else entries
 
 
 def joined_extras(extras: Any, recorded: dict[str, Any]) -> Any:

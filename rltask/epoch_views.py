@@ -1,20 +1,35 @@
 """`RLTask.trajectories`: the store seen as a dict of lists, which writes through or raises."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from rltask import checks
 from rltask.errors import MissingEpoch, ReadOnly
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
-from rltask.trajectory import Trajectory
+from rltask.trajectory import Record, Trajectory
+
+
+class Translation(NamedTuple):
+    """Lets an interface with a trajectory class of its own use these views."""
+
+    shown: Callable[[Trajectory], Any]
+    stored: Callable[[Any], Any]  # Takes many.
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+_AS_THEY_ARE = Translation(_same, _same)
 
 
 class EpochList(Sequence[Trajectory]):
     """One epoch's trajectories. Like a list, it keeps them if it outlives its place in the dict."""
 
-    def __init__(self, engine: Engine, epoch: Epoch) -> None:
+    def __init__(self, engine: Engine, epoch: Epoch, translation: Translation) -> None:
         self._engine, self._storage, self._epoch = engine, engine.storage, epoch
+        self._shown, self._stored = translation
 
     def _is_held(self) -> bool:
         return self._engine.storage.epochs.get(self._epoch.id) is self._epoch
@@ -28,22 +43,22 @@ class EpochList(Sequence[Trajectory]):
         return self._epoch.n_trajectories
 
     def __iter__(self) -> Iterator[Trajectory]:
-        return iter(self._snapshot())
+        return map(self._shown, self._snapshot())
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
-            return list(self._snapshot()[key])
+            return list(map(self._shown, self._snapshot()[key]))
         with self._engine.lock:
             if self._epoch.remains is not None:
-                return self._epoch.remains[key]
+                return self._shown(self._epoch.remains[key])
             storage = self._storage  # Under the lock a view will do, which spares a copy.
-            return storage.view(storage.entries_of(self._epoch))[key]
+            return self._shown(storage.view(storage.entries_of(self._epoch))[key])
 
     def append(self, trajectory: Trajectory) -> None:
         self.extend([trajectory])
 
     def extend(self, trajectories: Iterable[Trajectory]) -> None:
-        records = self._engine.records(trajectories)
+        records = self._engine.records(self._stored(trajectories))
         with self._engine.lock:
             if not self._is_held():
                 raise ReadOnly(
@@ -86,8 +101,8 @@ class EpochList(Sequence[Trajectory]):
 class EpochDict(MutableMapping[int, EpochList]):
     """{epoch: its trajectories}, in rising order of epoch."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, translation: Translation = _AS_THEY_ARE) -> None:
+        self._engine, self._translation = engine, translation
 
     def __len__(self) -> int:
         return len(self._engine.storage.epochs)
@@ -102,13 +117,16 @@ class EpochDict(MutableMapping[int, EpochList]):
                 raise MissingEpoch(
                     f"Epoch {epoch!r} is not held. To start one, assign a list to it."
                 )
-            return EpochList(self._engine, held)
+            return EpochList(self._engine, held, self._translation)
 
     def __setitem__(self, epoch: int, trajectories: Iterable[Trajectory]) -> None:
         epoch = checks.integer("epoch", epoch, least=0)
         if isinstance(trajectories, EpochList) and trajectories._epoch is self._held(epoch):
             return  # The second half of `task.trajectories[epoch] += [...]`.
-        self._engine.write(epoch, self._engine.records(trajectories), replace=True)
+        self._engine.write(epoch, self._records(trajectories), replace=True)
+
+    def _records(self, trajectories: Iterable[Trajectory]) -> list[Record]:
+        return self._engine.records(self._translation.stored(trajectories))
 
     def _held(self, epoch: int) -> Epoch | None:
         return self._engine.storage.epochs.get(epoch)
@@ -127,7 +145,7 @@ class EpochDict(MutableMapping[int, EpochList]):
     def _replace_all(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
         """Replaces every epoch at once, and prunes none of the new ones."""
         groups = {
-            checks.integer("epoch", epoch, least=0): self._engine.records(trajectories)
+            checks.integer("epoch", epoch, least=0): self._records(trajectories)
             for epoch, trajectories in epochs.items()
         }
         with self._engine.lock:

@@ -1,8 +1,6 @@
 """A task's environments, with the generators that seed them and the episodes left open in them."""
 
-import numpy as np
-
-from rltask import checks, collect, envs
+from rltask import checks, collect, cuts, envs, trajectory
 from rltask.collect import Game, Policy
 from rltask.replay import ReplayStore
 from rltask.stacks import Stack
@@ -16,68 +14,84 @@ class Player:
     def __init__(
         self,
         source: envs.EnvSource,
+        options: envs.Options,
         store: ReplayStore,
         *,
-        dm_suite: bool,
         n_envs: int,
         max_steps: int | None,
+        time_limit: int | None,
         stack: Stack | None,
         info_keys: object,
         seed: int,
     ) -> None:
-        self.source, self._dm_suite = source, checks.flag("dm_suite", dm_suite)
+        self.source, self._options, self._engine = source, options, store._engine
         n_envs = checks.integer("n_envs", n_envs, most=MAX_LANES)
-        rules = (
-            checks.optional_integer("max_steps", max_steps),
-            stack,
-            collect.checked_info_keys(info_keys),
-        )
-        # Evaluation has a generator of its own, so that it does not change what is collected.
-        self.generators = [generators.seeded(s) for s in np.random.SeedSequence(seed).spawn(2)]
-        self.game = Game(envs.make(source, self._dm_suite), *rules)
+        self.max_steps = checks.optional_integer("max_steps", max_steps)
+        self.time_limit = checks.optional_integer("time_limit", time_limit)
+        self._stack, self._info_keys = stack, collect.checked_info_keys(info_keys)
+        self.generators = generators.for_playing(seed)
+        self.environment = envs.make(source, options)
         self._evaluation: envs.Environment | None = None
+        # At most one of these two holds open episodes.
         self._stepper: Stepper | None = None
+        self._rest: Trajectory | None = None  # Of an episode that was cut.
         try:
-            self.vector = envs.make_vector(source, self.game.environment, n_envs, self._dm_suite)
+            self.vector = envs.make_vector(source, self.environment, n_envs, options)
         except BaseException:
             if envs.can_make(source):
-                self.game.environment.close()
+                self.environment.close()
             raise
         self._writer = store.writer(self.vector.n)
 
+    @property
+    def game(self) -> Game:
+        """How the task collects."""
+        limit, cut_after = self.time_limit or self.max_steps, self.time_limit and self.max_steps
+        return Game(self.environment, limit, cut_after, self._stack, self._info_keys)
+
     def _next_seed(self) -> int:
-        return collect.next_seed(self.generators[0], self.game.environment.action_space)
+        return collect.next_seed(self.generators[0], self.environment.action_space)
 
-    def episodes(self, policy: Policy, n: int) -> list[Trajectory]:
-        self.truncate()
-        return [collect.play_episode(self.game, policy, self._next_seed()) for _ in range(n)]
+    def play_on(self, game: Game, policy: Policy) -> Trajectory:
+        """Plays the next trajectory of an episode that was cut, or else the first of a new one."""
+        start = self._rest
+        self.truncate()  # So that after an error a new episode begins.
+        if start is None:
+            start = collect.begin(game, self._next_seed())
+        played = collect.play_from(start, game, policy)
+        if not (played.terminated or played.truncated):
+            if played.episode_id is None:
+                trajectory.set_episode_id(played, self._engine.new_episode_id())
+            self._rest = cuts.following(played)
+        return played
 
-    def evaluate(self, policy: Policy, max_steps: int | None) -> Trajectory:
+    def evaluate(self, game: Game, policy: Policy) -> Trajectory:
+        """Plays a new episode, in an environment of its own if one can be made."""
         if self._evaluation is None and envs.can_make(self.source):
-            self._evaluation = envs.make(self.source, self._dm_suite)
+            self._evaluation = envs.make(self.source, self._options)
         if self._evaluation is None:
             self.truncate()
-        game = self.game._replace(
-            environment=self._evaluation or self.game.environment,
-            max_steps=max_steps or self.game.max_steps,
-        )
+        game = game._replace(environment=self._evaluation or self.environment)
         # Open episodes may be taking their random actions from the space, so it is left alone.
-        space = None if self._stepper else self.game.environment.action_space
-        return collect.play_episode(game, policy, collect.next_seed(self.generators[1], space))
+        space = None if self._stepper or self._rest else self.environment.action_space
+        start = collect.begin(game, collect.next_seed(self.generators[1], space))
+        return collect.play_from(start, game, policy)
 
     def stepper(self) -> Stepper:
         """Returns the episodes that are open, starting some if none is."""
         if self._stepper is None:
-            if self.game.max_steps and not self.vector.can_reset_some:
+            if self.game.time_limit and not self.vector.can_reset_some:
                 remedy = (
                     "this vector environment cannot reset one of its own. Give it a time limit."
                 )
-                raise checks.refuse("max_steps", self.game.max_steps, remedy)
+                name = "time_limit" if self.time_limit else "max_steps"
+                raise checks.refuse(name, self.game.time_limit, remedy)
+            self._rest = None
             self._stepper = Stepper(self.game, self.vector, self._writer, self._next_seed)
         return self._stepper
 
     def truncate(self) -> None:
-        self._stepper = None
+        self._stepper = self._rest = None
         self._writer._truncate()
 
     def close(self) -> None:
@@ -86,4 +100,5 @@ class Player:
             self._evaluation.close()
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_stepper": None}  # A copy of a store has no open episode.
+        """A copy of a store has no open episode."""
+        return self.__dict__ | {"_stepper": None, "_rest": None}

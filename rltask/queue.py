@@ -65,7 +65,7 @@ class Queue(SliceStream):
         self, engine: Engine, batch_size: int, length: int, max_steps: int, timeout: float | None
     ) -> None:
         stack, self._oldest = engine.storage.stack, _Oldest()
-        query = Query.of_slices((), length, 1, False, stacks.history(stack))
+        query = Query.of_slices((), length, 1, 0, stacks.history(stack))
         super().__init__(
             engine, query, self._oldest, Recipe(batches.SLICE, stack), batch_size, length
         )

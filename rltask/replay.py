@@ -141,7 +141,7 @@ class ReplayStore:
             raise checks.refuse("min_length", min_length, f"it cannot exceed length={length}.")
         recipe = Recipe(batches.SLICE, self._stack(stack), _ragged_size(ragged_size))
         history = stacks.history(recipe.stack)
-        query = Query.of_slices(checks.epochs(epochs), length, min_length, False, history)
+        query = Query.of_slices(checks.epochs(epochs), length, min_length, 0, history)
         return SliceStream(
             self._engine, query, _sampler(sampler), recipe, batch_size, length, _seed(seed)
         )

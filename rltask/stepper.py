@@ -45,7 +45,7 @@ class Stepper:
         # Each of these three is None where it would be all false, which is most of the time.
         self._first: Array | None = None
         self._ended: Array | None = None  # In the last step, and not restarted yet ...
-        self._stopped: Array | None = None  # ... and of those, by max_steps alone.
+        self._stopped: Array | None = None  # ... and of those, by the time limit alone.
         self._sight = stacks.Sight(game.stack)
         observations = vector.reset(next_seed)
         writer.reset(observations)
@@ -86,8 +86,8 @@ class Stepper:
         observations, rewards, terminated, truncated = self._vector.step(actions)
         rewards, terminated, truncated = writer._signals(rewards, terminated, truncated)
         self._clock += 1
-        if game.max_steps:
-            is_due = self._clock - self._began == game.max_steps
+        if game.time_limit:
+            is_due = self._clock - self._began == game.time_limit
             is_due = is_due if resetting is None else is_due & ~resetting
             self._stopped, truncated = is_due & ~(terminated | truncated), truncated | is_due
         if game.info_keys:
@@ -101,11 +101,14 @@ class Stepper:
             rewards = np.where(resetting, 0.0, rewards)  # A wrapper has made one of a reset's zero.
             written = writer._step(values, (rewards, terminated, truncated), epoch)
 
+        if game.cut_after:
+            writer._cut((self._clock - self._began) % game.cut_after == 0)
+
         # The writer has seen to it that a step spent on a reset has no reward.
         self._first, self._actions, self._rewards = resetting, actions, rewards.astype(np.float32)
         self._ended = np.logical_or(terminated, truncated) if written[1] else None
         sight.push(observations)
-        if resetting is not None and (game.stack or game.max_steps or game.info_keys):
+        if resetting is not None and (game.stack or game.time_limit or game.info_keys):
             self._begin(observations, resetting)
         return written
 

@@ -25,7 +25,12 @@ _CACHED_PLANS = 64
 _SCRATCH_BYTES = 160  # Per item, for its random numbers and its position, here and in C.
 
 
-class _Stream(Iterator[Item]):
+def padded_width(shortest: int, longest: int) -> int:
+    """Trax's rule: slices of one length are not padded, and others are to a power of two."""
+    return longest if shortest == longest else 1 << (longest - 1).bit_length()
+
+
+class Stream(Iterator[Item]):
     """Draws positions from the store as it is at each call."""
 
     _min_length_name = "min_slice_length"
@@ -57,7 +62,7 @@ class _Stream(Iterator[Item]):
         return placed
 
 
-class TrajectoryStream(_Stream[Trajectory]):
+class TrajectoryStream(Stream[Trajectory]):
     """Single slices, as read-only trajectories."""
 
     def __next__(self) -> Trajectory:
@@ -71,7 +76,7 @@ class TrajectoryStream(_Stream[Trajectory]):
         return trajectory.from_record(record, length)
 
 
-class _BatchStream(_Stream[Item]):
+class BatchStream(Stream[Item]):
     def __init__(
         self,
         engine: Engine,
@@ -104,16 +109,16 @@ class _BatchStream(_Stream[Item]):
             plan = self._plans[width] = Plan(tape.schema, recipe, self._batch_size, width)
         return plan
 
+    def _width(self, shortest: int, longest: int) -> int:
+        if isinstance(self._pad_to, int):
+            return self._pad_to
+        return padded_width(0 if self._pad_to else shortest, longest)
+
     def _gather(self) -> tuple[list[Any], Array]:
         """Returns the batch's members and positions. Hold the lock."""
         engine, tape = self._engine, self._tape()
         positions, shortest, longest = self._draw(self._batch_size)
-        if isinstance(self._pad_to, int):
-            width = self._pad_to
-        elif self._pad_to is None and shortest == longest:
-            width = longest
-        else:
-            width = 1 << (longest - 1).bit_length()
+        width = self._width(shortest, longest)
         try:
             plan = self._plan(tape, width)
             return plan.gather(engine.kernel, tape, positions, engine.storage.gamma), positions
@@ -122,7 +127,7 @@ class _BatchStream(_Stream[Item]):
             raise
 
 
-class _WeightedStream(_BatchStream[Item]):
+class _WeightedStream(BatchStream[Item]):
     _batch_type: Any
     _min_length_name = "min_length"
 
@@ -147,7 +152,7 @@ class TransitionStream(_WeightedStream[TransitionBatch]):
     _has_returns = False
 
 
-class TrajectoryBatchStream(_BatchStream[TrajectoryNp]):
+class TrajectoryBatchStream(BatchStream[TrajectoryNp]):
     """What `RLTask.trajectory_batch_stream` returns."""
 
     def __init__(
@@ -186,6 +191,6 @@ class TrajectoryBatchStream(_BatchStream[TrajectoryNp]):
         """
         members, positions = self._next()
         terminated = positions[:, POSITION_ENDING] == TERMINATED
-        if self._query.rule.final:  # Then the last position is the final state, not a step.
+        if self._query.rule.margin:  # Then the last position is the final state, not a step.
             terminated &= positions[:, POSITION_COUNT] > positions[:, POSITION_STEPS]
         return TrajectoryNp._make(members), terminated

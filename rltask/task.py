@@ -1,5 +1,6 @@
 """RLTask: an environment and a ReplayStore, under the names of `trax.rl.task`."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ __all__ = ["RLTask", "TimeStep", "Trajectory", "TrajectoryNp", "play"]
 
 Class = TypeVar("Class", bound=type)
 Epochs = Iterable[int] | None
+Initial = int | Iterable[Trajectory] | Mapping[int, Iterable[Trajectory]] | checkpoint.StrPath
 
 
 class _One(int):
@@ -52,10 +54,12 @@ class RLTask:
         env: A Gymnasium or gym id, an environment, a vector environment of Gymnasium's, or a
             function that makes one of those.
         initial_trajectories: A number of random episodes for epoch 0 (0 still plays one, as an
-            example of the shapes), a list for epoch 0, or a dict of lists by epoch.
+            example of the shapes), a list for epoch 0, a dict of lists by epoch, or the path of a
+            saved task, all of whose trajectories go to epoch 0.
         gamma: The discount of the returns.
-        dm_suite: Whether the environment follows dm_env.
-        max_steps: Truncates each episode after so many steps.
+        dm_suite: Whether the environment follows dm_env, or is Trax's name for an Atari game.
+        max_steps: Truncates each episode after so many steps. With a `time_limit` it only cuts,
+            and the next trajectory collected goes on from there.
         timestep_to_np: Converts each step, once, for `trajectory_batch_stream`.
         num_stacked_frames: Policies and streams see so many frames, on a new last axis.
         n_replay_epochs: Collecting epoch e keeps the ids greater than e - n_replay_epochs.
@@ -64,12 +68,14 @@ class RLTask:
         n_envs: How many environments `collect_steps` steps. A vector environment has its own.
         max_replay_steps: Keeps just the newest so many steps.
         info_keys: Entries of the environment's `info` to record in each step's extras.
+        time_limit: Truncates each episode after so many steps, however often it is cut.
+        random_starts: Whether an Atari game that is given by name begins with some no-ops.
     """
 
     def __init__(
         self,
         env: envs.EnvSource = gin.REQUIRED,
-        initial_trajectories: int | Iterable[Trajectory] | Mapping[int, Iterable[Trajectory]] = 1,
+        initial_trajectories: Initial = 1,
         gamma: float = 0.99,
         dm_suite: bool = False,
         max_steps: int | None = None,
@@ -81,6 +87,8 @@ class RLTask:
         n_envs: int = 1,
         max_replay_steps: int | None = None,
         info_keys: Sequence[str] = (),
+        time_limit: int | None = None,
+        random_starts: bool = True,
     ) -> None:
         k = checks.integer("num_stacked_frames", num_stacked_frames, most=stacks.MAX_FRAMES)
         self._stack = Stack(k, axis=-1) if k > 1 else None
@@ -99,40 +107,61 @@ class RLTask:
         self._n_trajectories = self._n_interactions = 0
         self._player = Player(
             env,
+            envs.Options(
+                checks.flag("dm_suite", dm_suite), checks.flag("random_starts", random_starts)
+            ),
             self._store,
-            dm_suite=dm_suite,
             n_envs=n_envs,
             max_steps=max_steps,
+            time_limit=time_limit,
             stack=self._stack,
             info_keys=info_keys,
             seed=self._seed,
         )
         try:
-            self.trajectories = self._first_epochs(initial_trajectories)
+            # Trax's agents of 2020 compare this with 0.
+            self._initial_trajectories = self._start_with(initial_trajectories)
         except BaseException:
             if envs.can_make(env):
                 self.close()
             raise
 
-    def _first_epochs(self, given: Any) -> Mapping[int, Iterable[Trajectory]]:
-        if isinstance(given, Mapping):
-            return given
-        if isinstance(given, Iterable) and not isinstance(given, str | np.ndarray):
+    def _start_with(self, given: Any) -> int:
+        """Stores the initial trajectories, and returns how many were given or asked for."""
+        if isinstance(given, str | os.PathLike):
+            given = self._saved_trajectories(given)
+        if isinstance(given, Iterable) and not isinstance(given, Mapping | np.ndarray):
             listed = [given] if isinstance(given, Trajectory) else list(given)
             if not all(isinstance(item, Trajectory) for item in listed):
-                remedy = "it must be a count, a list of Trajectory, or a dict of such lists."
+                remedy = "it must be a count, a list of Trajectory, a dict of those, or a path."
                 raise checks.refuse("initial_trajectories", given, remedy)
-            return {0: listed} if listed else {}
+            given = {0: listed} if listed else {}
+        if isinstance(given, Mapping):
+            self.trajectories = given
+            return self._engine.storage.n_trajectories
         count = checks.integer("initial_trajectories", given, least=0)
+        policy, player = self._random_policy(given), self._player
+        played = [player.play_on(player.game, policy) for _ in range(max(count, 1))]
+        self._keep(played, 0, is_counted=False)
+        return count
+
+    def _saved_trajectories(self, path: Any) -> Sequence[Trajectory]:
+        if not os.path.exists(os.path.expanduser(path)):
+            remedy = "there is no such path. Give that of a saved task, or a count without quotes."
+            raise checks.refuse("initial_trajectories", path, remedy)
+        storage = checkpoint.load(checkpoint.find(path), self._unsaved())[0].storage
+        return storage.trajectories(storage.epochs.choose(()))
+
+    def _random_policy(self, given: Any) -> Policy:
         space = self.action_space
         if not hasattr(space, "sample"):
             remedy = "the environment has no action_space to sample. Give a list, such as []."
             raise checks.refuse("initial_trajectories", given, remedy)
-        return {0: self._player.episodes(lambda _: (space.sample(), None), max(count, 1))}
+        return lambda _: (space.sample(), None)
 
     @property
     def env(self) -> Any:
-        return self._player.game.environment.env
+        return self._player.environment.env
 
     @property
     def env_name(self) -> str:
@@ -144,7 +173,7 @@ class RLTask:
 
     @property
     def max_steps(self) -> int | None:
-        return self._player.game.max_steps
+        return self._player.max_steps
 
     @property
     def gamma(self) -> float:
@@ -157,12 +186,12 @@ class RLTask:
 
     @property
     def action_space(self) -> Any:
-        return self._player.game.environment.action_space
+        return self._player.environment.action_space
 
     @property
     def observation_space(self) -> Any:
         """The space of what a policy sees, so of stacks if frames are stacked."""
-        space = self._player.game.environment.observation_space
+        space = self._player.environment.observation_space
         return envs.spaces.stacked(space, self._stack) if self._stack else space
 
     @property
@@ -187,6 +216,9 @@ class RLTask:
 
     @timestep_to_np.setter
     def timestep_to_np(self, converter: TimestepToNp | None) -> None:
+        self._set_converter(converter)
+
+    def _set_converter(self, converter: Any) -> None:
         if converter is not None:
             checks.function("timestep_to_np", converter, "timestep -> five values")
         with self._engine.lock:
@@ -195,20 +227,31 @@ class RLTask:
     def play(self, policy: Policy, max_steps: int | None = None) -> Trajectory:
         """Plays one episode and calculates its returns. It is neither stored nor counted."""
         collect.check_policy(policy)
-        played = self._player.evaluate(policy, checks.optional_integer("max_steps", max_steps))
+        player, limit = self._player, checks.optional_integer("max_steps", max_steps)
+        game = player.game._replace(cut_after=None)
+        if limit:
+            game = game._replace(time_limit=min(limit, player.time_limit or limit))
+        played = player.evaluate(game, policy)
         set_default_returns(played, self.gamma)
         return played
 
     def collect_trajectories(self, policy: Policy, n: int, epoch_id: int = 1) -> float:
-        """Plays n episodes into an epoch, all or none, and returns their mean total return."""
+        """Plays n trajectories into an epoch, all or none. Returns their mean total return."""
         collect.check_policy(policy)
         n, epoch_id = checks.integer("n", n), checks.integer("epoch_id", epoch_id, least=0)
-        played = self._player.episodes(policy, n)
-        with self._engine.lock:
-            self._store.add(played, epoch_id)
-            self._n_trajectories += n
-            self._n_interactions += sum(len(trajectory) - 1 for trajectory in played)
+        played = [self._player.play_on(self._player.game, policy) for _ in range(n)]
+        self._keep(played, epoch_id)
         return sum(trajectory.total_return for trajectory in played) / n
+
+    def _keep(self, played: list[Trajectory], epoch: int, is_counted: bool = True) -> None:
+        """Stores what the task has played. The pieces of an episode keep their common id."""
+        pairs = zip(self._engine.records(played), played, strict=True)
+        records = [record._replace(episode_id=t.episode_id) for record, t in pairs]
+        with self._engine.lock:
+            self._engine.write(epoch, records)
+            if is_counted:
+                self._n_trajectories += len(records)
+                self._n_interactions += sum(record.steps for record in records)
 
     def collect_steps(
         self, batched_policy: BatchedPolicy, n_steps: int, epoch_id: int = 1
@@ -276,14 +319,14 @@ class RLTask:
         sample_trajectories_uniformly: bool = False,
     ) -> Iterator[Trajectory]:
         """Returns an endless, live stream of single slices. See `trajectory_batch_stream`."""
-        query = self._query(epochs, max_slice_length, 1, include_final_state)
-        return TrajectoryStream(self._engine, query, _uniform(sample_trajectories_uniformly))
+        final = checks.flag("include_final_state", include_final_state)
+        query = self._query(epochs, max_slice_length, 1, final)
+        return TrajectoryStream(self._engine, query, uniform_sampler(sample_trajectories_uniformly))
 
-    def _query(self, epochs: Epochs, length: int | None, least: int, final: bool) -> Query:
+    def _query(self, epochs: Epochs, length: int | None, least: int, margin: int) -> Query:
         length = checks.optional_integer("max_slice_length", length) or WHOLE
-        final = checks.flag("include_final_state", final)
         return Query.of_slices(
-            checks.epochs(epochs), length, least, final, stacks.history(self._stack)
+            checks.epochs(epochs), length, least, margin, stacks.history(self._stack)
         )
 
     def trajectory_batch_stream(
@@ -310,7 +353,8 @@ class RLTask:
         """
         batch_size = checks.integer("batch_size", batch_size)
         least = checks.optional_integer("min_slice_length", min_slice_length, least=0) or 1
-        query = self._query(epochs, max_slice_length, least, include_final_state)
+        final = checks.flag("include_final_state", include_final_state)
+        query = self._query(epochs, max_slice_length, least, final)
         if least > query.length:
             remedy = f"it cannot exceed max_slice_length={max_slice_length}."
             raise checks.refuse("min_slice_length", least, remedy)
@@ -321,7 +365,7 @@ class RLTask:
             name = "min_slice_length" if max_slice_length is None else "max_slice_length"
             if pad_to < (needed := least if max_slice_length is None else query.length):
                 raise checks.refuse("pad_to", pad_to, f"it must be at least {name}={needed}.")
-        sampler = _uniform(sample_trajectories_uniformly)
+        sampler = uniform_sampler(sample_trajectories_uniformly)
         return TrajectoryBatchStream(self._engine, query, sampler, batch_size, pad_to)
 
     def save_to_file(self, file_name: checkpoint.StrPath) -> None:
@@ -339,8 +383,11 @@ class RLTask:
         }
 
     def init_from_file(self, file_name: checkpoint.StrPath) -> None:
-        """Replaces the steps, metadata, counters, gamma, max_steps and generators by saved ones."""
-        loaded, state = checkpoint.load(file_name)
+        """Replaces the steps, metadata, counters, gamma, max_steps and generators by saved ones.
+
+        The file may be one that Trax saved.
+        """
+        loaded, state = checkpoint.load(file_name, self._unsaved())
         if state is None:  # A ReplayStore saved it.
             state = self._state() | {"n_trajectories": 0, "n_interactions": 0}
         with checkpoint.blaming(file_name):
@@ -351,16 +398,20 @@ class RLTask:
         with self._engine.lock:
             self._engine.become(loaded)
             self._player.truncate()
-            self._player.game, self._seed = self._player.game._replace(max_steps=max_steps), seed
+            self._player.max_steps, self._seed = max_steps, seed
             self._n_trajectories, self._n_interactions = counts
             self._player.generators = [collecting, evaluating]
+
+    def _unsaved(self) -> checkpoint.Unsaved:
+        own_limit = getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
+        return checkpoint.Unsaved(self._seed, (self._player.time_limit, own_limit))
 
     def close(self) -> None:
         """Closes the environments. The store and its streams go on working."""
         self._player.close()
 
 
-def _uniform(by_trajectory: bool) -> Uniform:
+def uniform_sampler(by_trajectory: bool) -> Uniform:
     return Uniform(
         "trajectory" if checks.flag("sample_trajectories_uniformly", by_trajectory) else "item"
     )

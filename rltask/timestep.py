@@ -1,5 +1,6 @@
 """TimeStep, and running a user's `timestep_to_np` over a trajectory."""
 
+import abc
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,13 @@ class TimeStep(NamedTuple):
 
 
 TimestepToNp = Callable[[TimeStep], tuple[Any, Any, Any, Any, Any]]
+
+
+class WholeConverter(abc.ABC):
+    """Stands in for a `timestep_to_np` of another form, and converts a trajectory at a time."""
+
+    @abc.abstractmethod
+    def __call__(self, trajectory: Any) -> Fields: ...
 
 
 def converted(timesteps: Iterable[TimeStep], raw: Fields, converter: TimestepToNp) -> Fields:
@@ -75,10 +83,10 @@ def _five(result: Any) -> list[Any]:
             f"timestep_to_np returned {checks.brief(result)}, but it must return "
             "(observation, action, dist_inputs, reward, return)."
         )
-    return [_unboxed(value) for value in result]
+    return [unboxed(value) for value in result]
 
 
-def _unboxed(value: Any) -> Any:
+def unboxed(value: Any) -> Any:
     """Converters in Trax's style call np.array on every value, None included."""
     is_boxed = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 0
     return value.item() if is_boxed else value

@@ -175,7 +175,7 @@ class Trajectory:
 
     @property
     def episode_id(self) -> int | None:
-        """What the pieces of one episode share in a store. None if it was not read from one."""
+        """What the pieces of one episode share in a store. None if it has no such id yet."""
         return self._episode_id
 
     @property
@@ -305,6 +305,20 @@ def from_record(record: Record, length: int | None = None) -> Trajectory:
     return trajectory
 
 
+def writable(record: Record) -> Trajectory:
+    """Returns a trajectory that can be extended. It takes over the record's arrays."""
+    trajectory = Trajectory.__new__(Trajectory)
+    trajectory._hold(record, record.steps + 1, frozen=False)
+    return trajectory
+
+
+def record_of(trajectory: Trajectory) -> Record:
+    """Returns views of all that a trajectory holds."""
+    t = trajectory
+    origin = (t._first_step, t._episode_id, t._stack, t._earlier, t._lead)
+    return Record(t._rows(0, t._steps), t._steps, t._ending, t._gamma, *origin)
+
+
 def to_record(trajectory: Trajectory, gamma: float) -> Record:
     """Returns views of a trajectory's columns, with returns for a store of this gamma."""
     held = trajectory._rows(0, trajectory._steps)
@@ -317,6 +331,10 @@ def to_record(trajectory: Trajectory, gamma: float) -> Record:
 
 def set_first_step(trajectory: Trajectory, number: int) -> None:
     trajectory._first_step = number
+
+
+def set_episode_id(trajectory: Trajectory, episode_id: int) -> None:
+    trajectory._episode_id = episode_id
 
 
 def show_stacks(trajectory: Trajectory, stack: Stack | None) -> None:

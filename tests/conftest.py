@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 # The tests compile many small programs, and run each only briefly.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
+collect_ignore = ["real_trax"]  # It needs Trax, so `make test-trax` names it.
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -14,6 +14,8 @@ from rltask.errors import CheckpointError, InvalidFile, MissingFile
 
 StrPath = str | os.PathLike[str]
 
+TRAX_FILE = "trajectories.pkl"  # What Trax's agents call their saved task.
+
 
 def resolve(path: StrPath) -> Path:
     """Follows links, since a task's other files lie beside the real one."""
@@ -27,6 +29,15 @@ def resolve(path: StrPath) -> Path:
         example = os.path.join(text, "task.pkl")
         raise InvalidFile(f"{text} is a folder, not a saved task. Name a file: {example}")
     return result
+
+
+def find(path: StrPath) -> StrPath:
+    """Returns the saved task in a run's folder, be it ours or Trax's. Any other path is kept."""
+    folder = Path(os.path.expanduser(path))
+    if not (os.fspath(path) and folder.is_dir()):
+        return path
+    ours, theirs = folder / "task.pkl", folder / TRAX_FILE
+    return theirs if theirs.exists() and not ours.exists() else ours
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rltask import checks
-from rltask.checkpoint import files, manifest, metadata, parts, pickles, tables
+from rltask.checkpoint import files, manifest, metadata, parts, pickles, tables, trax
 from rltask.errors import CheckpointError
 from rltask.fields import Array
 from rltask.stacks import Stack
@@ -22,9 +22,13 @@ from rltask.store.table import ranges_of
 from rltask.store.tape import Tape
 
 
-def load(path: files.StrPath) -> tuple[Engine, dict[str, Any] | None]:
+def load(
+    path: files.StrPath, unsaved: trax.Unsaved | None = None
+) -> tuple[Engine, dict[str, Any] | None]:
     """Returns a saved store, and its task's plain values if a task saved it."""
     source = files.resolve(path)
+    if manifest.is_foreign(source):
+        return trax.load(source, unsaved or trax.Unsaved())
     contents = manifest.read(source)
     with blaming(source):
         storage, settings = _read_storage(source, contents), contents["settings"]

@@ -34,6 +34,11 @@ def _checksum(data: bytes) -> bytes:
     return xxhash.xxh3_64_hexdigest(data[: _CHECKSUM.start] + data[_CHECKSUM.stop :]).encode()
 
 
+def is_foreign(path: Path) -> bool:
+    with files.reading(path) as file:
+        return b"rltask" not in file.read(256)
+
+
 def read(path: Path) -> Manifest:
     with files.reading(path) as file:
         data = file.read(256)
@@ -43,10 +48,7 @@ def read(path: Path) -> Manifest:
                 "Give the path that was saved to, such as task.pkl."
             )
         if b"rltask" not in data:
-            raise InvalidFile(
-                f"{path} is not a saved task. Give a path that RLTask.save_to_file or "
-                "ReplayStore.save wrote."
-            )
+            raise InvalidFile(f"{path} is not in rltask's format.")
         data += file.read(_MAX_BYTES)
     try:
         manifest: Manifest = pickles.loads(data)

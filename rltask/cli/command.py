@@ -8,7 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rltask.cli import config, interrupts, summary
+import gin
+
+from rltask import checkpoint, gin_files
+from rltask.cli import convert, interrupts, summary
 from rltask.errors import Error
 from rltask.store import kernel
 
@@ -31,18 +34,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Error, OSError) as error:
-        print(f"rltask: error: {config.without_gin_suffix(error)}", file=sys.stderr)
+        print(f"rltask: error: {gin_files.without_gin_suffix(error)}", file=sys.stderr)
         return 1
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="rltask", description="Train agents and inspect saves.")
+    parser = argparse.ArgumentParser(
+        prog="rltask", description="Train agents, and inspect or convert saves."
+    )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("rltask"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("train", help="train from a gin config, or resume")
-    shipped = ", ".join(config.shipped())
+    shipped = ", ".join(gin_files.shipped())
     train.add_argument("config", metavar="CONFIG", help=f"a gin file, or one of: {shipped}")
     train.add_argument(
         "--gin",
@@ -58,16 +63,25 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", metavar="PATH", help="a saved task, or a run's directory")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.set_defaults(run=_inspect)
+
+    rewrite = commands.add_parser("convert", help="rewrite a task that Trax saved, in our format")
+    rewrite.add_argument("old", metavar="OLD", help="its trajectories.pkl, or the folder of that")
+    rewrite.add_argument("new", metavar="NEW", help="a file that is not there yet, or a folder")
+    rewrite.set_defaults(run=lambda given: print(convert.convert(given.old, given.new)))
     return parser
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    path = config.find(arguments.config)
+    path = gin_files.find(arguments.config)
     folder = Path(arguments.output_dir or Path("runs") / path.stem)
     from rltask import learners  # Imports JAX, which the other commands do without.
 
-    bindings = config.Bindings()
+    bindings = gin_files.Bindings()
     bindings.read(path, arguments.gin)
+    for notice in bindings.notices:
+        print(f"rltask: warning: {notice}", file=sys.stderr)
+    if "env" not in gin.get_bindings("RLTask", resolve_references=False):
+        raise gin_files.ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
     print(f"Training {path.stem} in {folder}, on the {kernel.name()} gather.", file=sys.stderr)
     interrupts.unwind_first()
     with bindings.explaining_errors():
@@ -79,6 +93,5 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    path = Path(arguments.path)
-    facts = summary.of(path / "task.pkl" if path.is_dir() else arguments.path)
+    facts = summary.of(checkpoint.find(arguments.path))
     print(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))

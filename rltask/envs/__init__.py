@@ -2,11 +2,12 @@
 
 from rltask.envs import spaces
 from rltask.envs.adapters import Environment, Outcome
-from rltask.envs.making import EnvSource, can_make, make, make_vector, name_of
+from rltask.envs.making import EnvSource, Options, can_make, make, make_vector, name_of
 
 __all__ = [
     "EnvSource",
     "Environment",
+    "Options",
     "Outcome",
     "can_make",
     "make",

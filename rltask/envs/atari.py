@@ -4,16 +4,24 @@ import importlib
 import re
 from typing import Any
 
+from rltask import checks
 from rltask.errors import MissingExtra
 
 _ID = re.compile(r"(ale_py:)?(ALE/.+|\w+NoFrameskip-v\d+)")
+_TRAX_NAME = re.compile(r"[a-z][a-z0-9_]*")
+_MOST_NO_OPS = 30
 
 
 def is_atari(env_id: str) -> bool:
     return bool(_ID.fullmatch(env_id))
 
 
-def make(env_id: str) -> Any:
+def is_like_trax_name(name: str) -> bool:
+    """Trax names a game by its ROM, such as "pong" or "space_invaders"."""
+    return bool(_TRAX_NAME.fullmatch(name))
+
+
+def make(name: str, random_starts: bool) -> Any:
     """Returns the game as 84 x 84 grey frames, with each action held for four of its own."""
     import gymnasium
 
@@ -21,6 +29,20 @@ def make(env_id: str) -> Any:
         ale_py = importlib.import_module("ale_py")
         importlib.import_module("cv2")
     except ImportError:
-        raise MissingExtra.of("atari", f"The Atari game {env_id!r}") from None
+        raise MissingExtra.of("atari", f"The Atari game {name!r}") from None
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Warning)  # Or it prints a banner.
-    return gymnasium.wrappers.AtariPreprocessing(gymnasium.make(env_id, frameskip=1))
+    if is_atari(name):
+        game = gymnasium.make(name, frameskip=1)
+    else:  # Trax's games vary by their starts alone, so actions do not stick.
+        game = gymnasium.make(_id_of_rom(name), frameskip=1, repeat_action_probability=0.0)
+    return gymnasium.wrappers.AtariPreprocessing(game, noop_max=_MOST_NO_OPS * random_starts)
+
+
+def _id_of_rom(rom: str) -> str:
+    import gymnasium
+
+    ids = {s.kwargs["game"]: i for i, s in gymnasium.registry.items() if s.namespace == "ALE"}
+    if rom not in ids:
+        remedy = f"with dm_suite=True that must be an Atari game.{checks.did_you_mean(rom, ids)}"
+        raise checks.refuse("env", rom, remedy)
+    return ids[rom]

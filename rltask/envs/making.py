@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import io
-from typing import Any, TypeAlias
+import re
+from typing import Any, NamedTuple, TypeAlias
 
 from rltask import checks
 from rltask.envs import atari, vectors
@@ -13,20 +14,25 @@ from rltask.errors import MissingExtra
 EnvSource: TypeAlias = Any  # An id, an environment, or a function that makes one.
 
 
+class Options(NamedTuple):
+    dm_suite: bool = False
+    random_starts: bool = True
+
+
 def can_make(source: EnvSource) -> bool:
     """Says whether the source gives a new environment each time."""
     return isinstance(source, str | type) or (callable(source) and not hasattr(source, "step"))
 
 
-def make(source: EnvSource, dm_suite: bool) -> Environment:
-    if isinstance(source, str):
-        return adapt(_by_id(source), dm_suite=False)  # A registry's entries speak its own API.
+def make(source: EnvSource, options: Options) -> Environment:
+    if isinstance(source, str):  # A registry's entries speak its own API.
+        return adapt(_by_id(source, options), dm_suite=False)
     env = source() if can_make(source) else source
-    return vectors.FirstOfVector(env) if vectors.is_vector(env) else adapt(env, dm_suite)
+    return vectors.FirstOfVector(env) if vectors.is_vector(env) else adapt(env, options.dm_suite)
 
 
 def make_vector(
-    source: EnvSource, first: Environment, n_envs: int, dm_suite: bool
+    source: EnvSource, first: Environment, n_envs: int, options: Options
 ) -> vectors.Vector:
     """Returns the environments that `collect_steps` steps, of which one is made already."""
     if isinstance(first, vectors.FirstOfVector):
@@ -37,7 +43,7 @@ def make_vector(
     if n_envs > 1 and not can_make(source):
         remedy = "env is one environment. Give an id, a function or a vector environment."
         raise checks.refuse("n_envs", n_envs, remedy)
-    environments = [first, *(make(source, dm_suite) for _ in range(n_envs - 1))]
+    environments = [first, *(make(source, options) for _ in range(n_envs - 1))]
     if len({id(environment.env) for environment in environments}) < n_envs:
         raise checks.refuse("env", source, "it must make a new environment each time it is called.")
     return vectors.Serial(environments)
@@ -50,22 +56,29 @@ def name_of(source: EnvSource, env: Any) -> str:
     return str(getattr(getattr(env, "spec", None), "id", None) or type(env).__name__)
 
 
-def _by_id(env_id: str) -> Any:
+def _by_id(env_id: str, options: Options) -> Any:
     import gymnasium
 
     if env_id.count(":") > 1 or env_id.startswith(":"):
         raise checks.refuse("env", env_id, "an id looks like 'Name-v1' or 'module:Name-v1'.")
+    is_rom = options.dm_suite and atari.is_like_trax_name(env_id)
     try:
-        return atari.make(env_id) if atari.is_atari(env_id) else gymnasium.make(env_id)
+        if atari.is_atari(env_id) or (is_rom and not _newest_version(env_id)):
+            return atari.make(env_id, options.random_starts)
+        return gymnasium.make(env_id)
     except MissingExtra:
         raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise checks.refuse("env", env_id, f"a package it needs is missing: {error}") from error
     except gymnasium.error.Error as error:
         refusal = f"Gymnasium cannot make it: {error}"
-    if "Please use" not in refusal:  # Gymnasium names the successor of a retired id itself.
+    if env_id.startswith("DM-") and (successor := _newest_version(env_id[3:])):
+        refusal = f"that is Trax's name for a retired task. Its successor is {successor!r}."
+    elif "Please use" not in refusal:  # Gymnasium names the successor of a retired id itself.
         refusal = refusal.split(" Did you mean")[0]
         refusal += checks.did_you_mean(env_id, gymnasium.registry)
+        if atari.is_like_trax_name(env_id):
+            refusal += " If it is Trax's name for an Atari game, set dm_suite=True."
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # gym prints a notice when imported.
             import gym
@@ -79,3 +92,12 @@ def _by_id(env_id: str) -> Any:
     except (gym.error.Error, ImportError) as error:
         detail = "" if isinstance(error, gym.error.UnregisteredEnv) else f" ({error})"
         raise checks.refuse("env", env_id, f"{refusal} Nor can gym{detail}.") from None
+
+
+def _newest_version(env_id: str) -> str:
+    """Returns the id of the newest version that Gymnasium has of an environment, or ""."""
+    import gymnasium
+
+    name = re.sub(r"-v\d+$", "", env_id)
+    specs = [s for s in gymnasium.registry.values() if (s.namespace, s.name) == (None, name)]
+    return max(specs, key=lambda spec: spec.version or 0).id if specs else ""

@@ -28,18 +28,18 @@ class Query(NamedTuple):
 
     @classmethod
     def of_slices(
-        cls, epochs: tuple[int, ...], length: int, min_length: int, final: bool, history: int
+        cls, epochs: tuple[int, ...], length: int, min_length: int, margin: int, history: int
     ) -> "Query":
         length = min(length, WHOLE)
         return cls(
-            epochs, length, Rule(length, min_length, length, final, history, length == WHOLE)
+            epochs, length, Rule(length, min_length, length, margin, history, length == WHOLE)
         )
 
     @classmethod
     def of_transitions(
         cls, epochs: tuple[int, ...], n_step: int, next_step: bool, history: int
     ) -> "Query":
-        return cls(epochs, n_step, Rule(1, 1, n_step + next_step, False, history, False))
+        return cls(epochs, n_step, Rule(1, 1, n_step + next_step, 0, history, False))
 
     def from_any_step(self) -> "Query":
         """Returns the query with an item at every step, however little follows it."""
@@ -109,7 +109,7 @@ class Index:
         """Returns the positions of (entry, item) pairs, with their least and greatest length."""
         positions, query = np.empty((found.shape[1], POSITION_SIZE), np.int64), self.query
         shortest, longest = self.kernel.place(
-            storage.table.array, self.spans, found, query.length, query.rule.final, positions
+            storage.table.array, self.spans, found, query.length, query.rule.margin, positions
         )
         return positions, shortest, longest
 

@@ -20,7 +20,7 @@ def explain(storage: Storage, query: Query, min_length_name: str) -> str:
     if not any(epoch.n_steps for epoch in chosen):
         return f"There is no step in {where}: they are empty. Collect or add steps first."
     entries = np.concatenate([storage.entries_of(epoch) for epoch in chosen])
-    if (longest := entries[:, STEPS].max()) + rule.final < rule.min_length:
+    if (longest := entries[:, STEPS].max()) + rule.margin < rule.min_length:
         return (
             f"{min_length_name}={rule.min_length}, but the longest trajectory in {where} has "
             f"{longest} steps. Lower {min_length_name}, or collect longer episodes."

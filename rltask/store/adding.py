@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from rltask import fields, stacks
-from rltask.fields import Fields
+from rltask import cuts, stacks
 from rltask.store.epochs import Epoch
 from rltask.store.layout import ENTRY_SIZE, LANE_END, NO_DIST_INPUTS, STEPS
 from rltask.store.storage import Storage
@@ -32,10 +31,10 @@ def prepare(
         first_id = epoch.first_id or (next_id if records else 0)
         for record in records:
             flags = record.ending | (0 if "dist_inputs" in record.fields else NO_DIST_INPUTS)
-            lead = min(len(record.lead["rewards"].columns[0]), history) if record.lead else 0
-            written.append((row, _with_lead(record, lead), lead + record.steps))
+            lead = min(cuts.lead_of(record), history)
+            written.append((row, cuts.with_lead(record, lead), lead + record.steps))
             row += lead
-            identity = (next_id, next_id, record.first_step)
+            identity = (next_id, record.episode_id or next_id, record.first_step)
             entries.append((row, record.steps, epoch_id, flags, *identity, row - lead, 0, 0))
             runs.append((next_id, row, record.steps, clock))
             row, next_id, clock = row + record.steps + 1, next_id + 1, clock + max(record.steps, 1)
@@ -74,13 +73,3 @@ def prepare(
         storage.version += 1
 
     return commit
-
-
-def _with_lead(record: Record, n: int) -> Fields:
-    """Returns the record's fields after the last n steps before it, which a stack will read."""
-    if not n or not record.lead:
-        return record.fields
-    return {
-        name: fields.concatenated(name, [record.lead[name].rows(-n, stacks.MAX_FRAMES), field])
-        for name, field in record.fields.items()
-    }

@@ -31,7 +31,11 @@ class Conversion:
             record = reading.whole_record(raw, entry, self._gamma, self._stack)
             if entry[FLAGS] & NO_DIST_INPUTS:  # The same input whenever it is converted.
                 record.fields.pop("dist_inputs", None)
-            made = timestep.converted(trajectory.from_record(record), record.fields, self.converter)
+            given = trajectory.from_record(record)
+            if isinstance(self.converter, timestep.WholeConverter):
+                made = self.converter(given)
+            else:
+                made = timestep.converted(given, record.fields, self.converter)
             tape, [made] = tape.admitting([made], lambda: [*held_ranges(), *ranges_of(entries)])
             tape = tape.reserving([(row, row + steps + 1)], lane_rows)
             tape.write(row, made, steps)

@@ -56,6 +56,12 @@ class Engine:
             records.append(trajectory.to_record(item, self.storage.gamma))
         return records
 
+    def new_episode_id(self) -> int:
+        """Returns an id for an episode whose pieces will be added one by one."""
+        with self.lock:
+            self.storage.next_id += 1
+            return self.storage.next_id - 1
+
     def outdated_by(self, epoch: int) -> list[Epoch]:
         """Returns the epochs that a write to this one prunes."""
         keep = self.n_replay_epochs

@@ -8,7 +8,7 @@ ALIGNMENT = 64  # JAX on CPU takes an array so aligned without a copy.
 # A table entry, int64[10], is one trajectory.
 ROW, STEPS = 0, 1  # It fills STEPS + 1 rows of the tape from ROW on.
 EPOCH, FLAGS = 2, 3
-ID, EPISODE = 4, 5  # IDs count up from 1. An episode has the ID of its first trajectory.
+ID, EPISODE = 4, 5  # IDs count up from 1. An episode's is its first trajectory's, or a spare one.
 START = 6  # The number within the episode of the step at ROW.
 FLOOR = 7  # The earliest row that a stack may read. After a cut, it lies before ROW.
 FRESH = 8  # If LAZY, the row at which it ended when its returns were last calculated.
@@ -43,11 +43,11 @@ SPAN_FIRST, SPAN_COUNT, SPAN_SINCE = range(3)
 
 # A position, int64[7], is one slice or n-step window. Padding has a count of 0 and an entry of -1.
 POSITION_ROW = 0
-POSITION_COUNT = 1  # Its rows, ...
+POSITION_COUNT = 1  # Its rows on the tape, ...
 POSITION_STEPS = 2  # ... of which all but a final state are steps.
 POSITION_ENDING = 3  # Its trajectory's ending if it reaches that far, else OPEN.
 POSITION_NUMBER = 4  # Its first step's number in the episode.
-POSITION_LEFT = 5  # The steps from its first to the trajectory's end.
+POSITION_LEFT = 5  # The steps from its first to the trajectory's end. Negative within a margin.
 POSITION_ENTRY = 6
 POSITION_SIZE = 7
 
@@ -58,6 +58,7 @@ class State(enum.IntEnum):
     CLOSED = 0
     READY = 1  # It has an episode's first observation.
     OPEN = 2
+    CUT = 3  # Open, and its next step begins another trajectory.
 
 
 class Mode(enum.IntEnum):
@@ -108,7 +109,7 @@ class Rule(NamedTuple):
     length: int  # So many positions must follow, unless the trajectory has fewer in all.
     min_length: int  # A trajectory with fewer positions has no item.
     live_length: int  # If not 0, so many steps must follow in a trajectory that is LIVE.
-    final: bool  # Whether the final state counts as a position.
+    margin: int  # So many positions follow the last step: the final state, and then blank ones.
     history: int  # So many earlier frames must be held, unless the episode starts among them.
     whole: bool  # Whether an item needs every step that the trajectory ever had.
 

@@ -11,7 +11,7 @@ from rltask.fields import Array, Field
 from rltask.store import stepping
 from rltask.store.engine import Engine
 from rltask.store.lanes import Lanes
-from rltask.store.layout import Mode, Status
+from rltask.store.layout import LANE_STATE, Mode, State, Status
 from rltask.store.sources import Matcher, Sources, admitted, as_rows
 from rltask.store.stepping import Owned, Signals, Write, Written
 from rltask.store.tape import Tape
@@ -89,6 +89,13 @@ class Writer:
                 nothing: Sources = [None] * len(storage.tape.schema.columns)
                 self._mark(Mode.CLOSE, storage.tape, nothing, np.ones(self._n, bool))
                 self._leave(storage.lanes)
+
+    def _cut(self, chosen: Array) -> None:
+        """Has the chosen environments' open episodes go on in new trajectories."""
+        with self._engine.lock:
+            if self._lanes is (lanes := self._engine.storage.lanes):
+                own = self._own.lanes[chosen]
+                lanes.array[own[lanes.array[own, LANE_STATE] == State.OPEN], LANE_STATE] = State.CUT
 
     def _leave(self, lanes: Lanes) -> None:
         self._lanes = None

@@ -33,6 +33,8 @@ def test_an_object_a_class_and_a_factory_all_serve(source):
         ("CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("cartpole", "Did you mean 'CartPole-v"),
         ("Pendulum-v0", "Pendulum-v1"),
+        ("DM-HalfCheetah-v2", "successor is 'HalfCheetah-v5'"),
+        ("pong", "set dm_suite=True"),
         ("no such id!", "env='no such id!'"),
         ("a:b:c", "env='a:b:c'"),
         ("no_such_module:Env-v0", "no_such_module"),
@@ -44,6 +46,13 @@ def test_an_object_a_class_and_a_factory_all_serve(source):
 def test_a_bad_environment_is_named(env, message):
     with pytest.raises(rltask.Error, match=message):
         rltask.RLTask(env)
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_a_retired_id_that_gym_cannot_make_either_names_its_successor(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gym", None)
+    with pytest.raises(rltask.Error, match="LunarLander-v3"):
+        rltask.RLTask("LunarLander-v2")
 
 
 def test_without_gym_the_error_gives_the_install_command(monkeypatch):

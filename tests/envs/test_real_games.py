@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rltask
-from rltask import ReplayStore, RLTask
+from rltask import ReplayStore, RLTask, compat
 from rltask.learners import AWR, DQN
 from tests.helpers import assert_same, contents, everything
 
@@ -55,3 +55,24 @@ def test_minigrid_round_trips_with_its_missions(gather, tmp_path):
 def test_the_learners_leave_text_out(learner, options):
     _, metrics = learner(minigrid_task(), steps_per_epoch=16, **options).train_epoch(1)
     assert all(np.isfinite(value) and value for value in metrics.values())
+
+
+@pytest.mark.parametrize(("name", "n_actions"), [("pong", 6), ("boxing", 18), ("ms_pacman", 9)])
+def test_traxs_name_for_a_game_works_with_dm_suite(name, n_actions):
+    task = compat.RLTask(name, dm_suite=True, max_steps=3, num_stacked_frames=4)
+    assert (task.env_name, task.action_space.n) == (name, n_actions)
+    shape = next(task.trajectory_batch_stream(2)).observation.shape
+    assert shape == (2, 3, *task.observation_space.shape) == (2, 3, 84, 84, 4)
+
+
+@pytest.mark.parametrize("random_starts", [False, True])
+def test_random_starts_are_no_ops(random_starts):
+    options = {"max_steps": 1, "info_keys": ["episode_frame_number"], "seed": 0}
+    task = RLTask("pong", 5, dm_suite=True, random_starts=random_starts, **options)
+    frames = set(everything(task.store).extras["episode_frame_number"].tolist())
+    assert len(frames) > 1 if random_starts else frames == {4}
+
+
+def test_a_misspelt_game_is_named():
+    with pytest.raises(rltask.Error, match="Atari game. Did you mean 'boxing'"):
+        RLTask("boxng", dm_suite=True)

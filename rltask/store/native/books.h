@@ -1,7 +1,7 @@
 /* The table, the arrivals, the journal and the lanes, as writing and evicting see them. */
 #include "common.h"
 
-enum { CLOSED, READY, OPEN };
+enum { CLOSED, READY, OPEN, CUT };
 
 typedef struct { int64_t id, row, count, stamp; } Run;
 typedef struct { int64_t end, state, origin, floor, episode, entry, spent; } Lane;

@@ -2,7 +2,7 @@
 #include "common.h"
 
 typedef struct { int64_t first, count, since; } Span;
-typedef struct { int64_t length, min_length, live_length, final, history, whole; } Rule;
+typedef struct { int64_t length, min_length, live_length, margin, history, whole; } Rule;
 
 static int contains(const int64_t *sorted, int64_t n, int64_t value) {
     for (; n > 1; n -= n / 2) sorted += sorted[n / 2] <= value ? n / 2 : 0;
@@ -16,7 +16,8 @@ static int weigh(Py_buffer b[6]) {
     if (entries < 0 || n < 0 || rules < 0 || epochs < 0 || n_spans < 0 || n_counts < 0) return -1;
     if (rules != 1 || n_spans != entries || n_counts != n) return fail("a size does not match");
     const Rule rule = *(const Rule *)b[2].buf;
-    if (!is_row(rule.length) || !is_row(rule.live_length) || !is_row(rule.history))
+    if (!is_row(rule.length) || !is_row(rule.live_length) || !is_row(rule.history) ||
+        !is_row(rule.margin))
         return fail("the rule is not valid");
     for (int64_t i = 0; i < n; i++) {
         int64_t at = ((const int64_t *)b[1].buf)[i];
@@ -26,7 +27,7 @@ static int weigh(Py_buffer b[6]) {
         if (!is_valid(e) || !is_row(span->since)) return fail("a trajectory is outside the tape");
         int64_t first = most(e->row, span->since), count;
         if (e->floor > e->row - e->start) first = most(first, e->floor + rule.history);
-        int64_t steps = e->row + e->steps - first, usable = steps + (rule.final != 0);
+        int64_t steps = e->row + e->steps - first, usable = steps + rule.margin;
         if (e->flags & LIVE && rule.live_length)
             count = most(steps - rule.live_length + 1, 0);
         else
@@ -51,16 +52,17 @@ PyObject *rltask_weigh(PyObject *self, PyObject *args) {
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static int place(Py_buffer b[4], int64_t length, int final, long long extremes[2]) {
+static int place(Py_buffer b[4], int64_t length, int64_t margin, long long extremes[2]) {
     int64_t entries = count_of(&b[0], sizeof(Entry)), n_spans = count_of(&b[1], sizeof(Span));
     int64_t n = count_of(&b[2], 16), room = count_of(&b[3], sizeof(Position));
     if (entries < 0 || n_spans < 0 || n < 0 || room < 0) return -1;
-    if (n < 1 || room != n || n_spans != entries || length < 1)
+    if (n < 1 || room != n || n_spans != entries || length < 1 || !is_row(margin))
         return fail("the draw has the wrong size");
     const int64_t *found = b[2].buf;
     for (int64_t i = 0; i < n; i++) {
         int64_t at = found[i], item = found[n + i];
         Position p = {.entry = -1};
+        int64_t width = 0;
         if (at != -1) {
             if (at < 0 || at >= entries) return fail("an entry is outside the table");
             const Entry *e = (const Entry *)b[0].buf + at;
@@ -68,14 +70,16 @@ static int place(Py_buffer b[4], int64_t length, int final, long long extremes[2
             if (!is_valid(e) || !is_row(span->first) || !is_row(item) || item >= span->count)
                 return fail("an item is outside its trajectory");
             int64_t row = span->first + item, left = e->row + e->steps - row;
-            if (row < e->row || left + final < 1) return fail("an item is outside its trajectory");
-            int64_t count = least(left + final, length);
-            p = (Position){row, count, least(left, count), left <= count ? e->flags & ENDING : 0,
+            if (row < e->row || left + margin < 1) return fail("an item is outside its trajectory");
+            width = least(left + margin, length);
+            int64_t count = most(least(left + 1, width), 0);
+            p = (Position){row, count, most(least(left, count), 0),
+                           left <= width ? e->flags & ENDING : 0,
                            e->start + (row - e->row), left, at};
         }
         ((Position *)b[3].buf)[i] = p;
-        extremes[0] = least(extremes[0], p.count);
-        extremes[1] = most(extremes[1], p.count);
+        extremes[0] = least(extremes[0], width);
+        extremes[1] = most(extremes[1], width);
     }
     return 0;
 }
@@ -83,10 +87,9 @@ static int place(Py_buffer b[4], int64_t length, int final, long long extremes[2
 PyObject *rltask_place(PyObject *self, PyObject *args) {
     (void)self;
     Py_buffer b[4]; /* table, spans, found, positions */
-    long long length, extremes[2] = {INT64_MAX, 0};
-    int final;
-    if (!PyArg_ParseTuple(args, "y*y*y*Lpw*", b, b + 1, b + 2, &length, &final, b + 3)) return NULL;
-    int status = place(b, length, final, extremes);
+    long long length, margin, extremes[2] = {INT64_MAX, 0};
+    if (!PyArg_ParseTuple(args, "y*y*y*LLw*", b, b + 1, b + 2, &length, &margin, b + 3)) return NULL;
+    int status = place(b, length, margin, extremes);
     for (int i = 0; i < 4; i++) PyBuffer_Release(&b[i]);
     return status < 0 ? NULL : Py_BuildValue("LL", extremes[0], extremes[1]);
 }

@@ -116,9 +116,9 @@ static void record_step(const Write *w, Lane *lane, int64_t ending) {
     const Books *b = &w->books;
     Counters *c = b->c;
     const int64_t row = lane->end - 1;
-    Entry *e = lane->state == OPEN ? find_entry(b, lane->entry) : NULL;
+    Entry *e = lane->state >= OPEN ? find_entry(b, lane->entry) : NULL;
     lane->floor = most(lane->floor, row - (MAX_FRAMES - 1));
-    if (!e || e->epoch != b->epoch->id) {
+    if (!e || e->epoch != b->epoch->id || lane->state == CUT) {
         lane->entry = c->next_id++;
         if (lane->state == READY) lane->episode = lane->entry;
         if (e) { /* A cut. */
@@ -184,7 +184,7 @@ static PyObject *write_all(Write *w) {
             record_step(w, lane, ((const char *)w->terminated.buf)[i]  ? TERMINATED
                                  : ((const char *)w->truncated.buf)[i] ? TRUNCATED : 0);
         } else if (deed != NOTHING) {
-            Entry *e = lane->state == OPEN ? find_entry(b, lane->entry) : NULL;
+            Entry *e = lane->state >= OPEN ? find_entry(b, lane->entry) : NULL;
             if (e) {
                 e->flags = (e->flags & ~LIVE) | TRUNCATED;
                 touch(b, e);

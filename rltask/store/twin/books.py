@@ -172,7 +172,7 @@ def write(
             totals[env] += kept_rewards[env]
             returns += [float(totals[env])] if ending else []
         elif begins[env] or (mode == Mode.CLOSE and terminated[env]):
-            if lane[LANE_STATE] == State.OPEN and (at := b.find(lane[LANE_ENTRY])) >= 0:
+            if lane[LANE_STATE] >= State.OPEN and (at := b.find(lane[LANE_ENTRY])) >= 0:
                 b.entry(at)[FLAGS] = b.entry(at)[FLAGS] & ~LIVE | TRUNCATED
                 b.touch(at)
             lane[LANE_STATE], lane[LANE_EPISODE] = State.READY if begins[env] else State.CLOSED, 0
@@ -210,9 +210,9 @@ def _status(
 
 def _record_step(b: _Books, lane: list[int], ending: int, has_dist: bool) -> None:
     row, epoch = lane[LANE_END] - 1, b.epoch[Tally.ID]
-    at = b.find(lane[LANE_ENTRY]) if lane[LANE_STATE] == State.OPEN else -1
+    at = b.find(lane[LANE_ENTRY]) if lane[LANE_STATE] >= State.OPEN else -1
     lane[LANE_FLOOR] = max(lane[LANE_FLOOR], row - (MAX_FRAMES - 1))
-    if at < 0 or b.entry(at)[EPOCH] != epoch:
+    if at < 0 or b.entry(at)[EPOCH] != epoch or lane[LANE_STATE] == State.CUT:
         entry_id = lane[LANE_ENTRY] = b.take(Count.NEXT_ID)
         if lane[LANE_STATE] == State.READY:
             lane[LANE_EPISODE] = entry_id

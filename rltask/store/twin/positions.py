@@ -21,10 +21,10 @@ def weigh(
     has_lost_frames = entries[:, FLOOR] > rows - entries[:, START]
     first = np.maximum(first, np.where(has_lost_frames, entries[:, FLOOR] + wants.history, 0))
     steps = rows + entries[:, STEPS] - first
-    count = np.maximum(steps + wants.final - wants.length + 1, 1)
+    count = np.maximum(steps + wants.margin - wants.length + 1, 1)
     if wants.live_length:
         count = np.where(flags & layout.LIVE, np.maximum(steps - wants.live_length + 1, 0), count)
-    count[(flags & layout.GONE > 0) | (steps + wants.final < wants.min_length)] = 0
+    count[(flags & layout.GONE > 0) | (steps + wants.margin < wants.min_length)] = 0
     if wants.whole:
         count[(flags & layout.HEADLESS > 0) | (first > rows)] = 0
     if len(epochs):
@@ -34,19 +34,19 @@ def weigh(
 
 
 def place(
-    table: Array, spans: Array, found: Array, length: int, final: bool, positions: Array, /
+    table: Array, spans: Array, found: Array, length: int, margin: int, positions: Array, /
 ) -> tuple[int, int]:
     """Writes the position of item `found[1, i]` of entry `found[0, i]`, or padding for entry -1.
 
-    Returns the positions' least and greatest count.
+    Returns their least and greatest width, which includes the blank part of a margin.
     """
     entries, rows = table[found[0]], spans[found[0], layout.SPAN_FIRST] + found[1]
     left = entries[:, ROW] + entries[:, STEPS] - rows
-    count = np.minimum(left + final, length)
-    ending = np.where(left <= count, entries[:, FLAGS] & layout.ENDING, OPEN)
+    widths = np.minimum(left + margin, length) * (found[0] != -1)
+    count = np.clip(left + 1, 0, widths)
+    ending = np.where(left <= widths, entries[:, FLAGS] & layout.ENDING, OPEN)
     number = entries[:, START] + rows - entries[:, ROW]
-    columns = [rows, count, np.minimum(left, count), ending, number, left, found[0]]
+    columns = [rows, count, np.clip(left, 0, count), ending, number, left, found[0]]
     positions[:] = np.stack(columns, axis=1)
     positions[found[0] == -1, : layout.POSITION_ENTRY] = 0
-    counts = positions[:, layout.POSITION_COUNT]
-    return int(counts.min()), int(counts.max())
+    return int(widths.min()), int(widths.max())

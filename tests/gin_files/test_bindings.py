@@ -5,7 +5,8 @@ import gin
 import pytest
 
 import rltask.learners
-from rltask.cli import config, main
+from rltask import gin_files
+from rltask.cli import main
 from tests.helpers import QUICK
 
 GOOD = "# Réglages\nRLTask.env = 'CartPole-v1'\n"
@@ -79,7 +80,7 @@ def test_a_mistake_in_the_arguments_is_explained(capsys, arguments, message):
 def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
     text = (GOOD + "RLTask:\n  gamma = 0.5\n  seed = 1").replace("\n", newline)
     Path("c.gin").write_bytes(text.encode(encoding))
-    config.Bindings().read(Path("c.gin"), [])
+    gin_files.Bindings().read(Path("c.gin"), [])
     assert gin.get_bindings("RLTask") == {"env": "CartPole-v1", "gamma": 0.5, "seed": 1}
 
 
@@ -92,12 +93,12 @@ def test_includes_macros_imports_and_overrides_work_together():
     Path("sub/c.gin").write_text(
         "import my_envs\ninclude 'base.gin'\nRLTask.env = @my_env\nmy_env.name = 'Pendulum-v1'"
     )
-    config.Bindings().read(Path("sub/c.gin"), ["g=0.5", "RLTask.initial_trajectories=1"])
+    gin_files.Bindings().read(Path("sub/c.gin"), ["g=0.5", "RLTask.initial_trajectories=1"])
     task = rltask.RLTask()
     assert (task.env_name, task.gamma, task.store.n_steps) == ("Pendulum-v1", 0.5, 200)
 
 
-@pytest.mark.parametrize("name", config.shipped())
+@pytest.mark.parametrize("name", gin_files.shipped())
 def test_a_shipped_config_trains_and_so_does_its_operative_config(capsys, name):
     assert main(["train", name, *QUICK]) == 0
     gin.clear_config()
@@ -110,6 +111,6 @@ def test_a_shipped_config_trains_and_so_does_its_operative_config(capsys, name):
 def test_a_scope_that_no_reference_enters_is_pointed_out(capsys):
     lines = "a/AWR.batch_size = 1\nb/AWR.batch_size = 2\ntrain.learner = @a/AWR"
     Path("c.gin").write_text(GOOD + lines, "utf-8")
-    config.Bindings().read(Path("c.gin"), [])
-    [warning, _] = capsys.readouterr().err.splitlines()
+    assert main(["train", "c.gin", *QUICK]) == 0
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert "c.gin, line 4: No reference enters the scope b/" in warning

@@ -2,72 +2,55 @@
 
 import codecs
 import contextlib
-import importlib.resources
-import inspect
 import os
 import re
 import sys
 import tokenize
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gin
 from gin import config_parser
 
 from rltask import checks
-from rltask.errors import BatchTooLarge, Error, InvalidArgument
+from rltask.errors import BatchTooLarge, InvalidArgument
+from rltask.gin_files import registry, trax_configs
+from rltask.gin_files.files import ConfigError, Place, find, without_gin_suffix
 
 
-class ConfigError(Error, ValueError):
-    """A config cannot be used. The message says where and why."""
+def parse_config_file(path: str | os.PathLike[str], bindings: Sequence[str] = ()) -> None:
+    """Binds a gin file, and then some further bindings, as `rltask train` does.
 
-
-class _Place(NamedTuple):
-    source: str
-    line: int
-    text: str
-
-    def error(self, problem: str) -> ConfigError:
-        shown = "".join(c if c.isprintable() else " " for c in self.text).strip()
-        where = f"{self.source}, line {self.line}" if self.line else self.source
-        return ConfigError(f"{where}: {problem}" + (f"\n    {shown}" if shown else ""))
-
-
-def shipped() -> dict[str, Path]:
-    folder = Path(str(importlib.resources.files("rltask.gin_configs")))
-    return {path.stem: path for path in sorted(folder.glob("*.gin"))}
-
-
-def find(name: str, beside: Path = Path()) -> Path:
-    """Returns the file at this path, or else the shipped config of this bare name."""
-    configs = shipped()
-    for path in (beside / name, Path(name), configs.get(name.removesuffix(".gin"))):
-        if path is not None and path.exists() and not path.is_dir():
-            return path
-    nearby = [str(path) for path in Path(name).parent.glob("*.gin")]
-    raise ConfigError(
-        f"There is no config {name!r}.{checks.did_you_mean(name, [*nearby, *configs])} "
-        f"Give a gin file, or one of: {', '.join(configs)}."
-    )
-
-
-def without_gin_suffix(error: BaseException) -> str:
-    return str(error).split("\n  In call to configurable")[0]
+    What a config of Trax's means for parts that are not imported is skipped, with one warning.
+    """
+    if isinstance(bindings, str):
+        raise checks.refuse("bindings", bindings, "it must be a list, such as ['RLTask.seed=1'].")
+    parsed = Bindings()
+    parsed.read(find(os.fspath(path)), bindings)
+    for notice in parsed.notices:
+        warnings.warn(notice, stacklevel=2)
 
 
 class _Names(config_parser.ParserDelegate):  # type: ignore[misc]
     """Notes each @reference and %macro for checking, and then lets gin make it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_trax: bool) -> None:
+        self.is_for_trax = is_for_trax
+        self.unknown: list[str] = []  # Only a config of Trax's may have such references.
         self.macros: list[str] = []
         self.calls: list[str] = []
         self.scopes: set[str] = set()
         self._gin = gin.config.ParserDelegate()
 
     def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
-        configurable = _configurable(scoped_selector.rsplit("/", 1)[-1])
-        self.scopes.update(scoped_selector.split("/")[:-1])
+        *scopes, selector = scoped_selector.split("/")
+        if self.is_for_trax and not registry.matches(selector):
+            self.unknown.append(selector)
+            return None
+        configurable = registry.configurable(selector)
+        self.scopes.update(scopes)
         if evaluate:
             self.calls.append(configurable.name)
         return self._gin.configurable_reference(scoped_selector, evaluate)
@@ -83,12 +66,15 @@ class Bindings:
     """Binds configs into gin, one statement at a time."""
 
     def __init__(self) -> None:
-        self._places: dict[str, dict[str, _Place]] = {}  # By argument, then by configurable.
-        self._macro_uses: dict[str, _Place] = {}
-        self._macro_places: dict[str, _Place] = {}
+        self._places: dict[str, dict[str, Place]] = {}  # By argument, then by configurable.
+        self._macro_uses: dict[str, Place] = {}
+        self._macro_places: dict[str, Place] = {}
         self._used_scopes: set[str] = set()
-        self._scope_places: dict[str, _Place] = {}
-        self._calls: dict[str, _Place] = {}  # Where a reference such as @name() stands.
+        self._scope_places: dict[str, Place] = {}
+        self._calls: dict[str, Place] = {}  # Where a reference such as @name() stands.
+        self._skipped: trax_configs.Skipped | None = None  # None unless the config is Trax's.
+        self._needs: dict[tuple[str, str, str], trax_configs.Needs] = {}  # By binding.
+        self.notices: list[str] = []
 
     def read(self, path: Path, overrides: Sequence[str]) -> None:
         if os.getcwd() not in sys.path:  # So that `import my_envs` works as under `python -m`.
@@ -96,37 +82,40 @@ class Bindings:
         self._read_file(path, including=())
         for override in overrides:
             self._read_text(override.strip(), "--gin", Path(), including=())
+        if self._skipped:
+            self._macro_uses = trax_configs.check_needs(self._needs)
+            self.notices += self._skipped.notices(path)
         for name, place in self._macro_uses.items():
             if name not in self._macro_places:
                 hint = checks.did_you_mean(name, self._macro_places)
                 raise place.error(f"The macro %{name} is not defined.{hint}")
         for name, place in self._macro_places.items():
             # A file may keep spare macros, but not one that looks like a binding without its class.
-            hint = _hint_at_binding(name, exact=place.source != "--gin")
-            if name not in self._macro_uses and (hint or place.source == "--gin"):
+            hint = registry.hint_at_binding(name, exact=place.source != "--gin")
+            is_suspect = place.source == "--gin" or (hint and not self._skipped)
+            if name not in self._macro_uses and is_suspect:
                 raise place.error(f"This defines a macro, but nothing uses %{name}.{hint}")
         for scope, place in self._scope_places.items():
             if scope not in self._used_scopes:  # No error, since code can enter a scope as well.
-                warning = place.error(f"No reference enters the scope {scope}/.")
-                print(f"rltask: warning: {warning}", file=sys.stderr)
-        if "env" not in gin.get_bindings("RLTask", resolve_references=False):
-            raise ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
+                self.notices.append(str(place.error(f"No reference enters the scope {scope}/.")))
 
     def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
         data = path.read_bytes()
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # Bytes of another encoding do no harm in a comment, and are refused anywhere else.
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+        if trax_configs.is_for_trax(text):
+            self._skipped = self._skipped or trax_configs.Skipped()
         self._read_text(text, str(path), path.parent, (*including, path.resolve()))
 
     def _read_text(self, text: str, source: str, folder: Path, including: tuple[Path, ...]) -> None:
         lines = re.split(r"\r\n|\r|\n", text)
 
-        def place(line: int) -> _Place:
+        def place(line: int) -> Place:
             line = min(line, len(lines))
-            return _Place(source, line if including else 0, lines[line - 1])
+            return Place(source, line if including else 0, lines[line - 1])
 
-        names = _Names()
+        names = _Names(is_for_trax=bool(including and self._skipped))
         parser = None
         while True:
             try:
@@ -144,18 +133,24 @@ class Bindings:
                 self._used_scopes |= names.scopes
                 return
             here = place(statement.location.line_num)
-            self._macro_uses |= dict.fromkeys(names.macros, here)
-            self._calls |= dict.fromkeys(names.calls, here)
-            names.macros, names.calls = [], []
+            macros, calls, unknown = names.macros, names.calls, names.unknown
+            names.macros, names.calls, names.unknown = [], [], []
             if isinstance(statement, config_parser.IncludeStatement):
                 self._include(statement.filename, here, folder, including)
+                names.is_for_trax = bool(including and self._skipped)
                 continue
             try:
-                self._apply(statement, here)
+                if self._skipped and names.is_for_trax:
+                    statement = self._skipped.sift(statement)
+                if statement is not None:
+                    self._macro_uses |= dict.fromkeys(macros, here)
+                    self._calls |= dict.fromkeys(calls, here)
+                    self._apply(statement, here)
+                    self._note_needs(statement, trax_configs.Needs(here, macros, unknown))
             except (ValueError, KeyError, ImportError) as error:
                 raise here.error(str(error).split("\n  In ")[0]) from None
 
-    def _include(self, name: str, here: _Place, folder: Path, including: tuple[Path, ...]) -> None:
+    def _include(self, name: str, here: Place, folder: Path, including: tuple[Path, ...]) -> None:
         try:
             path = find(name, folder)
         except ConfigError as error:
@@ -164,25 +159,29 @@ class Bindings:
             raise here.error(f"{path} includes itself. Remove this line.")
         self._read_file(path, including)
 
-    def _apply(self, statement: Any, here: _Place) -> None:
+    def _apply(self, statement: Any, here: Place) -> None:
         if isinstance(statement, config_parser.ImportStatement):
             gin.parse_config(statement.format())
         elif isinstance(statement, config_parser.BlockDeclaration):
-            _configurable(statement.selector)
+            registry.configurable(statement.selector)
         else:
             scope, selector, argument, value, _ = statement
             if "\ufffd" in repr(value):
                 raise ValueError("This value is not UTF-8 text. Save the file as UTF-8.")
             if argument:
-                _check_parameter(selector, argument)
+                registry.check_parameter(selector, argument)
                 gin.bind_parameter((scope, selector, argument), value)
-                self._places.setdefault(argument, {})[_configurable(selector).name] = here
+                self._places.setdefault(argument, {})[registry.configurable(selector).name] = here
                 if scope:
                     self._scope_places |= dict.fromkeys(scope.split("/"), here)
             else:
                 name = f"{scope}/{selector}" if scope else selector
                 gin.bind_parameter((name, "gin.macro", "value"), value)
                 self._macro_places[name] = here
+
+    def _note_needs(self, statement: Any, needs: trax_configs.Needs) -> None:
+        if isinstance(statement, config_parser.BindingStatement):
+            self._needs[statement[:3]] = needs
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -217,41 +216,3 @@ def _syntax_advice(error: Exception, in_shell: bool) -> str:
         f"{problem}. A binding looks like {example}, with text in quotes, a configurable after @ "
         "as in @AWR, and True, False and None capitalised."
     )
-
-
-def _registry() -> dict[str, Any]:
-    """Gin has no public list of its configurables."""
-    return {k: v for k, v in gin.config._REGISTRY.items() if not k.startswith("gin.")}
-
-
-def _configurable(selector: str) -> Any:
-    if found := gin.config._REGISTRY.get_match(selector):
-        return found
-    names = sorted({entry.name for entry in _registry().values()})
-    hint = checks.did_you_mean(selector.rsplit(".", 1)[-1], names)
-    raise ValueError(f"Nothing configurable is named {selector!r}.{hint or _listing(names)}")
-
-
-def _parameters(configurable: Any) -> list[str]:
-    names = inspect.signature(configurable.wrapped).parameters
-    return [name for name in names if name not in (configurable.denylist or ())]
-
-
-def _check_parameter(selector: str, argument: str) -> None:
-    configurable = _configurable(selector)
-    names = _parameters(configurable)
-    kinds = [p.kind for p in inspect.signature(configurable.wrapped).parameters.values()]
-    if argument not in names and inspect.Parameter.VAR_KEYWORD not in kinds:
-        hint = _hint_at_binding(argument, exact=True) or checks.did_you_mean(argument, names)
-        raise ValueError(f"{selector} has no parameter {argument!r}.{hint or _listing(names)}")
-
-
-def _hint_at_binding(argument: str, exact: bool = False) -> str:
-    """Names a binding, of any configurable, that takes this argument or a similar one."""
-    bindings = {p: f"{c.name}.{p}" for c in _registry().values() for p in _parameters(c)}
-    near = argument if exact else checks.nearest(argument, bindings)
-    return f" Did you mean {bindings[near]!r}?" if near in bindings else ""
-
-
-def _listing(names: Iterable[str]) -> str:
-    return f" Choose from: {', '.join(names)}."

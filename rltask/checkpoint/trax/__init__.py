@@ -1,0 +1,5 @@
+"""Reading the tasks that Trax saved, in May 2020 or in version 1.4.1, without Trax."""
+
+from rltask.checkpoint.trax.loading import Unsaved, load
+
+__all__ = ["Unsaved", "load"]

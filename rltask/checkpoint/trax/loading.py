@@ -1,0 +1,175 @@
+"""A header, and a gzipped list of trajectories for each epoch that it names."""
+
+import contextlib
+import gzip
+import os
+import pickle
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltask import checks, fields, trajectory, trax_masks
+from rltask.checkpoint import files
+from rltask.checkpoint.trax import unpickling
+from rltask.checkpoint.trax.unpickling import Budget, Call, Refused
+from rltask.checkpoint.trax.values import built
+from rltask.errors import CheckpointError, InvalidFile
+from rltask.store import generators
+from rltask.store.engine import Engine
+from rltask.store.storage import Storage
+from rltask.trajectory import OPEN, TERMINATED, TRUNCATED, Record, Trajectory
+
+_GZIP = b"\x1f\x8b"
+
+
+class Unsaved(NamedTuple):
+    """What Trax did not save, as far as the task that loads its files knows it."""
+
+    seed: int = 0
+    time_limits: tuple[int | None, ...] = ()
+
+
+class _Step(NamedTuple):
+    observation: Any
+    action: Any
+    reward: Any
+    dist_inputs: Any
+    return_: Any
+    extras: Any = None
+
+
+def load(path: Path, unsaved: Unsaved) -> tuple[Engine, dict[str, Any]]:
+    """Returns what `checkpoint.load` does."""
+    budget = Budget()
+    with _opened(path, "is not a saved task, of rltask's or of Trax's") as file:
+        if file.peek(2).startswith(_GZIP):
+            raise Refused(f"it is at most one epoch of a task. Give its {files.TRAX_FILE}")
+        header = built(unpickling.load(file, budget), budget)
+        if not isinstance(header, dict) or "all_epochs" not in header:
+            raise ValueError("it lists no epochs")
+        gamma = checks.fraction("gamma", header["gamma"])
+        state: dict[str, Any] = {
+            "env_name": "an environment of Trax's",
+            "max_steps": checks.optional_integer("max_steps", header["max_steps"]),
+            "seed": unsaved.seed,
+            **{k: checks.integer(k, header[k], 0) for k in ("n_trajectories", "n_interactions")},
+            "generators": [g.bit_generator.state for g in generators.for_playing(unsaved.seed)],
+        }
+        epochs = sorted({checks.integer("epoch", epoch, 0) for epoch in header["all_epochs"]})
+    engine = Engine(Storage(gamma), None, None, generators.seeded(unsaved.seed))
+    stem, suffix = os.path.splitext(path.name)
+    episodes = _Episodes(state["max_steps"], unsaved.time_limits)
+    for epoch in epochs:
+        with _opened(path.with_name(f"{stem}_epoch{epoch}{suffix}"), "is damaged") as file:
+            if records := [episodes.placed(*read) for read in _read_epoch(file, gamma)]:
+                engine.write(epoch, records)
+    return engine, state
+
+
+@contextlib.contextmanager
+def _opened(path: Path, verdict: str) -> Iterator[Any]:
+    with files.reading(path) as file:
+        try:
+            yield file
+        except CheckpointError:
+            raise
+        except Refused as error:
+            raise InvalidFile(f"{path} cannot be read: {error}.") from None
+        except (
+            ArithmeticError,
+            AttributeError,
+            EOFError,
+            LookupError,
+            RecursionError,
+            TypeError,
+            ValueError,
+            gzip.BadGzipFile,
+            pickle.UnpicklingError,
+            struct.error,
+            zlib.error,
+        ) as error:
+            reason = str(error).rstrip(".")[:300] or "it ends early"
+            raise InvalidFile(
+                f"{path} {verdict}: {reason}. Check the path, or restore it."
+            ) from None
+
+
+def _read_epoch(file: Any, gamma: float) -> Iterator[tuple[Record, bool]]:
+    """Yields each trajectory, and whether its episode ended."""
+    budget = Budget()
+    with gzip.open(file) as unzipped:
+        listed = unpickling.load(unzipped, budget)
+        if unzipped.read(1):  # Reading to the end also checks gzip's checksum.
+            raise ValueError("more follows its trajectories")
+    if type(listed) is not list:
+        raise ValueError("it holds no list of trajectories")
+    budget = Budget()
+    for item in listed:
+        state = _of_kind(item, "Trajectory").state
+        read = _steps_of_141 if "_last_observation" in state else _steps_of_2020
+        steps, last_observation, is_done = read(state, budget)
+        yield _record(steps, last_observation, gamma), is_done and bool(steps)
+
+
+def _of_kind(value: Any, kind: str) -> Call:
+    if type(value) is not Call or value.kind != kind:
+        raise ValueError(f"a {kind} is missing from its place")
+    return value
+
+
+def _steps_of_2020(state: Any, budget: Budget) -> tuple[list[_Step], Any, bool]:
+    names = ("observation", "action", "reward", "dist_inputs", "discounted_return")
+    states = (_of_kind(timestep, "_TimeStep").state for timestep in state["_timesteps"])
+    *steps, last = (_Step(*built([each[name] for name in names], budget)) for each in states)
+    return steps, last.observation, True
+
+
+def _steps_of_141(state: Any, budget: Budget) -> tuple[list[_Step], Any, bool]:
+    steps, is_done = [], False
+    for timestep in state["_timesteps"]:
+        if is_done:
+            raise Refused("a trajectory in it goes on after `done`, so joins two episodes")
+        *values, env_info, return_ = _of_kind(timestep, "TimeStepBatch").arguments
+        given = [*values, *_of_kind(env_info, "EnvInfo").arguments, return_]
+        observation, action, reward, done, mask, dist_inputs, *masks, return_ = built(given, budget)
+        extras = trax_masks.as_extras(mask, *masks)
+        steps.append(_Step(observation, action, reward, dist_inputs, return_, extras))
+        is_done = fields.as_flag("done", done)
+    return steps, built(state["_last_observation"], budget), is_done
+
+
+def _record(steps: list[_Step], last_observation: Any, gamma: float) -> Record:
+    observations = [*(step.observation for step in steps), last_observation]
+    made = Trajectory(observations[0])
+    for step, after in zip(steps, observations[1:], strict=True):
+        made.extend(step.action, step.dist_inputs, step.reward, after, extras=step.extras)
+    record = trajectory.record_of(made)
+    returns = np.array([step.return_ for step in steps])
+    if returns.dtype.kind != "f":  # None were calculated, or Trax 1.4.1 cut them to integers.
+        rewards = record.fields["rewards"].columns[0]
+        returns = trax_masks.discounted_returns(rewards, made.extras, gamma)
+    record.fields["returns"] = fields.plain(
+        fields.as_float32("returns", returns.reshape(len(steps)))
+    )
+    return record
+
+
+class _Episodes:
+    """Guesses which trajectories go on from the one before, and why each episode ended."""
+
+    def __init__(self, max_steps: int | None, time_limits: tuple[int | None, ...]) -> None:
+        self._max_steps, self._limits = max_steps, (max_steps, *time_limits)
+        self._open: tuple[list[Any], int] | None = None  # A last observation, and its number.
+
+    def placed(self, record: Record, has_ended: bool) -> Record:
+        first, last = (record.fields["observations"].row(t).columns for t in (0, record.steps))
+        goes_on = self._open and all(map(np.array_equal, self._open[0], first))
+        length = record.steps + (self._open[1] if self._open and goes_on else 0)
+        self._open = None if has_ended else (list(last), length)
+        is_at_limit = length in self._limits or record.steps == self._max_steps
+        ending = OPEN if not has_ended else TRUNCATED if is_at_limit else TERMINATED
+        return record._replace(ending=ending)

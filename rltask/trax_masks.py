@@ -1,0 +1,34 @@
+"""How a step's extras hold the three masks of Trax 1.4.1.
+
+Each is kept as 1 less the mask, because a step without extras reads as zeros. So the usual step,
+whose masks are all 1, stores nothing.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rltask import fields
+from rltask.fields import Array
+
+NAMES = ("masked", "uncontrolled", "undiscounted")  # Of mask, control_mask and discount_mask.
+
+
+def as_extras(mask: Any, control_mask: Any, discount_mask: Any) -> dict[str, Any] | None:
+    given = {"mask": mask, "control_mask": control_mask, "discount_mask": discount_mask}
+    rests = [1 - fields.as_scalar(name, value) for name, value in given.items()]
+    if not any(rests):
+        return None
+    kept = (bool(rest) if rest in (0, 1) else rest for rest in rests)
+    return dict(zip(NAMES, kept, strict=True))
+
+
+def discounted_returns(rewards: Array, extras: Any, gamma: float) -> Array:
+    """Returns G[t] = rewards[t] + g[t] * G[t + 1], with G[T] = 0. Shapes: [T] -> [T].
+
+    g[t] is gamma, or 1 where the discount mask is 0.
+    """
+    is_spared = (extras or {}).get("undiscounted", np.zeros(len(rewards))) == 1
+    total, steps = 0.0, zip(rewards[::-1].tolist(), is_spared[::-1].tolist(), strict=True)
+    backwards = [total := reward + (1 if spared else gamma) * total for reward, spared in steps]
+    return fields.as_float32("returns", np.array(backwards)[::-1])
