@@ -94,6 +94,9 @@ class EpochList(Sequence[Trajectory]):
 
     __setitem__ = __delitem__ = insert = pop = remove = clear = sort = reverse = _refuse
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
     def __repr__(self) -> str:
         return f"<epoch {self._epoch.id}: {len(self)} trajectories>"
 
@@ -155,6 +158,9 @@ class EpochDict(MutableMapping[int, EpochList]):
 
     def copy(self) -> dict[int, EpochList]:
         return dict(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
     def __repr__(self) -> str:
         return repr(dict(self))

@@ -82,7 +82,8 @@ class Player:
         if self._stepper is None:
             if self.game.time_limit and not self.vector.can_reset_some:
                 remedy = (
-                    "this vector environment cannot reset one of its own. Give it a time limit."
+                    "this vector environment cannot reset one of its own. Give it a time limit "
+                    "when you make it, such as max_episode_steps."
                 )
                 name = "time_limit" if self.time_limit else "max_steps"
                 raise checks.refuse(name, self.game.time_limit, remedy)

@@ -133,7 +133,10 @@ class RLTask:
         if isinstance(given, Iterable) and not isinstance(given, Mapping | np.ndarray):
             listed = [given] if isinstance(given, Trajectory) else list(given)
             if not all(isinstance(item, Trajectory) for item in listed):
-                remedy = "it must be a count, a list of Trajectory, a dict of those, or a path."
+                remedy = (
+                    "it must be a count, a list of rltask.Trajectory, a dict of those, or a path. "
+                    "Trajectories of rltask.compat go to its own RLTask."
+                )
                 raise checks.refuse("initial_trajectories", given, remedy)
             given = {0: listed} if listed else {}
         if isinstance(given, Mapping):
@@ -174,6 +177,10 @@ class RLTask:
     @property
     def max_steps(self) -> int | None:
         return self._player.max_steps
+
+    @property
+    def time_limit(self) -> int | None:
+        return self._player.time_limit
 
     @property
     def gamma(self) -> float:
@@ -376,6 +383,7 @@ class RLTask:
         return {
             "env_name": self.env_name,
             "max_steps": self.max_steps,
+            "time_limit": self.time_limit,
             "seed": self._seed,
             "n_trajectories": self._n_trajectories,
             "n_interactions": self._n_interactions,
@@ -383,7 +391,7 @@ class RLTask:
         }
 
     def init_from_file(self, file_name: checkpoint.StrPath) -> None:
-        """Replaces the steps, metadata, counters, gamma, max_steps and generators by saved ones.
+        """Replaces the steps, metadata, counters, gamma, limits and generators by saved ones.
 
         The file may be one that Trax saved.
         """
@@ -392,6 +400,8 @@ class RLTask:
             state = self._state() | {"n_trajectories": 0, "n_interactions": 0}
         with checkpoint.blaming(file_name):
             max_steps = checks.optional_integer("max_steps", state["max_steps"])
+            # Without it, the saved max_steps would truncate where it used to cut.
+            time_limit = checks.optional_integer("time_limit", state.get("time_limit"))
             counts = [checks.integer(k, state[k], 0) for k in ("n_trajectories", "n_interactions")]
             seed = checks.seed(state["seed"])
             collecting, evaluating = map(generators.restored, state["generators"])
@@ -399,6 +409,7 @@ class RLTask:
             self._engine.become(loaded)
             self._player.truncate()
             self._player.max_steps, self._seed = max_steps, seed
+            self._player.time_limit = time_limit or self.time_limit
             self._n_trajectories, self._n_interactions = counts
             self._player.generators = [collecting, evaluating]
 

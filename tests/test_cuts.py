@@ -84,6 +84,14 @@ def test_an_error_a_load_or_stepping_begins_a_new_episode(tmp_path):
     assert outline(task.trajectories[2]) == [(0, 0, 1, True), (0, 0, 2, False)]
 
 
+def test_a_load_brings_the_time_limit_with_max_steps(tmp_path):
+    RLTask(Counter(99), [], max_steps=2, time_limit=5).save_to_file(tmp_path / "task.pkl")
+    task = RLTask(Counter(99), [])
+    task.init_from_file(tmp_path / "task.pkl")
+    task.collect_trajectories(zero_policy, 2)
+    assert (task.time_limit, outline(task.trajectories[1])[1]) == (5, (2, 2, 2, False))
+
+
 @pytest.mark.parametrize(("given", "kept"), [(0, 0), (3, 3), ([], 0)])
 def test_the_agents_of_2020_can_read_the_initial_count(given, kept):
     assert RLTask(Counter(), given)._initial_trajectories == kept

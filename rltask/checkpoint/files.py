@@ -26,7 +26,7 @@ def resolve(path: StrPath) -> Path:
         raise checks.refuse("path", path, "URLs are not supported. Give a local path.")
     result = Path(os.path.realpath(os.path.expanduser(text)))
     if text.endswith(("/", os.sep)) or os.path.isdir(result):
-        example = os.path.join(text, "task.pkl")
+        example = os.path.join(text, Path(find(text)).name if result.is_dir() else "task.pkl")
         raise InvalidFile(f"{text} is a folder, not a saved task. Name a file: {example}")
     return result
 

@@ -25,6 +25,7 @@ from rltask.compat.trajectory import (
 )
 from rltask.epoch_views import EpochDict, Translation
 from rltask.errors import InvalidArgument
+from rltask.gin_files import registry, trax_configs
 from rltask.replay import ReplayStore
 from rltask.store.engine import Engine
 from rltask.task import Epochs, uniform_sampler
@@ -75,13 +76,27 @@ class _Core(rltask.task.RLTask):
         return with_returns(player.evaluate(game, policy), self.gamma)
 
 
+def _bound_to_traxs_class() -> dict[str, Any]:
+    """Gin's own parser gives these to Trax's class, if a config spells out its module."""
+    if not registry.matches(trax_configs.TASK):
+        return {}
+    own = gin.get_bindings("RLTask", resolve_references=False)
+    return {k: v for k, v in gin.get_bindings(trax_configs.TASK).items() if k not in own}
+
+
 def _passing_on_what_is_given(constructor: Constructor) -> Constructor:
     """Makes the core task of just the arguments that the caller gives, so gin can give the rest."""
 
     @functools.wraps(constructor)
     def construct(self: "RLTask", *args: Any, **kwargs: Any) -> None:
-        _, *given = inspect.signature(constructor).bind(self, *args, **kwargs).arguments.items()
-        self._task = _Core(**dict(given))
+        signature = inspect.signature(constructor)
+        if unknown := [name for name in kwargs if name not in signature.parameters]:
+            hint = checks.did_you_mean(unknown[0], signature.parameters) or (
+                " If rltask.RLTask has it, bind it in gin."
+            )
+            raise TypeError(f"rltask.compat.RLTask has no argument {unknown[0]!r}.{hint}")
+        _, *given = signature.bind(self, *args, **kwargs).arguments.items()
+        self._task = _Core(**_bound_to_traxs_class() | dict(given))
         constructor(self, *args, **kwargs)
 
     return cast(Constructor, construct)

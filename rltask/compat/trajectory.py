@@ -32,6 +32,10 @@ class Trajectory:
     def __repr__(self) -> str:
         return repr(self._core)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is in no store, and may be changed."""
+        return self.__dict__ | {"_is_stored": False, "_is_shared": True}
+
     def suffix(self, length: int) -> "Trajectory":
         """Returns the last `length` observations, and the steps between them, in O(length)."""
         return viewing(self._with_returns()[-checks.integer("length", length) :], is_shared=True)
@@ -95,7 +99,7 @@ class Trajectory:
     def _own(self) -> core.Trajectory:
         if self._is_stored:
             raise ReadOnly(
-                "A stored trajectory is read-only. Change a copy, t.suffix(len(t)), and then "
+                "A stored trajectory is read-only. Change a copy.deepcopy of it, and then "
                 "assign a new list to task.trajectories[epoch]."
             )
         if self._is_shared:

@@ -69,7 +69,10 @@ def _by_id(env_id: str, options: Options) -> Any:
     except MissingExtra:
         raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        raise checks.refuse("env", env_id, f"a package it needs is missing: {error}") from error
+        newest = _newest_version(env_id)
+        hint = f" Its successor is {newest!r}." * (newest not in ("", env_id))
+        remedy = f"a package it needs is missing: {error}{hint}"
+        raise checks.refuse("env", env_id, remedy) from error
     except gymnasium.error.Error as error:
         refusal = f"Gymnasium cannot make it: {error}"
     if env_id.startswith("DM-") and (successor := _newest_version(env_id[3:])):
@@ -90,8 +93,9 @@ def _by_id(env_id: str, options: Options) -> Any:
     try:
         return gym.make(env_id, **({"disable_env_checker": True} if has_checker else {}))
     except (gym.error.Error, ImportError) as error:
-        detail = "" if isinstance(error, gym.error.UnregisteredEnv) else f" ({error})"
-        raise checks.refuse("env", env_id, f"{refusal} Nor can gym{detail}.") from None
+        if not isinstance(error, gym.error.UnregisteredEnv):
+            refusal += f" gym cannot make it either ({error})."
+        raise checks.refuse("env", env_id, refusal) from None
 
 
 def _newest_version(env_id: str) -> str:

@@ -20,15 +20,15 @@ from rltask.gin_files import registry, trax_configs
 from rltask.gin_files.files import ConfigError, Place, find, without_gin_suffix
 
 
-def parse_config_file(path: str | os.PathLike[str], bindings: Sequence[str] = ()) -> None:
+def parse_config_file(path: str | os.PathLike[str], bindings: Sequence[str] | None = None) -> None:
     """Binds a gin file, and then some further bindings, as `rltask train` does.
 
     What a config of Trax's means for parts that are not imported is skipped, with one warning.
     """
     if isinstance(bindings, str):
         raise checks.refuse("bindings", bindings, "it must be a list, such as ['RLTask.seed=1'].")
-    parsed = Bindings()
-    parsed.read(find(os.fspath(path)), bindings)
+    parsed = Bindings(overrides_name="bindings")
+    parsed.read(find(os.fspath(path)), bindings or ())
     for notice in parsed.notices:
         warnings.warn(notice, stacklevel=2)
 
@@ -65,7 +65,8 @@ class _Names(config_parser.ParserDelegate):  # type: ignore[misc]
 class Bindings:
     """Binds configs into gin, one statement at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, overrides_name: str = "--gin") -> None:
+        self._overrides_name = overrides_name
         self._places: dict[str, dict[str, Place]] = {}  # By argument, then by configurable.
         self._macro_uses: dict[str, Place] = {}
         self._macro_places: dict[str, Place] = {}
@@ -81,7 +82,7 @@ class Bindings:
             sys.path.append(os.getcwd())
         self._read_file(path, including=())
         for override in overrides:
-            self._read_text(override.strip(), "--gin", Path(), including=())
+            self._read_text(override.strip(), self._overrides_name, Path(), including=())
         if self._skipped:
             self._macro_uses = trax_configs.check_needs(self._needs)
             self.notices += self._skipped.notices(path)
@@ -91,8 +92,8 @@ class Bindings:
                 raise place.error(f"The macro %{name} is not defined.{hint}")
         for name, place in self._macro_places.items():
             # A file may keep spare macros, but not one that looks like a binding without its class.
-            hint = registry.hint_at_binding(name, exact=place.source != "--gin")
-            is_suspect = place.source == "--gin" or (hint and not self._skipped)
+            hint = registry.hint_at_binding(name, exact=place.line > 0)
+            is_suspect = not place.line or (hint and not self._skipped)
             if name not in self._macro_uses and is_suspect:
                 raise place.error(f"This defines a macro, but nothing uses %{name}.{hint}")
         for scope, place in self._scope_places.items():
@@ -123,7 +124,7 @@ class Bindings:
                 statement = parser.parse_statement()
             except (SyntaxError, tokenize.TokenError) as error:
                 line = getattr(error, "lineno", None) or error.args[1][0]
-                raise place(line).error(_syntax_advice(error, in_shell=not including)) from None
+                raise place(line).error(_syntax_advice(error, in_shell=source == "--gin")) from None
             except (ValueError, KeyError, TypeError) as error:
                 problem, _, where = str(error).partition("\n  In ")
                 found = re.search(r"line (\d+)", where)

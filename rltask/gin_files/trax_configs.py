@@ -17,7 +17,8 @@ _SIGN = re.compile(
     | ^[^\#'"\n]*@(?:\w+/)*trax\.""",
     re.MULTILINE | re.VERBOSE,
 )
-_TASK_NAMES = ("RLTask", "task.RLTask", "rl.task.RLTask", "trax.rl.task.RLTask")
+TASK = "trax.rl.task.RLTask"
+_TASK_NAMES = ("RLTask", "task.RLTask", "rl.task.RLTask", TASK)
 _NEAR = 0.8  # "RLTsk" is nearer to "RLTask" than this, and Trax's "EvalTask" is not.
 
 
@@ -94,10 +95,12 @@ def check_needs(bindings: Mapping[tuple[str, str, str], Needs]) -> dict[str, Pla
     while left:
         place, names, unknown = left.pop()
         if unknown:
-            raise place.error(
-                f"Nothing configurable is named {unknown[0]!r}. If it is Trax's, bind another "
-                "value, or import it and then call rltask.compat.parse_config_file."
+            remedy = (
+                "Check its spelling, and that the config imports its module."
+                if "trax" in sys.modules
+                else "Bind another value, or import Trax and call rltask.compat.parse_config_file."
             )
+            raise place.error(f"Nothing configurable is named {unknown[0]!r}. {remedy}")
         for name in names:
             if name not in used:
                 used[name] = place

@@ -86,6 +86,7 @@ class _Run:
             "observation_space": _outline(task.observation_space),
             "gamma": task.gamma,
             "max_steps": task.max_steps,
+            "time_limit": task.time_limit,
             "seed": None if _is_unseeded() else task.seed,
         }
         if self._path.exists():
@@ -151,7 +152,7 @@ class _Run:
             )
         remedy = "Change it back to resume, or choose another output directory."
         for name, value in self._fixed.items():
-            if (before := saved["fixed"][name]) != value:
+            if (before := saved["fixed"].get(name)) != value:
                 message = f"{name}={value!r}, but the run in {self._folder} has {before!r}."
                 raise InvalidArgument(f"{message} {remedy}", name)
         leaves, structure = jax.tree_util.tree_flatten(self._learner.state)

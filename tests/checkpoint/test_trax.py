@@ -260,5 +260,7 @@ def test_a_folder_of_traxs_serves_inspect_and_initial_trajectories(saved, capsys
     assert main(["inspect", str(saved.parent)]) == 0
     assert capsys.readouterr().out.startswith("93 steps in 6 trajectories and 3 epochs")
     assert RLTask(Counter(), saved.parent).n_trajectories([0]) == 6
+    with pytest.raises(OSError, match="Name a file: .*trajectories.pkl"):
+        RLTask(Counter()).init_from_file(saved.parent)
     with pytest.raises(ValueError, match="initial_trajectories='20', but there is no such path"):
         RLTask(Counter(), "20")

@@ -92,6 +92,11 @@ def test_gin_gives_what_the_caller_leaves_out():
     assert "RLTask.env = 'CartPole-v1'" in gin.operative_config_str()
 
 
+def test_an_unknown_argument_is_named_with_the_nearest():
+    with pytest.raises(TypeError, match="no argument 'timelimit'. Did you mean 'time_limit'"):
+        compat.RLTask(Counter(), timelimit=3)
+
+
 def test_the_spaces_are_gyms():
     task = compat.RLTask("Pendulum-v1", max_steps=1)
     assert task.action_space == gym.spaces.Box(-2, 2, (1,))

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -68,12 +69,13 @@ def test_done_can_be_set_and_nothing_follows_it():
 
 
 def test_a_stored_trajectory_refuses_a_change_that_would_be_lost():
-    stored = compat.RLTask(Counter(), [episode(1, 2)]).trajectories[0][0]
+    task = compat.RLTask(Counter(), [episode(1, 2)])
+    stored = task.trajectories[0][0]
     with pytest.raises(rltask.Error, match="read-only"):
         stored.done = False
-    copy = stored.suffix(len(stored))
-    copy.calculate_returns(0)
-    assert (copy.timesteps[0].return_, stored.timesteps[0].return_) == (1, np.float32(1.99))
+    [own] = copy.deepcopy(task.trajectories)[0]
+    own.calculate_returns(0)
+    assert (own.timesteps[0].return_, stored.timesteps[0].return_) == (1, np.float32(1.99))
 
 
 def test_play_cuts_at_max_steps_and_goes_on_from_an_observation():

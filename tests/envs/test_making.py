@@ -34,6 +34,7 @@ def test_an_object_a_class_and_a_factory_all_serve(source):
         ("cartpole", "Did you mean 'CartPole-v"),
         ("Pendulum-v0", "Pendulum-v1"),
         ("DM-HalfCheetah-v2", "successor is 'HalfCheetah-v5'"),
+        ("HalfCheetah-v2", "successor is 'HalfCheetah-v5'"),
         ("pong", "set dm_suite=True"),
         ("no such id!", "env='no such id!'"),
         ("a:b:c", "env='a:b:c'"),

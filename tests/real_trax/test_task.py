@@ -3,6 +3,7 @@
 import inspect
 import itertools
 
+import gin
 import gym
 import jax
 import numpy as np
@@ -101,6 +102,12 @@ def test_both_pad_to_the_same_widths(length, least):
         )
         widths.append({next(stream).done.shape for _ in range(300)})
     assert widths[0] == widths[1]
+
+
+def test_a_binding_that_spells_out_traxs_module_reaches_compat():
+    gin.parse_config(["trax.rl.task.RLTask.gamma = 0.5", "RLTask.max_steps = 2"])
+    task = compat.RLTask(Walk())
+    assert (task.gamma, task.max_steps, compat.RLTask(Walk(), gamma=1).gamma) == (0.5, 2, 1)
 
 
 def double(timestep):
