@@ -83,6 +83,8 @@ class _NotNumeric(InvalidData):
 
 def as_array(value: Any, path: str) -> Array:
     """Returns numbers as a NumPy array, without a copy where they already are one."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
+        return value
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -168,6 +170,8 @@ def as_float32(name: str, values: Any) -> Array:
     array = as_array(values, name)
     if array.dtype.kind == "c":
         raise InvalidData(f"{name} is {brief(values)}, but it must be real.")
+    if array.dtype == np.float32 and np.isfinite(array).all():
+        return array.copy()
     finite = np.abs(array.astype(np.float64)) <= _FLOAT32_MAX
     if not finite.all():
         step = int(np.argmin(finite))

@@ -10,7 +10,7 @@ from rltask.queue import Queue
 from rltask.samplers import Uniform
 from rltask.samplers.index import Query, Sampler
 from rltask.stacks import Stack
-from rltask.store import annotations, generators
+from rltask.store import annotations, appending, generators
 from rltask.store import keys as row_keys
 from rltask.store import priorities as raw_priorities
 from rltask.store.batch import Recipe
@@ -55,6 +55,8 @@ class ReplayStore:
     ) -> None:
         """Copies in one trajectory or many, all or none. By default to the newest epoch, or 0."""
         epoch = checks.optional_integer("epoch", epoch, least=0)
+        if type(trajectories) is Trajectory and appending.append(self._engine, trajectories, epoch):
+            return
         if records := self._engine.records(trajectories):
             with self._engine.lock:
                 newest = self._engine.storage.epochs.newest
@@ -209,12 +211,9 @@ class ReplayStore:
 
         Padding and steps that have left are ignored. For a repeated key the last value counts.
         """
-        rows = row_keys.checked(keys)
-        values = raw_priorities.checked(priorities, rows)
-        with self._engine.lock:
-            self._engine.ensure_priorities().update(
-                self._engine.storage, rows.ravel(), values.ravel()
-            )
+        engine, (keys, values) = self._engine, raw_priorities.checked(keys, priorities)
+        with engine.lock:
+            engine.ensure_priorities().update(engine.kernel, engine.storage, keys, values)
 
     def annotate(self, keys: Any, **columns: Any) -> None:
         """Gives a batch's steps further values, all or none. They come back in `extras`.

@@ -92,15 +92,19 @@ class Stepper:
             self._stopped, truncated = is_due & ~(terminated | truncated), truncated | is_due
         if game.info_keys:
             extras = self._with_info(extras, resetting)
-        values = (observations, actions, dist_inputs, extras)
+        more = {"dist_inputs": dist_inputs, "extras": extras, "epoch": epoch}
         try:
-            written = writer._step(values, (rewards, terminated, truncated), epoch)
+            writer.step(
+                actions, rewards, observations, terminated=terminated, truncated=truncated, **more
+            )
         except InvalidData:
             if resetting is None or not rewards[resetting].any():
                 raise
             rewards = np.where(resetting, 0.0, rewards)  # A wrapper has made one of a reset's zero.
-            written = writer._step(values, (rewards, terminated, truncated), epoch)
-
+            writer.step(
+                actions, rewards, observations, terminated=terminated, truncated=truncated, **more
+            )
+        written = writer._written
         if game.cut_after:
             writer._cut((self._clock - self._began) % game.cut_after == 0)
 

@@ -50,7 +50,7 @@ class Stream(Iterator[Item]):
     def _draw(self, n: int) -> tuple[Array, int, int]:
         """Returns n positions with their least and greatest length. Hold the lock."""
         engine, source, storage = self._engine, self._source, self._engine.storage
-        if (found := source.draw(engine, self._generator, n)) is None:
+        if (found := source.draw(engine, self._own_generator or engine.generator, n)) is None:
             query = self._query._replace(newest=source.index.query.newest)
             reason = source.why_not() or shortage.explain(storage, query, self._min_length_name)
             raise NotEnoughData(reason)
@@ -90,7 +90,8 @@ class BatchStream(Stream[Item]):
         super().__init__(engine, query, sampler, seed)
         self._recipe, self._batch_size, self._pad_to = recipe, batch_size, pad_to
         self._plans: dict[int, Plan] = {}
-        width = pad_to if isinstance(pad_to, int) else 1
+        self._fixed_width = pad_to if isinstance(pad_to, int) else 0
+        width = self._fixed_width or 1
         check_fits(batch_size * _SCRATCH_BYTES, batch_size, width)
         with engine.lock:
             self._plan(self._tape(), width)
@@ -99,28 +100,26 @@ class BatchStream(Stream[Item]):
         return self._engine.storage.tape
 
     def _plan(self, tape: Tape, width: int) -> Plan:
-        plan = self._plans.get(width)
-        if plan is None or plan.schema is not tape.schema:
-            if len(self._plans) >= _CACHED_PLANS:
-                self._plans.clear()
-            # Converted observations were made from stacks, and are not stacked again.
-            is_raw = tape is self._engine.storage.tape
-            recipe = self._recipe if is_raw else self._recipe._replace(stack=None)
-            plan = self._plans[width] = Plan(tape.schema, recipe, self._batch_size, width)
+        if len(self._plans) >= _CACHED_PLANS:
+            self._plans.clear()
+        # Converted observations were made from stacks, and are not stacked again.
+        is_raw = tape is self._engine.storage.tape
+        recipe = self._recipe if is_raw else self._recipe._replace(stack=None)
+        plan = self._plans[width] = Plan(tape.schema, recipe, self._batch_size, width)
         return plan
 
     def _width(self, shortest: int, longest: int) -> int:
-        if isinstance(self._pad_to, int):
-            return self._pad_to
         return padded_width(0 if self._pad_to else shortest, longest)
 
     def _gather(self) -> tuple[list[Any], Array]:
         """Returns the batch's members and positions. Hold the lock."""
         engine, tape = self._engine, self._tape()
         positions, shortest, longest = self._draw(self._batch_size)
-        width = self._width(shortest, longest)
+        width = self._fixed_width or self._width(shortest, longest)
         try:
-            plan = self._plan(tape, width)
+            plan = self._plans.get(width)
+            if plan is None or plan.schema is not tape.schema:
+                plan = self._plan(tape, width)
             return plan.gather(engine.kernel, tape, positions, engine.storage.gamma), positions
         except MemoryError:  # A refused draw leaves the generator where it was.
             self._source.undo(self._generator, self._batch_size)
@@ -133,7 +132,7 @@ class _WeightedStream(BatchStream[Item]):
 
     def __next__(self) -> Item:
         with self._engine.lock:
-            batch = self._batch_type._make(self._gather()[0])
+            batch: Any = tuple.__new__(self._batch_type, self._gather()[0])
             if self._source.weights is not None:
                 batch.weights[:] = self._source.weights
         return batch  # type: ignore[no-any-return]

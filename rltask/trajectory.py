@@ -1,7 +1,7 @@
 """Trajectory, and its forms as arrays."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -100,8 +100,9 @@ class Trajectory:
             rows = steps + (name == "observations")
             if field is None:
                 continue
-            for path, column in zip(field.structure.paths(name), field.columns, strict=True):
+            for leaf, column in enumerate(field.columns):
                 if column.shape[:1] != (rows,):
+                    path = field.structure.paths(name)[leaf]
                     raise InvalidData(
                         f"{path} has shape {column.shape}, but {steps} rewards need {rows} rows "
                         "of it. Give T + 1 observations and T of everything else."
@@ -314,17 +315,23 @@ def writable(record: Record) -> Trajectory:
 
 def record_of(trajectory: Trajectory) -> Record:
     """Returns views of all that a trajectory holds."""
-    t = trajectory
+    return as_held(trajectory)._replace(fields=trajectory._rows(0, trajectory._steps))
+
+
+def as_held(t: Trajectory) -> Record:
+    """As `record_of`, but quicker, since its columns may have spare rows."""
     origin = (t._first_step, t._episode_id, t._stack, t._earlier, t._lead)
-    return Record(t._rows(0, t._steps), t._steps, t._ending, t._gamma, *origin)
+    return tuple.__new__(Record, (t._fields, t._steps, t._ending, t._gamma, *origin))
 
 
-def to_record(trajectory: Trajectory, gamma: float) -> Record:
+def to_record(
+    trajectory: Trajectory, gamma: float, returns_of: Callable[[fields.Array, float], fields.Array]
+) -> Record:
     """Returns views of a trajectory's columns, with returns for a store of this gamma."""
     held = trajectory._rows(0, trajectory._steps)
     held.pop("annotations", None)  # Like priorities, they belong to the steps' keys.
     if "returns" not in held or trajectory._gamma not in (None, gamma):
-        held["returns"] = fields.plain(discounted_returns(trajectory._rewards(), gamma))
+        held["returns"] = fields.plain(returns_of(trajectory._rewards(), gamma))
     record = Record(held, trajectory._steps, trajectory._ending, gamma, trajectory._first_step)
     return record._replace(lead=trajectory._lead) if trajectory._lead else record
 

@@ -12,6 +12,7 @@ rm -f rltask/store/*.so
 "$cc" -std=c11 -Wall -Wextra -Werror -O1 -g -fno-omit-frame-pointer -shared -fPIC \
     -fsanitize=address,undefined -fno-sanitize-recover=all \
     -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+    -isystem "$("$python" -c 'import numpy; print(numpy.get_include())')" \
     rltask/store/native/*.c -o rltask/store/_native.abi3.so
 
 # Python's own allocator would hide small overruns, and Python does not free everything at exit.

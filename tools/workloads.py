@@ -1,18 +1,24 @@
 """The stores that the benchmarks draw from. Every value spells out where it came from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 import rltask
+from rltask.returns import discounted_returns
+
+Arrays = dict[str, np.ndarray]
+FRAME = (84, 84)
+STACK = 4
+PERIOD = 10
 
 
 class Workload(NamedTuple):
     name: str
     steps: int
     episode_lengths: tuple[int, int]
-    observation_size: int
+    observation_size: int | None  # None is a frame.
     action_size: int | None  # None is one int32.
     dist_inputs_size: int | None
     batch_size: int
@@ -20,10 +26,11 @@ class Workload(NamedTuple):
 
 
 W1 = Workload("W1", 1_000_000, (50, 1000), 17, 6, 12, 256, 32)
+W3 = Workload("W3", 100_000, (50, 1000), None, None, None, 32, 32)
 W4 = Workload("W4", 1_000_000, (10, 500), 4, None, None, 64, None)
 
 
-def episodes(workload: Workload) -> Iterator[dict[str, np.ndarray]]:
+def episodes(workload: Workload) -> Iterator[Arrays]:
     """Yields episodes whose observations begin with (episode + 1, t), and whose reward is t."""
     rng = np.random.default_rng(0)
     low, high = workload.episode_lengths
@@ -31,8 +38,12 @@ def episodes(workload: Workload) -> Iterator[dict[str, np.ndarray]]:
     while total < workload.steps:
         n = int(rng.integers(low, high + 1))
         total, episode = total + n, episode + 1
-        observations = rng.random((n + 1, workload.observation_size), np.float32)
-        observations[:, 0], observations[:, 1] = episode, np.arange(n + 1)
+        if workload.observation_size:
+            observations = numbers = rng.random((n + 1, workload.observation_size), np.float32)
+        else:
+            observations = rng.integers(256, size=(n + 1, *FRAME), dtype=np.uint8)
+            numbers = observations[:, 0].view(np.float32)
+        numbers[:, 0], numbers[:, 1] = episode, np.arange(n + 1)
         arrays = {"observations": observations, "rewards": np.arange(n, dtype=np.float32)}
         if workload.action_size:
             arrays["actions"] = rng.random((n, workload.action_size), np.float32)
@@ -41,6 +52,72 @@ def episodes(workload: Workload) -> Iterator[dict[str, np.ndarray]]:
         if workload.dist_inputs_size:
             arrays["dist_inputs"] = rng.random((n, workload.dist_inputs_size), np.float32)
         yield arrays
+
+
+def origin_of(observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the episode and the step that each observation spells out."""
+    if observations.dtype == np.uint8:
+        observations = np.ascontiguousarray(observations[..., 0, :]).view(np.float32)
+    return observations[..., 0], observations[..., 1]
+
+
+def steps_of(arrays: Arrays) -> Arrays:
+    """Returns an episode with one row of each field for each step, as slices have them."""
+    returns = discounted_returns(arrays["rewards"], 0.99)
+    return arrays | {"observations": arrays["observations"][:-1], "returns": returns}
+
+
+def transitions_of(arrays: Arrays) -> Arrays:
+    observations, n = arrays["observations"], len(arrays["rewards"])
+    ends = {"next_observations": observations[1:], "terminated": np.arange(n) == n - 1}
+    return arrays | {"observations": observations[:-1], **ends}
+
+
+def padded_of(arrays: Arrays, width: int = 512) -> Arrays:
+    """Returns an episode as one row, padded and with a mask."""
+    steps = steps_of(arrays) | {"mask": np.ones_like(arrays["rewards"])}
+    return {
+        name: np.pad(rows, [(0, width - len(rows))] + [(0, 0)] * (rows.ndim - 1))[None]
+        for name, rows in steps.items()
+    }
+
+
+def stacks_of(arrays: Arrays, axis: int) -> Arrays:
+    """Returns an episode's transitions with stacks, which are views, on axis 1 or -1."""
+    frames = arrays["observations"]
+    frames = np.concatenate([frames[:1]] * (STACK - 1) + [frames])
+    stacks = np.lib.stride_tricks.sliding_window_view(frames, STACK, axis=0)
+    return transitions_of(arrays | {"observations": np.moveaxis(stacks, -1, axis)})
+
+
+def table_of(workload: Workload, form: Callable[[Arrays], Arrays]) -> Arrays:
+    """Returns all episodes in one form, end to end."""
+    parts = [form(arrays) for arrays in episodes(workload)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def new_steps(n_envs: int | None) -> list[Arrays]:
+    """Returns the steps of a 500-step episode, each with a first axis if `n_envs` is given.
+
+    They count up to PERIOD and begin again, so that the few arrays stay in the cache, as those
+    that an environment has just made do.
+    """
+    rows, lead = transitions_of(new_episode()), () if n_envs is None else (n_envs,)
+    rows["next_observations"] = np.roll(rows["observations"][:PERIOD], -1, axis=0)
+
+    def shaped(value: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(value, lead + value.shape).copy()[()]
+
+    steps = [{name: shaped(column[t]) for name, column in rows.items()} for t in range(PERIOD)]
+    steps *= len(rows["rewards"]) // PERIOD
+    return [*steps[:-1], steps[-1] | {"terminated": shaped(np.True_)}]
+
+
+def new_episode() -> Arrays:
+    """Returns an episode of W1's kind that is told from those held by its number, -1."""
+    arrays = next(episodes(W1._replace(episode_lengths=(500, 500))))
+    arrays["observations"][:, 0] = -1
+    return arrays
 
 
 def empty_task(n_replay_epochs: int | None = None) -> rltask.RLTask:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rltask import checks
-from rltask.checkpoint import files, manifest, metadata, parts, pickles, tables, trax
+from rltask.checkpoint import files, listing, manifest, metadata, parts, pickles, tables, trax
 from rltask.errors import CheckpointError
 from rltask.fields import Array
 from rltask.stacks import Stack
@@ -102,6 +102,7 @@ def _read_tables(
 
 def _read_storage(source: Path, contents: manifest.Manifest) -> Storage:
     schema = manifest.schema_from_plain(contents["schema"])
+    contents = contents | {"epochs": listing.epochs_of(source, contents)}
     ids = [checks.integer("id", epoch["id"], least=0) for epoch in contents["epochs"]]
     found = [(epoch["id"], entry) for epoch in contents["epochs"] for entry in epoch["parts"]]
     if ids != sorted(set(ids)):

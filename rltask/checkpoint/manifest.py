@@ -71,12 +71,6 @@ def damaged(path: Path, reason: object) -> InvalidFile:
     return InvalidFile(f"{path} is damaged: {reason}. Restore it from a copy.")
 
 
-def file_entries(manifest: Manifest) -> list[dict[str, Any]]:
-    """Returns the entry of every file that a manifest names."""
-    parts = [part for epoch in manifest["epochs"] for part in epoch["parts"]]
-    return parts + [manifest[name] for name in VALUE_FILES if manifest.get(name)]
-
-
 def schema_to_plain(schema: Schema) -> dict[str, Any]:
     return {
         name: {

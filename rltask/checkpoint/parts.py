@@ -28,7 +28,7 @@ def signature(owner: str) -> bytes:
     return pickles.PART_START + pickles.items(owner=owner)
 
 
-def fingerprint(path: Path, entry: Entry) -> Hashable:
+def fingerprint(path: files.StrPath, entry: Entry) -> Hashable:
     """Returns something that changes if the file is touched."""
     status = os.stat(path)
     return entry["checksum"], status.st_size, status.st_mtime_ns
@@ -211,7 +211,7 @@ def read_columns(path: Path, entry: Entry, pieces: Array, tape: Tape) -> None:
 
 
 def read_value(path: Path, entry: Entry, name: str) -> Any:
-    """Returns the metadata or the priorities, still encoded."""
+    """Returns a catalog, or a value such as the metadata, still encoded."""
     with _opened(path, entry) as file:
         data = file.read()
         if xxhash.xxh3_64_hexdigest(data) != entry["checksum"]:

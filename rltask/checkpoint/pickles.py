@@ -10,7 +10,7 @@ import numpy as np
 from rltask import cells, fields
 from rltask.store.layout import ALIGNMENT
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _ALLOWED_OPCODES = frozenset(
     """PROTO FRAME STOP MARK POP NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 LONG1 LONG4 BINFLOAT

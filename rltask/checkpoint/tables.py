@@ -51,7 +51,7 @@ def new_pieces(storage: Storage, epoch: Epoch, since: int) -> tuple[Array, Array
     pieces = table.array[table.find_all(ids), :PIECE_SIZE]
     _skip_to(pieces, runs[firsts, RUN_ROW])
     # The frames that the store's stack needs must outlive the part of the epoch before a cut.
-    pieces[:, FLOOR] = np.maximum(pieces[:, FLOOR], pieces[:, ROW] - stacks.history(storage.stack))
+    pieces[:, FLOOR] = np.maximum(pieces[:, FLOOR], pieces[:, ROW] - storage.history)
     return pieces, runs
 
 

@@ -70,8 +70,8 @@ def _by_id(env_id: str, options: Options) -> Any:
         raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         newest = _newest_version(env_id)
-        hint = f" Its successor is {newest!r}." * (newest not in ("", env_id))
-        remedy = f"a package it needs is missing: {error}{hint}"
+        remedy = f"a package it needs is missing: {error}"
+        remedy += f" Its successor is {newest!r}." * (newest not in ("", env_id))
         raise checks.refuse("env", env_id, remedy) from error
     except gymnasium.error.Error as error:
         refusal = f"Gymnasium cannot make it: {error}"

@@ -9,11 +9,12 @@ import numpy as np
 
 from rltask.fields import Array
 from rltask.store.engine import Engine
-from rltask.store.layout import POSITION_SIZE, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_SINCE, Rule
+from rltask.store.layout import POSITION_SIZE, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_SINCE, Count, Rule
 from rltask.store.storage import Storage
 
 WHOLE = 2**61  # A length that takes every trajectory whole.
 _CACHED_INDEXES = 8
+_VERSION, _JOURNAL_SIZE = int(Count.VERSION), int(Count.JOURNAL_SIZE)  # Read at every draw.
 
 SomeIndex = TypeVar("SomeIndex", bound="Index")
 
@@ -61,8 +62,9 @@ class Index:
         self._read = 0
 
     def refresh(self, engine: Engine) -> None:
-        storage, table = engine.storage, engine.storage.table
-        if storage.version == self._version and table.generation is self._generation:
+        storage = engine.storage
+        table, counters = storage.table, storage.counters
+        if counters[_VERSION] == self._version and table.generation is self._generation:
             return
         since = storage.arrivals.stamp_of_newest(self.query.newest) if self.query.newest else 0
         is_new = table.generation is not self._generation or since < self._since
@@ -75,7 +77,7 @@ class Index:
             )
             self._start(engine)
         if table.journal is self._journal:
-            where = table.journal[self._read : table.journal_size]
+            where = table.journal[self._read : counters[_JOURNAL_SIZE]]
         else:
             where = np.arange(table.hi)
         if self.query.epochs:
@@ -86,8 +88,8 @@ class Index:
             self.spans[passed, SPAN_SINCE] = runs[:, RUN_ROW] + runs[:, RUN_COUNT]
             where, self._since = np.concatenate([where, passed]), since
         self._weigh(engine, where)
-        self._journal, self._read = table.journal, table.journal_size
-        self._version, self._generation = storage.version, table.generation
+        self._journal, self._read = table.journal, counters[_JOURNAL_SIZE]
+        self._version, self._generation = counters[_VERSION], table.generation
 
     def _choose_epochs(self, storage: Storage) -> list[Array]:
         """Returns the indexes of the entries whose epochs have joined the choice, or left it."""

@@ -6,8 +6,7 @@ from rltask import checks
 from rltask.fields import Array
 from rltask.samplers.index import Index, Query, Sampler, Source, shared
 from rltask.store.engine import Engine
-from rltask.store.layout import SPAN_COUNT, SPAN_FIRST
-from rltask.store.ledger import expand
+from rltask.store.layout import SPAN_COUNT
 from rltask.store.priorities import Priorities
 from rltask.store.tree import SumTree
 
@@ -56,7 +55,7 @@ class _Masses(Index):
 
     def refresh(self, engine: Engine) -> None:
         priorities = engine.ensure_priorities()
-        priorities.catch_up(engine.storage)
+        priorities.catch_up(self.kernel, engine.storage)
         if priorities.generation is not self._slots_generation:
             self._version = self._generation = None
         super().refresh(engine)
@@ -64,35 +63,21 @@ class _Masses(Index):
     def _start(self, engine: Engine) -> None:
         priorities = engine.ensure_priorities()
         self.tree = SumTree(self.kernel, len(priorities.values))
-        priorities.watchers.add(self)
+        priorities.watch(self)
         self._slots_generation = priorities.generation
 
     def _weigh(self, engine: Engine, where: Array) -> Array:
-        where = np.unique(where)
-        old = self.spans[where]
-        counts = super()._weigh(engine, where)
-        # The rows that have joined a span or left it: those of each that lie outside the other.
-        spans = np.stack([old, self.spans[where]])
-        first = spans[:, :, SPAN_FIRST]
-        end = first + spans[:, :, SPAN_COUNT]
-        starts = np.concatenate([first, np.maximum(first, end[::-1])]).ravel()
-        stops = np.concatenate([np.minimum(end, first[::-1]), end]).ravel()
+        where = np.unique(where) if len(where) > 200 else np.fromiter(set(where.tolist()), np.int64)
+        old, counts = self.spans.take(where, 0), super()._weigh(engine, where)
         priorities = engine.ensure_priorities()
-        self.reprice(priorities, priorities.slots_of(expand(starts, np.maximum(stops - starts, 0))))
+        slots = priorities.moved(self.kernel, old, self.spans.take(where, 0))
+        self.reprice(priorities, slots, priorities.values[slots])
         return counts
 
-    def items_at(self, priorities: Priorities, slots: Array) -> tuple[Array, Array, Array]:
-        """Returns the slots' entries, their items' numbers there, and how many items those have."""
-        entries = priorities.owners[slots]
-        spans = self.spans[entries]
-        return entries, priorities.rows_of(slots) - spans[:, SPAN_FIRST], spans[:, SPAN_COUNT]
-
-    def reprice(self, priorities: Priorities, slots: Array) -> None:
+    def reprice(self, priorities: Priorities, slots: Array, values: Array) -> None:
         if priorities.generation is self._slots_generation:  # Or else it will start anew.
-            _, items, counts = self.items_at(priorities, slots)
-            values = priorities.values[slots]
-            is_drawn = (items >= 0) & (items < counts) & (values > 0)
-            self.tree.assign(slots, values**self._alpha * is_drawn)
+            masses = values**self._alpha if self._alpha else np.sign(values)
+            self.kernel.reprice(*priorities.for_kernel, self.spans, self.tree.nodes, slots, masses)
 
 
 class _Source(Source):
@@ -105,13 +90,14 @@ class _Source(Source):
         )
 
     def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
-        self.index.refresh(engine)
-        tree = self.index.tree
-        if not tree.total:
+        index = self.index
+        index.refresh(engine)
+        if not index.tree.total:
             return None
-        found = tree.descend(generator.random(n), whole=False)
-        self.weights = (tree.least / tree.nodes[found[0]]) ** self._sampler.beta
-        found[0], found[1], _ = self.index.items_at(engine.ensure_priorities(), found[0])
+        numbers, found = generator.random(n), np.empty((2, n), np.int64)
+        slots = engine.ensure_priorities().for_kernel
+        engine.kernel.pick(*slots, index.spans, index.tree.nodes, numbers, found)
+        self.weights = numbers**self._sampler._beta
         return found
 
     def why_not(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from rltask import cuts, stacks
+from rltask import cuts
 from rltask.store.epochs import Epoch
 from rltask.store.layout import ENTRY_SIZE, LANE_END, NO_DIST_INPUTS, STEPS
 from rltask.store.storage import Storage
@@ -23,7 +23,7 @@ def prepare(
     row = start = int(storage.lanes.array[lane, LANE_END])
     next_id, clock, dense_from = storage.next_id, arrivals.clock, arrivals.dense_from
     entries, runs, grown, written = [], [], [], []
-    history = stacks.history(storage.stack)
+    history = storage.history
     for epoch_id, records in groups.items():
         epoch = storage.epochs.get(epoch_id)
         if epoch is None or epoch in replaced:
@@ -45,7 +45,7 @@ def prepare(
 
     n, lane_rows = len(entries), storage.lane_rows + row - start
     tape, given = storage.tape.admitting([held for _, held, _ in written], storage.ranges)
-    tape = tape.reserving([(start, row)], lane_rows)
+    tape = tape.reserving([(start, row)], lane_rows, storage.recycler.zeros)
     for (first, _, steps), held in zip(written, given, strict=True):
         tape.write(first, held, steps)
     new = np.array(entries, np.int64).reshape(n, ENTRY_SIZE)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rltask.fields import Array
+from rltask.store.atomic import atomically
 from rltask.store.counters import Counter
 from rltask.store.layout import RUN_COUNT, RUN_ID, RUN_ROW, RUN_STAMP, Count
 from rltask.store.ledger import Ledger
@@ -25,6 +26,27 @@ class Arrivals(Ledger):
     @property
     def oldest(self) -> int:
         return int(self.keys[self.lo]) if self.lo < self.hi else self.clock
+
+    def make_room(self, n: int, spare: int = 0) -> None:
+        """Writers that take turns have a run per step, so new memory for them is dear."""
+        held, size = self.hi - self.lo, len(self.array)
+        if self.hi + n <= size or not (size // 2 <= held <= 3 * size // 4 - max(n, spare)):
+            super().make_room(n, spare)
+            return
+        flat, moved = self.array.reshape(-1), self.array[self.lo : self.hi].reshape(-1)
+        last_stamp = self.keys[self.hi - 1]
+
+        def commit() -> None:
+            if self.keys[held - 1] != last_stamp:  # Or they have moved already.
+                flat[: len(moved)] = moved
+            self.lo, self.hi = 0, held
+
+        atomically(commit)
+
+    def reaching(self, stamp: int) -> Array:
+        """Returns a view of the runs from the one that has this stamp on."""
+        lo, hi = self.lo, self.hi
+        return self.array[max(bisect.bisect_right(self.keys, stamp, lo, hi) - 1, lo) : hi]
 
     def between(self, start: int, stop: int) -> Array:
         """Returns a copy of the runs with stamps in this range, cut to fit it."""

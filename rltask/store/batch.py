@@ -12,6 +12,7 @@ from rltask.errors import BatchTooLarge
 from rltask.fields import Array
 from rltask.stacks import Stack
 from rltask.store import keys, memory
+from rltask.store.kernel import threads
 from rltask.store.layout import ALIGNMENT, Kind, Output, Window, aligned
 from rltask.store.schema import Schema
 from rltask.store.tape import Tape
@@ -50,6 +51,7 @@ _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
     Kind.DISCOUNT: (np.float32, ()),
 }
 _SURELY_FITS = 256 << 20
+_SHARED_FROM = 3 << 19  # A smaller batch is copied before a second thread has woken.
 
 
 def check_fits(size: int, batch_size: int, width: int) -> None:
@@ -81,8 +83,13 @@ class Plan:
         )
         self._peak = self._size + n_cells * 32 * (recipe.ragged_size or 1)
         check_fits(self._peak, batch_size, width)
-        self._is_flat = all(s is nest.LEAF or s is nest.NONE for s in self._structures)
-        self._absent = [i for i, s in enumerate(self._structures) if s is nest.NONE]
+        self._is_shared = self._size >= _SHARED_FROM and threads() > 1
+        self._is_flat = not self._cells and all(
+            s in (nest.LEAF, nest.NONE) for s in self._structures
+        )
+        layouts = iter(self._arrays)
+        flat = (next(layouts) if s is nest.LEAF else None for s in self._structures)
+        self._layouts = tuple(flat if self._is_flat else layouts)
 
     def _with_annotations(self, member: Member | None) -> nest.Structure | _Merged:
         if member and member.field == "extras" and "annotations" in self.schema.fields:
@@ -125,11 +132,21 @@ class Plan:
 
     def gather(self, kernel: ModuleType, tape: Tape, positions: Array, gamma: float) -> list[Any]:
         """Returns the recipe's members. Their numbers are fresh, and share one allocation."""
-        check_fits(self._peak, self._batch_size, self._width)
-        buffer = np.empty(self._size + ALIGNMENT, np.uint8)
-        handle = tape.handle(kernel)
-        shift = kernel.gather(handle, positions, self._width, gamma, self._packed_outputs, buffer)
-        arrays: list[Any] = [np.ndarray(s, d, buffer, shift + at) for s, d, at in self._arrays]
+        if self._peak > _SURELY_FITS:
+            check_fits(self._peak, self._batch_size, self._width)
+        buffer, outputs = np.empty(self._size + ALIGNMENT, np.uint8), self._packed_outputs
+        shift = kernel.gather(
+            tape.attached or tape.handle(kernel),
+            positions,
+            self._width,
+            gamma,
+            outputs,
+            buffer,
+            self._is_shared,
+        )
+        arrays: list[Any] = kernel.views(buffer, shift, self._layouts)
+        if self._is_flat:
+            return arrays
         for i, column, stack in self._cells:
             rows = keys.rows_of(arrays[i])
             taken = tape.take(column, rows)
@@ -137,9 +154,5 @@ class Plan:
                 taken = np.moveaxis(taken, rows.ndim - 1, -1)
             path = self.schema.columns[column].path
             arrays[i] = cells.batched(taken, path, self._recipe.ragged_size)
-        if self._is_flat:
-            for i in self._absent:
-                arrays.insert(i, None)
-            return arrays
         leaves = iter(arrays)
         return [structure.build(leaves) for structure in self._structures]

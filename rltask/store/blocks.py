@@ -1,6 +1,7 @@
 """Blocks: some consecutive rows of every column, in contiguous memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,24 @@ from rltask.store.schema import Schema
 _BLOCKS_PER_LANE = 20
 SMALLEST_BLOCK = 64 << 10
 _LARGEST_BLOCK = 64 << 20
+_HUGE_FROM = 16 << 20  # A lane so large gets huge pages, which speed up its random reads.
+
+Allocate = Callable[[int], Array]
 
 
 class Block:
-    __slots__ = ("buffers", "columns", "end", "first")
+    __slots__ = ("attached", "columns", "end", "first")
 
     def __init__(self, first: int, end: int, columns: Sequence[Array]) -> None:
         self.first, self.end, self.columns = first, end, tuple(columns)
-        # What the gather sees. Cells are not its business.
-        self.buffers = [bytearray() if c.dtype.hasobject else as_bytes(c).data for c in columns]
+        self.attached: Any = None  # The handle, once it is made.
+
+    def handle(self, kernel: ModuleType, row_bytes: Array) -> Any:
+        """Cells are not the gather's business."""
+        buffers = [bytearray() if c.dtype.hasobject else as_bytes(c) for c in self.columns]
+        extent = np.array([[self.first, self.end - self.first]], np.int64)
+        self.attached = kernel.attach(extent, row_bytes, tuple(buffers))
+        return self.attached
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.first, self.end, self.columns)
@@ -42,15 +52,18 @@ def rows_for(schema: Schema, lane_rows: int) -> int:
     """Returns how many rows a new block has, in a lane that holds so many."""
     row_bytes = max(schema.row_bytes, 1)
     size = min(max(lane_rows * row_bytes // _BLOCKS_PER_LANE, SMALLEST_BLOCK), _LARGEST_BLOCK)
+    if size * _BLOCKS_PER_LANE >= _HUGE_FROM:
+        size = max(size, memory.HUGE_PAGE)
+    size -= size % (1 << max(size.bit_length() - 3, 0))  # So that freed ones fit the next.
     if size >= memory.HUGE_PAGE:  # Just past a whole number of them, so that all are used.
         size += ALIGNMENT * len(schema.columns) - size % memory.HUGE_PAGE
     return -(-size // row_bytes)
 
 
-def zeros(schema: Schema, first: int, end: int) -> Block:
+def zeros(schema: Schema, first: int, end: int, allocate: Allocate = memory.zeros) -> Block:
     """Returns a block of zeros. Its numbers share one allocation, which gets them huge pages."""
     sizes = [aligned((end - first) * column.gathered_bytes) for column in schema.columns]
-    shared, columns, offset = memory.zeros(sum(sizes)), [], 0
+    shared, columns, offset = allocate(sum(sizes)), [], 0
     for column, size in zip(schema.columns, sizes, strict=True):
         shape = (end - first, *column.shape)
         if column.dtype.hasobject:

@@ -1,13 +1,15 @@
 """The state that a ReplayStore, its streams and its task share."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rltask import checks, trajectory
+from rltask import checks, fields, trajectory
 from rltask.errors import InvalidData
+from rltask.fields import Array
 from rltask.store import adding, generators, kernel, removal
 from rltask.store.atomic import atomically
 from rltask.store.epochs import Epoch
@@ -36,6 +38,7 @@ class Engine:
         self._start()
 
     def _start(self) -> None:
+        self.storage.cap = self.max_replay_steps or 0
         self.lock = threading.RLock()
         self.kernel = kernel.select()
         self.gate: Gate | None = None  # Of the store's last queue.
@@ -53,8 +56,13 @@ class Engine:
                 )
             if not len(item):
                 raise InvalidData("An empty slice has nothing to store. Leave it out.")
-            records.append(trajectory.to_record(item, self.storage.gamma))
+            records.append(trajectory.to_record(item, self.storage.gamma, self._returns_of))
         return records
+
+    def _returns_of(self, rewards: Array, gamma: float) -> Array:
+        returns = np.empty(len(rewards), np.float32)
+        self.kernel.discount(np.ascontiguousarray(rewards), returns, gamma, 0.0, math.nan)
+        return fields.as_float32("returns", returns)
 
     def new_episode_id(self) -> int:
         """Returns an id for an episode whose pieces will be added one by one."""
@@ -117,9 +125,10 @@ class Engine:
         with self.lock:
             loaded = other.storage
             if loaded.stack != self.storage.stack:  # Its parts keep the frames for another stack.
-                loaded.stack = self.storage.stack
+                loaded.stack, loaded.history = self.storage.stack, self.storage.history
                 for epoch in loaded.epochs.values():
                     epoch.saved.clear()
+            loaded.cap = self.storage.cap
             loaded.set_converter(self.storage.converter)
             removal.evict(self.kernel, loaded, self.max_replay_steps)
             self.storage, self.priorities, self.generator = (

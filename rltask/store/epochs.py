@@ -29,25 +29,39 @@ class Epochs(dict[int, Epoch]):
     def __init__(self) -> None:
         super().__init__()
         self.ids: list[int] = []  # Sorted.
+        self.newest = 0  # The id that a write goes to by default.
+        self.oldest = counters.zeros(len(Tally))  # The counters of the lowest id.
+        self.changed: set[int] | None = None  # The ids put or removed since a save made this.
 
-    @property
-    def newest(self) -> int:
-        """The epoch that a write goes to by default."""
-        return self.ids[-1] if self.ids else 0
+    def note_change(self, epoch: Epoch) -> None:
+        """For a change to an epoch that its arrivals do not show."""
+        if self.changed is not None:
+            self.changed.add(epoch.id)
+            if len(self.changed) > 2 * len(self.ids) + 64:  # Saving has stopped, or must redo all.
+                self.changed = None
+
+    def _note_ends(self) -> None:
+        self.newest = self.ids[-1] if self.ids else 0
+        if self.ids:
+            self.oldest = self[self.ids[0]].counters
 
     def put(self, epoch: Epoch) -> None:
+        self.note_change(epoch)
         self[epoch.id] = epoch
         at = bisect.bisect_left(self.ids, epoch.id)
         if self.ids[at : at + 1] != [epoch.id]:
             self.ids.insert(at, epoch.id)
+        self._note_ends()
 
     def remove(self, epoch: Epoch) -> None:
         """Does nothing if another epoch has taken this one's id."""
         if self.get(epoch.id) is epoch:
+            self.note_change(epoch)
             at = bisect.bisect_left(self.ids, epoch.id)
             if self.ids[at : at + 1] == [epoch.id]:
                 del self.ids[at]
             del self[epoch.id]
+        self._note_ends()
 
     def up_to(self, last: int) -> list[Epoch]:
         return [self[epoch] for epoch in self.ids[: bisect.bisect_right(self.ids, last)]]

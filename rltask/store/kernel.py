@@ -14,6 +14,12 @@ def select() -> ModuleType:
     return twin if os.environ.get("RLTASK_NATIVE") == "0" else _native_or_twin()
 
 
+def threads() -> int:
+    """Returns how many threads may copy one batch."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return 1 if os.environ.get("RLTASK_THREADS") == "1" else min(cores or 1, 2)
+
+
 def name() -> str:
     return "NumPy" if select() is twin else "native"
 

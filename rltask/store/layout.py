@@ -88,13 +88,15 @@ class Role(enum.IntEnum):
     OBSERVATION = 1  # On the row after the step's.
     REWARD = 2
     DIST_INPUTS = 3
+    RETURN = 4  # A writer leaves it for a draw to calculate.
 
 
 class Count(enum.IntEnum):
-    """A store's counters, int64[10]."""
+    """A store's counters, int64[11]."""
 
     TABLE_LO, TABLE_HI, RUNS_LO, RUNS_HI = range(4)
     JOURNAL_SIZE, NEXT_ID, CLOCK, TRAJECTORIES, STEPS, VERSION = range(4, 10)
+    UNRELEASED = 10  # The steps that have left since blocks were last freed.
 
 
 class Tally(enum.IntEnum):
@@ -148,6 +150,9 @@ class Output(NamedTuple):
     zeros: bool = False  # Whether frames before the episode's start are zero, not the first.
     interleave: int = 0  # The size of an element if the stack is the last axis, else 0.
 
+
+# A slot holds one step's priority, and the index of an entry that may hold that step.
+SLOT = [("value", "f8"), ("owner", "i8")]
 
 FAN = 8  # The children of a node of the sum tree: one cache line.
 

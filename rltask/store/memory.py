@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -21,17 +22,66 @@ def zeros(size: int) -> Array:
     if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
         buffer = np.zeros(size + ALIGNMENT, np.uint8)
         return buffer[-buffer.ctypes.data % ALIGNMENT :][:size]
+    return _aligned(_mapped(size), size)
+
+
+def _mapped(size: int) -> mmap.mmap:
     slack = HUGE_PAGE if size >= HUGE_PAGE else 0
     try:
         mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(f"Cannot allocate {size:,} bytes: {error}") from error
-    buffer = np.frombuffer(mapping, np.uint8)
-    start = -buffer.ctypes.data % HUGE_PAGE if slack else 0
     if slack and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # Only a hint: random reads then miss the TLB less.
+            start = -np.frombuffer(mapping, np.uint8).ctypes.data % HUGE_PAGE
             mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
-    return buffer[start : start + size]
+    return mapping
+
+
+def _aligned(mapping: mmap.mmap, size: int) -> Array:
+    buffer = np.frombuffer(mapping, np.uint8)
+    return buffer[-buffer.ctypes.data % HUGE_PAGE if size >= HUGE_PAGE else 0 :][:size]
+
+
+class Recycler:
+    """Gives zero bytes out of those that it gave before, once nothing refers to them.
+
+    Under a step cap each block that is freed so becomes the next. A new one would fault on each of
+    its pages, which costs more than writing the steps does.
+    """
+
+    def __init__(self) -> None:
+        self._spare: list[tuple[int, mmap.mmap]] = []
+        self.room = 0  # How many bytes may wait.
+        self._skew = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Recycler, ()
+
+    def clear(self) -> None:
+        self.room = 0
+        self._spare.clear()
+
+    def zeros(self, size: int) -> Array:
+        if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
+            return zeros(size)
+        # Lanes fill in step. If their blocks began alike, they would fight over one cache set.
+        skew = self._skew = (self._skew + 5 * ALIGNMENT) % mmap.PAGESIZE
+        size, mapping = size + mmap.PAGESIZE, None
+        while self._spare and mapping is None:  # One of another size is of no more use.
+            spare_size, spare = self._spare.pop()
+            mapping = spare if spare_size == size else None
+        is_used, mapping = mapping is not None, mapping or _mapped(size)
+        buffer = _aligned(mapping, size)
+        if is_used:
+            buffer.fill(0)
+        weakref.finalize(buffer.base, _give_back, weakref.ref(self), size, mapping).atexit = False
+        return buffer[skew : skew + size - mmap.PAGESIZE]
+
+
+def _give_back(owner: "weakref.ref[Recycler]", size: int, mapping: mmap.mmap) -> None:
+    if (recycler := owner()) and size * (len(recycler._spare) + 1) <= recycler.room:
+        recycler._spare.append((size, mapping))
 
 
 def available() -> int:

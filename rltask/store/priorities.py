@@ -1,25 +1,31 @@
 """Each step's raw priority. A store has these only once it is drawn from or updated by priority."""
 
 import weakref
-from typing import NamedTuple, Protocol
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rltask import checks, fields
+from rltask.errors import InvalidArgument
 from rltask.fields import Array
+from rltask.store import keys as row_keys
+from rltask.store import memory
 from rltask.store.atomic import atomically
-from rltask.store.layout import FLAGS, GONE, ROW, RUN_COUNT, RUN_ID, RUN_ROW, STEPS
+from rltask.store.layout import ROW, RUN_COUNT, RUN_ROW, SLOT, STEPS, Count
 from rltask.store.ledger import expand
 from rltask.store.storage import Storage
+from rltask.store.twin.priorities import slots_of
 
 # A page is 2 ** PAGE_BITS consecutive rows, which get as many consecutive slots.
 PAGE_BITS = 8
 LARGEST = float(np.finfo(np.float32).max)
-_FREE = -1
+_KEY, _FLOATS = np.dtype("<u4"), (np.dtype(np.float32), np.dtype(np.float64))
+_FREE, _CLOCK = -1, int(Count.CLOCK)
 
 
 class Watcher(Protocol):
-    def reprice(self, priorities: "Priorities", slots: Array) -> None: ...
+    def reprice(self, priorities: "Priorities", slots: Array, values: Array) -> None: ...
 
 
 class Saved(NamedTuple):
@@ -37,56 +43,60 @@ class Priorities:
     def __init__(self, saved: Saved | None = None) -> None:
         saved = saved or Saved(np.zeros(0, np.int64), np.zeros(0), 1.0, 0)
         self.pages = saved.pages  # The page that each run of slots is for, or _FREE.
-        self.values = saved.values  # By slot.
+        self._hold(_slots(saved.values, len(saved.values)))
         self.highest = saved.highest
         self._clock = saved.clock  # Steps with earlier stamps have their slots.
-        self.owners = np.zeros(0, np.int64)  # By slot: the index of an entry that may hold it.
         self._sort_pages()
         self._table_generation: object = None
         self.generation = object()  # Replaced whenever a slot changes hands.
-        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.watchers: list[weakref.ref[Watcher]] = []
+
+    def _hold(self, slots: Array) -> None:
+        self.values, self.owners = slots["value"], slots["owner"]
+        self.for_kernel = PAGE_BITS, self.pages, slots
+
+    def watch(self, watcher: Watcher) -> None:
+        others = [other for other in self.watchers if other() not in (None, watcher)]
+        self.watchers = [*others, weakref.ref(watcher)]
 
     def saved(self) -> Saved:
         return Saved(self.pages.copy(), self.values.copy(), self.highest, self._clock)
 
     def _sort_pages(self) -> None:
-        order = np.argsort(self.pages, kind="stable")
-        self._sorted = np.append(self.pages[order], 2**62), np.append(order, 0)
+        order = np.argsort(self.pages, kind="stable")[np.count_nonzero(self.pages == _FREE) :]
+        self._order = np.stack([np.append(self.pages[order], 2**62), np.append(order, -1)])
 
     def slots_of(self, rows: Array) -> Array:
         """Returns each row's slot, or -1."""
-        pages, places = self._sorted
-        wanted = rows >> PAGE_BITS
-        at = pages.searchsorted(wanted)
-        slots = rows + ((places[at] - wanted) << PAGE_BITS)
-        return np.where((pages[at] == wanted) & (rows > 0), slots, -1)
+        return slots_of(PAGE_BITS, self._order, rows)
 
-    def rows_of(self, slots: Array) -> Array:
-        return np.asarray((self.pages[slots >> PAGE_BITS] << PAGE_BITS) + slots % 2**PAGE_BITS)
+    def moved(self, kernel: ModuleType, old: Array, new: Array) -> Array:
+        """Returns the slots of the rows that have joined some spans, or left them."""
+        return kernel.moved(*self.for_kernel, self._order, old, new)  # type: ignore[no-any-return]
 
-    def catch_up(self, storage: Storage) -> None:
+    def catch_up(self, kernel: ModuleType, storage: Storage) -> None:
         """Gives new steps the highest priority. That has not changed since they arrived."""
-        table, clock = storage.table, storage.arrivals.clock
-        runs = table.array[:0, :4]
-        if self._clock < clock:
-            runs = storage.arrivals.between(self._clock, clock)
+        table, arrivals, clock = storage.table, storage.arrivals, storage.counters[_CLOCK]
+        if clock == self._clock and table.generation is self._table_generation:
+            return
+
+        def enrol(since: int, value: float) -> Any:
+            entries, runs = table.array[: table.hi], arrivals.reaching(since)
+            return kernel.enrol(*self.for_kernel, self._order, entries, runs, since, value)
+
+        if not enrol(self._clock, self.highest):
+            runs = arrivals.between(self._clock, clock)
             rows = expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])
-            slots = self.slots_of(rows)
-            if (slots < 0).any():
-                self._take_pages(storage, np.unique(rows[slots < 0] >> PAGE_BITS))
-                slots = self.slots_of(rows)
-            self.values[slots] = self.highest
+            self._take_pages(storage, np.unique(rows[self.slots_of(rows) < 0] >> PAGE_BITS))
+            enrol(self._clock, self.highest)
         if table.generation is not self._table_generation:
             self._table_generation, self.generation = None, object()
-            self.owners = np.zeros(len(self.values), np.int64)
-            runs = storage.arrivals.held()
-            slots = self.slots_of(expand(runs[:, RUN_ROW], runs[:, RUN_COUNT]))
-        if len(runs):
-            self.owners[slots] = np.repeat(table.find_all(runs[:, RUN_ID]), runs[:, RUN_COUNT])
+            self.owners[:] = 0
+            enrol(0, -1.0)
         self._clock, self._table_generation = clock, table.generation
 
     def _take_pages(self, storage: Storage, new: Array) -> None:
-        pages, values = self.pages.copy(), self.values
+        pages, slots = self.pages.copy(), self.for_kernel[2]
         if np.count_nonzero(pages == _FREE) < len(new):
             # The samplers then start afresh, so this leaves enough room for it to be rare.
             self._table_generation = None
@@ -96,58 +106,76 @@ class Priorities:
             needed = np.count_nonzero(pages != _FREE) + len(new)
             if (more := needed + needed // 8 + 4 - len(pages)) > 0:
                 pages = np.append(pages, np.full(more, _FREE))
-                values = np.append(values, np.zeros(more << PAGE_BITS))
+                slots = _slots(self.values, len(pages) << PAGE_BITS)
         pages[np.flatnonzero(pages == _FREE)[: len(new)]] = new
 
         def commit() -> None:
-            self.pages, self.values = pages, values
+            self.pages = pages
+            self._hold(slots)
             self._sort_pages()
 
         atomically(commit)
 
-    def update(self, storage: Storage, rows: Array, values: Array) -> None:
-        """Sets the priorities of the steps that are held. A repeated row takes its last value."""
-        self.catch_up(storage)
-        if not len(self.values):
-            return
-        slots = self.slots_of(rows)
-        entries = storage.table.array[self.owners[slots]]
-        offsets = rows - entries[:, ROW]
-        is_held = (slots >= 0) & (offsets >= 0) & (offsets < entries[:, STEPS])
-        is_held &= entries[:, FLAGS] & GONE == 0
-        slots, values = slots[is_held], values[is_held]
+    def update(self, kernel: ModuleType, storage: Storage, keys: Array, given: Array) -> None:
+        """Sets the priorities of the steps that are held. A repeated key takes its last value."""
+        self.catch_up(kernel, storage)
+        slots, values = np.empty(given.size, np.int64), np.empty(given.size)
 
         def commit() -> None:
-            self.values[slots] = values  # NumPy documents that the last value is the one kept.
-            self.highest = float(self.values[slots].max(initial=self.highest))
-            for watcher in self.watchers:
-                watcher.reprice(self, slots)
+            bits, pages, held = self.for_kernel
+            outcome = kernel.prioritize(
+                bits, pages, held, self._order, storage.table.array, keys, given, slots, values
+            )
+            if outcome is None:
+                raise _invalid(given)
+            n, self.highest = outcome[0], max(outcome[1], self.highest)
+            for reference in self.watchers:
+                if watcher := reference():
+                    watcher.reprice(self, slots[:n], values[:n])
 
         atomically(commit)
 
 
-def checked(priorities: object, rows: Array) -> Array:
-    """Returns the priorities that a user gave for these rows, as float64."""
-    array = fields.as_array(priorities, "priorities")
+def _slots(values: Array, n: int) -> Array:
+    slots = memory.zeros(n * np.dtype(SLOT).itemsize).view(SLOT)
+    slots["value"][: len(values)] = values
+    return slots
+
+
+def checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
+    """Returns what a user gave as contiguous uint32[..., 2], and floats of its leading shape."""
+    if (
+        type(keys) is type(priorities) is np.ndarray
+        and keys.dtype is _KEY
+        and priorities.dtype in _FLOATS
+        and keys.shape == (*priorities.shape, 2)
+        and keys.flags.carray
+        and priorities.flags.carray
+    ):
+        return keys, priorities
+    rows, array = row_keys.checked(keys), fields.as_array(priorities, "priorities")
     if array.dtype.kind == "c" or array.shape not in (rows.shape, ()):
         remedy = (
             f"that is {array.dtype}{list(array.shape)}, and keys of shape {[*rows.shape, 2]} "
             f"need real numbers of shape {list(rows.shape)}. For slices, pass keys[:, 0]."
         )
         raise checks.refuse("priorities", priorities, remedy)
-    values = array.astype(np.float64) if array.ndim else np.full(rows.shape, array, np.float64)
-    is_valid = (values >= 0) & (values <= LARGEST)
-    if not is_valid.all():
-        at = np.unravel_index(np.argmin(is_valid), values.shape)
-        name = f"priorities{[int(i) for i in at] or ''}"
-        remedy = "a priority must be 0 or more, and finite in float32. None was changed."
-        raise checks.refuse(name, float(values[at]), remedy)
-    return values
+    values = np.empty(rows.shape)
+    values[...] = array
+    return rows.ravel().view(_KEY), values
+
+
+def _invalid(values: Array) -> InvalidArgument:
+    at = np.unravel_index(np.argmin((values >= 0) & (values <= LARGEST)), values.shape)
+    remedy = "a priority must be 0 or more, and finite in float32. None was changed."
+    return checks.refuse(f"priorities{[int(i) for i in at] or ''}", float(values[at]), remedy)
 
 
 def restored(saved: Saved, storage: Storage) -> Priorities:
     """Returns loaded priorities. Raises ValueError unless they fit the storage."""
     pages, values, highest, clock = saved
+    if values.ndim != 1:
+        raise ValueError("its priorities are not one list")
     priorities = Priorities(saved)
     runs = storage.arrivals.between(0, checks.integer("clock", clock, 0, storage.arrivals.clock))
     if not (

@@ -40,6 +40,7 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
     epochs = [epoch for epoch in epochs if epoch.remains is None]
     if not epochs:
         return
+    storage.recycler.clear()
     table, indexes = storage.table, [storage.indexes_of(epoch) for epoch in epochs]
     remains = [
         storage.view(own, storage.tape.only(ranges_of(own)))
@@ -70,13 +71,13 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
         first = table.array[table.lo].tolist()
         storage.lanes.array[0, LANE_SPENT] = min(first[FLOOR], _kept_from(storage, first[ROW]))
         _release_spent(storage)
-    else:
+    elif _is_time_to_release(storage, int(entries[:, STEPS].sum()) + len(at)):
         _release_all_unused(storage)
 
 
 def _kept_from(storage: Storage, row: int) -> int:
     """Returns the earliest row that the store's own stack needs for the step at this one."""
-    return row - stacks.history(storage.stack)
+    return row - storage.history
 
 
 def _release(storage: Storage, trimmed: Callable[[Tape], Tape]) -> None:
@@ -100,7 +101,8 @@ def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
     """A new tape has a cost for each of its blocks, so many steps' blocks go together."""
     storage.unreleased += steps_gone
     least = blocks.SMALLEST_BLOCK // 2 // max(storage.tape.schema.row_bytes, 1)
-    return storage.unreleased >= least and storage.unreleased >= storage.n_rows // 100
+    storage.release_at = max(least, storage.n_rows // 64, 1)
+    return storage.unreleased >= storage.release_at
 
 
 def _remove_if_empty(storage: Storage, epoch: Epoch) -> None:
@@ -122,10 +124,12 @@ def _shrink(storage: Storage, epoch: Epoch, trajectories: int, steps: int) -> Ca
 
 def evict(kernel: ModuleType, storage: Storage, max_steps: int | None) -> None:
     """Removes all but the newest so many steps, and each trajectory and epoch that this empties."""
-    while max_steps is not None and (before := storage.n_steps) > max_steps:
+    before = storage.n_steps
+    while max_steps is not None and storage.n_steps > max_steps:
         _evict_from_oldest_epoch(kernel, storage, max_steps)
-        if _is_time_to_release(storage, before - storage.n_steps):
-            _release_spent(storage)
+    if _is_time_to_release(storage, before - storage.n_steps):
+        storage.recycler.room = storage.nbytes // 16
+        _release_spent(storage)
 
 
 def _evict_from_oldest_epoch(kernel: ModuleType, storage: Storage, max_steps: int) -> None:
@@ -133,7 +137,7 @@ def _evict_from_oldest_epoch(kernel: ModuleType, storage: Storage, max_steps: in
     table.make_journal_room(2 * stacks.MAX_FRAMES)
     epoch = storage.epochs[table.cells[table.find(arrivals.cells[arrivals.lo, RUN_ID]), EPOCH]]
     atomically(
-        lambda: kernel.evict(storage.books(epoch), max_steps, stacks.history(storage.stack)),
+        lambda: kernel.evict(storage.books(epoch), max_steps, storage.history),
         lambda: _remove_if_empty(storage, epoch),
     )
 
@@ -159,7 +163,7 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
     old, rows = table.array[at], np.array([heads[i] for i in at.tolist()], np.int64)
     new, lost = old.copy(), rows - old[:, ROW]
     new[:, ROW], new[:, START], new[:, STEPS] = rows, old[:, START] + lost, old[:, STEPS] - lost
-    new[:, FLOOR] = np.maximum(old[:, FLOOR], rows - stacks.history(storage.stack))
+    new[:, FLOOR] = np.maximum(old[:, FLOOR], rows - storage.history)
     new[:, FLAGS] |= np.where(is_gone := new[:, STEPS] == 0, GONE, HEADLESS)
 
     own = np.minimum(np.searchsorted(at, owners), len(at) - 1)
@@ -182,6 +186,7 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
             lanes.raise_floor(entry[ROW], entry[EPISODE], entry[FLOOR])
         for epoch in epochs:  # Its parts have steps that a load must not bring back.
             epoch.saved = set()
+            storage.epochs.note_change(epoch)
         storage.n_trajectories, storage.n_steps = totals
         storage.version += 1
 

@@ -11,7 +11,12 @@ from rltask.errors import InvalidData
 from rltask.fields import Array, Field, Fields
 from rltask.store.layout import Role
 
-_ROLES = {"observations": Role.OBSERVATION, "rewards": Role.REWARD, "dist_inputs": Role.DIST_INPUTS}
+_ROLES = {
+    "observations": Role.OBSERVATION,
+    "rewards": Role.REWARD,
+    "dist_inputs": Role.DIST_INPUTS,
+    "returns": Role.RETURN,
+}
 
 
 class Column(NamedTuple):
@@ -52,6 +57,7 @@ class Schema:
         self.row_bytes = sum(column.row_bytes for column in self.columns)
         self.cells = [i for i, column in enumerate(self.columns) if column.dtype.hasobject]
         self.roles = np.array([_ROLES.get(c.field, Role.STEP) for c in self.columns], np.int64)
+        self.examples = tuple(c for field in self.fields.values() for c in field.columns)
         names = [
             self.fields[n].structure.keys for n in ("extras", "annotations") if n in self.fields
         ]

@@ -31,6 +31,13 @@ class Matcher:
     def __init__(self, schema: Schema, lead: tuple[int, ...]) -> None:
         self.schema, self._lead = schema, lead
         self._nothing: Sources = [None] * len(schema.columns)
+        forms = tuple(
+            schema.fields[name].structure.build(iter(schema.spans[name]))
+            if name in schema.fields
+            else None
+            for name in NAMES
+        )
+        self.description = schema.roles, schema.examples, forms  # For the kernel's `step`.
         self._readers = [
             self._reader(schema.fields[name].structure, iter(schema.spans[name]))
             if name in schema.fields

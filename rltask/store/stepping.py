@@ -55,7 +55,7 @@ def attempt(
 ) -> Any:
     """Returns a Status, the environment that caused it, and then what was Written."""
     books, roles = storage.books(epoch), tape.schema.roles
-    return kernel.write(books, tape.handle(kernel), *own, mode, sources, roles, *signals)
+    return kernel.write(books, tape.handle(kernel), own, mode, roles, sources, *signals)
 
 
 class Write:
@@ -117,7 +117,9 @@ class Write:
         lane_rows = self._storage.lane_rows
         n = 1 + ahead * (blocks.rows_for(self._tape.schema, lane_rows) // 2)
         ends = self._storage.lanes.array[self._own.lanes, LANE_END].tolist()
-        self._tape = self._tape.reserving([(end, end + n) for end in ends], lane_rows)
+        self._tape = self._tape.reserving(
+            [(end, end + n) for end in ends], lane_rows, self._storage.recycler.zeros
+        )
 
     def _write_cells(self) -> Sources:
         """Writes text and lists, where nothing reads them yet. Returns the other sources."""

@@ -12,7 +12,7 @@ import numpy as np
 from rltask import stacks
 from rltask.fields import Array
 from rltask.stacks import Stack
-from rltask.store import counters
+from rltask.store import counters, memory
 from rltask.store.arrivals import Arrivals
 from rltask.store.conversion import Conversion
 from rltask.store.counters import Counter
@@ -30,9 +30,10 @@ class Storage:
     n_trajectories, n_steps = Counter(Count.TRAJECTORIES), Counter(Count.STEPS)
     next_id = Counter(Count.NEXT_ID)
     version = Counter(Count.VERSION)  # It rises with every change.
+    unreleased = Counter(Count.UNRELEASED)
 
     def __init__(self, gamma: float, stack: Stack | None = None) -> None:
-        self.gamma, self.stack = gamma, stack
+        self.gamma, self.stack, self.history = gamma, stack, stacks.history(stack)
         self.tape = Tape(Schema({}))
         self.counters = counters.zeros(len(Count))
         self.table, self.arrivals = Table(self.counters), Arrivals(self.counters)
@@ -41,7 +42,10 @@ class Storage:
         self.has_lazy_returns = False
         self.conversion: Conversion | None = None
         self.overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
-        self.unreleased = 0  # The steps that have left since blocks were last freed.
+        self.cap = 0  # The engine's max_replay_steps, if any.
+        self.release_at = 0  # No blocks are freed before so many steps are unreleased.
+        self.recycler = memory.Recycler()
+        self.last_save: Any = None  # What the checkpoint remembers of it.
         self._by_row: tuple[object, Array, Array] | None = None
 
     @property
@@ -50,8 +54,9 @@ class Storage:
 
     @property
     def lane_rows(self) -> int:
-        """About how many rows one lane holds."""
-        return self.n_rows // len(self.lanes.array)
+        """About how many rows one lane holds, or soon will under the step cap."""
+        rows = min(self.cap, 4 * self.n_rows) if self.cap > self.n_rows else self.n_rows
+        return rows // len(self.lanes.array)
 
     @property
     def nbytes(self) -> int:
@@ -62,14 +67,14 @@ class Storage:
         ahead = min(n * n, 2**12)  # Many environments fill the arrays quickly.
         self.table.make_room(n, ahead)
         self.arrivals.make_room(n, 16 * ahead)
-        self.table.make_journal_room(2 * n, 64 * ahead)
+        self.table.make_journal_room(2 * n, 256 * min(ahead, 512))
 
     def books(self, epoch: Epoch) -> tuple[Any, ...]:
         """Returns what the kernel's `write` and `evict` change."""
         table = self.table
         return (
-            table.cells,
-            self.arrivals.cells,
+            table.array,
+            self.arrivals.array,
             table.journal,
             self.lanes.array,
             self.counters,
@@ -114,7 +119,7 @@ class Storage:
         return self.view(np.concatenate([self.table.array[:0], *map(self.entries_of, epochs)]))
 
     def view(self, entries: Array, tape: Tape | None = None) -> Trajectories:
-        return Trajectories(tape or self.tape, entries, self.gamma, stacks.history(self.stack))
+        return Trajectories(tape or self.tape, entries, self.gamma, self.history)
 
     @property
     def converter(self) -> TimestepToNp | None:

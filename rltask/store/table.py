@@ -24,7 +24,7 @@ class Table(Ledger):
     def __init__(self, counters: "array.array[int]") -> None:
         super().__init__(counters, ENTRY_SIZE, ID)
         # The indexes of the entries that changed, for the samplers to catch up by. One that
-        # finds another journal here than the one it was reading weighs all entries again.
+        # finds another array object here than the one it was reading weighs all entries again.
         self.journal = np.zeros(0, np.int64)
 
     def held(self) -> Array:
@@ -52,7 +52,8 @@ class Table(Ledger):
     def make_journal_room(self, n: int, spare: int = 0) -> None:
         if self.journal_size + n > len(self.journal):
             size = max(_SHORTEST_JOURNAL, len(self.array), 2 * n, spare)
-            self.journal, self.counters[Count.JOURNAL_SIZE] = np.zeros(size, np.int64), 0
+            new = self.journal[:] if size <= len(self.journal) else np.zeros(size, np.int64)
+            self.journal, self.counters[Count.JOURNAL_SIZE] = new, 0
 
     def touch(self, indexes: Sequence[int] | Array) -> None:
         self.make_journal_room(len(indexes))

@@ -14,7 +14,7 @@ import numpy as np
 
 from rltask import fields
 from rltask.fields import Array, Field, Fields
-from rltask.store import blocks
+from rltask.store import blocks, memory
 from rltask.store.blocks import Block
 from rltask.store.layout import LANE_ROWS
 from rltask.store.schema import Schema
@@ -31,7 +31,7 @@ class Tape:
         self.schema = schema
         self.blocks = tuple(held)
         self._firsts = [block.first for block in held]
-        self._handle: Any = None
+        self.attached: Any = None  # The handle, once it is made.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tape, (self.schema, self.blocks)
@@ -112,7 +112,9 @@ class Tape:
             held.append(Block(old.first, old.end, columns))
         return Tape(schema, held)
 
-    def reserving(self, ranges: Iterable[Range], lane_rows: int) -> "Tape":
+    def reserving(
+        self, ranges: Iterable[Range], lane_rows: int, allocate: blocks.Allocate = memory.zeros
+    ) -> "Tape":
         """Returns a tape that has these rows, of different lanes that each hold about so many."""
         new = []
         for block, first, end in (
@@ -125,7 +127,7 @@ class Tape:
                 )
                 rows = blocks.rows_for(self.schema, lane_rows)
                 for row in range(first, end, rows):
-                    new.append(blocks.zeros(self.schema, row, min(row + rows, limit)))
+                    new.append(blocks.zeros(self.schema, row, min(row + rows, limit), allocate))
         if not new:
             return self
         return Tape(self.schema, sorted([*self.blocks, *new], key=lambda block: block.first))
@@ -161,7 +163,13 @@ class Tape:
 
     def without(self, spent: Sequence[int]) -> "Tape":
         """Returns the tape without the blocks that lie wholly before `spent[their lane]`."""
-        held = [block for block in self.blocks if block.end > spent[block.first // LANE_ROWS]]
+        held: list[Block] = []
+        for lane, row in enumerate(spent):  # A lane's spent blocks are its first.
+            start = bisect.bisect_left(self._firsts, lane * LANE_ROWS)
+            stop = bisect.bisect_left(self._firsts, (lane + 1) * LANE_ROWS, start)
+            while start < stop and self.blocks[start].end <= row:
+                start += 1
+            held += self.blocks[start:stop]
         return self if len(held) == len(self.blocks) else Tape(self.schema, held)
 
     def split(self, start: int, stop: int) -> Iterator[tuple[Block | None, int, int]]:
@@ -222,12 +230,8 @@ class Tape:
 
     def handle(self, kernel: ModuleType) -> Any:
         """Returns what `kernel.gather` takes."""
-        if self._handle is None:
-            self._handle = kernel.attach(
-                np.array([(b.first, b.end - b.first) for b in self.blocks], np.int64).reshape(
-                    -1, 2
-                ),
-                np.array([column.gathered_bytes for column in self.schema.columns], np.int64),
-                tuple([buffer for block in self.blocks for buffer in block.buffers]),
-            )
-        return self._handle
+        if self.attached is None:
+            sizes = np.array([column.gathered_bytes for column in self.schema.columns], np.int64)
+            own = [block.attached or block.handle(kernel, sizes) for block in self.blocks]
+            self.attached = kernel.join(sizes, tuple(own))
+        return self.attached

@@ -18,12 +18,12 @@ class SumTree:
 
     @property
     def total(self) -> float:
-        return float(self.nodes[self._root])
+        return self.nodes.item(self._root)
 
     @property
     def least(self) -> float:
         """The least leaf that is not 0."""
-        return float(self.nodes[-1])
+        return self.nodes.item(-1)
 
     def assign(self, where: Array, values: Array) -> None:
         self._kernel.assign(self.nodes, self._leaves, where, values)

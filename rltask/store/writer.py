@@ -10,14 +10,17 @@ from rltask.errors import InvalidData
 from rltask.fields import Array, Field
 from rltask.store import stepping
 from rltask.store.engine import Engine
+from rltask.store.epochs import Epoch
 from rltask.store.lanes import Lanes
-from rltask.store.layout import LANE_STATE, Mode, State, Status
+from rltask.store.layout import LANE_STATE, Count, Mode, State, Status
 from rltask.store.sources import Matcher, Sources, admitted, as_rows
 from rltask.store.stepping import Owned, Signals, Write, Written
 from rltask.store.tape import Tape
 
 _BOOL, _REWARDS = np.dtype(bool), (np.dtype(np.float64), np.dtype(np.float32))
 _UNTRIED: tuple[int, Written] = Status.NEEDS_ROOM, (0, [])
+_STEPS, _UNRELEASED = int(Count.STEPS), int(Count.UNRELEASED)
+_NO_EPOCH = Epoch(0)  # For a write that stores no step.
 _FLAGS = np.array([False]), np.array([True])
 
 
@@ -32,9 +35,11 @@ class Writer:
         self._lead = () if n_envs is None else (n_envs,)  # The first axis of every argument.
         self._mode = Mode.STEP if n_envs is None else Mode.STEP_OR_RESET
         self._own = Owned(np.zeros(0, np.int64), np.zeros(self._n))
+        self._no_rewards, self._all = np.zeros(self._n), np.ones(self._n, bool)
         self._lanes: Lanes | None = None  # In which `_own` are its own. A load replaces them.
         self._first: Field | None = None  # From a reset that came before the store's first step.
         self._matcher = Matcher(engine.storage.tape.schema, self._lead)
+        self._written: Written = 0, []  # By the last step.
 
     def _match(self, tape: Tape, values: tuple[Any, ...]) -> Sources | None:
         if self._matcher.schema is not tape.schema:
@@ -47,10 +52,15 @@ class Writer:
         Args:
             mask: With `n_envs`, which environments start one. By default all do.
         """
-        chosen = np.ones(self._n, bool) if mask is None else self._flags("mask", mask)
+        chosen = self._all if mask is None else self._flags("mask", mask)
         with self._engine.lock:
             storage = self._engine.storage
-            if self._lanes is not storage.lanes and self._first is None and not chosen.all():
+            if (
+                self._lanes is not storage.lanes
+                and mask is not None
+                and self._first is None
+                and not chosen.all()
+            ):
                 remedy = "this writer has no episodes yet. Reset every environment first."
                 raise checks.refuse("mask", chosen.tolist(), remedy)
             tape, sources = storage.tape, self._match(storage.tape, (observation,))
@@ -78,8 +88,16 @@ class Writer:
         if self._lanes is not storage.lanes:
             self._own = self._own._replace(lanes=storage.lanes.claim(self, self._n))
             self._lanes = storage.lanes
-        signals = (np.zeros(self._n), chosen, chosen)
-        engine.apply(Write(engine.kernel, storage, self._own, mode, tape, sources, signals), ())
+        signals, kernel = (self._no_rewards, chosen, chosen), engine.kernel
+        if (
+            tape is storage.tape
+            and storage.has_lazy_returns
+            and not (tape.schema.cells or engine.gate)
+        ):
+            given = self._own, mode, sources, signals
+            if stepping.attempt(kernel, storage, tape, _NO_EPOCH, *given)[0] == Status.WRITTEN:
+                return
+        engine.apply(Write(kernel, storage, self._own, mode, tape, sources, signals), ())
 
     def _truncate(self) -> None:
         """Ends every open episode, and gives up the lanes."""
@@ -87,8 +105,8 @@ class Writer:
             storage, self._first = self._engine.storage, None
             if self._lanes is storage.lanes:
                 nothing: Sources = [None] * len(storage.tape.schema.columns)
-                self._mark(Mode.CLOSE, storage.tape, nothing, np.ones(self._n, bool))
-                self._leave(storage.lanes)
+                self._mark(Mode.CLOSE, storage.tape, nothing, self._all)
+                self._leave()
 
     def _cut(self, chosen: Array) -> None:
         """Has the chosen environments' open episodes go on in new trajectories."""
@@ -97,8 +115,9 @@ class Writer:
                 own = self._own.lanes[chosen]
                 lanes.array[own[lanes.array[own, LANE_STATE] == State.OPEN], LANE_STATE] = State.CUT
 
-    def _leave(self, lanes: Lanes) -> None:
-        self._lanes = None
+    def _leave(self) -> None:
+        lanes, self._lanes = self._lanes, None
+        assert lanes is not None
         for lane in self._own.lanes.tolist():
             del lanes.owners[lane]
 
@@ -120,9 +139,57 @@ class Writer:
         an environment that has ended and not been reset is taken to spend this step on its reset:
         its `new_observation` starts the next episode, and nothing else of it is stored.
         """
-        signals = self._signals(reward, terminated, truncated)
-        epoch = checks.optional_integer("epoch", epoch, least=0)
-        self._step((new_observation, action, dist_inputs, extras), signals, epoch)
+        # The usual step is one call to the kernel. A call of a Python function would add a tenth
+        # to its cost, so this makes none. What is not usual declines, and takes the long way.
+        engine, matcher, written = self._engine, self._matcher, None
+        with engine.lock:
+            storage, keep, cap = engine.storage, engine.n_replay_epochs, engine.max_replay_steps
+            tape, table, epochs = storage.tape, storage.table, storage.epochs
+            at = epochs.newest if epoch is None else epoch
+            if (
+                self._lanes is storage.lanes
+                and matcher.schema is tape.schema
+                and type(at) is int
+                and at in epochs
+                and not (engine.gate or storage.conversion or (keep and epochs.ids[0] <= at - keep))
+            ):
+                runs, lanes, counters = (
+                    storage.arrivals.array,
+                    storage.lanes.array,
+                    storage.counters,
+                )
+                try:
+                    written = engine.kernel.step(
+                        (table.array, runs, table.journal, lanes, counters, epochs[at].counters),
+                        tape.attached or tape.handle(engine.kernel),
+                        self._own,
+                        self._mode,
+                        matcher.description,
+                        cap,
+                        storage.history,
+                        epochs.oldest,
+                        new_observation,
+                        action,
+                        dist_inputs,
+                        extras,
+                        reward,
+                        terminated,
+                        truncated,
+                    )
+                    if cap and (
+                        counters[_STEPS] > cap or counters[_UNRELEASED] >= storage.release_at
+                    ):
+                        engine.follow_write()
+                except BaseException:  # A Ctrl-C must not leave the store over its limit.
+                    engine.follow_write()
+                    raise
+            if written is None:
+                values = new_observation, action, dist_inputs, extras
+                signals = self._signals(reward, terminated, truncated)
+                written = self._step(values, signals, checks.optional_integer("epoch", epoch, 0))
+            self._written = written
+            if written[1] and self._n_envs is None:
+                self._leave()
 
     def _signals(self, reward: Any, terminated: Any, truncated: Any) -> Signals:
         if self._n_envs is None:
@@ -159,32 +226,24 @@ class Writer:
         return np.zeros(self._n, bool) if value is False else self._each(name, value).astype(bool)
 
     def _step(self, values: tuple[Any, ...], signals: Signals, epoch: int | None) -> Written:
-        """Takes the values in the order of `sources.NAMES`."""
+        """Takes the values in the order of `sources.NAMES`. Hold the lock."""
         engine = self._engine
-        with engine.lock:
-            if engine.gate:
-                engine.wait_for_room()
-            storage = engine.storage
-            tape, epoch = storage.tape, storage.epochs.newest if epoch is None else epoch
-            sources, held = self._match(tape, values), storage.epochs.get(epoch)
-            status, written = _UNTRIED
-            is_usual = self._lanes is storage.lanes and not (
-                tape.schema.cells or storage.conversion
-            )
-            if sources and held and is_usual and not engine.outdated_by(epoch):
-                try:
-                    status, _, written = stepping.attempt(
-                        engine.kernel, storage, tape, held, self._own, self._mode, sources, signals
-                    )
-                    engine.follow_write()
-                except BaseException:  # A Ctrl-C must not leave the store over its limit.
-                    engine.follow_write()
-                    raise
-            if status:
-                written = self._step_with_care(values, sources, signals, epoch)
-            if written[1] and self._n_envs is None:
-                self._leave(storage.lanes)
-            return written
+        engine.wait_for_room()
+        storage = engine.storage
+        tape, epoch = storage.tape, storage.epochs.newest if epoch is None else epoch
+        sources, held = self._match(tape, values), storage.epochs.get(epoch)
+        status, written = _UNTRIED
+        is_usual = self._lanes is storage.lanes and not (tape.schema.cells or storage.conversion)
+        if sources and held and is_usual and not engine.outdated_by(epoch):
+            try:
+                status, _, written = stepping.attempt(
+                    engine.kernel, storage, tape, held, self._own, self._mode, sources, signals
+                )
+                engine.follow_write()
+            except BaseException:
+                engine.follow_write()
+                raise
+        return self._step_with_care(values, sources, signals, epoch) if status else written
 
     def _step_with_care(
         self, values: tuple[Any, ...], sources: Sources | None, signals: Signals, epoch: int
@@ -197,7 +256,7 @@ class Writer:
             fields.as_float32("reward", signals[0])  # The last that can be refused.
             rows = as_rows(trajectory.split_step(*values), self._lead)
             tape, [first, sources] = admitted(storage, [{"observations": self._first}, rows])
-            self._mark(Mode.RESET, tape, first, np.ones(self._n, bool))
+            self._mark(Mode.RESET, tape, first, self._all)
             tape, self._first = storage.tape, None
         elif sources is None:
             tape, [sources] = admitted(

@@ -147,7 +147,7 @@ def test_a_save_over_format_1_replaces_all_its_files(tmp_path):
     path = shutil.copytree(Path(__file__).parents[1] / "data/format_1", tmp_path / "a") / "task.pkl"
     store = ReplayStore.load(path)
     store.save(path)
-    assert {pickle.loads(file.read_bytes())["version"] for file in path.parent.iterdir()} == {2}
+    assert {pickle.loads(file.read_bytes())["version"] for file in path.parent.iterdir()} == {3}
     assert_same(*(next(each.slices(9, 2)) for each in (store, ReplayStore.load(path))))
 
 
@@ -179,8 +179,8 @@ def rewrite(path, change):
 
 
 def test_a_newer_format_is_refused_by_name(path):
-    rewrite(path, lambda contents: contents.update(version=3))
-    assert_refused(path, "task.pkl", "format version 3.*Upgrade")
+    rewrite(path, lambda contents: contents.update(version=4))
+    assert_refused(path, "task.pkl", "format version 4.*Upgrade")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rltask.store import twin
-from rltask.store.layout import Kind, Output, Window
+from rltask.store.layout import SLOT, Kind, Output, Window
 from rltask.store.tree import SumTree
 
 native = pytest.importorskip("rltask.store._native")
@@ -63,7 +63,7 @@ def books_arguments(name):
         np.array([[4, 2, 1, 1, 1, 1, 0]]),
     )
     table[0], runs[0] = [1, 2, 0, 24, 1, 1, 0, 1, 0, 0], [1, 1, 2, 0]
-    counts, tally = np.array([0, 1, 0, 1, 0, 2, 2, 1, 2, 0]), np.array([0, 1, 2, 1, 1, 1])
+    counts, tally = np.array([0, 1, 0, 1, 0, 2, 2, 1, 2, 0, 0]), np.array([0, 1, 2, 1, 1, 1])
     books = [table, runs, np.zeros(300, int), lanes, counts, tally]
     if name == "evict":
         return [*books, 1, 0]
@@ -84,9 +84,11 @@ def books_arguments(name):
 def with_books(kernel, name, arguments):
     if name == "evict":
         return kernel.evict(tuple(arguments[:6]), *arguments[6:])
-    own, totals, mode, source, *rest = arguments[6:]
+    own, totals, mode, source, roles, *rest = arguments[6:]
     tape = kernel.attach(*attach_arguments())
-    return kernel.write(tuple(arguments[:6]), tape, own, totals, mode, [source, None], *rest)
+    return kernel.write(
+        tuple(arguments[:6]), tape, (own, totals), mode, roles, [source, None], *rest
+    )
 
 
 def gather_arguments(kernel):
@@ -252,3 +254,123 @@ def test_gather_refuses_wild_input_or_stays_inside_its_buffer(data, spoil_tape):
         assert (fenced == 9).all()
     assert (fenced[:1000] == 9).all()
     assert (fenced[-1000:] == 9).all()
+
+
+def priority_arguments(name, kernel):
+    """Pages of 4 rows. Rows 0 to 7 have slots 4 to 11, and rows 8 to 11 the first four."""
+    slots = np.zeros(12, SLOT)
+    slots["value"], slots["owner"][:4] = 1, 1
+    head, order = [2, np.array([2, 0, 1]), slots], np.array([[0, 1, 2, 2**62], [1, 2, 0, -1]])
+    spans, nodes = np.array([[1, 3, 0], [10, 1, 0]]), np.zeros(16 + 2 * 9)
+    kernel.assign(nodes, 12, np.array([5, 7, 2]), np.array([1.0, 3, 4]))
+    keys, runs = (
+        np.uint32([[2, 0], [6, 0], [11, 0], [2, 0]]),
+        np.array([[1, 1, 5, 0], [2, 10, 2, 5]]),
+    )
+    return (
+        head
+        + {
+            "enrol": [order, table(), runs, 4, 9.0],
+            "moved": [order, spans, np.array([[2, 4, 0], [10, 0, 0]])],
+            "prioritize": [
+                order,
+                table(),
+                keys,
+                np.float32([7, 8, 2, 3]),
+                np.zeros(4, int),
+                np.zeros(4),
+            ],
+            "reprice": [spans, nodes, np.array([6, 8]), np.array([2.0, 2])],
+            "pick": [spans, nodes, np.array([0.0, 0.5, 0.99]), np.zeros((2, 3), int)],
+        }[name]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "output", "expected"),
+    [
+        ("enrol", True, 2, [(1, 1), (1, 1), (9, 1), (9, 1), *[(1, 0)] * 5, (9, 0)]),
+        ("moved", [5, 2, 8, 9], 1, [2, 0, 1]),
+        ("prioritize", [3, 3], 7, [6, 3, 6]),
+        ("reprice", None, 4, [0, 0, 4, 0, 0, 1, 2, 3, 0]),
+        ("pick", None, 6, [[1, 0, 0], [0, 0, 2]]),
+    ],
+)
+def test_each_function_of_priorities_agrees_with_its_twin(name, result, output, expected):
+    outcomes = []
+    for kernel in (native, twin):
+        arguments = priority_arguments(name, kernel)
+        assert np.array(getattr(kernel, name)(*arguments)).tolist() == result
+        assert arguments[output].tolist()[: len(expected)] == expected
+        outcomes.append([a.tolist() for a in arguments[:7] if type(a) is np.ndarray])
+    assert outcomes[0] == outcomes[1]
+
+
+def shortcut_arguments(name):
+    *books, own, totals, _, _, roles = books_arguments("write")[:11]
+    limit, rewards = [1, 0, books[5]], np.ones(1, np.float32)
+    if name == "step":
+        return [*books, own, totals, 3, roles, *limit, np.ones((1, 3), "u1"), rewards]
+    return [*books, 0, roles, *limit, np.ones((2, 3), "u1"), rewards, 1, 0, 0]
+
+
+def shortcut(name, arguments):
+    head = tuple(arguments[:6]), native.attach(*attach_arguments())
+    examples = np.zeros((0, 3), "u1"), np.zeros(0, np.float32)
+    if name == "append":
+        return native.append(
+            *head, *arguments[6:11], examples, arguments[11:13], *arguments[13:], 0.5
+        )
+    own, totals, mode, roles, *limit, rows, rewards = arguments[6:]
+    description, values = (roles, examples, (0, (), None, None)), (rows, (), None, None, rewards)
+    return native.step(*head, (own, totals), mode, description, *limit, *values, False, False)
+
+
+@pytest.mark.parametrize(("name", "result"), [("step", (1, [])), ("append", True)])
+def test_a_shortcut_takes_what_is_usual(name, result):
+    assert shortcut(name, shortcut_arguments(name)) == result
+
+
+@pytest.mark.parametrize(
+    "name", ["enrol", "moved", "prioritize", "reprice", "pick", "step", "append"]
+)
+@settings(max_examples=300)
+@given(data=st.data())
+def test_wild_input_to_priorities_and_shortcuts_stays_inside_the_buffers(name, data):
+    is_shortcut = name in ("step", "append")
+    arguments = corrupt(
+        data, shortcut_arguments(name) if is_shortcut else priority_arguments(name, native)
+    )
+    fences = []
+    for i, array in enumerate(arguments):
+        if type(array) is np.ndarray:
+            fences.append(np.pad(array.ravel().view("u1"), 800, constant_values=1))
+            arguments[i] = fences[-1][800:-800].view(array.dtype).reshape(array.shape)
+    with contextlib.suppress(ValueError, OverflowError, MemoryError):
+        shortcut(name, arguments) if is_shortcut else getattr(native, name)(*arguments)
+    assert all((fence[:800] == 1).all() and (fence[-800:] == 1).all() for fence in fences)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [((3,), "f4", 0), ((3,), np.dtype("O"), 0), ((-1,), np.dtype("u1"), 0), 7]
+    + [((n,), np.dtype("f4"), offset) for n, offset in ((3, 1), (4, 0), (2**61, 0), (0, -1))],
+)
+def test_a_view_that_is_not_of_numbers_inside_the_buffer_is_refused(layout):
+    with pytest.raises(ValueError, match="layout|too big"):
+        native.views(np.zeros(16, "u1"), 4, (layout,))
+
+
+@given(st.lists(st.sampled_from([1, 2, 70, 2**20, 2**40]), min_size=1, max_size=70), st.data())
+def test_a_row_is_found_however_its_blocks_lie(gaps, data):
+    firsts, sizes = np.cumsum([2 + gap for gap in gaps]), np.array([8])
+    blocks = [(np.array([[first, 3]]), sizes, (first + np.arange(3),)) for first in firsts]
+    tape = native.join(sizes, tuple(native.attach(*block) for block in blocks))
+    rows = firsts + data.draw(st.integers(0, 1))
+    positions = np.array([[row, 1, 1, 0, 0, 1, 0] for row in rows])
+    out, outputs = (
+        np.zeros(8 * len(rows) + 64, "u1"),
+        np.array([Output(Kind.COLUMN, Window.FIRST, 0, 0)]),
+    )
+    shift = native.gather(tape, positions, 1, 1.0, outputs, out)
+    assert out[shift:][: 8 * len(rows)].view(np.int64).tolist() == rows.tolist()

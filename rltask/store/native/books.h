@@ -1,18 +1,17 @@
 /* The table, the arrivals, the journal and the lanes, as writing and evicting see them. */
-#include "common.h"
+#pragma once
+#include "arguments.h"
 
 enum { CLOSED, READY, OPEN, CUT };
 
-typedef struct { int64_t id, row, count, stamp; } Run;
 typedef struct { int64_t end, state, origin, floor, episode, entry, spent; } Lane;
 typedef struct {
     int64_t table_lo, table_hi, runs_lo, runs_hi;
-    int64_t journal_size, next_id, clock, trajectories, steps, version;
+    int64_t journal_size, next_id, clock, trajectories, steps, version, unreleased;
 } Counters;
 typedef struct { int64_t id, trajectories, steps, first_id, last_id, last_stamp; } Tally;
 
 typedef struct {
-    Py_buffer views[6];
     Entry *table;
     Run *runs;
     int64_t *journal;
@@ -22,36 +21,36 @@ typedef struct {
     int64_t n_entries, n_runs, n_journal, n_lanes;
 } Books;
 
-/* Whatever this returns, call `close_books`. They must have been zeros before. */
 static inline int open_books(Books *b, PyObject *tuple) {
-    Py_buffer *v = b->views;
-    /* Not as a nested tuple among the other arguments: Python keeps no room to clean those up. */
-    if (!PyArg_ParseTuple(tuple, "w*w*w*w*w*w*", v, v + 1, v + 2, v + 3, v + 4, v + 5)) return -1;
-    b->n_entries = count_of(&b->views[0], sizeof(Entry));
-    b->n_runs = count_of(&b->views[1], sizeof(Run));
-    b->n_journal = count_of(&b->views[2], 8);
-    b->n_lanes = count_of(&b->views[3], sizeof(Lane));
+    View v[6];
+    if (PyTuple_Size(tuple) != 6) return fail("there are six books");
+    for (int i = 0; i < 6; i++)
+        if (view_of(PyTuple_GetItem(tuple, i), 1, &v[i]) < 0) return -1;
+    *b = (Books){v[0].buf, v[1].buf, v[2].buf, v[3].buf, v[4].buf, v[5].buf,
+                 count_of(&v[0], sizeof(Entry)), count_of(&v[1], sizeof(Run)),
+                 count_of(&v[2], 8), count_of(&v[3], sizeof(Lane))};
     if (b->n_entries < 0 || b->n_runs < 0 || b->n_journal < 0 || b->n_lanes < 0 ||
-        count_of(&b->views[4], sizeof(Counters)) != 1 || count_of(&b->views[5], sizeof(Tally)) != 1)
+        count_of(&v[4], sizeof(Counters)) != 1 || count_of(&v[5], sizeof(Tally)) != 1)
         return fail("an array has the wrong size or alignment");
-    b->table = b->views[0].buf;
-    b->runs = b->views[1].buf;
-    b->journal = b->views[2].buf;
-    b->lanes = b->views[3].buf;
-    b->epoch = b->views[5].buf;
-    const Counters *c = b->c = b->views[4].buf;
+    const Counters *c = b->c;
     if (c->table_lo < 0 || c->table_lo > c->table_hi || c->table_hi > b->n_entries ||
         c->runs_lo < 0 || c->runs_lo > c->runs_hi || c->runs_hi > b->n_runs ||
         c->journal_size < 0 || c->journal_size > b->n_journal || !is_row(c->next_id) ||
         !is_row(c->clock) || !is_row(c->trajectories) || !is_row(c->steps) || !is_row(c->version) ||
+        !is_row(c->unreleased) ||
         !is_row(b->epoch->trajectories) || !is_row(b->epoch->steps))
         return fail("a counter is outside its array");
     return 0;
 }
 
-static inline void close_books(Books *b) {
-    for (int i = 0; i < 6; i++) PyBuffer_Release(&b->views[i]);
+static inline Books next_books(Arguments *a) {
+    Books books = {0};
+    PyObject *tuple = next_of_type(a, &PyTuple_Type);
+    if (tuple && open_books(&books, tuple) < 0) a->has_failed = 1;
+    return books;
 }
+
+int evict(Books *b, int64_t max_steps, int64_t kept);
 
 static inline void count(const Books *b, int64_t trajectories, int64_t steps) {
     b->c->trajectories += trajectories;
@@ -64,8 +63,12 @@ static inline void count(const Books *b, int64_t trajectories, int64_t steps) {
 static inline Entry *find_entry(const Books *b, int64_t id) {
     Entry *e = b->table + b->c->table_lo;
     int64_t n = b->c->table_hi - b->c->table_lo;
-    if (!n) return NULL;
-    for (; n > 1; n -= n / 2) e += e[n / 2].id <= id ? n / 2 : 0;
+    if (!n || id < 1) return NULL;
+    /* IDs seldom have gaps, so count from either end before searching. */
+    const uint64_t ahead = (uint64_t)id - (uint64_t)e->id, back = (uint64_t)e[n - 1].id - (uint64_t)id;
+    if (back < (uint64_t)n && e[n - 1 - (int64_t)back].id == id) e += n - 1 - (int64_t)back;
+    else if (ahead < (uint64_t)n && e[ahead].id == id) e += ahead;
+    else for (; n > 1; n -= n / 2) e += e[n / 2].id <= id ? n / 2 : 0;
     return e->id == id && !(e->flags & GONE) && is_valid(e) ? e : NULL;
 }
 

@@ -6,7 +6,18 @@
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <stdio.h> /* For NumPy's headers. */
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL rltask_numpy
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+
 #include <float.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,8 +25,11 @@
 #if defined(__GNUC__)
 /* Into the second-level cache, which has room for more misses in flight than the first. */
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+/* Into the first, for what is needed in a moment. */
+#define PREFETCH_NEAR(address) __builtin_prefetch(address, 0, 3)
 #else
 #define PREFETCH(address) ((void)0)
+#define PREFETCH_NEAR(address) ((void)0)
 #endif
 
 /* Far from overflow even when three such numbers are added. */
@@ -28,6 +42,9 @@ enum { MAX_FRAMES = 256 };
 
 typedef struct { int64_t row, steps, epoch, flags, id, episode, start, floor, fresh, next; } Entry;
 typedef struct { int64_t row, count, steps, ending, number, left, entry; } Position;
+typedef struct { int64_t id, row, count, stamp; } Run;
+typedef struct { int64_t first, count, since; } Span;
+typedef struct { void *buf; Py_ssize_t len; } View;
 
 static inline int fail(const char *message) {
     PyErr_SetString(PyExc_ValueError, message);
@@ -35,7 +52,7 @@ static inline int fail(const char *message) {
 }
 
 /* Returns how many records of this size a buffer of 8-byte numbers holds, or -1. */
-static inline int64_t count_of(const Py_buffer *buffer, size_t size) {
+static inline int64_t count_of(const View *buffer, size_t size) {
     if ((size_t)buffer->len % size || (buffer->len && (uintptr_t)buffer->buf % 8))
         return fail("an array has the wrong size or alignment");
     return (int64_t)((size_t)buffer->len / size);
@@ -49,18 +66,34 @@ static inline int is_valid(const Entry *e) {
     return is_row(e->row) && is_row(e->steps) && is_row(e->start) && is_row(e->floor);
 }
 
-/* Returns a + b * c, rounded twice as NumPy does. A fused instruction would round once. */
-static inline double add_product(double a, double b, double c) {
-    volatile double product = b * c;
-    return a + product;
+/* A memcpy for one row, which is mostly shorter than the call to one. */
+static inline void copy_small(char *to, const char *from, size_t size) {
+    if (size >= 16 && size <= 128) {
+        for (size_t at = 0; at + 16 < size; at += 16) memcpy(to + at, from + at, 16);
+        memcpy(to + size - 16, from + size - 16, 16);
+    } else if (size == 4) {
+        memcpy(to, from, 4);
+    } else if (size == 8) {
+        memcpy(to, from, 8);
+    } else {
+        memcpy(to, from, size);
+    }
 }
 
-PyObject *rltask_attach(PyObject *self, PyObject *args);
-PyObject *rltask_gather(PyObject *self, PyObject *args);
-PyObject *rltask_write(PyObject *self, PyObject *args);
-PyObject *rltask_evict(PyObject *self, PyObject *args);
-PyObject *rltask_weigh(PyObject *self, PyObject *args);
-PyObject *rltask_place(PyObject *self, PyObject *args);
-PyObject *rltask_assign(PyObject *self, PyObject *args);
-PyObject *rltask_descend(PyObject *self, PyObject *args);
-PyObject *rltask_discount(PyObject *self, PyObject *args);
+/* Returns a + b * c, rounded twice as NumPy does. A fused instruction would round once. */
+static inline double add_product(double a, double b, double c) {
+#if defined(__x86_64__) && !defined(__FMA__)
+    return a + b * c;
+#else
+    volatile double product = b * c;
+    return a + product;
+#endif
+}
+
+#define EACH_FUNCTION(F)                                                                      \
+    F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather) F(join) F(moved) F(pick) F(place) \
+    F(prioritize) F(reprice) F(step) F(views) F(weigh) F(write)
+#define FUNCTION(name) \
+    PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
+#define DECLARED(name) FUNCTION(name);
+EACH_FUNCTION(DECLARED)

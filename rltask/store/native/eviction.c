@@ -18,7 +18,7 @@ static void take_steps(const Books *b, Entry *e, int64_t n, int64_t kept) {
     lane->spent = lane->state == CLOSED && !e->steps && row + 1 == lane->end ? row + 1 : row - kept;
 }
 
-static int evict(Books *b, int64_t max_steps, int64_t kept) {
+int evict(Books *b, int64_t max_steps, int64_t kept) {
     Counters *c = b->c;
     if (!is_row(max_steps) || !is_row(kept)) return fail("a count is not valid");
     c->version++;
@@ -39,13 +39,9 @@ static int evict(Books *b, int64_t max_steps, int64_t kept) {
     return 0;
 }
 
-PyObject *rltask_evict(PyObject *self, PyObject *args) {
-    (void)self;
-    Books books = {0};
-    PyObject *tuple;
-    long long max_steps, kept;
-    if (!PyArg_ParseTuple(args, "O!LL", &PyTuple_Type, &tuple, &max_steps, &kept)) return NULL;
-    int status = open_books(&books, tuple) < 0 ? -1 : evict(&books, max_steps, kept);
-    close_books(&books);
-    return status < 0 ? NULL : Py_NewRef(Py_None);
+FUNCTION(evict) {
+    Arguments a = {args, n_args, 0};
+    Books books = next_books(&a);
+    const int64_t max_steps = next_integer(&a), kept = next_integer(&a);
+    return none_unless_failed(a.has_failed ? -1 : evict(&books, max_steps, kept));
 }

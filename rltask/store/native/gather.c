@@ -1,4 +1,5 @@
 /* The gather: copies the rows at the drawn positions into a batch. */
+#include "helper.h"
 #include "tape.h"
 
 enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT };
@@ -7,6 +8,10 @@ enum { ALIGNMENT = 64 };
 
 /* Below this, giving up the GIL beside a busy thread costs more than the copy. */
 #define RELEASE_GIL_BYTES (512 * 1024)
+/* A shared batch is cut into parts of about this size. */
+#define PART_BYTES (48 * 1024)
+/* Small transitions go in parts of so many, each of which is copied while the next is fetched. */
+#define PART_ROWS 16
 
 typedef struct { int64_t kind, window, column, offset, frames, zeros, interleave; } Output;
 typedef struct { int64_t skip, rows; } Window;
@@ -14,7 +19,7 @@ typedef struct { int64_t skip, rows; } Window;
 /* Private copies of the arguments: once the GIL is released, another thread may change theirs. */
 typedef struct {
     const Tape *tape;
-    int64_t n, width, n_outputs, history;
+    int64_t n, width, n_outputs, history, part_size;
     double gamma;
     Position *positions;
     Place *places;
@@ -34,6 +39,8 @@ static inline Window window_of(const Position *p, int64_t window) {
 
 static int64_t width_of(const Batch *batch, Output o) { return o.window <= STEPS ? batch->width : 1; }
 
+static const int64_t item_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4}; /* By kind. */
+
 /* ---- checks ---- */
 
 static int check_positions(Batch *batch) {
@@ -42,19 +49,21 @@ static int check_positions(Batch *batch) {
         if (p.count < 0 || p.count > batch->width || p.steps > p.count ||
             p.steps < most(p.count - 1, 0))
             return fail("a slice does not fit the batch");
-        batch->places[i] = (Place){0, 0, 0};
-        if (!p.count) continue;
-        int64_t lead = least(p.number, batch->history);
-        if (!is_row(p.row) || !is_row(p.number) || !batch->tape->n_blocks ||
-            find_place(batch->tape, p.row - lead, lead + p.steps + 1, &batch->places[i]) < 0)
+        if (p.count && (!is_row(p.row) || !is_row(p.number))) return fail("a slice is outside the tape");
+        const int64_t lead = p.count ? least(p.number, batch->history) : 0;
+        batch->places[i] = (Place){0, p.count ? p.row - lead : 0, lead};
+    }
+    find_blocks(batch->tape, batch->places, batch->n);
+    for (int64_t i = 0; i < batch->n; i++) {
+        const Position *p = &batch->positions[i];
+        Place *place = &batch->places[i];
+        if (p->count && settle(batch->tape, place, place->lead + p->steps + 1) < 0)
             return fail("a slice is outside the tape");
-        batch->places[i].lead = lead;
     }
     return 0;
 }
 
 static int check_outputs(Batch *batch, int64_t room) {
-    static const int64_t item_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4};
     for (int64_t i = 0; i < batch->n_outputs; i++) {
         Output o = batch->outputs[i];
         if (o.kind < COLUMN || o.kind > DISCOUNT || o.window < POSITIONS || o.window > NEXT_STEP)
@@ -143,6 +152,44 @@ static void write_stack(const char *const *from, Output o, size_t size, char *ou
     }
 }
 
+static inline void prefetch(uintptr_t from, size_t size) {
+    for (uintptr_t line = from & ~(uintptr_t)63; line < from + size; line += 64)
+        PREFETCH((const char *)line);
+}
+
+static inline int is_small_rows(const Batch *batch, Output o) {
+    return (o.kind == COLUMN || o.kind == SUM) && o.window > STEPS && o.frames == 1 &&
+           batch->tape->row_bytes[o.column] <= 512;
+}
+
+/* Asks for the single rows that some positions will read, such as those of transitions. */
+static void prefetch_rows(const Batch *batch, int64_t start, int64_t stop) {
+    for (const Output *o = batch->outputs; o < batch->outputs + batch->n_outputs; o++) {
+        if (!is_small_rows(batch, *o) || !batch->tape->n_blocks) continue;
+        char *const *bases = batch->tape->bases + o->column * batch->tape->n_blocks;
+        const size_t size = (size_t)batch->tape->row_bytes[o->column];
+        for (int64_t i = start; i < stop; i++) {
+            const Place at = batch->places[i];
+            const int64_t skip = o->window >= AFTER ? batch->positions[i].steps : 0;
+            const uintptr_t from = (uintptr_t)bases[at.block] + (size_t)(at.offset + at.lead + skip) * size;
+            /* Its last byte by itself, since whether that is on another line cannot be foreseen. */
+            for (size_t b = 0; b < size; b += 64) PREFETCH_NEAR((const char *)(from + b));
+            if (size > 4) PREFETCH_NEAR((const char *)(from + size - 1));
+        }
+    }
+}
+
+/* Here the calls and branches of the general case would cost more than the copies. */
+static void gather_rows(const Batch *batch, Output o, char *out) {
+    char *const *bases = batch->tape->bases + o.column * batch->tape->n_blocks;
+    const size_t size = (size_t)batch->tape->row_bytes[o.column];
+    for (int64_t i = 0; size && i < batch->n; i++, out += size) {
+        const Window w = window_of(&batch->positions[i], o.window);
+        if (w.rows) copy_small(out, row_at(batch->tape, bases, size, batch->places[i], w.skip), size);
+        else memset(out, 0, size);
+    }
+}
+
 static void gather_column(const Batch *batch, Output o, char *out) {
     const Tape *tape = batch->tape;
     char *const *bases = tape->bases + o.column * tape->n_blocks;
@@ -161,8 +208,7 @@ static void gather_column(const Batch *batch, Output o, char *out) {
             /* As an integer, since it may point past the block; a prefetch never faults. */
             uintptr_t from = (uintptr_t)bases[at.block] +
                              (size_t)(at.offset + at.lead + w.skip - (o.frames - 1)) * size;
-            size_t bytes = (from & 63) + (wanted < reach ? wanted : reach);
-            for (size_t b = 0; b < bytes; b += 64) PREFETCH((const char *)((from & ~(uintptr_t)63) + b));
+            prefetch(from, wanted < reach ? wanted : reach);
         }
         const Position *p = &batch->positions[i];
         Window w = window_of(p, o.window);
@@ -205,9 +251,14 @@ static inline uint32_t *put_key(uint32_t *keys, int64_t row) {
 }
 
 static void make_keys(const Batch *batch, Output o, uint32_t *keys) {
+    const int is_single = width_of(batch, o) == 1 && o.frames == 1;
     for (int64_t i = 0; i < batch->n; i++) {
         const Position p = batch->positions[i];
         Window w = window_of(&p, o.window);
+        if (is_single) {
+            keys = put_key(keys, w.rows ? p.row + w.skip : 0);
+            continue;
+        }
         for (int64_t t = 0; o.frames == 1 && t < w.rows; t++) keys = put_key(keys, p.row + w.skip + t);
         for (int64_t t = 0; o.frames > 1 && t < w.rows; t++)
             for (int64_t f = 0; f < o.frames; f++) {
@@ -231,8 +282,6 @@ static void make_flags(const Batch *batch, Output o, char *flags) {
 
 static void make_sums(const Batch *batch, Output o, float *sums) {
     char *const *bases = batch->tape->bases + o.column * batch->tape->n_blocks;
-    for (int64_t i = 0; i < batch->n; i++)
-        if (batch->positions[i].steps) PREFETCH(row_at(batch->tape, bases, 4, batch->places[i], 0));
     for (int64_t i = 0; i < batch->n; i++) {
         double sum = 0;
         for (int64_t t = batch->positions[i].steps; t-- > 0;) {
@@ -253,10 +302,9 @@ static void make_discounts(const Batch *batch, float *discounts) {
     }
 }
 
-static void fill_output(const Batch *batch, Output o) {
-    void *out = batch->out + o.offset;
+static void fill_output(const Batch *batch, Output o, void *out) {
     switch (o.kind) {
-    case COLUMN: gather_column(batch, o, out); break;
+    case COLUMN: (is_small_rows(batch, o) ? gather_rows : gather_column)(batch, o, out); break;
     case MASK: make_mask(batch, o, out); break;
     case KEYS: make_keys(batch, o, out); break;
     case SUM: make_sums(batch, o, out); break;
@@ -268,7 +316,24 @@ static void fill_output(const Batch *batch, Output o) {
     }
 }
 
-static int64_t run_gather(Batch *batch, Py_buffer *positions, Py_buffer *outputs, Py_buffer *out) {
+static void fill_part(const void *whole, int64_t number) {
+    Batch part = *(const Batch *)whole;
+    const int64_t first = number * part.part_size;
+    const int64_t end = least(first + part.part_size, part.n);
+    if (!first) prefetch_rows(&part, 0, end);
+    prefetch_rows(&part, end, least(end + part.part_size, part.n));
+    part.n = end - first;
+    part.positions += first;
+    part.places += first;
+    for (int64_t i = 0; i < part.n_outputs; i++) {
+        const Output o = part.outputs[i];
+        const int64_t size = o.kind == COLUMN ? part.tape->row_bytes[o.column] : item_bytes[o.kind];
+        const int64_t width = o.kind >= SUM ? 1 : width_of(&part, o);
+        fill_output(&part, o, part.out + o.offset + first * width * o.frames * size);
+    }
+}
+
+static int64_t run_gather(Batch *batch, View *positions, View *outputs, View *out, int is_shared) {
     batch->n = count_of(positions, sizeof(Position));
     batch->n_outputs = count_of(outputs, sizeof(Output));
     if (batch->n < 0 || batch->n_outputs < 0) return -1;
@@ -289,26 +354,28 @@ static int64_t run_gather(Batch *batch, Py_buffer *positions, Py_buffer *outputs
     batch->out = (char *)out->buf + shift;
 
     PyThreadState *thread = out->len >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    for (int64_t i = 0; i < batch->n_outputs; i++) fill_output(batch, batch->outputs[i]);
+    if (batch->outputs[0].window > STEPS && out->len / batch->n < PART_BYTES / PART_ROWS)
+        batch->part_size = PART_ROWS;
+    else
+        batch->part_size = is_shared ? most(batch->n / most(out->len / PART_BYTES, 1), 1) : batch->n;
+    const int64_t parts = (batch->n - 1) / batch->part_size + 1;
+    if (is_shared) share(fill_part, batch, parts);
+    else for (int64_t part = 0; part < parts; part++) fill_part(batch, part);
     if (thread) PyEval_RestoreThread(thread);
     return shift;
 }
 
-PyObject *rltask_gather(PyObject *self, PyObject *args) {
-    (void)self;
-    PyObject *capsule;
-    Py_buffer positions, outputs, out;
-    long long width;
-    double gamma;
-    if (!PyArg_ParseTuple(args, "Oy*Ldy*w*", &capsule, &positions, &width, &gamma, &outputs, &out))
-        return NULL;
-    Batch batch = {.tape = PyCapsule_GetPointer(capsule, TAPE), .width = width, .gamma = gamma};
-    int64_t shift = batch.tape ? run_gather(&batch, &positions, &outputs, &out) : -1;
+FUNCTION(gather) {
+    Arguments a = {args, n_args, 0};
+    Batch batch = {.tape = next_tape(&a)};
+    View positions = READ(&a);
+    batch.width = next_integer(&a);
+    batch.gamma = next_number(&a);
+    View outputs = READ(&a), out = WRITTEN_TO(&a);
+    const int is_shared = a.left > 0 && next_integer(&a);
+    const int64_t shift = a.has_failed ? -1 : run_gather(&batch, &positions, &outputs, &out, is_shared);
     free(batch.positions);
     free(batch.outputs);
     free(batch.places);
-    PyBuffer_Release(&positions);
-    PyBuffer_Release(&outputs);
-    PyBuffer_Release(&out);
     return shift < 0 ? NULL : PyLong_FromLongLong(shift);
 }

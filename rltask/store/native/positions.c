@@ -1,7 +1,6 @@
 /* Which items each trajectory has, and the positions of those that are drawn. */
-#include "common.h"
+#include "arguments.h"
 
-typedef struct { int64_t first, count, since; } Span;
 typedef struct { int64_t length, min_length, live_length, margin, history, whole; } Rule;
 
 static int contains(const int64_t *sorted, int64_t n, int64_t value) {
@@ -9,7 +8,7 @@ static int contains(const int64_t *sorted, int64_t n, int64_t value) {
     return *sorted == value;
 }
 
-static int weigh(Py_buffer b[6]) {
+static int weigh(const View b[6]) {
     int64_t entries = count_of(&b[0], sizeof(Entry)), n = count_of(&b[1], 8);
     int64_t rules = count_of(&b[2], sizeof(Rule)), epochs = count_of(&b[3], 8);
     int64_t n_spans = count_of(&b[4], sizeof(Span)), n_counts = count_of(&b[5], 8);
@@ -43,22 +42,26 @@ static int weigh(Py_buffer b[6]) {
     return 0;
 }
 
-PyObject *rltask_weigh(PyObject *self, PyObject *args) {
-    (void)self;
-    Py_buffer b[6]; /* table, where, rule, epochs, spans, counts */
-    if (!PyArg_ParseTuple(args, "y*y*y*y*w*w*", b, b + 1, b + 2, b + 3, b + 4, b + 5)) return NULL;
-    int status = weigh(b);
-    for (int i = 0; i < 6; i++) PyBuffer_Release(&b[i]);
-    return status < 0 ? NULL : Py_NewRef(Py_None);
+FUNCTION(weigh) {
+    Arguments a = {args, n_args, 0};
+    View b[6]; /* table, where, rule, epochs, spans, counts */
+    for (int i = 0; i < 6; i++) b[i] = next_view(&a, i >= 4);
+    return none_unless_failed(a.has_failed ? -1 : weigh(b));
 }
 
-static int place(Py_buffer b[4], int64_t length, int64_t margin, long long extremes[2]) {
+static int place(const View b[4], int64_t length, int64_t margin, long long extremes[2]) {
     int64_t entries = count_of(&b[0], sizeof(Entry)), n_spans = count_of(&b[1], sizeof(Span));
     int64_t n = count_of(&b[2], 16), room = count_of(&b[3], sizeof(Position));
     if (entries < 0 || n_spans < 0 || n < 0 || room < 0) return -1;
     if (n < 1 || room != n || n_spans != entries || length < 1 || !is_row(margin))
         return fail("the draw has the wrong size");
     const int64_t *found = b[2].buf;
+    for (int64_t i = 0; i < n; i++) { /* As integers, since they have not been checked yet. */
+        const uintptr_t entry = (uintptr_t)b[0].buf + (size_t)found[i] * sizeof(Entry);
+        PREFETCH_NEAR((const char *)entry);
+        PREFETCH_NEAR((const char *)(entry + offsetof(Entry, floor)));
+        PREFETCH_NEAR((const char *)((uintptr_t)b[1].buf + (size_t)found[i] * sizeof(Span)));
+    }
     for (int64_t i = 0; i < n; i++) {
         int64_t at = found[i], item = found[n + i];
         Position p = {.entry = -1};
@@ -84,12 +87,13 @@ static int place(Py_buffer b[4], int64_t length, int64_t margin, long long extre
     return 0;
 }
 
-PyObject *rltask_place(PyObject *self, PyObject *args) {
-    (void)self;
-    Py_buffer b[4]; /* table, spans, found, positions */
-    long long length, margin, extremes[2] = {INT64_MAX, 0};
-    if (!PyArg_ParseTuple(args, "y*y*y*LLw*", b, b + 1, b + 2, &length, &margin, b + 3)) return NULL;
-    int status = place(b, length, margin, extremes);
-    for (int i = 0; i < 4; i++) PyBuffer_Release(&b[i]);
-    return status < 0 ? NULL : Py_BuildValue("LL", extremes[0], extremes[1]);
+FUNCTION(place) {
+    Arguments a = {args, n_args, 0};
+    View b[4]; /* table, spans, found, positions */
+    for (int i = 0; i < 3; i++) b[i] = READ(&a);
+    const int64_t length = next_integer(&a), margin = next_integer(&a);
+    b[3] = WRITTEN_TO(&a);
+    long long extremes[2] = {INT64_MAX, 0};
+    if (a.has_failed || place(b, length, margin, extremes) < 0) return NULL;
+    return Py_BuildValue("LL", extremes[0], extremes[1]);
 }

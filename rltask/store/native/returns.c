@@ -1,22 +1,20 @@
 /* Bringing a growing trajectory's returns up to date. */
-#include "common.h"
+#include "arguments.h"
 
-PyObject *rltask_discount(PyObject *self, PyObject *args) {
-    (void)self;
-    Py_buffer rewards, returns;
-    double gamma, now, before;
-    if (!PyArg_ParseTuple(args, "y*w*ddd", &rewards, &returns, &gamma, &now, &before)) return NULL;
-    int fits = rewards.len == returns.len && rewards.len % 4 == 0 &&
-                   ((uintptr_t)rewards.buf | (uintptr_t)returns.buf) % 4 == 0;
-    for (Py_ssize_t t = fits ? rewards.len / 4 : 0; t-- > 0 && now != before;) {
+FUNCTION(discount) {
+    Arguments a = {args, n_args, 0};
+    const View rewards = READ(&a), returns = WRITTEN_TO(&a);
+    const double gamma = next_number(&a);
+    double now = next_number(&a), before = next_number(&a);
+    if (a.has_failed) return NULL;
+    if (rewards.len != returns.len || rewards.len % 4 ||
+        ((uintptr_t)rewards.buf | (uintptr_t)returns.buf) % 4)
+        return none_unless_failed(fail("an array has the wrong size or alignment"));
+    for (Py_ssize_t t = rewards.len / 4; t-- > 0 && now != before;) {
         double reward = ((const float *)rewards.buf)[t];
         now = add_product(reward, gamma, now);
         before = add_product(reward, gamma, before);
         ((float *)returns.buf)[t] = (float)now;
     }
-    PyBuffer_Release(&rewards);
-    PyBuffer_Release(&returns);
-    if (fits) return Py_BuildValue("dd", now, before);
-    fail("an array has the wrong size or alignment");
-    return NULL;
+    return Py_BuildValue("dd", now, before);
 }

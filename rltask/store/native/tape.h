@@ -1,5 +1,6 @@
 /* A tape as C sees it: where each column of each block lies. */
-#include "common.h"
+#pragma once
+#include "arguments.h"
 
 #define TAPE "rltask.tape"
 
@@ -12,22 +13,46 @@ typedef struct {
     int64_t *row_bytes;
     int is_writable;
     char **bases;       /* [column][block] */
-    Py_buffer *views;   /* Keeps every base alive. */
+    /* For every 2 ** shift rows, the block of the first. The rest lie within `reach` blocks of it. */
+    int64_t shift, reach, n_guides;
+    int32_t *guide;
+    Py_buffer *views;   /* Keeps every base alive, ... */
+    PyObject *parts;    /* ... or else this tuple of handles does. */
 } Tape;
+
+static inline const Tape *next_tape(Arguments *a) {
+    PyObject *capsule = next_object(a);
+    const Tape *tape = capsule ? PyCapsule_GetPointer(capsule, TAPE) : NULL;
+    a->has_failed = !tape;
+    return tape;
+}
 
 /* Says whether a * b <= limit, for a and b of 0 or more. */
 static inline int product_fits(int64_t a, int64_t b, int64_t limit) {
     return limit >= 0 && (b == 0 || a <= limit / b);
 }
 
-/* Finds the block of a row, and checks that the tape holds it and the `rows` - 1 after it. */
-static inline int find_place(const Tape *tape, int64_t row, int64_t rows, Place *place) {
+/* Sets each place's block to the last that begins at or before the row in its `offset`, if any
+ * does. They are searched for side by side, so that the waits for each comparison overlap. */
+static inline void find_blocks(const Tape *tape, Place *places, int64_t n) {
+    for (Place *p = places; p < places + n; p++) {
+        const uint64_t at = ((uint64_t)p->offset - (uint64_t)tape->extents[0].first) >> tape->shift;
+        p->block = tape->guide[at < (uint64_t)tape->n_guides ? at : (uint64_t)tape->n_guides];
+    }
+    for (int64_t span = tape->reach; span > 1; span -= span / 2) {
+        const int64_t half = span / 2;
+        for (Place *p = places; p < places + n; p++)
+            p->block += half & -(int64_t)(tape->extents[p->block + half].first <= p->offset);
+    }
+}
+
+/* Makes such a place's offset relative to its block, if the tape holds so many rows from there. */
+static inline int settle(const Tape *tape, Place *place, int64_t rows) {
     const Extent *extents = tape->extents;
-    int64_t b = 0;
-    for (int64_t span = tape->n_blocks; span > 1; span -= span / 2)
-        b += (span / 2) & -(int64_t)(extents[b + span / 2].first <= row);
-    *place = (Place){b, row - extents[b].first, 0};
-    if (place->offset < 0 || place->offset >= extents[b].rows) return -1;
+    const int64_t row = place->offset;
+    int64_t b = place->block;
+    if (!tape->n_blocks || row < extents[b].first) return -1;
+    if ((place->offset -= extents[b].first) >= extents[b].rows) return -1;
     for (int64_t end; (end = extents[b].first + extents[b].rows) < row + rows; b++)
         if (b + 1 == tape->n_blocks || extents[b + 1].first != end) return -1;
     return 0;

@@ -1,91 +1,77 @@
 /* Writing one step of each of several environments. */
-#include "books.h"
-#include "tape.h"
+#include "writing.h"
 
-enum { CLOSE, RESET, STEP, STEP_OR_RESET };
-enum { WRITTEN, NEEDS_ROOM, NO_EPISODE, BAD_REWARD, NOT_BLANK, NO_KEYS };
-enum { OF_STEP, OF_OBSERVATION, OF_REWARD, OF_DIST_INPUTS };
 enum { NOTHING, ENDS, BEGINS, STEPS }; /* What one environment does. */
 
-typedef struct { int64_t deed, block[2], offset[2]; } Job; /* The step's row, and the next. */
-
-typedef struct {
-    const Tape *tape;
-    Books books;
-    Py_buffer own, totals, roles, rewards, terminated, truncated, *sources;
-    int mode, has_dist;
-    int64_t n, n_sources;
-    Job *jobs;
-} Write;
+static inline int is_set(const View *flags, int64_t i) {
+    return flags->len && ((const char *)flags->buf)[i];
+}
 
 static inline double reward_of(const Write *w, int64_t i) {
     const void *rewards = w->rewards.buf;
     return w->rewards.len == 4 * w->n ? ((const float *)rewards)[i] : ((const double *)rewards)[i];
 }
 
-static int check(Write *w, PyObject *books, PyObject *sources) {
-    const Tape *tape = w->tape;
+void read_write(Write *w, Arguments *a) {
+    w->books = next_books(a);
+    w->tape = next_tape(a);
+    PyObject *items[2];
+    Arguments owned = open_group(a, items, 2);
+    w->own = READ(&owned);
+    w->totals = WRITTEN_TO(&owned);
+    close_group(a, &owned);
+    w->mode = next_integer(a);
+}
+
+int open_write(Write *w) {
     const Books *b = &w->books;
-    int64_t n = w->n = count_of(&w->own, 8), width = tape->n_columns;
-    if (n < 0 || open_books(&w->books, books) < 0) return -1;
-    const int is_single = w->rewards.len == 4 * n && (uintptr_t)w->rewards.buf % 4 == 0;
-    if ((!is_single && count_of(&w->rewards, 8) != n) || count_of(&w->totals, 8) != n ||
-        w->terminated.len != n || w->truncated.len != n ||
-        count_of(&w->roles, 8) != width || PyList_Size(sources) != width || !tape->is_writable)
+    const int64_t n = w->n = count_of(&w->own, 8), width = w->tape->n_columns;
+    if (n < 0 || count_of(&w->totals, 8) != n || count_of(&w->roles, 8) != width ||
+        !w->tape->is_writable)
         return fail("a size does not match");
-    w->sources = calloc((size_t)width + 1, sizeof(Py_buffer));
-    w->jobs = calloc((size_t)n + 1, sizeof(Job));
-    if (!w->sources || !w->jobs) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    for (int64_t c = 0; c < width; c++) {
-        PyObject *source = PyList_GetItem(sources, (Py_ssize_t)c);
-        if (!source) return -1;
-        if (source != Py_None && PyObject_GetBuffer(source, &w->sources[c], PyBUF_SIMPLE) < 0)
-            return -1;
-        w->n_sources++;
-        w->has_dist |= source != Py_None && ((const int64_t *)w->roles.buf)[c] == OF_DIST_INPUTS;
-        if ((source != Py_None && !product_fits(n, tape->row_bytes[c], w->sources[c].len)) ||
-            (((const int64_t *)w->roles.buf)[c] == OF_REWARD && tape->row_bytes[c] != 4))
-            return fail("a source is shorter than its rows");
-    }
+    for (int64_t c = 0; c < width; c++)
+        if (((const int64_t *)w->roles.buf)[c] == OF_REWARD && w->tape->row_bytes[c] != 4)
+            return fail("a reward is not a float32");
     for (int64_t i = 0; i < n; i++) {
         int64_t at = ((const int64_t *)w->own.buf)[i];
         if (at < 0 || at >= b->n_lanes || !is_row(b->lanes[at].end) || !is_row(b->lanes[at].origin))
             return fail("a lane is not valid");
     }
+    w->sources = malloc((size_t)width * sizeof(Source) + (size_t)n * (2 * sizeof(Place) + 1) + 1);
+    if (!w->sources) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    memset(w->sources, 0, (size_t)width * sizeof(Source));
+    w->places[0] = (Place *)(w->sources + width);
+    w->places[1] = w->places[0] + n;
+    w->deeds = (char *)(w->places[1] + n);
     return 0;
 }
 
 /* Decides what an environment does, and finds its rows. Changes nothing in the store. */
-static int plan(const Write *w, int64_t i, Job *job) {
+static int plan(const Write *w, int64_t i) {
+    char *deed = &w->deeds[i];
     const Lane *lane = &w->books.lanes[((const int64_t *)w->own.buf)[i]];
     const double reward = reward_of(w, i);
-    const int is_terminated = ((const char *)w->terminated.buf)[i] != 0;
-    if (w->mode == CLOSE || w->mode == RESET) {
-        job->deed = !is_terminated ? NOTHING : w->mode == CLOSE ? ENDS : BEGINS;
+    const int is_terminated = is_set(&w->terminated, i);
+    if (w->mode < STEP) {
+        *deed = !is_terminated ? NOTHING : w->mode == CLOSE ? ENDS : BEGINS;
     } else if (lane->state != CLOSED) {
         if (!(reward >= -FLT_MAX && reward <= FLT_MAX)) return BAD_REWARD;
-        job->deed = STEPS;
+        *deed = STEPS;
     } else {
         if (w->mode == STEP || !lane->origin) return NO_EPISODE;
-        if (reward != 0 || is_terminated || ((const char *)w->truncated.buf)[i]) return NOT_BLANK;
-        job->deed = BEGINS;
+        if (reward != 0 || is_terminated || is_set(&w->truncated, i)) return NOT_BLANK;
+        *deed = BEGINS;
     }
-    if (job->deed < BEGINS) return WRITTEN;
+    if (*deed < BEGINS) return WRITTEN;
     if ((lane->end + 1) % LANE_ROWS == 0) return NO_KEYS;
-    for (int r = job->deed == BEGINS; r < 2; r++) {
-        Place place;
-        if (!w->tape->n_blocks || find_place(w->tape, lane->end - 1 + r, 1, &place) < 0)
-            return NEEDS_ROOM;
-        job->block[r] = place.block;
-        job->offset[r] = place.offset;
-    }
-    /* The environments' rows lie far apart. Asking now lets their cache misses overlap. */
-    for (int64_t c = 0; c < w->tape->n_columns; c++)
-        PREFETCH(w->tape->bases[c * w->tape->n_blocks + job->block[1]] +
-                 job->offset[1] * w->tape->row_bytes[c]);
+    const int is_step = *deed == STEPS;
+    Place *first = &w->places[0][i];
+    if (settle(w->tape, first, 1 + is_step) < 0) return NEEDS_ROOM;
+    const int goes_over = is_step && first->offset + 1 == w->tape->extents[first->block].rows;
+    w->places[1][i] = (Place){first->block + goes_over, goes_over ? 0 : first->offset + is_step, 0};
     return WRITTEN;
 }
 
@@ -94,17 +80,19 @@ static void copy_values(const Write *w) {
     for (int64_t c = 0; c < tape->n_columns; c++) {
         const int64_t role = ((const int64_t *)w->roles.buf)[c], r = role == OF_OBSERVATION;
         const size_t size = (size_t)tape->row_bytes[c];
-        const char *source = w->sources[c].buf;
+        const char *source = w->sources[c].rows;
+        if (role == OF_RETURN) continue; /* They are calculated when they are read. */
         for (int64_t i = 0; size && i < w->n; i++) {
-            const Job *job = &w->jobs[i];
-            if (job->deed < (r ? BEGINS : STEPS)) continue;
-            char *to = tape->bases[c * tape->n_blocks + job->block[r]];
-            to += (size_t)job->offset[r] * size;
+            const Place at = w->places[r][i];
+            if (w->deeds[i] < (r ? BEGINS : STEPS)) continue;
+            char *to = tape->bases[c * tape->n_blocks + at.block] + (size_t)at.offset * size;
+            /* The lanes' rows are too many streams for the hardware to follow. */
+            PREFETCH_NEAR((const char *)((uintptr_t)to + size + 128));
             if (role == OF_REWARD) {
                 float reward = (float)reward_of(w, i);
                 memcpy(to, &reward, 4);
             } else if (source) {
-                memcpy(to, source + (size_t)i * size, size);
+                copy_small(to, source + (size_t)i * size, size);
             } else {
                 memset(to, 0, size);
             }
@@ -151,8 +139,8 @@ static void record_step(const Write *w, Lane *lane, int64_t ending) {
 static PyObject *finished_returns(const Write *w) {
     PyObject *returns = PyList_New(0);
     for (int64_t i = 0; returns && i < w->n; i++) {
-        if (w->jobs[i].deed != STEPS) continue;
-        if (!((const char *)w->terminated.buf)[i] && !((const char *)w->truncated.buf)[i]) continue;
+        if (w->deeds[i] != STEPS) continue;
+        if (!is_set(&w->terminated, i) && !is_set(&w->truncated, i)) continue;
         PyObject *total = PyFloat_FromDouble(((double *)w->totals.buf)[i] + (float)reward_of(w, i));
         if (!total || PyList_Append(returns, total) < 0) Py_CLEAR(returns);
         Py_XDECREF(total);
@@ -160,29 +148,37 @@ static PyObject *finished_returns(const Write *w) {
     return returns;
 }
 
-static PyObject *write_all(Write *w) {
+int write_all(Write *w) {
     const Books *b = &w->books;
     if (b->c->table_hi + w->n > b->n_entries || b->c->runs_hi + w->n > b->n_runs ||
         b->c->journal_size + 2 * w->n > b->n_journal)
-        return Py_BuildValue("ii(i[])", NEEDS_ROOM, 0, 0);
-    long long steps = 0;
+        return NEEDS_ROOM;
+    int64_t steps = 0;
     for (int64_t i = 0; i < w->n; i++) {
-        int status = plan(w, i, &w->jobs[i]);
-        if (status != WRITTEN) return Py_BuildValue("iL(i[])", status, (long long)i, 0);
-        steps += w->jobs[i].deed == STEPS;
+        const Lane *lane = &b->lanes[((const int64_t *)w->own.buf)[i]];
+        w->places[0][i] = (Place){0, lane->end - (w->mode >= STEP && lane->state != CLOSED), 0};
+    }
+    find_blocks(w->tape, w->places[0], w->n);
+    for (w->culprit = 0; w->culprit < w->n; w->culprit++) {
+        int status = plan(w, w->culprit);
+        if (status != WRITTEN) return status;
+        steps += w->deeds[w->culprit] == STEPS;
     }
     /* Made first, so that nothing can fail once the store has begun to change. */
-    PyObject *result = Py_BuildValue("ii(LN)", WRITTEN, 0, steps, finished_returns(w));
-    if (!result) return NULL;
+    if (!(w->returns = finished_returns(w))) return -1;
+    w->culprit = 0;
+    w->steps = steps;
+    for (int64_t c = 0; c < w->tape->n_columns; c++)
+        w->has_dist |= w->sources[c].is_given && ((const int64_t *)w->roles.buf)[c] == OF_DIST_INPUTS;
     copy_values(w);
     for (int64_t i = 0; i < w->n; i++) {
         Lane *lane = &b->lanes[((const int64_t *)w->own.buf)[i]];
-        const int64_t deed = w->jobs[i].deed;
+        const int64_t deed = w->deeds[i];
         double *total = (double *)w->totals.buf + i;
         if (deed == STEPS) {
             *total += (float)reward_of(w, i);
-            record_step(w, lane, ((const char *)w->terminated.buf)[i]  ? TERMINATED
-                                 : ((const char *)w->truncated.buf)[i] ? TRUNCATED : 0);
+            record_step(w, lane, is_set(&w->terminated, i)  ? TERMINATED
+                                 : is_set(&w->truncated, i) ? TRUNCATED : 0);
         } else if (deed != NOTHING) {
             Entry *e = lane->state >= OPEN ? find_entry(b, lane->entry) : NULL;
             if (e) {
@@ -196,24 +192,38 @@ static PyObject *write_all(Write *w) {
         }
     }
     b->c->version++;
-    return result;
+    return WRITTEN;
 }
 
-PyObject *rltask_write(PyObject *self, PyObject *args) {
-    (void)self;
+static int take_sources(Write *w, PyObject *sources) {
+    const int is_single = w->rewards.len == 4 * w->n && (uintptr_t)w->rewards.buf % 4 == 0;
+    if ((!is_single && count_of(&w->rewards, 8) != w->n) || w->terminated.len != w->n ||
+        w->truncated.len != w->n || PyList_Size(sources) != w->tape->n_columns)
+        return fail("a size does not match");
+    for (int64_t c = 0; c < w->tape->n_columns; c++) {
+        PyObject *source = PyList_GetItem(sources, (Py_ssize_t)c);
+        View view;
+        if (source == Py_None) continue;
+        if (!source || view_of(source, 0, &view) < 0) return -1;
+        if (!product_fits(w->n, w->tape->row_bytes[c], view.len))
+            return fail("a source is shorter than its rows");
+        w->sources[c] = (Source){.rows = view.buf, .is_given = 1};
+    }
+    return 0;
+}
+
+FUNCTION(write) {
+    Arguments a = {args, n_args, 0};
     Write w = {0};
-    PyObject *books, *capsule, *sources;
-    if (!PyArg_ParseTuple(args, "O!Oy*w*iO!y*y*y*y*", &PyTuple_Type, &books, &capsule, &w.own,
-                          &w.totals, &w.mode, &PyList_Type, &sources, &w.roles, &w.rewards,
-                          &w.terminated, &w.truncated))
-        return NULL;
-    int status = (w.tape = PyCapsule_GetPointer(capsule, TAPE)) ? check(&w, books, sources) : -1;
-    PyObject *result = status < 0 ? NULL : write_all(&w);
-    for (int64_t c = 0; c < w.n_sources; c++) PyBuffer_Release(&w.sources[c]);
+    read_write(&w, &a);
+    w.roles = READ(&a);
+    PyObject *sources = next_of_type(&a, &PyList_Type);
+    w.rewards = READ(&a);
+    w.terminated = READ(&a);
+    w.truncated = READ(&a);
+    const int status = a.has_failed || open_write(&w) < 0 || take_sources(&w, sources) < 0 ? -1 : write_all(&w);
     free(w.sources);
-    free(w.jobs);
-    Py_buffer *views[] = {&w.own, &w.totals, &w.roles, &w.rewards, &w.terminated, &w.truncated};
-    for (int i = 0; i < 6; i++) PyBuffer_Release(views[i]);
-    close_books(&w.books);
-    return result;
+    if (status < 0) return NULL;
+    return Py_BuildValue("iL(LN)", status, (long long)w.culprit, (long long)w.steps,
+                         w.returns ? w.returns : PyList_New(0));
 }

@@ -114,27 +114,26 @@ class _Books:
 def write(
     books: Sequence[Any],
     tape: Any,
-    own: Array,
-    totals: Array,
+    owned: tuple[Array, Array],
     mode: int,
-    sources: list[Array | None],
     roles: Array,
+    sources: list[Array | None],
     rewards: Array,
     terminated: Array,
     truncated: Array,
     /,
 ) -> tuple[int, int, tuple[int, list[float]]]:
-    """Does what the Mode says in the lanes `own`, unless a Status forbids it.
+    """Does what the Mode says in some lanes, unless a Status forbids it.
 
     Returns the Status, the lane that caused it, the number of steps stored, and the total returns
     of the episodes that ended.
 
-    totals: Each lane's return so far.
-    sources: For each column, one row for each lane, or None for zeros.
+    owned: The lanes, and each one's return so far.
     roles: Each column's Role.
+    sources: For each column, one row for each lane, or None for zeros.
     terminated: For CLOSE and RESET, which of the lanes are meant.
     """
-    b, (firsts, row_bytes, blocks) = _Books(books), tape
+    b, (firsts, row_bytes, blocks), (own, totals) = _Books(books), tape, owned
 
     def cell(row: int, column: int) -> Array | None:
         at = int(np.searchsorted(firsts, row, side="right")) - 1
@@ -160,7 +159,7 @@ def write(
     for env, lane in enumerate(map(b.lane, own.tolist())):
         for column, (source, role) in enumerate(zip(sources, roles, strict=True)):
             is_observation = role == Role.OBSERVATION
-            if steps[env] or (begins[env] and is_observation):
+            if (steps[env] and role != Role.RETURN) or (begins[env] and is_observation):
                 source = kept_rewards if role == Role.REWARD else source
                 target = cell(lane[LANE_END] - 1 + is_observation, column)
                 assert target is not None

@@ -25,15 +25,36 @@ def attach(extents: Array, row_bytes: Array, columns: tuple[Any, ...], /) -> Any
     return extents[:, 0].copy(), row_bytes, blocks
 
 
+def join(row_bytes: Array, handles: tuple[Any, ...], /) -> Any:
+    """Returns a handle on the blocks of some handles, each of which is on one."""
+    firsts = np.array([first for [first], _, _ in handles], np.int64)
+    return firsts, row_bytes, [block for _, _, [block] in handles]
+
+
 def gather(
-    tape: Any, positions: Array, width: int, gamma: float, outputs: Array, out: Array, /
+    tape: Any,
+    positions: Array,
+    width: int,
+    gamma: float,
+    outputs: Array,
+    out: Array,
+    is_shared: bool = False,
+    /,
 ) -> int:
-    """Writes each Output into the bytes `out`, and returns the aligned index they count from."""
+    """Writes each Output into the bytes `out`, and returns the aligned index they count from.
+
+    If it `is_shared`, the C extension has a second thread do some of it.
+    """
     shift = int(-out.ctypes.data % ALIGNMENT)
     for output in map(Output._make, outputs.tolist()):
         values = np.ascontiguousarray(_values(tape, positions, width, gamma, output))
         out[shift + output.offset :][: values.nbytes] = values.reshape(-1).view(np.uint8)
     return shift
+
+
+def views(buffer: Array, shift: int, layouts: tuple[Any, ...], /) -> list[Any]:
+    """Returns an array for each (shape, dtype, offset after the shift), and None for each None."""
+    return [at and np.ndarray(at[0], at[1], buffer, shift + at[2]) for at in layouts]
 
 
 def _values(tape: Any, positions: Array, width: int, gamma: float, output: Output) -> Array:

@@ -1,0 +1,57 @@
+"""Adding one usual trajectory in one call to the kernel. `adding` is the long way to the same."""
+
+from rltask import trajectory
+from rltask.store.engine import Engine
+from rltask.store.layout import NO_DIST_INPUTS
+from rltask.store.sources import Sources
+from rltask.trajectory import Trajectory
+
+
+def append(engine: Engine, given: Trajectory, epoch: int | None) -> bool:
+    """Returns False, and changes nothing, unless the store takes it as it is and has the room."""
+    held, steps, ending, gamma, first_step, _, _, _, lead = trajectory.as_held(given)
+    with engine.lock:
+        storage, cap = engine.storage, engine.max_replay_steps
+        schema, epochs = storage.tape.schema, storage.epochs
+        epoch = epochs.newest if epoch is None else epoch
+        if (
+            lead
+            or engine.gate
+            or storage.conversion
+            or epoch not in epochs
+            or engine.outdated_by(epoch)
+        ):
+            return False
+        sources: Sources = [None] * len(schema.columns)
+        for name, (structure, columns) in held.items():
+            if name == "annotations" or (name == "returns" and gamma not in (None, storage.gamma)):
+                continue
+            if (example := schema.fields.get(name)) is None or (
+                structure is not example.structure and structure != example.structure
+            ):
+                return False
+            span = schema.spans[name]
+            sources[span.start : span.stop] = columns
+        [lane] = storage.lanes.free(1)
+        try:
+            is_added = engine.kernel.append(
+                storage.books(epochs[epoch]),
+                storage.tape.handle(engine.kernel),
+                lane,
+                schema.roles,
+                cap,
+                storage.history,
+                epochs.oldest,
+                schema.examples,
+                sources,
+                steps,
+                ending if "dist_inputs" in held else ending | NO_DIST_INPUTS,
+                first_step,
+                storage.gamma,
+            )
+            if cap and (storage.n_steps > cap or storage.unreleased >= storage.release_at):
+                engine.follow_write()
+        except BaseException:  # A Ctrl-C must not leave the store over its limit.
+            engine.follow_write()
+            raise
+        return bool(is_added)

@@ -1,0 +1,8 @@
+/* One thread that helps with large copies. It sleeps when there are none. */
+#pragma once
+#include <stdint.h>
+
+typedef void (*Chore)(const void *work, int64_t part);
+
+/* Does each part once, here or on the helper if that is free and wakes in time. */
+void share(Chore chore, const void *work, int64_t parts);

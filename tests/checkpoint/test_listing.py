@@ -1,0 +1,145 @@
+"""Saves of many epochs, most of which are listed in catalogs."""
+
+import itertools
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rltask
+from rltask import ReplayStore
+from rltask.checkpoint import listing
+from tests.helpers import assert_same, contents, episode, numbers, task_of, write
+
+
+@pytest.fixture(autouse=True)
+def small_catalogs(monkeypatch):
+    monkeypatch.setattr(listing, "CATALOG_EPOCHS", 2)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "task.pkl"
+
+
+def task_with(n_epochs, **options):
+    return task_of({e: [episode(e, 2)] for e in range(n_epochs)}, **options)
+
+
+def assert_saved(store, path):
+    assert_same(contents(ReplayStore.load(path)), contents(store))
+    saved = listing.Listing.read(path)
+    assert set(os.listdir(path.parent)) == saved.all_names() | saved.retired | {path.name}
+
+
+CHANGES = st.tuples(
+    st.sampled_from(["add", "add", "step", "remove", "empty", "save", "save", "elsewhere", "load"]),
+    st.integers(0, 13),
+)
+
+
+@settings(max_examples=120)
+@given(st.lists(CHANGES, max_size=25), st.sampled_from([None, 22]), st.sampled_from([1, 3]))
+def test_every_save_holds_what_the_store_does_and_no_more(tmp_path_factory, changes, cap, stack):
+    task, writer = task_with(10, max_replay_steps=cap, num_stacked_frames=stack), None
+    path, other = (tmp_path_factory.mktemp("run") / "task.pkl" for _ in range(2))
+    for change, epoch in [("save", 0), *changes, ("save", 0)]:
+        if change == "add":
+            task.store.add(episode(epoch, 3), epoch)
+        elif change == "step":
+            writer = writer or write(task.store, [0.0])
+            writer.step(0, 1, 1.0, epoch=epoch)
+        elif change == "remove":
+            task.remove_epoch(epoch)
+        elif change == "empty":
+            task.trajectories[epoch] = []
+        elif change == "load":
+            writer = task.init_from_file(path)
+        else:
+            task.save_to_file(target := path if change == "save" else other)
+            assert_saved(pickle.loads(pickle.dumps(task.store)), target)
+
+
+def test_a_save_looks_at_no_more_files_in_a_larger_store(tmp_path, monkeypatch):
+    counts, stat = [], os.stat
+    for n in (20, 200):
+        task, path, seen = task_with(n), tmp_path / str(n) / "task.pkl", []
+        for _ in range(2):
+            task.save_to_file(path)
+        task.store.add(episode(n, 2), n)
+        task.remove_epoch(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "stat", lambda *a, seen=seen, **k: seen.append(a) or stat(*a, **k))
+            patch.setattr(os, "listdir", None)
+            task.save_to_file(path)
+        counts.append(len(seen))
+        assert_saved(task.store, path)
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("name", ["task_epoch9.pkl", "task_catalog8.pkl"])
+def test_a_deleted_file_is_written_again_at_once_and_a_changed_one_in_its_turn(path, name):
+    for damage, saves in ((Path.unlink, 1), (lambda file: file.write_bytes(b"?"), 5)):
+        shutil.rmtree(path.parent)
+        task = task_with(13)
+        task.save_to_file(path)
+        damage(path.with_name(name))
+        with pytest.raises(rltask.Error, match=name):
+            ReplayStore.load(path)
+        for _ in range(saves):
+            task.save_to_file(path)
+        assert_saved(task.store, path)
+
+
+def test_a_store_notices_that_another_has_saved_to_its_path(path):
+    first, second = task_with(12), task_with(9)
+    for task in (first, second, first):
+        task.save_to_file(path)
+        assert_saved(task.store, path)
+
+
+def test_what_a_queue_has_delivered_does_not_come_back(path):
+    store = ReplayStore()
+    for epoch in [5, 5, *range(12)]:
+        store.add(episode(epoch, 2), epoch)
+    store.save(path)
+    next(store.queue(1, 2, max_steps=99))
+    store.save(path)
+    assert_saved(store, path)
+
+
+def test_a_save_that_fails_at_any_rename_leaves_the_last_and_the_next_is_whole(path, monkeypatch):
+    for failing in itertools.count():
+        shutil.rmtree(path.parent)
+        task, calls, replace = task_with(12), itertools.count(), os.replace
+        task.save_to_file(path)
+        for epoch in (4, 12, 13):
+            task.store.add(episode(99, 1), epoch)
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                os,
+                "replace",
+                lambda *a, n=failing, calls=calls, replace=replace: (
+                    replace(*a) if next(calls) != n else os.rmdir(path)
+                ),
+            )
+            try:
+                task.save_to_file(path)
+                break
+            except OSError:
+                assert numbers(ReplayStore.load(path).trajectories()) == list(range(12))
+        task.save_to_file(path)
+        assert_saved(task.store, path)
+    assert failing >= 5
+
+
+def test_a_task_saved_in_format_3_still_opens():
+    task = task_of([])
+    task.init_from_file(Path(__file__).parents[1] / "data/format_3/task.pkl")
+    assert numbers(task.store.trajectories()) == task.store.epochs == list(range(5))
+    assert (task.max_steps, task.time_limit, task.store.n_steps) == (2, 5, 10)

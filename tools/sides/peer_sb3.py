@@ -1,0 +1,71 @@
+"""Stable-Baselines3. It has transitions only, and `dist_inputs` ride along with the actions."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import workloads
+from gymnasium.spaces import Box
+from stable_baselines3.common.buffers import ReplayBuffer
+from workloads import W1, W3, Arrays, table_of, transitions_of
+
+from sides import BATCH, Case, for_each, in_turn, one_then_other
+
+NAME = "SB3"
+
+
+def _actions(rows: Arrays) -> np.ndarray:
+    if "dist_inputs" not in rows:
+        return np.float32(rows["actions"][:, None])
+    return np.concatenate([rows["actions"], rows["dist_inputs"]], axis=-1)
+
+
+def _filled(table: Arrays, n_envs: int = 1) -> ReplayBuffer:
+    observations, actions = table["observations"], _actions(table)
+    spaces = (Box(0, 255, rows.shape[1:], rows.dtype) for rows in (observations, actions))
+    buffer = ReplayBuffer(len(actions), *spaces, "cpu", n_envs, handle_timeout_termination=False)
+    given = {"actions": actions, "dones": table["terminated"]}
+    for name in ("observations", "next_observations", "actions", "rewards", "dones"):
+        target = getattr(buffer, name)
+        target[:] = (table | given)[name][: buffer.buffer_size * n_envs].reshape(target.shape)
+    buffer.full = True
+    return buffer
+
+
+def _arrays(batch: Any) -> Arrays:
+    actions = batch.actions.numpy()
+    split = W1.action_size if actions.shape[1] > 1 else 1
+    return {
+        "observations": batch.observations.numpy(),
+        "next_observations": batch.next_observations.numpy(),
+        "actions": actions[:, :split],
+        "dist_inputs": actions[:, split:],
+        "rewards": batch.rewards.numpy(),
+        "terminated": batch.dones.numpy(),
+    }
+
+
+def transitions() -> Case:
+    return Case(functools.partial(_filled(table_of(W1, transitions_of)).sample, BATCH), _arrays)
+
+
+def stacks(axis: int) -> Case:
+    """It stores every stack twice, so it is given a quarter of the steps."""
+    table = table_of(W3._replace(steps=W3.steps // 4), lambda e: workloads.stacks_of(e, axis))
+    return Case(functools.partial(_filled(table).sample, W3.batch_size), _arrays)
+
+
+def add_step(n_envs: int | None) -> Case:
+    buffer, infos = _filled(table_of(W1, transitions_of), n_envs or 1), [{}] * (n_envs or 1)
+
+    def adding(step: Arrays) -> Any:
+        before, after, actions = step["observations"], step["next_observations"], _actions(step)
+        rewards, done = step["rewards"], step["terminated"]
+        return lambda: buffer.add(before, after, actions, rewards, done, infos)
+
+    calls = for_each(workloads.new_steps(n_envs or 1), adding)
+    return Case(in_turn(calls), _arrays, functools.partial(buffer.sample, BATCH))
+
+
+def add_then_draw() -> Case:
+    return one_then_other(add_step(None))

@@ -1,0 +1,107 @@
+"""TorchRL, with tensor storage, cached trajectory bounds, its C++ trees and one thread."""
+
+import functools
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+import workloads
+from tensordict import TensorDict
+from torchrl import data
+from workloads import STACK, W1, W3, W4, Arrays, Workload, table_of, transitions_of
+
+from sides import ALPHA, BATCH, BETA, PRIORITIES, Case, for_each, in_turn, one_then_other
+
+NAME = "TorchRL"
+
+torch.set_num_threads(1)
+logging.getLogger("torchrl").setLevel(logging.WARNING)
+
+
+def _tensors(table: Arrays) -> TensorDict:
+    tensors = {name: torch.as_tensor(rows) for name, rows in table.items()}
+    return TensorDict(tensors, batch_size=np.shape(table["rewards"])[:1])
+
+
+def _arrays(batch: TensorDict, lead: tuple[int, ...] = (-1,)) -> Arrays:
+    return {
+        name: rows.numpy().reshape(*lead, *rows.shape[1:])
+        for name, rows in batch.items()
+        if isinstance(rows, torch.Tensor)
+    }
+
+
+def _filled(table: Arrays, size: int, sampler: Any = None) -> Any:
+    storage = data.LazyTensorStorage(len(table["rewards"]))
+    buffer = data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=size)
+    buffer.extend(_tensors(table))
+    return buffer
+
+
+def _sliced(table: Arrays, size: int, length: int) -> Case:
+    table["episode"] = workloads.origin_of(table["observations"])[0].astype(np.int64)
+    sampler = data.SliceSampler(slice_len=length, traj_key="episode", cache_values=True)
+    arrays = functools.partial(_arrays, lead=(size, length))
+    return Case(_filled(table, size * length, sampler).sample, arrays, keeps_to_episodes=True)
+
+
+def slices(workload: Workload) -> Case:
+    table = table_of(workload, workloads.steps_of)
+    return _sliced(table, workload.batch_size, workload.slice_length)
+
+
+def transitions() -> Case:
+    return Case(_filled(table_of(W1, transitions_of), BATCH).sample, _arrays)
+
+
+def stacks(axis: int) -> Case:
+    """It draws slices of five frames, of which the two stacks are views."""
+
+    def form(arrays: Arrays) -> Arrays:
+        return {k: v for k, v in transitions_of(arrays).items() if k != "next_observations"}
+
+    sliced = _sliced(table_of(W3, form), W3.batch_size, STACK + 1)
+
+    def arrays(batch: TensorDict) -> Arrays:
+        rows = sliced.arrays(batch)
+        return {name: column[:, -2] for name, column in rows.items()} | {
+            "observations": np.moveaxis(rows["observations"][:, :-1], 1, axis),
+            "next_observations": np.moveaxis(rows["observations"][:, 1:], 1, axis),
+        }
+
+    return sliced._replace(arrays=arrays)
+
+
+def whole_episodes() -> Case:
+    return Case(_filled(table_of(W4, workloads.padded_of), W4.batch_size).sample, _arrays)
+
+
+def prioritized() -> Case:
+    table, priorities = table_of(W1, transitions_of), torch.as_tensor(PRIORITIES)
+    buffer = _filled(table, BATCH, data.PrioritizedSampler(len(table["rewards"]), ALPHA, BETA))
+
+    def call() -> TensorDict:
+        batch, info = buffer.sample(return_info=True)
+        buffer.update_priority(info["index"], priorities)
+        return batch
+
+    return Case(call, _arrays)
+
+
+def _adding(parts: list[Arrays], method: str) -> Case:
+    buffer = _filled(table_of(W1, transitions_of), BATCH)
+    calls = for_each(parts, lambda part: functools.partial(getattr(buffer, method), _tensors(part)))
+    return Case(in_turn(calls), _arrays, buffer.sample)
+
+
+def add_step(n_envs: int | None) -> Case:
+    return _adding(workloads.new_steps(n_envs), "extend" if n_envs else "add")
+
+
+def add_episode() -> Case:
+    return _adding([transitions_of(workloads.new_episode())], "extend")
+
+
+def add_then_draw() -> Case:
+    return one_then_other(add_step(None))

@@ -1,0 +1,45 @@
+"""Timing several things in turn, so that the machine's moods fall on all of them alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+Key = TypeVar("Key")
+
+
+def _seconds(call: Callable[[], Any], n: int) -> float:
+    start = time.perf_counter()
+    for _ in range(n):
+        call()
+    return (time.perf_counter() - start) / n
+
+
+def interleaved(
+    calls: Mapping[Key, Callable[[], Any]], rounds: int = 21, turn: float = 0.04
+) -> dict[Key, np.ndarray]:
+    """Returns each call's mean microseconds in each round, where it has about `turn` seconds.
+
+    A turn is long enough to include the rare, slow calls that allocate or tidy up.
+    """
+    counts = {}
+    for key, call in calls.items():
+        call()
+        counts[key] = max(int(turn / _seconds(call, max(int(0.01 / _seconds(call, 3)), 3))), 3)
+    times: dict[Key, list[float]] = {key: [] for key in calls}
+    for _ in range(rounds):
+        for key, call in calls.items():
+            call()
+            times[key].append(_seconds(call, counts[key]) * 1e6)
+    return {key: np.array(own) for key, own in times.items()}
+
+
+def shown(microseconds: float) -> str:
+    return f"{microseconds:,.{0 if microseconds >= 20 else 1 if microseconds >= 2 else 2}f}"
+
+
+def with_spread(times: np.ndarray) -> str:
+    """Returns the median, and half of the distance between the quartiles as a share of it."""
+    low, median, high = np.percentile(times, [25, 50, 75])
+    return f"{shown(median)} ±{(high - low) / 2 / median:.0%}"
