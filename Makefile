@@ -44,14 +44,12 @@ bench-trax:
 	$(MAKE) VENV=.venv-trax .venv-trax/.has-test-trax
 	sh tools/offline.sh .venv-trax/bin/python tools/bench_trax.py
 
-# The peers pin packages of their own, so they stay out of the main environment.
+# The peers take 6 GB and pin packages of their own, so they stay out of the main environment.
+# BENCH=peers ARGS=W1 runs one of these, on one workload.
+BENCH ?= peers fused growth learners store replay collect rings
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
-	.venv-bench/bin/python tools/bench_draw.py
-	.venv-bench/bin/python tools/bench_store.py
-	.venv-bench/bin/python tools/bench_replay.py
-	.venv-bench/bin/python tools/bench_collect.py
-	.venv-bench/bin/python tools/bench_rings.py
+	for name in $(BENCH); do .venv-bench/bin/python tools/bench_$$name.py $(ARGS) || exit; echo; done
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info rltask/store/*.so

@@ -104,17 +104,17 @@ class Stepper:
             writer.step(
                 actions, rewards, observations, terminated=terminated, truncated=truncated, **more
             )
-        written = writer._written
+        stored, returns = writer._written[:2]
         if game.cut_after:
             writer._cut((self._clock - self._began) % game.cut_after == 0)
 
         # The writer has seen to it that a step spent on a reset has no reward.
         self._first, self._actions, self._rewards = resetting, actions, rewards.astype(np.float32)
-        self._ended = np.logical_or(terminated, truncated) if written[1] else None
+        self._ended = np.logical_or(terminated, truncated) if returns else None
         sight.push(observations)
         if resetting is not None and (game.stack or game.time_limit or game.info_keys):
             self._begin(observations, resetting)
-        return written
+        return stored, returns
 
     def _with_info(self, extras: Any, resetting: Array | None) -> Any:
         """Adds the entries of the info to record. A step that only resets need have none."""

@@ -16,9 +16,9 @@ from rltask.store.writer import Writer
 from rltask.task import RLTask
 
 RUNS = {
-    "DQN": ("cartpole_dqn", []),
-    "DQN, by priority": ("cartpole_dqn", ["DQN.prioritized = True"]),
-    "PPO": ("cartpole_ppo", []),
+    "DQN": ("cartpole_dqn", ["train.n_epochs = 10"]),
+    "DQN, by priority": ("cartpole_dqn", ["train.n_epochs = 10", "DQN.prioritized = True"]),
+    "PPO": ("cartpole_ppo", ["train.n_epochs = 10"]),
 }
 DOORS = {
     "Writing": [(Writer, "step"), (Writer, "reset"), (ReplayStore, "annotate")],

@@ -3,11 +3,11 @@
 import argparse
 import functools
 import itertools
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import chart
 import checking
 import jax
 import numpy as np
@@ -27,7 +27,7 @@ class Row(NamedTuple):
     function: str
     arguments: tuple[Any, ...]
     check: Callable[..., None]
-    fields: tuple[str, ...]  # What a learner reads. None if nothing is drawn.
+    fields: tuple[str, ...]  # What a learner reads. Empty if nothing is drawn.
     floor: float
     target: float
 
@@ -126,22 +126,25 @@ def table(results: Mapping[Row, Mapping[tuple[str, str], np.ndarray]], mode: str
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def _slowdowns(times: Mapping[tuple[str, str], np.ndarray]) -> dict[str, float]:
+    names = [side.NAME for side in SIDES[1:] if (DRAW, side.NAME) in times]
+    return {
+        name: np.median(times[DRAW, name]) / np.median(times[DRAW, ours.NAME]) for name in names
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="the starts of the names of some workloads")
-    parser.add_argument("--json", type=Path, help="where to write the medians, for chart.py")
+    parser.add_argument("--chart", type=Path, default=Path("runs/performance.png"))
     arguments = parser.parse_args()
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     rows = [row for row in ROWS if row.name.startswith(tuple(arguments.only) or "")]
     results = {row: measure(row) for row in rows}
     print(table(results, DRAW), table(results, IN_JIT), sep="\n\n")
-    if arguments.json:
-        medians = {
-            row.name: {name: np.median(own) for (mode, name), own in times.items() if mode == DRAW}
-            for row, times in results.items()
-        }
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        arguments.json.write_text(json.dumps(medians, indent=1))
+    leads = {row.name: _slowdowns(times) for row, times in results.items()}
+    chart.draw(leads, arguments.chart)
+    print(f"\nThe chart is in {arguments.chart}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures resident memory, saving, and how an add and a draw grow with the store. Linux only."""
+"""Measures resident memory, saving and loading. Linux only."""
 
 import multiprocessing
 import os
@@ -7,8 +7,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-from workloads import W1, W4, Workload, empty_task, episodes, fill
+from workloads import W1, W4, Workload, empty_task, fill
 
 import rltask
 
@@ -58,29 +57,6 @@ def report_saving() -> None:
         print(f"| Load | | | {(time.perf_counter() - start) * 1e3:.0f} |")
 
 
-def report_scaling() -> None:
-    print("\n| Steps | Epochs | Add a 50-step episode, µs | Then draw 64 slices of 8, µs |")
-    print("|---|---|---|---|")
-    small = W4._replace(episode_lengths=(50, 50))
-    episode = rltask.Trajectory.from_arrays(**next(episodes(small)))
-    cases = {}
-    for steps, n_epochs in ((10_000, 10), (1_000_000, 10), (1_000_000, 10_000)):
-        task = empty_task()
-        fill(task, small._replace(steps=steps), n_epochs)
-        cases[steps, n_epochs] = task, task.trajectory_batch_stream(64, max_slice_length=8), []
-    for _ in range(200):
-        for task, stream, times in cases.values():
-            start = time.perf_counter()
-            task.store.add(episode)
-            added = time.perf_counter()
-            next(stream)
-            times.append((added - start, time.perf_counter() - added))
-    for (steps, n_epochs), (_, _, times) in cases.items():
-        add, draw = np.median(times, axis=0) * 1e6
-        print(f"| {steps:,} | {n_epochs:,} | {add:.0f} | {draw:.0f} |")
-
-
 if __name__ == "__main__":
     report_memory()
     report_saving()
-    report_scaling()

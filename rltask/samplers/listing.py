@@ -79,6 +79,7 @@ class _PassesSource(_Listing):
         super().__init__(engine, query)
         self._shuffle, self._passes_left = sampler.shuffle, sampler.n
         self._ids = self._rows = np.zeros(0, np.int64)  # Of this pass's items.
+        self._as_begun: tuple[object, Array] = None, np.zeros((2, 0), np.int64)  # At a version.
 
     def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
         self.index.refresh(engine)
@@ -92,9 +93,16 @@ class _PassesSource(_Listing):
                 if not self._begin_pass(engine, generator):
                     return None
             turn = slice(self._done, min(self._done + n - found.shape[1], len(self._rows)))
-            more = self._found(engine.storage.table.find_all(self._ids[turn]), self._rows[turn])
-            found, self._done = np.hstack([found, more[:, more[0] >= 0]]), turn.stop
+            more, self._done = self._still_held(engine, turn), turn.stop
+            found = np.hstack([found, more]) if found.size else more
         return padded(found, n)
+
+    def _still_held(self, engine: Engine, turn: slice) -> Array:
+        state, found = self._as_begun
+        if state == (engine.storage.version, engine.storage.table.generation):
+            return found[:, turn]
+        found = self._found(engine.storage.table.find_all(self._ids[turn]), self._rows[turn])
+        return found[:, found[0] >= 0]
 
     def _begin_pass(self, engine: Engine, generator: np.random.Generator) -> bool:
         runs, table = engine.storage.arrivals.held(), engine.storage.table
@@ -108,6 +116,8 @@ class _PassesSource(_Listing):
         if self._shuffle:
             generator.shuffle(chosen)
         self._ids, self._rows = table.array[entries[chosen], ID], rows[chosen]
+        state = engine.storage.version, table.generation
+        self._as_begun = state, np.stack([entries[chosen], items[chosen]])
         self._passes_left -= 1
         self._done = self._done_before = 0
         return True

@@ -34,14 +34,15 @@ def append(engine: Engine, given: Trajectory, epoch: int | None) -> bool:
             sources[span.start : span.stop] = columns
         [lane] = storage.lanes.free(1)
         try:
-            is_added = engine.kernel.append(
+            is_unfinished = engine.kernel.append(
                 storage.books(epochs[epoch]),
                 storage.tape.handle(engine.kernel),
                 lane,
                 schema.roles,
                 cap,
                 storage.history,
-                epochs.oldest,
+                epochs.ends[1],
+                storage.release_at,
                 schema.examples,
                 sources,
                 steps,
@@ -49,9 +50,9 @@ def append(engine: Engine, given: Trajectory, epoch: int | None) -> bool:
                 first_step,
                 storage.gamma,
             )
-            if cap and (storage.n_steps > cap or storage.unreleased >= storage.release_at):
+            if is_unfinished:
                 engine.follow_write()
         except BaseException:  # A Ctrl-C must not leave the store over its limit.
             engine.follow_write()
             raise
-        return bool(is_added)
+        return is_unfinished is not None

@@ -16,7 +16,6 @@ from rltask.store.schema import Schema
 _BLOCKS_PER_LANE = 20
 SMALLEST_BLOCK = 64 << 10
 _LARGEST_BLOCK = 64 << 20
-_HUGE_FROM = 16 << 20  # A lane so large gets huge pages, which speed up its random reads.
 
 Allocate = Callable[[int], Array]
 
@@ -52,8 +51,6 @@ def rows_for(schema: Schema, lane_rows: int) -> int:
     """Returns how many rows a new block has, in a lane that holds so many."""
     row_bytes = max(schema.row_bytes, 1)
     size = min(max(lane_rows * row_bytes // _BLOCKS_PER_LANE, SMALLEST_BLOCK), _LARGEST_BLOCK)
-    if size * _BLOCKS_PER_LANE >= _HUGE_FROM:
-        size = max(size, memory.HUGE_PAGE)
     size -= size % (1 << max(size.bit_length() - 3, 0))  # So that freed ones fit the next.
     if size >= memory.HUGE_PAGE:  # Just past a whole number of them, so that all are used.
         size += ALIGNMENT * len(schema.columns) - size % memory.HUGE_PAGE

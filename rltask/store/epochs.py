@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from rltask.store import counters
 from rltask.store.counters import Counter
@@ -29,9 +30,14 @@ class Epochs(dict[int, Epoch]):
     def __init__(self) -> None:
         super().__init__()
         self.ids: list[int] = []  # Sorted.
-        self.newest = 0  # The id that a write goes to by default.
-        self.oldest = counters.zeros(len(Tally))  # The counters of the lowest id.
+        # The lowest id and its counters, and the same for the highest.
+        self.ends: tuple[int, Any, int, Any] = 0, None, 0, None
         self.changed: set[int] | None = None  # The ids put or removed since a save made this.
+
+    @property
+    def newest(self) -> int:
+        """The epoch that a write goes to by default."""
+        return self.ids[-1] if self.ids else 0
 
     def note_change(self, epoch: Epoch) -> None:
         """For a change to an epoch that its arrivals do not show."""
@@ -41,9 +47,11 @@ class Epochs(dict[int, Epoch]):
                 self.changed = None
 
     def _note_ends(self) -> None:
-        self.newest = self.ids[-1] if self.ids else 0
-        if self.ids:
-            self.oldest = self[self.ids[0]].counters
+        if not self.ids:
+            self.ends = 0, None, 0, None
+            return
+        lowest, highest = self[self.ids[0]], self[self.ids[-1]]
+        self.ends = lowest.id, lowest.counters, highest.id, highest.counters
 
     def put(self, epoch: Epoch) -> None:
         self.note_change(epoch)

@@ -12,14 +12,13 @@ from rltask.store import stepping
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
 from rltask.store.lanes import Lanes
-from rltask.store.layout import LANE_STATE, Count, Mode, State, Status
+from rltask.store.layout import LANE_STATE, Mode, State, Status
 from rltask.store.sources import Matcher, Sources, admitted, as_rows
 from rltask.store.stepping import Owned, Signals, Write, Written
 from rltask.store.tape import Tape
 
 _BOOL, _REWARDS = np.dtype(bool), (np.dtype(np.float64), np.dtype(np.float32))
 _UNTRIED: tuple[int, Written] = Status.NEEDS_ROOM, (0, [])
-_STEPS, _UNRELEASED = int(Count.STEPS), int(Count.UNRELEASED)
 _NO_EPOCH = Epoch(0)  # For a write that stores no step.
 _FLAGS = np.array([False]), np.array([True])
 
@@ -39,7 +38,7 @@ class Writer:
         self._lanes: Lanes | None = None  # In which `_own` are its own. A load replaces them.
         self._first: Field | None = None  # From a reset that came before the store's first step.
         self._matcher = Matcher(engine.storage.tape.schema, self._lead)
-        self._written: Written = 0, []  # By the last step.
+        self._written: Any = 0, []  # By the last step. It begins as a Written does.
 
     def _match(self, tape: Tape, values: tuple[Any, ...]) -> Sources | None:
         if self._matcher.schema is not tape.schema:
@@ -141,33 +140,33 @@ class Writer:
         """
         # The usual step is one call to the kernel. A call of a Python function would add a tenth
         # to its cost, so this makes none. What is not usual declines, and takes the long way.
-        engine, matcher, written = self._engine, self._matcher, None
+        engine, written = self._engine, None
         with engine.lock:
-            storage, keep, cap = engine.storage, engine.n_replay_epochs, engine.max_replay_steps
-            tape, table, epochs = storage.tape, storage.table, storage.epochs
-            at = epochs.newest if epoch is None else epoch
+            storage, keep = engine.storage, engine.n_replay_epochs
+            tape, table, (lowest, oldest, at, tally) = (
+                storage.tape,
+                storage.table,
+                storage.epochs.ends,
+            )
             if (
-                self._lanes is storage.lanes
-                and matcher.schema is tape.schema
-                and type(at) is int
-                and at in epochs
-                and not (engine.gate or storage.conversion or (keep and epochs.ids[0] <= at - keep))
+                (epoch is None or (type(epoch) is int and epoch == at))
+                and tally
+                and self._lanes is storage.lanes
+                and self._matcher.schema is tape.schema
+                and not (engine.gate or storage.conversion or (keep and lowest <= at - keep))
             ):
-                runs, lanes, counters = (
-                    storage.arrivals.array,
-                    storage.lanes.array,
-                    storage.counters,
-                )
+                runs, lanes = storage.arrivals.array, storage.lanes.array
                 try:
                     written = engine.kernel.step(
-                        (table.array, runs, table.journal, lanes, counters, epochs[at].counters),
+                        (table.array, runs, table.journal, lanes, storage.counters, tally),
                         tape.attached or tape.handle(engine.kernel),
                         self._own,
                         self._mode,
-                        matcher.description,
-                        cap,
+                        self._matcher.description,
+                        engine.max_replay_steps,
                         storage.history,
-                        epochs.oldest,
+                        oldest,
+                        storage.release_at,
                         new_observation,
                         action,
                         dist_inputs,
@@ -176,9 +175,7 @@ class Writer:
                         terminated,
                         truncated,
                     )
-                    if cap and (
-                        counters[_STEPS] > cap or counters[_UNRELEASED] >= storage.release_at
-                    ):
+                    if written and written[2]:
                         engine.follow_write()
                 except BaseException:  # A Ctrl-C must not leave the store over its limit.
                     engine.follow_write()

@@ -308,7 +308,7 @@ def test_each_function_of_priorities_agrees_with_its_twin(name, result, output, 
 
 def shortcut_arguments(name):
     *books, own, totals, _, _, roles = books_arguments("write")[:11]
-    limit, rewards = [1, 0, books[5]], np.ones(1, np.float32)
+    limit, rewards = [1, 0, books[5], 99], np.ones(1, np.float32)
     if name == "step":
         return [*books, own, totals, 3, roles, *limit, np.ones((1, 3), "u1"), rewards]
     return [*books, 0, roles, *limit, np.ones((2, 3), "u1"), rewards, 1, 0, 0]
@@ -319,14 +319,14 @@ def shortcut(name, arguments):
     examples = np.zeros((0, 3), "u1"), np.zeros(0, np.float32)
     if name == "append":
         return native.append(
-            *head, *arguments[6:11], examples, arguments[11:13], *arguments[13:], 0.5
+            *head, *arguments[6:12], examples, arguments[12:14], *arguments[14:], 0.5
         )
     own, totals, mode, roles, *limit, rows, rewards = arguments[6:]
     description, values = (roles, examples, (0, (), None, None)), (rows, (), None, None, rewards)
     return native.step(*head, (own, totals), mode, description, *limit, *values, False, False)
 
 
-@pytest.mark.parametrize(("name", "result"), [("step", (1, [])), ("append", True)])
+@pytest.mark.parametrize(("name", "result"), [("step", (1, [], True)), ("append", True)])
 def test_a_shortcut_takes_what_is_usual(name, result):
     assert shortcut(name, shortcut_arguments(name)) == result
 

@@ -65,7 +65,8 @@ static inline Entry *find_entry(const Books *b, int64_t id) {
     int64_t n = b->c->table_hi - b->c->table_lo;
     if (!n || id < 1) return NULL;
     /* IDs seldom have gaps, so count from either end before searching. */
-    const uint64_t ahead = (uint64_t)id - (uint64_t)e->id, back = (uint64_t)e[n - 1].id - (uint64_t)id;
+    const uint64_t ahead = (uint64_t)id - (uint64_t)e->id,
+                   back = (uint64_t)e[n - 1].id - (uint64_t)id;
     if (back < (uint64_t)n && e[n - 1 - (int64_t)back].id == id) e += n - 1 - (int64_t)back;
     else if (ahead < (uint64_t)n && e[ahead].id == id) e += ahead;
     else for (; n > 1; n -= n / 2) e += e[n / 2].id <= id ? n / 2 : 0;

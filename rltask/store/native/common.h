@@ -90,9 +90,10 @@ static inline double add_product(double a, double b, double c) {
 #endif
 }
 
-#define EACH_FUNCTION(F)                                                                      \
-    F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather) F(join) F(moved) F(pick) F(place) \
-    F(prioritize) F(reprice) F(step) F(views) F(weigh) F(write)
+#define EACH_FUNCTION(F)                                                                 \
+    F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather)     \
+    F(join) F(moved) F(pick) F(place) F(prioritize) F(reprice) F(step) F(views) F(weigh) \
+    F(write)
 #define FUNCTION(name) \
     PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
 #define DECLARED(name) FUNCTION(name);

@@ -37,7 +37,9 @@ static inline Window window_of(const Position *p, int64_t window) {
     }
 }
 
-static int64_t width_of(const Batch *batch, Output o) { return o.window <= STEPS ? batch->width : 1; }
+static int64_t width_of(const Batch *batch, Output o) {
+    return o.window <= STEPS ? batch->width : 1;
+}
 
 static const int64_t item_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4}; /* By kind. */
 
@@ -49,7 +51,8 @@ static int check_positions(Batch *batch) {
         if (p.count < 0 || p.count > batch->width || p.steps > p.count ||
             p.steps < most(p.count - 1, 0))
             return fail("a slice does not fit the batch");
-        if (p.count && (!is_row(p.row) || !is_row(p.number))) return fail("a slice is outside the tape");
+        if (p.count && (!is_row(p.row) || !is_row(p.number)))
+            return fail("a slice is outside the tape");
         const int64_t lead = p.count ? least(p.number, batch->history) : 0;
         batch->places[i] = (Place){0, p.count ? p.row - lead : 0, lead};
     }
@@ -171,7 +174,8 @@ static void prefetch_rows(const Batch *batch, int64_t start, int64_t stop) {
         for (int64_t i = start; i < stop; i++) {
             const Place at = batch->places[i];
             const int64_t skip = o->window >= AFTER ? batch->positions[i].steps : 0;
-            const uintptr_t from = (uintptr_t)bases[at.block] + (size_t)(at.offset + at.lead + skip) * size;
+            const uintptr_t from =
+                (uintptr_t)bases[at.block] + (size_t)(at.offset + at.lead + skip) * size;
             /* Its last byte by itself, since whether that is on another line cannot be foreseen. */
             for (size_t b = 0; b < size; b += 64) PREFETCH_NEAR((const char *)(from + b));
             if (size > 4) PREFETCH_NEAR((const char *)(from + size - 1));
@@ -185,7 +189,8 @@ static void gather_rows(const Batch *batch, Output o, char *out) {
     const size_t size = (size_t)batch->tape->row_bytes[o.column];
     for (int64_t i = 0; size && i < batch->n; i++, out += size) {
         const Window w = window_of(&batch->positions[i], o.window);
-        if (w.rows) copy_small(out, row_at(batch->tape, bases, size, batch->places[i], w.skip), size);
+        if (w.rows)
+            copy_small(out, row_at(batch->tape, bases, size, batch->places[i], w.skip), size);
         else memset(out, 0, size);
     }
 }
@@ -259,7 +264,8 @@ static void make_keys(const Batch *batch, Output o, uint32_t *keys) {
             keys = put_key(keys, w.rows ? p.row + w.skip : 0);
             continue;
         }
-        for (int64_t t = 0; o.frames == 1 && t < w.rows; t++) keys = put_key(keys, p.row + w.skip + t);
+        for (int64_t t = 0; o.frames == 1 && t < w.rows; t++)
+            keys = put_key(keys, p.row + w.skip + t);
         for (int64_t t = 0; o.frames > 1 && t < w.rows; t++)
             for (int64_t f = 0; f < o.frames; f++) {
                 int64_t skip = frame_at(&p, o, w.skip + t, f);
@@ -310,7 +316,8 @@ static void fill_output(const Batch *batch, Output o, void *out) {
     case SUM: make_sums(batch, o, out); break;
     case DISCOUNT: make_discounts(batch, out); break;
     case COUNT:
-        for (int64_t i = 0; i < batch->n; i++) ((int32_t *)out)[i] = (int32_t)batch->positions[i].steps;
+        for (int64_t i = 0; i < batch->n; i++)
+            ((int32_t *)out)[i] = (int32_t)batch->positions[i].steps;
         break;
     default: make_flags(batch, o, out);
     }
@@ -357,7 +364,8 @@ static int64_t run_gather(Batch *batch, View *positions, View *outputs, View *ou
     if (batch->outputs[0].window > STEPS && out->len / batch->n < PART_BYTES / PART_ROWS)
         batch->part_size = PART_ROWS;
     else
-        batch->part_size = is_shared ? most(batch->n / most(out->len / PART_BYTES, 1), 1) : batch->n;
+        batch->part_size =
+            is_shared ? most(batch->n / most(out->len / PART_BYTES, 1), 1) : batch->n;
     const int64_t parts = (batch->n - 1) / batch->part_size + 1;
     if (is_shared) share(fill_part, batch, parts);
     else for (int64_t part = 0; part < parts; part++) fill_part(batch, part);
@@ -373,7 +381,8 @@ FUNCTION(gather) {
     batch.gamma = next_number(&a);
     View outputs = READ(&a), out = WRITTEN_TO(&a);
     const int is_shared = a.left > 0 && next_integer(&a);
-    const int64_t shift = a.has_failed ? -1 : run_gather(&batch, &positions, &outputs, &out, is_shared);
+    const int64_t shift =
+        a.has_failed ? -1 : run_gather(&batch, &positions, &outputs, &out, is_shared);
     free(batch.positions);
     free(batch.outputs);
     free(batch.places);

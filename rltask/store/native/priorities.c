@@ -16,8 +16,9 @@ static Slots next_slots(Arguments *a) {
     const int64_t bits = next_integer(a);
     const View pages = READ(a), slots = WRITTEN_TO(a);
     Slots s = {(int)bits, pages.buf, slots.buf, NULL, 0, 0};
-    if (!a->has_failed && (bits < 0 || bits > 12 || (s.n_slots = count_of(&slots, sizeof(Slot))) < 0 ||
-                           count_of(&pages, 8) * (1 << bits) != s.n_slots))
+    if (!a->has_failed &&
+        (bits < 0 || bits > 12 || (s.n_slots = count_of(&slots, sizeof(Slot))) < 0 ||
+         count_of(&pages, 8) * (1 << bits) != s.n_slots))
         a->has_failed = fail("a size does not match");
     return s;
 }
@@ -38,7 +39,8 @@ static inline int is_owned(const Slots *s, int64_t slot) {
 /* Returns the item that starts at a slot which `is_owned`, or -1. */
 static inline int64_t item_at(const Slots *s, int64_t slot) {
     const Span *span = &s->spans[s->slots[slot].owner];
-    const uint64_t row = (uint64_t)s->pages[slot >> s->bits] << s->bits | ((uint64_t)slot & ((1u << s->bits) - 1));
+    const uint64_t row =
+        (uint64_t)s->pages[slot >> s->bits] << s->bits | ((uint64_t)slot & ((1u << s->bits) - 1));
     const uint64_t item = row - (uint64_t)span->first;
     return span->count > 0 && item < (uint64_t)span->count ? (int64_t)item : -1;
 }
@@ -49,9 +51,11 @@ static inline int64_t slot_of(const Slots *s, const int64_t *order, int64_t n, i
     int64_t at = row > 0 && is_row(order[0]) ? page - order[0] : -1; /* If they have no gap. */
     if (at < 0 || at >= n || order[at] != page) {
         at = 0;
-        for (int64_t span = n; span > 1; span -= span / 2) at += order[at + span / 2] <= page ? span / 2 : 0;
+        for (int64_t span = n; span > 1; span -= span / 2)
+            at += order[at + span / 2] <= page ? span / 2 : 0;
     }
-    if (row < 1 || order[at] != page || order[n + at] < 0 || order[n + at] >= s->n_slots >> s->bits) return -1;
+    if (row < 1 || order[at] != page || order[n + at] < 0 || order[n + at] >= s->n_slots >> s->bits)
+        return -1;
     return order[n + at] << s->bits | (row & ((1 << s->bits) - 1));
 }
 
@@ -70,7 +74,8 @@ FUNCTION(enrol) {
         if (!is_row(run->row) || !is_row(run->count) || !is_row(run->stamp))
             return none_unless_failed(fail("a run is not valid"));
         const Entry *e = table.buf;
-        for (int64_t span = entries; span > 1; span -= span / 2) e += e[span / 2].id <= run->id ? span / 2 : 0;
+        for (int64_t span = entries; span > 1; span -= span / 2)
+            e += e[span / 2].id <= run->id ? span / 2 : 0;
         for (int64_t t = most(since - run->stamp, 0); t < run->count; t++) {
             const int64_t slot = slot_of(&s, order.buf, n_pages, run->row + t);
             if (slot < 0) Py_RETURN_FALSE;
@@ -99,18 +104,21 @@ FUNCTION(moved) {
     const Span *spans[] = {old.buf, new.buf};
     int64_t total = 0;
     for (int64_t i = 0; i < 2 * n; i++)
-        if (!is_row(spans[i / n][i % n].first) || spans[i / n][i % n].count < 0 || spans[i / n][i % n].count >> 40)
+        if (!is_row(spans[i / n][i % n].first) || spans[i / n][i % n].count < 0 ||
+            spans[i / n][i % n].count > s.n_slots)
             return none_unless_failed(fail("a span is not valid"));
     for (int kind = 0; kind < 4; kind++)
         for (int64_t i = 0; i < n && !(total >> 40); i++)
             total += outside(&spans[kind % 2][i], &spans[1 - kind % 2][i], kind / 2).count;
-    if (total >> 40 || total > NPY_MAX_INTP / 8) return none_unless_failed(fail("a span is not valid"));
+    if (total >> 40 || total > NPY_MAX_INTP / 8)
+        return none_unless_failed(fail("a span is not valid"));
     PyObject *result = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)total}, NPY_INT64);
     int64_t *out = result ? PyArray_DATA((PyArrayObject *)result) : NULL;
     for (int kind = 0; result && kind < 4; kind++)
         for (int64_t i = 0; i < n; i++) {
             const Span rows = outside(&spans[kind % 2][i], &spans[1 - kind % 2][i], kind / 2);
-            for (int64_t t = 0; t < rows.count; t++) *out++ = slot_of(&s, order.buf, n_pages, rows.first + t);
+            for (int64_t t = 0; t < rows.count; t++)
+                *out++ = slot_of(&s, order.buf, n_pages, rows.first + t);
         }
     return result;
 }
@@ -140,7 +148,9 @@ FUNCTION(prioritize) {
         if (slot < 0 || s.slots[slot].owner < 0 || s.slots[slot].owner >= entries) continue;
         const Entry *e = (const Entry *)table.buf + s.slots[slot].owner;
         memcpy(&row, (const char *)keys.buf + 8 * i, 8);
-        if (e->flags & GONE || row < e->row || (uint64_t)row - (uint64_t)e->row >= (uint64_t)e->steps) continue;
+        if (e->flags & GONE || row < e->row ||
+            (uint64_t)row - (uint64_t)e->row >= (uint64_t)e->steps)
+            continue;
         s.slots[slot].value = values[i];
         slots[held++] = slot;
     }
@@ -157,7 +167,8 @@ FUNCTION(reprice) {
     const View nodes = WRITTEN_TO(&a), where = READ(&a), masses = WRITTEN_TO(&a);
     if (a.has_failed) return NULL;
     const int64_t n = count_of(&where, 8), *slot = where.buf;
-    if (n < 0 || count_of(&masses, 8) != n) return none_unless_failed(fail("a size does not match"));
+    if (n < 0 || count_of(&masses, 8) != n)
+        return none_unless_failed(fail("a size does not match"));
     for (int64_t i = 0; i < n; i++) {
         if (!is_owned(&s, slot[i])) return none_unless_failed(fail("a slot is not valid"));
         if (item_at(&s, slot[i]) < 0) ((double *)masses.buf)[i] = 0;

@@ -12,9 +12,10 @@ static void destroy_tape(PyObject *capsule) { free_tape(PyCapsule_GetPointer(cap
 /* Its arrays follow it in one allocation. The caller has as many objects as each of these says. */
 static Tape *new_tape(int64_t blocks, int64_t columns, int64_t views) {
     const int64_t guides = blocks > 1 ? least(32 * blocks, 2048) : 1;
-    Tape *tape = calloc(1, sizeof(Tape) + (size_t)(blocks + 1) * sizeof(Extent) + (size_t)columns * 8 +
-                               (size_t)views * sizeof(Py_buffer) +
-                               (size_t)(blocks * columns) * sizeof(char *) + (size_t)(guides + 1) * 4);
+    Tape *tape =
+        calloc(1, sizeof(Tape) + (size_t)(blocks + 1) * sizeof(Extent) + (size_t)columns * 8 +
+                      (size_t)views * sizeof(Py_buffer) +
+                      (size_t)(blocks * columns) * sizeof(char *) + (size_t)(guides + 1) * 4);
     if (!tape) return (Tape *)PyErr_NoMemory();
     *tape = (Tape){.n_blocks = blocks, .n_columns = columns, .n_guides = guides, .is_writable = 1};
     tape->extents = (Extent *)(tape + 1);
@@ -67,7 +68,8 @@ static int take_columns(Tape *tape, PyObject *columns) {
             PyObject *column = PyTuple_GetItem(columns, (Py_ssize_t)tape->n_views);
             if (PyObject_GetBuffer(column, view, PyBUF_SIMPLE) < 0) return -1;
             tape->n_views++;
-            if (tape->row_bytes[c] < 0 || !product_fits(tape->extents[b].rows, tape->row_bytes[c], view->len))
+            if (tape->row_bytes[c] < 0 ||
+                !product_fits(tape->extents[b].rows, tape->row_bytes[c], view->len))
                 return fail("a column is shorter than its block");
             if (view->readonly && view->len) tape->is_writable = 0;
             tape->bases[c * tape->n_blocks + b] = view->buf;
@@ -101,7 +103,8 @@ static int take_parts(Tape *tape) {
             return fail("each handle must be on one block, with the same columns");
         tape->extents[b] = part->extents[0];
         tape->is_writable &= part->is_writable;
-        for (int64_t c = 0; c < tape->n_columns; c++) tape->bases[c * tape->n_blocks + b] = part->bases[c];
+        for (int64_t c = 0; c < tape->n_columns; c++)
+            tape->bases[c * tape->n_blocks + b] = part->bases[c];
     }
     return check_extents(tape);
 }

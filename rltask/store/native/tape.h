@@ -13,7 +13,8 @@ typedef struct {
     int64_t *row_bytes;
     int is_writable;
     char **bases;       /* [column][block] */
-    /* For every 2 ** shift rows, the block of the first. The rest lie within `reach` blocks of it. */
+    /* For every 2 ** shift rows, the block of the first. The rest lie within `reach` blocks of it.
+     */
     int64_t shift, reach, n_guides;
     int32_t *guide;
     Py_buffer *views;   /* Keeps every base alive, ... */

@@ -164,10 +164,12 @@ int descend(const View *nodes, int64_t leaves, const View *draws, int whole, con
         target[size] = 0; /* For an odd size. */
         for (int d = tree.depth - 1; d >= 0; d--)
             for (int64_t i = 0; i < size; i += 2) {
-                if (most(node[i], node[i + 1]) * FAN >= tree.sizes[d]) return fail("the tree is not valid");
+                if (most(node[i], node[i + 1]) * FAN >= tree.sizes[d])
+                    return fail("the tree is not valid");
                 choose_two(tree.sums[d], node + i, target + i);
                 for (int j = 0; d && j < 2; j++)
-                    PREFETCH((const char *)((uintptr_t)tree.sums[d - 1] + (size_t)node[i + j] * 64));
+                    PREFETCH(
+                        (const char *)((uintptr_t)tree.sums[d - 1] + (size_t)node[i + j] * 64));
             }
         for (int64_t i = 0; i < size; i++) {
             if (node[i] >= leaves) return fail("the tree is not valid");
@@ -186,5 +188,6 @@ FUNCTION(descend) {
     View uniforms = READ(&a);
     const int whole = next_integer(&a) != 0;
     View found = WRITTEN_TO(&a);
-    return none_unless_failed(a.has_failed ? -1 : descend(&nodes, leaves, &uniforms, whole, &found));
+    return none_unless_failed(a.has_failed ? -1
+                                           : descend(&nodes, leaves, &uniforms, whole, &found));
 }

@@ -16,8 +16,8 @@ static PyObject *view_at(PyObject *layout, PyObject *buffer, View bytes, int64_t
         if ((shape[d] = PyLong_AsSsize_t(PyTuple_GetItem(sizes, d))) < 0)
             return none_unless_failed(fail("a layout is not valid"));
     PyObject *array =
-        PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(type), (int)rank, shape, NULL,
-                             (char *)bytes.buf + shift + offset, NPY_ARRAY_CARRAY, NULL);
+        PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(type), (int)rank, shape,
+                             NULL, (char *)bytes.buf + shift + offset, NPY_ARRAY_CARRAY, NULL);
     if (array && (PyArray_NBYTES((PyArrayObject *)array) > bytes.len - shift - offset
                       ? fail("a layout is outside the buffer")
                       : PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(buffer))) < 0)

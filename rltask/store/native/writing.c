@@ -169,7 +169,8 @@ int write_all(Write *w) {
     w->culprit = 0;
     w->steps = steps;
     for (int64_t c = 0; c < w->tape->n_columns; c++)
-        w->has_dist |= w->sources[c].is_given && ((const int64_t *)w->roles.buf)[c] == OF_DIST_INPUTS;
+        w->has_dist |=
+            w->sources[c].is_given && ((const int64_t *)w->roles.buf)[c] == OF_DIST_INPUTS;
     copy_values(w);
     for (int64_t i = 0; i < w->n; i++) {
         Lane *lane = &b->lanes[((const int64_t *)w->own.buf)[i]];
@@ -221,7 +222,8 @@ FUNCTION(write) {
     w.rewards = READ(&a);
     w.terminated = READ(&a);
     w.truncated = READ(&a);
-    const int status = a.has_failed || open_write(&w) < 0 || take_sources(&w, sources) < 0 ? -1 : write_all(&w);
+    const int status =
+        a.has_failed || open_write(&w) < 0 || take_sources(&w, sources) < 0 ? -1 : write_all(&w);
     free(w.sources);
     if (status < 0) return NULL;
     return Py_BuildValue("iL(LN)", status, (long long)w.culprit, (long long)w.steps,

@@ -8,7 +8,14 @@ enum { WRITTEN, NEEDS_ROOM, NO_EPISODE, BAD_REWARD, NOT_BLANK, NO_KEYS };
 enum { OF_STEP, OF_OBSERVATION, OF_REWARD, OF_DIST_INPUTS, OF_RETURN };
 
 /* Where a column's values are: nowhere for zeros, or in `number` if Python gave a scalar. */
-typedef struct { const char *rows; int is_given; union { int64_t integer; double real[4]; } number; } Source;
+typedef struct {
+    const char *rows;
+    int is_given;
+    union {
+        int64_t integer;
+        double real[4];
+    } number;
+} Source;
 
 typedef struct {
     Books books;

@@ -1,7 +1,8 @@
 """Between steps' rows, their priorities' slots, and the items that start at them.
 
 Each function begins with the same three: `bits`, since a page is 2 ** bits consecutive rows that
-get as many consecutive slots; `pages`, the page of each such run of slots; and `slots`, of dtype SLOT.
+get as many consecutive slots; `pages`, the page of each such run of slots; and `slots`, of dtype
+SLOT.
 """
 
 import numpy as np

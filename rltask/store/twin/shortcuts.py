@@ -5,15 +5,16 @@ epoch's last step. It adds those steps to Count.UNRELEASED. If a value does not 
 column's dtype and shape, or there is no room, or anything would be refused, it changes nothing and
 returns None.
 
-limit: max_steps or None, the frames that an eviction keeps, and the oldest epoch's Tally.
+limit: max_steps or None, the frames that an eviction keeps, the oldest epoch's Tally, and at
+    how many unreleased steps blocks are freed. A shortcut is unfinished if either is passed.
 examples: For each column, an array of no rows.
 """
 
 from typing import Any
 
 
-def step(*arguments: Any) -> tuple[int, list[float]] | None:
-    """Returns the steps stored, and the total returns of the episodes that ended.
+def step(*arguments: Any) -> tuple[int, list[float], bool] | None:
+    """Returns the steps stored, the ended episodes' total returns, and whether it is unfinished.
 
     It takes `write`'s arguments up to `mode`, (roles, examples, forms), *limit, the four values of
     `sources.NAMES`, reward, terminated and truncated. A form is the nest that one of the four must
@@ -23,7 +24,7 @@ def step(*arguments: Any) -> tuple[int, list[float]] | None:
 
 
 def append(*arguments: Any) -> bool | None:
-    """Adds a trajectory to the books' epoch, and returns True.
+    """Adds a trajectory to the books' epoch, and returns whether it is unfinished.
 
     It takes books, tape, lane, roles, *limit, examples, sources, steps, flags, the first step's
     number and gamma. A source of None is zeros, or for the returns, those of this gamma.
