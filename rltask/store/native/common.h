@@ -23,13 +23,9 @@
 #include <string.h>
 
 #if defined(__GNUC__)
-/* Into the second-level cache, which has room for more misses in flight than the first. */
-#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
-/* Into the first, for what is needed in a moment. */
-#define PREFETCH_NEAR(address) __builtin_prefetch(address, 0, 3)
+#define PREFETCH(address) __builtin_prefetch(address)
 #else
 #define PREFETCH(address) ((void)0)
-#define PREFETCH_NEAR(address) ((void)0)
 #endif
 
 /* Far from overflow even when three such numbers are added. */

@@ -177,8 +177,8 @@ static void prefetch_rows(const Batch *batch, int64_t start, int64_t stop) {
             const uintptr_t from =
                 (uintptr_t)bases[at.block] + (size_t)(at.offset + at.lead + skip) * size;
             /* Its last byte by itself, since whether that is on another line cannot be foreseen. */
-            for (size_t b = 0; b < size; b += 64) PREFETCH_NEAR((const char *)(from + b));
-            if (size > 4) PREFETCH_NEAR((const char *)(from + size - 1));
+            for (size_t b = 0; b < size; b += 64) PREFETCH((const char *)(from + b));
+            if (size > 4) PREFETCH((const char *)(from + size - 1));
         }
     }
 }
@@ -203,7 +203,7 @@ static void gather_column(const Batch *batch, Output o, char *out) {
     if (!size) return;
     /* Slices lie at random in memory, so ask for those that follow while this one is copied.
      * The hardware takes over within a long slice. */
-    const size_t reach = stride < 2560 ? stride : 2560;
+    const size_t reach = stride < 8192 ? stride : 8192;
     const int64_t ahead = 1 + (int64_t)(4096 / (reach + 64));
     for (int64_t i = 0; i < batch->n; i++, out += stride) {
         if (i + ahead < batch->n && batch->positions[i + ahead].count) {

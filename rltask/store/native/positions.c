@@ -58,9 +58,9 @@ static int place(const View b[4], int64_t length, int64_t margin, long long extr
     const int64_t *found = b[2].buf;
     for (int64_t i = 0; i < n; i++) { /* As integers, since they have not been checked yet. */
         const uintptr_t entry = (uintptr_t)b[0].buf + (size_t)found[i] * sizeof(Entry);
-        PREFETCH_NEAR((const char *)entry);
-        PREFETCH_NEAR((const char *)(entry + offsetof(Entry, floor)));
-        PREFETCH_NEAR((const char *)((uintptr_t)b[1].buf + (size_t)found[i] * sizeof(Span)));
+        PREFETCH((const char *)entry);
+        PREFETCH((const char *)(entry + offsetof(Entry, floor)));
+        PREFETCH((const char *)((uintptr_t)b[1].buf + (size_t)found[i] * sizeof(Span)));
     }
     for (int64_t i = 0; i < n; i++) {
         int64_t at = found[i], item = found[n + i];

@@ -1,7 +1,7 @@
 /* The sum tree. layout.tree_levels says where its levels lie. */
 #include "tree.h"
-#ifdef __SSE2__
-#include <emmintrin.h>
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
 #endif
 
 enum { FAN = 8, MAX_LEVELS = 24, GROUP = 256 };
@@ -119,28 +119,52 @@ static inline int choose(const double *children, double *target) {
     return chosen;
 }
 
-/* Takes two targets one level down. It sums as `choose` does, so gives the same. */
-static inline void choose_two(const double *level, int64_t node[2], double target[2]) {
-    const double *a = level + node[0] * FAN, *b = level + node[1] * FAN;
-#ifdef __SSE2__
-    const __m128d wanted = _mm_loadu_pd(target);
-    __m128d sum = _mm_setzero_pd(), before = sum, is_passed = sum;
-    __m128i chosen = _mm_slli_epi64(_mm_loadu_si128((const __m128i *)node), 3);
-    for (int c = 0; c < FAN; c++) {
-        sum = _mm_add_pd(sum, _mm_set_pd(b[c], a[c]));
-        is_passed = _mm_cmple_pd(sum, wanted);
-        before = _mm_max_pd(before, _mm_and_pd(is_passed, sum));
-        chosen = _mm_sub_epi64(chosen, _mm_castpd_si128(is_passed));
+/* Takes a group of targets one level down. It sums as `choose` does, so gives the same. */
+static void choose_each(const double *level, const double *below, int64_t *node, double *target,
+                        int64_t n) {
+    for (int64_t i = 0; i < n; i++) {
+        node[i] = node[i] * FAN + choose(level + node[i] * FAN, &target[i]);
+        if (below) PREFETCH((const char *)((uintptr_t)below + (size_t)node[i] * 64));
     }
-    if (!_mm_movemask_pd(is_passed)) {
-        _mm_storeu_si128((__m128i *)node, chosen);
-        _mm_storeu_pd(target, _mm_sub_pd(wanted, before));
-        return;
-    }
-#endif
-    node[0] = node[0] * FAN + choose(a, &target[0]);
-    node[1] = node[1] * FAN + choose(b, &target[1]);
 }
+
+#if defined(__x86_64__) && defined(__GNUC__)
+/* The same, four at a time. */
+__attribute__((target("avx2"))) static void choose_fours(const double *level, const double *below,
+                                                         int64_t *node, double *target, int64_t n) {
+    for (; n >= 4; n -= 4, node += 4, target += 4) {
+        const double *rows[] = {level + node[0] * FAN, level + node[1] * FAN, level + node[2] * FAN,
+                                level + node[3] * FAN};
+        const __m256d wanted = _mm256_loadu_pd(target);
+        __m256d sum = _mm256_setzero_pd(), before = sum, is_passed = sum;
+        __m256i chosen = _mm256_slli_epi64(_mm256_loadu_si256((const __m256i *)node), 3);
+        for (int c = 0; c < FAN; c += 2) {
+            const __m256d even = _mm256_loadu2_m128d(rows[2] + c, rows[0] + c);
+            const __m256d odd = _mm256_loadu2_m128d(rows[3] + c, rows[1] + c);
+            const __m256d children[] = {_mm256_unpacklo_pd(even, odd),
+                                        _mm256_unpackhi_pd(even, odd)};
+            for (int k = 0; k < 2; k++) {
+                sum = _mm256_add_pd(sum, children[k]);
+                is_passed = _mm256_cmp_pd(sum, wanted, _CMP_LE_OQ);
+                before = _mm256_blendv_pd(before, sum, is_passed);
+                chosen = _mm256_sub_epi64(chosen, _mm256_castpd_si256(is_passed));
+            }
+        }
+        if (_mm256_movemask_pd(is_passed)) { /* Rounding has carried one past every child. */
+            choose_each(level, below, node, target, 4);
+            continue;
+        }
+        _mm256_storeu_si256((__m256i *)node, chosen);
+        _mm256_storeu_pd(target, _mm256_sub_pd(wanted, before));
+        for (int i = 0; below && i < 4; i++)
+            PREFETCH((const char *)((uintptr_t)below + (size_t)node[i] * 64));
+    }
+    choose_each(level, below, node, target, n);
+}
+#define CHOOSE_ALL (__builtin_cpu_supports("avx2") ? choose_fours : choose_each)
+#else
+#define CHOOSE_ALL choose_each
+#endif
 
 int descend(const View *nodes, int64_t leaves, const View *draws, int whole, const View *out) {
     Tree tree;
@@ -153,24 +177,20 @@ int descend(const View *nodes, int64_t leaves, const View *draws, int whole, con
     /* A group goes down one level at a time, so that its cache misses overlap. */
     for (int64_t start = 0; start < n; start += GROUP) {
         int64_t size = least(n - start, GROUP), node[GROUP];
-        memset(node, 0, (size_t)(size + size % 2) * 8);
-        double target[GROUP + 1];
+        memset(node, 0, (size_t)size * 8);
+        double target[GROUP];
         for (int64_t i = 0; i < size; i++) {
             double uniform = uniforms[start + i];
             if (!(uniform >= 0 && uniform < 1)) return fail("a uniform is outside [0, 1)");
             target[i] = uniform * total;
             if (whole) target[i] = (double)least((int64_t)target[i], (int64_t)total - 1);
         }
-        target[size] = 0; /* For an odd size. */
-        for (int d = tree.depth - 1; d >= 0; d--)
-            for (int64_t i = 0; i < size; i += 2) {
-                if (most(node[i], node[i + 1]) * FAN >= tree.sizes[d])
-                    return fail("the tree is not valid");
-                choose_two(tree.sums[d], node + i, target + i);
-                for (int j = 0; d && j < 2; j++)
-                    PREFETCH(
-                        (const char *)((uintptr_t)tree.sums[d - 1] + (size_t)node[i + j] * 64));
-            }
+        for (int d = tree.depth - 1; d >= 0; d--) {
+            int64_t slack = 0; /* Negative if any node is beyond the level. */
+            for (int64_t i = 0; i < size; i++) slack |= tree.sizes[d] - 1 - node[i] * FAN;
+            if (slack < 0) return fail("the tree is not valid");
+            CHOOSE_ALL(tree.sums[d], d ? tree.sums[d - 1] : NULL, node, target, size);
+        }
         for (int64_t i = 0; i < size; i++) {
             if (node[i] >= leaves) return fail("the tree is not valid");
             found[start + i] = node[i];

@@ -87,7 +87,7 @@ static void copy_values(const Write *w) {
             if (w->deeds[i] < (r ? BEGINS : STEPS)) continue;
             char *to = tape->bases[c * tape->n_blocks + at.block] + (size_t)at.offset * size;
             /* The lanes' rows are too many streams for the hardware to follow. */
-            PREFETCH_NEAR((const char *)((uintptr_t)to + size + 128));
+            PREFETCH((const char *)((uintptr_t)to + size + 128));
             if (role == OF_REWARD) {
                 float reward = (float)reward_of(w, i);
                 memcpy(to, &reward, 4);
