@@ -15,6 +15,7 @@ from rltask.store.layout import ALIGNMENT
 
 HUGE_PAGE = 2 << 20
 _MAPPED_FROM = 32 << 10
+_RECYCLED_UP_TO = 8 << 20  # A larger block would hold much memory while it is still empty.
 
 
 def zeros(size: int) -> Array:
@@ -63,7 +64,7 @@ class Recycler:
         self._spare.clear()
 
     def zeros(self, size: int) -> Array:
-        if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
+        if not _MAPPED_FROM <= size <= _RECYCLED_UP_TO or not hasattr(mmap, "MAP_PRIVATE"):
             return zeros(size)
         # Lanes fill in step. If their blocks began alike, they would fight over one cache set.
         skew = self._skew = (self._skew + 5 * ALIGNMENT) % mmap.PAGESIZE

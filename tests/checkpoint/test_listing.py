@@ -4,6 +4,7 @@ import itertools
 import os
 import pickle
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,7 @@ def test_a_deleted_file_is_written_again_at_once_and_a_changed_one_in_its_turn(p
         shutil.rmtree(path.parent)
         task = task_with(13)
         task.save_to_file(path)
+        time.sleep(0.02)  # A folder's time may be no finer than the kernel's tick.
         damage(path.with_name(name))
         with pytest.raises(rltask.Error, match=name):
             ReplayStore.load(path)
