@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,14 +13,24 @@ from rltask.store.layout import EPOCH, RUN_ID
 from rltask.store.storage import Storage
 
 CATALOG_EPOCHS = 64
+CHECKED_FILES = 1024  # Of those in catalogs, by each save.
 
 Epochs = dict[int, list[Entry]]  # Each epoch's parts.
 
 
 class Catalog(NamedTuple):
     entry: Entry
-    fingerprint: Hashable
     epochs: Epochs
+    paths: list[str]  # Its own, and its parts'.
+    statuses: object  # Theirs, when it was written.
+
+
+def _statuses(paths: list[str]) -> object:
+    """Returns what changes if one of the files is touched."""
+    try:
+        return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)]
+    except OSError:
+        return object()
 
 
 def epochs_of(path: Path, contents: manifest.Manifest) -> list[Entry]:
@@ -91,10 +101,11 @@ class Listing:
         self._dissolve({self._homes[epoch] for epoch in changed if epoch in self._homes})
         return changed | self.loose.keys()
 
-    def check(self, present: set[str] | None, is_good: Callable[[int, Entry], bool]) -> None:
+    def check(self, present: set[str] | None) -> None:
         """Dissolves catalogs with a file that is not `present`, or that has been touched.
 
-        To look at every file would take as long as the store is large, so they take turns.
+        To look at every file would take as long as the store is large, so in a large one they
+        take turns.
         """
         if present is not None:
             lacking = [
@@ -103,14 +114,13 @@ class Listing:
                 if name not in present or not names_of(catalog.epochs, {}) <= present
             ]
             self._dissolve(lacking)
-        if name := next(iter(self.catalogs), ""):
-            entry, fingerprint, epochs = self.catalogs[name] = self.catalogs.pop(name)
-            with contextlib.suppress(OSError):
-                if parts.fingerprint(self.path.with_name(name), entry) == fingerprint and all(
-                    is_good(epoch, part) for epoch, own in epochs.items() for part in own
-                ):
-                    return
-            self._dissolve([name])
+        left = CHECKED_FILES
+        for name in list(self.catalogs):
+            catalog = self.catalogs[name] = self.catalogs.pop(name)
+            if _statuses(catalog.paths) != catalog.statuses:
+                self._dissolve([name])
+            if (left := left - len(catalog.paths)) <= 0:
+                break
 
     def _dissolve(self, names: Iterable[str]) -> None:
         for name in names:
@@ -125,8 +135,8 @@ class Listing:
         for start in range(n, len(ids) - n - n // 8, n):
             epochs = {epoch: self.loose.pop(epoch) for epoch in ids[start : start + n]}
             entry = write(epochs)
-            fingerprint = parts.fingerprint(self.path.with_name(entry["file"]), entry)
-            self.catalogs[entry["file"]] = Catalog(entry, fingerprint, epochs)
+            paths = [f"{self.path.parent}/{name}" for name in names_of(epochs, {"": entry})]
+            self.catalogs[entry["file"]] = Catalog(entry, epochs, paths, _statuses(paths))
             self._homes.update(dict.fromkeys(epochs, str(entry["file"])))
 
     def all_names(self) -> set[str]:

@@ -110,7 +110,7 @@ class _Save:
         """Leaves in the listing the parts to keep, and returns what is new in each epoch."""
         listing, epochs = self._listing, storage.epochs
         oldest, layout = storage.arrivals.oldest, parts.layout_of(storage.tape)
-        listing.check(self._present, lambda e, part: self._is_good(epochs.get(e), part, layout))
+        listing.check(self._present)
         ids = sorted(epoch for epoch in listing.loosen(storage, layout) if epoch in epochs)
         self._old_names = names_of(listing.loose, listing.values) | listing.retired
         old, listing.loose, work = listing.loose, {}, []
@@ -125,9 +125,9 @@ class _Save:
         listing.changed = epochs.changed = set()
         return work
 
-    def _is_good(self, epoch: Epoch | None, entry: Entry, layout: str) -> bool:
+    def _is_good(self, epoch: Epoch, entry: Entry, layout: str) -> bool:
         """Says whether this store wrote or loaded a part, and nothing has touched it."""
-        if epoch is None or entry.get("layout") != layout:
+        if entry.get("layout") != layout:
             return False
         if not self._pattern.fullmatch(entry["file"]):  # The manifest is a renamed copy.
             return False

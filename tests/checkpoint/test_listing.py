@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import rltask
 from rltask import ReplayStore
 from rltask.checkpoint import listing
 from tests.helpers import assert_same, contents, episode, numbers, task_of, write
@@ -36,6 +35,10 @@ def assert_saved(store, path):
     assert_same(contents(ReplayStore.load(path)), contents(store))
     saved = listing.Listing.read(path)
     assert set(os.listdir(path.parent)) == saved.all_names() | saved.retired | {path.name}
+
+
+def emptied(file):
+    file.write_bytes(b"")
 
 
 CHANGES = st.tuples(
@@ -67,6 +70,7 @@ def test_every_save_holds_what_the_store_does_and_no_more(tmp_path_factory, chan
 
 
 def test_a_save_looks_at_no_more_files_in_a_larger_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "CHECKED_FILES", 9)
     counts, stat = [], os.stat
     for n in (20, 200):
         task, path, seen = task_with(n), tmp_path / str(n) / "task.pkl", []
@@ -84,18 +88,20 @@ def test_a_save_looks_at_no_more_files_in_a_larger_store(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["task_epoch9.pkl", "task_catalog8.pkl"])
-def test_a_deleted_file_is_written_again_at_once_and_a_changed_one_in_its_turn(path, name):
-    for damage, saves in ((Path.unlink, 1), (lambda file: file.write_bytes(b"?"), 5)):
-        shutil.rmtree(path.parent)
-        task = task_with(13)
+@pytest.mark.parametrize(
+    ("damage", "checked", "saves"),
+    [(Path.unlink, 1, 1), (emptied, 1024, 1), (emptied, 1, 5)],
+)
+def test_a_lost_or_damaged_file_is_written_again(path, monkeypatch, name, damage, checked, saves):
+    monkeypatch.setattr(listing, "CHECKED_FILES", checked)
+    task = task_with(13)
+    task.save_to_file(path)
+    time.sleep(0.02)  # A file's time may be no finer than the kernel's tick.
+    damage(path.with_name(name))
+    for _ in range(saves):
         task.save_to_file(path)
-        time.sleep(0.02)  # A folder's time may be no finer than the kernel's tick.
-        damage(path.with_name(name))
-        with pytest.raises(rltask.Error, match=name):
-            ReplayStore.load(path)
-        for _ in range(saves):
-            task.save_to_file(path)
-        assert_saved(task.store, path)
+    assert_saved(task.store, path)
+    assert not path.with_name(name).exists()
 
 
 def test_a_store_notices_that_another_has_saved_to_its_path(path):
