@@ -92,6 +92,7 @@ def test_both_collect_the_same_trajectories(max_steps, time_limit, budgets):
 
 @pytest.mark.parametrize(("length", "least"), [(None, None), (3, None), (9, 2), (3, 5), (4, 4)])
 def test_both_pad_to_the_same_widths(length, least):
+    np.random.seed(0)  # noqa: NPY002
     played = [theirs.play(Walk(), policy, max_steps=n) for n in (1, 2, 5)]
     for trajectory in played:
         trajectory.calculate_returns(0.5)
