@@ -50,7 +50,7 @@ class Stream(Iterator[Item]):
     def _draw(self, n: int) -> tuple[Array, int, int]:
         """Returns n positions with their least and greatest length. Hold the lock."""
         engine, source, storage = self._engine, self._source, self._engine.storage
-        if (found := source.draw(engine, self._own_generator or engine.generator, n)) is None:
+        if (found := source.draw(engine, self._generator, n)) is None:
             query = self._query._replace(newest=source.index.query.newest)
             reason = source.why_not() or shortage.explain(storage, query, self._min_length_name)
             raise NotEnoughData(reason)
@@ -151,7 +151,14 @@ class TransitionStream(_WeightedStream[TransitionBatch]):
     _has_returns = False
 
 
-class TrajectoryBatchStream(BatchStream[TrajectoryNp]):
+class ConvertedStream(BatchStream[Item]):
+    """Draws what `timestep_to_np` has made of the steps, if the store has one."""
+
+    def _tape(self) -> Tape:
+        return self._engine.storage.converted() or self._engine.storage.tape
+
+
+class TrajectoryBatchStream(ConvertedStream[TrajectoryNp]):
     """What `RLTask.trajectory_batch_stream` returns."""
 
     def __init__(
@@ -169,9 +176,6 @@ class TrajectoryBatchStream(BatchStream[TrajectoryNp]):
         if isinstance(pad_to, int) and pad_to < query.length:
             rule = query.rule._replace(min_length=pad_to + 1)
             self._too_long = UniformSource(engine, query._replace(rule=rule))
-
-    def _tape(self) -> Tape:
-        return self._engine.storage.converted() or self._engine.storage.tape
 
     def _next(self) -> tuple[list[Any], Array]:
         with self._engine.lock:

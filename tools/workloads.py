@@ -73,6 +73,11 @@ def transitions_of(arrays: Arrays) -> Arrays:
     return arrays | {"observations": observations[:-1], **ends}
 
 
+def frames_of(arrays: Arrays) -> Arrays:
+    """Returns an episode's transitions with each frame once, for a peer that stacks by slicing."""
+    return {k: v for k, v in transitions_of(arrays).items() if k != "next_observations"}
+
+
 def padded_of(arrays: Arrays, width: int = 512) -> Arrays:
     """Returns an episode as one row, padded and with a mask."""
     steps = steps_of(arrays) | {"mask": np.ones_like(arrays["rewards"])}

@@ -1,9 +1,8 @@
 """Gymnasium's spaces as gym's, which are the only ones that Trax's agents take."""
 
-import contextlib
-import io
 from typing import Any
 
+from rltask.envs.making import import_gym
 from rltask.envs.spaces import is_a
 from rltask.errors import InvalidData, MissingExtra
 
@@ -13,8 +12,7 @@ def as_gym(space: Any, seed: int) -> Any:
     if not any(cls.__module__.startswith("gymnasium.") for cls in type(space).__mro__):
         return space
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # gym prints a notice when imported.
-            import gym
+        gym = import_gym()
     except ImportError:
         raise MissingExtra.of("gym", "A space of rltask.compat") from None
     result = _translated(space, gym.spaces)

@@ -22,7 +22,6 @@ from rltask.store.layout import (
     ROW,
     STEPS,
 )
-from rltask.store.tape import Tape
 from rltask.trajectory import OPEN
 
 Preprocessing = Callable[[Iterator[Trajectory]], Iterable[Trajectory]]
@@ -31,16 +30,13 @@ _MEMBERS = {name: batches.SLICE[name] for name in (*timesteps.FIELDS, "mask")}
 _MASK_BYTES = 24  # For each position's masks and `done`, with what it takes to make them.
 
 
-class Gathered(streams.BatchStream[TimeStepBatch]):
+class Gathered(streams.ConvertedStream[TimeStepBatch]):
     def __init__(
         self, engine: Engine, query: Query, sampler: Sampler, batch_size: int, min_width: int
     ) -> None:
         recipe = Recipe(_MEMBERS, engine.storage.stack)
         super().__init__(engine, query, sampler, recipe, batch_size, None)
         self._min_width = min_width
-
-    def _tape(self) -> Tape:
-        return self._engine.storage.converted() or self._engine.storage.tape
 
     def _width(self, shortest: int, longest: int) -> int:
         return streams.padded_width(shortest, max(longest, self._min_width))

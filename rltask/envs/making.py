@@ -56,6 +56,12 @@ def name_of(source: EnvSource, env: Any) -> str:
     return str(getattr(getattr(env, "spec", None), "id", None) or type(env).__name__)
 
 
+def import_gym() -> Any:
+    with contextlib.redirect_stderr(io.StringIO()):  # It prints a notice when imported.
+        import gym
+    return gym
+
+
 def _by_id(env_id: str, options: Options) -> Any:
     import gymnasium
 
@@ -83,8 +89,7 @@ def _by_id(env_id: str, options: Options) -> Any:
         if atari.is_like_trax_name(env_id):
             refusal += " If it is Trax's name for an Atari game, set dm_suite=True."
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # gym prints a notice when imported.
-            import gym
+        gym = import_gym()
     except ImportError:
         hint = MissingExtra.of("gym", "An id that only gym knows")
         raise checks.refuse("env", env_id, f"{refusal} {hint}") from None

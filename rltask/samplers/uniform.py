@@ -60,12 +60,10 @@ class UniformSource(Source):
         return self.index.tree.total > 0
 
     def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
-        index = self.index
-        index.refresh(engine)
-        if not index.tree.total:
+        if not self.has_items(engine):
             return None
-        found = index.tree.descend(generator.random(n), True)
-        if index.by_trajectory:
+        found = self.index.tree.descend(generator.random(n), whole=True)
+        if self.index.by_trajectory:
             counts = self.index.spans[found[0], SPAN_COUNT]
             found[1] = np.minimum((generator.random(n) * counts).astype(np.int64), counts - 1)
         return found

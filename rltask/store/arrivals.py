@@ -43,14 +43,18 @@ class Arrivals(Ledger):
 
         atomically(commit)
 
+    def _holding(self, stamp: int) -> int:
+        """Returns the index of the last run that begins at or before a stamp, or of the first."""
+        lo = self.lo
+        return max(bisect.bisect_right(self.keys, stamp, lo, self.hi) - 1, lo)
+
     def reaching(self, stamp: int) -> Array:
         """Returns a view of the runs from the one that has this stamp on."""
-        lo, hi = self.lo, self.hi
-        return self.array[max(bisect.bisect_right(self.keys, stamp, lo, hi) - 1, lo) : hi]
+        return self.array[self._holding(stamp) : self.hi]
 
     def between(self, start: int, stop: int) -> Array:
         """Returns a copy of the runs with stamps in this range, cut to fit it."""
-        lo = max(bisect.bisect_right(self.keys, start, self.lo, self.hi) - 1, self.lo)
+        lo = self._holding(start)
         return clipped(
             self.array[lo : bisect.bisect_left(self.keys, stop, lo, self.hi)], start, stop
         )

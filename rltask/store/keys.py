@@ -5,18 +5,18 @@ import numpy as np
 from rltask import checks, fields
 from rltask.fields import Array
 
-_KEY, _ROW = np.dtype("<u4"), np.dtype("<i8")
+DTYPE, _ROW = np.dtype("<u4"), np.dtype("<i8")
 
 
 def rows_of(keys: Array) -> Array:
     """Returns the row numbers of keys. Shapes: uint32[..., 2] -> int64[...]."""
-    return np.ascontiguousarray(keys, _KEY).view(_ROW)[..., 0]
+    return np.ascontiguousarray(keys, DTYPE).view(_ROW)[..., 0]
 
 
 def checked(keys: object) -> Array:
     """Returns the row numbers of keys that a user gave."""
     array = fields.as_array(keys, "keys")
-    if array.dtype is _KEY and array.shape[-1:] == (2,):
+    if array.dtype is DTYPE and array.shape[-1:] == (2,):
         return rows_of(array)
     if array.shape == (0,):
         return np.zeros(0, np.int64)

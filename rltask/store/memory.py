@@ -56,9 +56,6 @@ class Recycler:
         self.room = 0  # How many bytes may wait.
         self._skew = 0
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Recycler, ()
-
     def clear(self) -> None:
         self.room = 0
         self._spare.clear()

@@ -20,7 +20,7 @@ from rltask.store.twin.priorities import slots_of
 # A page is 2 ** PAGE_BITS consecutive rows, which get as many consecutive slots.
 PAGE_BITS = 8
 LARGEST = float(np.finfo(np.float32).max)
-_KEY, _FLOATS = np.dtype("<u4"), (np.dtype(np.float32), np.dtype(np.float64))
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 _FREE, _CLOCK = -1, int(Count.CLOCK)
 
 
@@ -146,7 +146,7 @@ def checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
     """Returns what a user gave as contiguous uint32[..., 2], and floats of its leading shape."""
     if (
         type(keys) is type(priorities) is np.ndarray
-        and keys.dtype is _KEY
+        and keys.dtype is row_keys.DTYPE
         and priorities.dtype in _FLOATS
         and keys.shape == (*priorities.shape, 2)
         and keys.flags.carray
@@ -162,7 +162,7 @@ def checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
         raise checks.refuse("priorities", priorities, remedy)
     values = np.empty(rows.shape)
     values[...] = array
-    return rows.ravel().view(_KEY), values
+    return rows.ravel().view(row_keys.DTYPE), values
 
 
 def _invalid(values: Array) -> InvalidArgument:

@@ -104,6 +104,18 @@ def gather_arguments(kernel):
     return [tape, positions, 4, 0.5, np.array(outputs), np.full(760, 9, "u1")]
 
 
+@contextlib.contextmanager
+def between_fences(arguments):
+    """Moves each array between two fences, and asserts afterwards that they stand."""
+    fences = []
+    for i, array in enumerate(arguments):
+        if type(array) is np.ndarray:
+            fences.append(np.pad(array.ravel().view("u1"), 800, constant_values=1))
+            arguments[i] = fences[-1][800:-800].view(array.dtype).reshape(array.shape)
+    yield
+    assert all((fence[:800] == 1).all() and (fence[-800:] == 1).all() for fence in fences)
+
+
 def corrupt(data, arguments):
     """Sets one integer among the arguments to a wild value, or cuts an array short."""
     i = data.draw(
@@ -226,14 +238,8 @@ def test_writing_and_evicting_agree_with_their_twins(name, rows):
 def test_wild_input_is_refused_or_stays_inside_the_buffers(name, data):
     has_books = name in ("write", "evict")
     arguments = corrupt(data, books_arguments(name) if has_books else arguments_of(name, native))
-    fences = []
-    for i, array in enumerate(arguments):
-        if type(array) is np.ndarray:
-            fences.append(np.pad(array.ravel(), 100, constant_values=1))
-            arguments[i] = fences[-1][100:-100]
-    with contextlib.suppress(ValueError, OverflowError):
+    with between_fences(arguments), contextlib.suppress(ValueError, OverflowError):
         with_books(native, name, arguments) if has_books else getattr(native, name)(*arguments)
-    assert all((fence[:100] == 1).all() and (fence[-100:] == 1).all() for fence in fences)
 
 
 @settings(max_examples=600)
@@ -341,14 +347,8 @@ def test_wild_input_to_priorities_and_shortcuts_stays_inside_the_buffers(name, d
     arguments = corrupt(
         data, shortcut_arguments(name) if is_shortcut else priority_arguments(name, native)
     )
-    fences = []
-    for i, array in enumerate(arguments):
-        if type(array) is np.ndarray:
-            fences.append(np.pad(array.ravel().view("u1"), 800, constant_values=1))
-            arguments[i] = fences[-1][800:-800].view(array.dtype).reshape(array.shape)
-    with contextlib.suppress(ValueError, OverflowError, MemoryError):
+    with between_fences(arguments), contextlib.suppress(ValueError, OverflowError, MemoryError):
         shortcut(name, arguments) if is_shortcut else getattr(native, name)(*arguments)
-    assert all((fence[:800] == 1).all() and (fence[-800:] == 1).all() for fence in fences)
 
 
 @pytest.mark.parametrize(

@@ -67,10 +67,9 @@ def stacks(axis: int) -> Case:
             "next_observations": jnp.moveaxis(frames[:, 1:], 1, axis),
         }
 
-    def form(arrays: Arrays) -> Arrays:
-        return {k: v for k, v in transitions_of(arrays).items() if k != "next_observations"}
-
-    return Case(sequences(table_of(W3, form), W3.batch_size, STACK + 1).drawing(finish))
+    return Case(
+        sequences(table_of(W3, workloads.frames_of), W3.batch_size, STACK + 1).drawing(finish)
+    )
 
 
 def whole_episodes() -> Case:

@@ -58,10 +58,7 @@ def transitions() -> Case:
 def stacks(axis: int) -> Case:
     """It draws slices of five frames, of which the two stacks are views."""
 
-    def form(arrays: Arrays) -> Arrays:
-        return {k: v for k, v in transitions_of(arrays).items() if k != "next_observations"}
-
-    sliced = _sliced(table_of(W3, form), W3.batch_size, STACK + 1)
+    sliced = _sliced(table_of(W3, workloads.frames_of), W3.batch_size, STACK + 1)
 
     def arrays(batch: TensorDict) -> Arrays:
         rows = sliced.arrays(batch)
