@@ -46,7 +46,7 @@ bench-trax:
 
 # The peers take 6 GB and pin packages of their own, so they stay out of the main environment.
 # BENCH=peers ARGS=W1 runs one of these, on one workload.
-BENCH ?= peers fused growth learners store replay collect rings
+BENCH ?= peers fused growth learners store saving replay collect rings
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
 	for name in $(BENCH); do .venv-bench/bin/python tools/bench_$$name.py $(ARGS) || exit; echo; done

@@ -35,7 +35,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Imports `rltask.compat` and `rltask.device`, which loads JAX, only when they are used."""
-    if name not in ("compat", "device"):
+    """Imports some packages only when they are used. `rltask.device` loads JAX."""
+    if name not in ("compat", "datasets", "device", "distributed"):
         raise AttributeError(f"module 'rltask' has no attribute {name!r}")
     return importlib.import_module(f"rltask.{name}")

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, Literal, overload
 
 from rltask import batches, checkpoint, checks, stacks
 from rltask.batches import SliceBatch, TransitionBatch
+from rltask.checkpoint import StrPath
 from rltask.queue import Queue
 from rltask.samplers import Uniform
 from rltask.samplers.index import Query, Sampler
@@ -223,18 +225,45 @@ class ReplayStore:
         """
         rows = row_keys.checked(keys)
         given = annotations.checked(columns, rows.shape)
-        with self._engine.lock:
-            annotations.write(self._engine.storage, rows.ravel(), given)
+        with (engine := self._engine).lock:
+            annotations.write(engine.storage, rows.ravel(), given, engine.is_being_saved)
 
-    def save(self, path: checkpoint.StrPath) -> None:
-        """Saves to `path` and to files beside it, writing only what is new. See docs/format.md."""
-        checkpoint.save(self._engine, path)
+    @overload
+    def save(
+        self, path: StrPath, *, wait: Literal[True] = True, compression: str | None = None
+    ) -> None: ...
+    @overload
+    def save(
+        self, path: StrPath, *, wait: Literal[False], compression: str | None = None
+    ) -> Future[None]: ...
+    def save(
+        self, path: StrPath, *, wait: bool = True, compression: str | None = None
+    ) -> Future[None] | None:
+        """Saves to `path` and to files beside it, writing only what is new. See docs/saving.md.
+
+        Args:
+            path: A file, or an fsspec URL such as "s3://bucket/run/task.pkl".
+            wait: False takes a snapshot, writes it in the background, and returns a future.
+                If that fails, both the future and the next save raise its error.
+            compression: "zstd", or None.
+        """
+        return checkpoint.save(self._engine, path, wait=wait, compression=compression)
 
     @classmethod
-    def load(cls, path: checkpoint.StrPath) -> "ReplayStore":
-        """Returns the store that `save` or `RLTask.save_to_file` wrote."""
+    def load(cls, path: StrPath, *, mmap: bool = False) -> "ReplayStore":
+        """Returns the store that `save` or `RLTask.save_to_file` wrote.
+
+        Args:
+            mmap: Leaves the steps in their files, which may be larger than memory. Their bytes
+                are then not checked for damage, as `rltask verify` checks them.
+        """
+        access = checkpoint.Access.MAP if checks.flag("mmap", mmap) else checkpoint.Access.READ
+        return cls._around(checkpoint.load(path, access=access)[0])
+
+    @classmethod
+    def _around(cls, engine: Engine) -> "ReplayStore":
         store = cls.__new__(cls)
-        store._engine = checkpoint.load(path)[0]
+        store._engine = engine
         return store
 
     def __repr__(self) -> str:

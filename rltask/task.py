@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import gin
@@ -17,6 +18,7 @@ from rltask.samplers.index import WHOLE, Query
 from rltask.stacks import Stack
 from rltask.stepper import BatchedPolicy
 from rltask.store import generators
+from rltask.store.engine import Engine
 from rltask.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
 from rltask.timestep import TimeStep, TimestepToNp
 from rltask.trajectory import Trajectory, TrajectoryNp, set_default_returns
@@ -25,7 +27,8 @@ __all__ = ["RLTask", "TimeStep", "Trajectory", "TrajectoryNp", "play"]
 
 Class = TypeVar("Class", bound=type)
 Epochs = Iterable[int] | None
-Initial = int | Iterable[Trajectory] | Mapping[int, Iterable[Trajectory]] | checkpoint.StrPath
+Given = Iterable[Trajectory] | Mapping[int, Iterable[Trajectory]]
+Initial = int | Given | ReplayStore | checkpoint.StrPath
 
 
 class _One(int):
@@ -54,8 +57,8 @@ class RLTask:
         env: A Gymnasium or gym id, an environment, a vector environment of Gymnasium's, or a
             function that makes one of those.
         initial_trajectories: A number of random episodes for epoch 0 (0 still plays one, as an
-            example of the shapes), a list for epoch 0, a dict of lists by epoch, or the path of a
-            saved task, all of whose trajectories go to epoch 0.
+            example of the shapes), a list for epoch 0, a dict of lists by epoch, or a ReplayStore
+            or the path of a saved task, all of whose trajectories go to epoch 0.
         gamma: The discount of the returns.
         dm_suite: Whether the environment follows dm_env, or is Trax's name for an Atari game.
         max_steps: Truncates each episode after so many steps. With a `time_limit` it only cuts,
@@ -130,6 +133,8 @@ class RLTask:
         """Stores the initial trajectories, and returns how many were given or asked for."""
         if isinstance(given, str | os.PathLike):
             given = self._saved_trajectories(given)
+        elif isinstance(given, ReplayStore):
+            given = given.trajectories()
         if isinstance(given, Iterable) and not isinstance(given, Mapping | np.ndarray):
             listed = [given] if isinstance(given, Trajectory) else list(given)
             if not all(isinstance(item, Trajectory) for item in listed):
@@ -149,7 +154,7 @@ class RLTask:
         return count
 
     def _saved_trajectories(self, path: Any) -> Sequence[Trajectory]:
-        if not os.path.exists(os.path.expanduser(path)):
+        if not (path and checkpoint.is_url(path)) and not os.path.exists(os.path.expanduser(path)):
             remedy = "there is no such path. Give that of a saved task, or a count without quotes."
             raise checks.refuse("initial_trajectories", path, remedy)
         storage = checkpoint.load(checkpoint.find(path), self._unsaved())[0].storage
@@ -375,9 +380,13 @@ class RLTask:
         sampler = uniform_sampler(sample_trajectories_uniformly)
         return TrajectoryBatchStream(self._engine, query, sampler, batch_size, pad_to)
 
-    def save_to_file(self, file_name: checkpoint.StrPath) -> None:
-        """Saves to `file_name` and to files beside it, writing only what is new."""
-        checkpoint.save(self._engine, file_name, self._state)
+    def save_to_file(
+        self, file_name: checkpoint.StrPath, *, wait: bool = True, compression: str | None = None
+    ) -> Future[None] | None:
+        """Saves as `ReplayStore.save` does, and with the steps the task's counters and limits."""
+        return checkpoint.save(
+            self._engine, file_name, self._state, wait=wait, compression=compression
+        )
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -395,7 +404,10 @@ class RLTask:
 
         The file may be one that Trax saved.
         """
-        loaded, state = checkpoint.load(file_name, self._unsaved())
+        self._engine.wait_for_save()
+        self._become(file_name, *checkpoint.load(file_name, self._unsaved()))
+
+    def _become(self, file_name: object, loaded: Engine, state: dict[str, Any] | None) -> None:
         if state is None:  # A ReplayStore saved it.
             state = self._state() | {"n_trajectories": 0, "n_interactions": 0}
         with checkpoint.blaming(file_name):

@@ -7,7 +7,13 @@ from hypothesis import HealthCheck, settings
 # The tests compile many small programs, and run each only briefly.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
-collect_ignore = ["real_trax"]  # It needs Trax, so `make test-trax` names it.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+
+collect_ignore = [
+    "real_trax",
+    "real_s3",
+    "real_ray",
+]  # Their own targets in the Makefile name them.
 
 settings.register_profile(
     "seeded",

@@ -1,15 +1,11 @@
-"""Measures resident memory, saving and loading. Linux only."""
+"""Measures resident memory. Linux only."""
 
 import multiprocessing
 import os
-import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from workloads import W1, W4, Workload, empty_task, fill
-
-import rltask
 
 
 def resident() -> int:
@@ -37,26 +33,5 @@ def report_memory() -> None:
             print(f"| {workload.name} | {filled:.3f} | {pruned:.3f} |")
 
 
-def report_saving() -> None:
-    task = empty_task(n_replay_epochs=50)
-    fill(task, W1)
-    print("\n| W1 | Files written | MB written | ms |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for label in ("First save, 50 epochs", "Save after one new epoch"):
-            before = {path: path.stat().st_mtime_ns for path in folder.iterdir()}
-            start = time.perf_counter()
-            task.save_to_file(folder / "task.pkl")
-            ms = (time.perf_counter() - start) * 1e3
-            new = [p for p in folder.iterdir() if before.get(p) != p.stat().st_mtime_ns]
-            size = sum(path.stat().st_size for path in new) / 1e6
-            print(f"| {label} | {len(new)} | {size:.1f} | {ms:.0f} |")
-            fill(task, W1._replace(steps=W1.steps // 50), 1, task.store.epochs[-1] + 1)
-        start = time.perf_counter()
-        rltask.ReplayStore.load(folder / "task.pkl")
-        print(f"| Load | | | {(time.perf_counter() - start) * 1e3:.0f} |")
-
-
 if __name__ == "__main__":
     report_memory()
-    report_saving()

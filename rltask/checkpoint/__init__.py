@@ -1,8 +1,10 @@
 """The saved format, which docs/format.md describes."""
 
-from rltask.checkpoint.files import StrPath, find
+from rltask.checkpoint.files import File, StrPath
 from rltask.checkpoint.loading import blaming, load
+from rltask.checkpoint.paths import find, is_url
+from rltask.checkpoint.restoring import Access
 from rltask.checkpoint.saving import save
 from rltask.checkpoint.trax import Unsaved
 
-__all__ = ["StrPath", "Unsaved", "blaming", "find", "load", "save"]
+__all__ = ["Access", "File", "StrPath", "Unsaved", "blaming", "find", "is_url", "load", "save"]

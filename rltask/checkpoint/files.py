@@ -1,124 +1,108 @@
-"""The file operations that make a save durable."""
+"""A file of a saved task, wherever it lies: all that saving and loading ask of a file system."""
 
+import abc
 import contextlib
 import os
-import stat
-import sys
-import time
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, BinaryIO, Self
 
-from rltask import checks
-from rltask.errors import CheckpointError, InvalidFile, MissingFile
+from rltask.errors import CheckpointError, MissingFile
 
 StrPath = str | os.PathLike[str]
 
+TEMPORARY = ".{}.rltask-tmp"  # What a file is called while it is written.
 TRAX_FILE = "trajectories.pkl"  # What Trax's agents call their saved task.
 
 
-def resolve(path: StrPath) -> Path:
-    """Follows links, since a task's other files lie beside the real one."""
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise checks.refuse("path", path, "it must name a file, such as 'run/task.pkl'.")
-    if "://" in text:
-        raise checks.refuse("path", path, "URLs are not supported. Give a local path.")
-    result = Path(os.path.realpath(os.path.expanduser(text)))
-    if text.endswith(("/", os.sep)) or os.path.isdir(result):
-        example = os.path.join(text, Path(find(text)).name if result.is_dir() else "task.pkl")
-        raise InvalidFile(f"{text} is a folder, not a saved task. Name a file: {example}")
-    return result
+class File(abc.ABC):
+    """A name in a folder. Every failure is an OSError."""
 
+    # Whether `locked` keeps other savers out. If not, `commit` refuses the second of two.
+    has_locks: bool
 
-def find(path: StrPath) -> StrPath:
-    """Returns the saved task in a run's folder, be it ours or Trax's. Any other path is kept."""
-    folder = Path(os.path.expanduser(path))
-    if not (os.fspath(path) and folder.is_dir()):
-        return path
-    ours, theirs = folder / "task.pkl", folder / TRAX_FILE
-    return theirs if theirs.exists() and not ours.exists() else ours
+    def __init__(self, folder: str, name: str) -> None:
+        self.folder, self.name = folder, name
 
+    def __str__(self) -> str:
+        return os.path.join(self.folder, self.name)
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file, and reports any failure by its name."""
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
-            raise InvalidFile(f"{path} is not a regular file, so it is not a saved task.")
-        with open(path, "rb") as file:
-            yield file
-    except CheckpointError:
-        raise
-    except FileNotFoundError:
-        raise MissingFile(
-            f"{path} is missing. Check the path; a saved task needs all of its files."
-        ) from None
-    except OSError as error:
-        raise CheckpointError(error.errno, f"Cannot read {path}: {error.strerror}") from error
+    def beside(self, name: str) -> Self:
+        """Returns another file of the folder. Raises ValueError if the name leads out of it."""
+        if name in ("", ".", "..") or name != os.path.basename(name) or not name.isprintable():
+            raise ValueError(f"{name[:200]!r} is not a file's name")
+        other = object.__new__(type(self))
+        other.__dict__ = self.__dict__ | {"name": name}
+        return other
 
-
-def temporary_for(path: Path) -> Path:
-    return path.with_name(f".{path.name}.rltask-tmp")
-
-
-def publish(path: Path, chunks: Iterable[Any], temporary: Path | None = None) -> None:
-    """Writes and syncs a file, and only then gives it its name."""
-    temporary = temporary or temporary_for(path)
-    temporary.unlink(missing_ok=True)
-    try:
-        with open(temporary, "xb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-        raise
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes the names in a folder durable."""
-    if sys.platform != "win32":
-        descriptor = os.open(folder, os.O_RDONLY)
+    @contextlib.contextmanager
+    def reading(self, is_bulk: bool = False) -> Iterator[BinaryIO]:
+        """Opens it, and reports any failure by its name. `is_bulk` says that all will be read."""
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            with self._open(is_bulk) as file:
+                yield file
+        except CheckpointError:
+            raise
+        except FileNotFoundError:
+            raise MissingFile(
+                f"{self} is missing. Check the path; a saved task needs all of its files."
+            ) from None
+        except OSError as error:
+            raise failure(f"Cannot read {self}", error) from error
+
+    def begins_with(self, start: bytes) -> bool:
+        with contextlib.suppress(OSError), self.reading() as file:
+            return file.read(len(start)) == start
+        return False
+
+    @abc.abstractmethod
+    def _open(self, is_bulk: bool) -> BinaryIO: ...
+
+    @abc.abstractmethod
+    def exists(self) -> bool: ...
+
+    @abc.abstractmethod
+    def names(self) -> set[str]:
+        """Returns those of all the folder's files."""
+
+    @abc.abstractmethod
+    def status_of(self, name: str) -> Hashable:
+        """Returns something that changes if that file of the folder is touched."""
+
+    @abc.abstractmethod
+    def folder_time(self) -> Hashable:
+        """Returns something that changes if a file comes or goes."""
+
+    @abc.abstractmethod
+    def make_folder(self) -> None: ...
+
+    @abc.abstractmethod
+    def sync_folder(self) -> None:
+        """Makes the names in the folder durable."""
+
+    @abc.abstractmethod
+    def publish(self, chunks: Iterable[Any]) -> None:
+        """Writes it durably."""
+
+    @abc.abstractmethod
+    def commit(self, data: bytes, before: bytes | None) -> None:
+        """Replaces it in one step. Call it while `locked`, having read `before` from it."""
+
+    @abc.abstractmethod
+    def delete(self) -> None: ...
+
+    @abc.abstractmethod
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """For a save: keeps others out of the folder, if it `has_locks`."""
+
+    @abc.abstractmethod
+    def undisturbed(self) -> contextlib.AbstractContextManager[None]:
+        """For a load: keeps saves from deleting what the manifest names."""
+
+    def is_being_read(self) -> bool:
+        """Says whether a load has asked to be `undisturbed`, and this save should delete later."""
+        return False
 
 
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
-
-
-@contextlib.contextmanager
-def locked(path: Path, seconds: float, refusal: str) -> Iterator[None]:
-    """Keeps other threads and processes out of a file or folder. A kill releases the lock."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        deadline = time.monotonic() + seconds
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise CheckpointError(refusal) from None
-                time.sleep(0.01)
-                continue
-            except OSError:
-                pass  # Some network file systems have no such lock. Saving matters more.
-            break
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # A forked child would keep the lock past `close`.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+def failure(doing: str, error: OSError, remedy: str = "") -> CheckpointError:
+    message = f"{doing}: {str(error.strerror or error).rstrip('.')}.{remedy and ' '}{remedy}"
+    return CheckpointError(*filter(None, [error.errno, message]))

@@ -1,32 +1,46 @@
 """The manifest: the one file that names all the others, and whose replacement commits a save."""
 
+import io
 import pickle
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from rltask import nest
-from rltask.checkpoint import files, pickles
-from rltask.errors import InvalidFile
+from rltask import checks, nest
+from rltask.checkpoint import pickles, unpickling
+from rltask.checkpoint.files import File
+from rltask.errors import CheckpointError, InvalidFile
 from rltask.fields import NAMES, Field
+from rltask.store.keys import MAX_SHARDS
 from rltask.store.schema import Schema
 
 Manifest = dict[str, Any]
 
 VALUE_FILES = ("metadata", "priorities", "annotations")  # Rewritten whenever they change.
+MAX_BYTES = 256 << 20
 
-_MAX_BYTES = 256 << 20
-_DIGITS = 16
+_HEAD, _DIGITS = 256, 16
 # The checksum is the pickle's last string. After it come MEMOIZE, SETITEMS and STOP.
 _CHECKSUM = slice(-3 - _DIGITS, -3)
+
+
+class TooNew(InvalidFile):
+    """A sound manifest of a later release."""
 
 
 def dumps(contents: Manifest) -> bytes:
     head = {"format": "rltask", "version": pickles.FORMAT_VERSION}
     data = bytearray(pickle.dumps({**head, **contents, "checksum": "?" * _DIGITS}, protocol=5))
     data[_CHECKSUM] = _checksum(bytes(data))
+    if len(data) > unpickling.MAX_OPCODES:  # Only then can a load find it beyond its limits.
+        try:
+            unpickling.loads(bytes(data[:MAX_BYTES]))
+        except ValueError:
+            raise CheckpointError(
+                f"The list of saved files would take {len(data):,} bytes, too many to load. "
+                "Save to a new path, which makes one part of each epoch."
+            ) from None
     return bytes(data)
 
 
@@ -34,41 +48,59 @@ def _checksum(data: bytes) -> bytes:
     return xxhash.xxh3_64_hexdigest(data[: _CHECKSUM.start] + data[_CHECKSUM.stop :]).encode()
 
 
-def is_foreign(path: Path) -> bool:
-    with files.reading(path) as file:
-        return b"rltask" not in file.read(256)
+def is_foreign(data: bytes) -> bool:
+    return b"rltask" not in data[:_HEAD]
 
 
-def read(path: Path) -> Manifest:
-    with files.reading(path) as file:
-        data = file.read(256)
-        if data.startswith(pickles.PART_START):
-            raise InvalidFile(
-                f"{path} is not a saved task, but one part of one. "
-                "Give the path that was saved to, such as task.pkl."
-            )
-        if b"rltask" not in data:
-            raise InvalidFile(f"{path} is not in rltask's format.")
-        data += file.read(_MAX_BYTES)
+def read(path: File) -> bytes:
+    """Returns a manifest's bytes, or the first few of any other file."""
+    with path.reading() as file:
+        data = file.read(_HEAD)
+        if is_foreign(data) or data.startswith(pickles.PART_START):
+            return data
+        size = min(file.seek(0, io.SEEK_END), MAX_BYTES)
+        return data + file.read(size - file.seek(len(data)))
+
+
+def parse(path: File, data: bytes) -> Manifest:
+    if data.startswith(pickles.PART_START):
+        raise InvalidFile(
+            f"{path} is not a saved task, but one part of one. "
+            "Give the path that was saved to, such as task.pkl."
+        )
+    if is_foreign(data):
+        raise InvalidFile(f"{path} is not in rltask's format.")
+    is_intact = data[_CHECKSUM] == _checksum(data)
     try:
-        manifest: Manifest = pickles.loads(data)
+        manifest: Manifest = unpickling.loads(data)
         if manifest["format"] != "rltask":
             raise ValueError("its format is not rltask's")
-        is_newer = manifest["version"] > pickles.FORMAT_VERSION
+        version = checks.integer("version", manifest["version"])
     except (ValueError, LookupError, TypeError) as error:
         raise InvalidFile(f"{path} is damaged, or is not a saved task ({error}).") from None
-    if is_newer:
-        raise InvalidFile(
-            f"{path} has format version {manifest['version']}, and this rltask reads up to "
-            f"version {pickles.FORMAT_VERSION}. Upgrade rltask to open it."
+    if version > pickles.FORMAT_VERSION:
+        raise (TooNew if is_intact else InvalidFile)(
+            f"{path} has format version {version}, and this rltask reads up to version "
+            f"{pickles.FORMAT_VERSION}. Upgrade rltask to open it"
+            + ("." if is_intact else ", unless it is damaged, as its checksum suggests.")
         )
-    if data[_CHECKSUM] != _checksum(data):
+    if not is_intact:
         raise damaged(path, "its checksum is wrong")
     return manifest
 
 
-def damaged(path: Path, reason: object) -> InvalidFile:
-    return InvalidFile(f"{path} is damaged: {reason}. Restore it from a copy.")
+def stores_of(contents: Manifest) -> list[Manifest]:
+    """Returns what a manifest says of each shard, or of its one store."""
+    if "shards" not in contents:
+        return [contents]
+    checks.integer("shards", len(contents["shards"]), most=MAX_SHARDS)
+    return [own | {"version": contents["version"]} for own in contents["shards"]]
+
+
+def damaged(path: object, reason: object) -> InvalidFile:
+    return InvalidFile(
+        f"{path} is damaged: {reason}. Restore it from a copy, or see what `rltask recover` saves."
+    )
 
 
 def schema_to_plain(schema: Schema) -> dict[str, Any]:
@@ -88,5 +120,8 @@ def schema_from_plain(plain: dict[str, Any]) -> Schema:
         columns = [np.zeros((0, *shape), pickles.dtype_named(d)) for d, shape in field["columns"]]
         if name not in NAMES or not columns or len(structure.paths(name)) != len(columns):
             raise ValueError(f"the field {name!r} is not valid")
+        is_sum = name in ("rewards", "returns")
+        if is_sum and (structure, columns[0].dtype, columns[0].ndim) != (nest.LEAF, np.float32, 1):
+            raise ValueError(f"its {name} are not float32")
         examples[name] = Field(structure, tuple(columns))
     return Schema(examples)

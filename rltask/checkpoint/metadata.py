@@ -7,12 +7,27 @@ from typing import Any
 import numpy as np
 
 from rltask import checks, fields, nest
-from rltask.checkpoint import pickles
+from rltask.checkpoint import pickles, unpickling
 from rltask.errors import InvalidData
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
+_MAX_VALUES = unpickling.MAX_OPCODES // 4
 _SEQUENCES = {"list": list, "tuple": tuple}
 _DICTS = {"dict": dict, "ordered_dict": collections.OrderedDict}
+
+
+def checked_encoding(value: Any) -> Any:
+    """Encodes a value, and refuses one that no load would take."""
+    level, count = [encoded := encode(value)], 0
+    while level:
+        count += len(level)
+        if count > _MAX_VALUES or any(type(v) in (str, bytes) and len(v) >= 2**32 for v in level):
+            raise InvalidData(
+                f"The metadata, priorities or annotations have more than {_MAX_VALUES:,} values, "
+                "or an array of 4 GiB or more. Turn long lists into arrays, and split large ones."
+            )
+        level = [child for v in level if type(v) in (list, tuple) for child in v]
+    return encoded
 
 
 def encode(value: Any, path: str = "metadata", depth: int = 0) -> Any:

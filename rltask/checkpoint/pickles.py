@@ -1,8 +1,8 @@
-"""Pickles of built-in types only: written in pieces, and read without running anything."""
+"""Pickles of built-in types only, written in pieces."""
 
-import io
 import pickle
-import pickletools
+import re
+import types
 from typing import Any
 
 import numpy as np
@@ -10,40 +10,25 @@ import numpy as np
 from rltask import cells, fields
 from rltask.store.layout import ALIGNMENT
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
-_ALLOWED_OPCODES = frozenset(
-    """PROTO FRAME STOP MARK POP NONE NEWTRUE NEWFALSE BININT BININT1 BININT2 LONG1 LONG4 BINFLOAT
-    SHORT_BINUNICODE BINUNICODE BINUNICODE8 SHORT_BINBYTES BINBYTES BINBYTES8 EMPTY_LIST APPEND
-    APPENDS EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_DICT SETITEM SETITEMS MEMOIZE BINGET
-    LONG_BINGET""".split()  # noqa: SIM905
-)
+_DTYPE_NAME = re.compile(r"[<>|][biufc]\d\d?|[a-z][a-z0-9_]{1,30}")
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it imports {module}.{name}")
-
-
-def loads(data: bytes) -> Any:
-    """Unpickles built-in types. Raises ValueError for anything else."""
-    try:
-        # Besides imports, this keeps out sizes and memo indexes that would exhaust memory.
-        for opcode, _, _ in pickletools.genops(data):
-            if opcode.name not in _ALLOWED_OPCODES:
-                raise ValueError(f"it uses the pickle opcode {opcode.name}, which is refused")
-        return _Unpickler(io.BytesIO(data)).load()
-    except Exception as error:  # The unpickler documents no closed list.
-        raise ValueError(f"not a pickle of built-in types: {error}") from None
+def pieces(value: Any) -> list[bytes]:
+    """Returns the opcodes that put a plain value on the stack. Large bytes in it are not copied."""
+    written: list[bytes] = []
+    sink = types.SimpleNamespace(write=written.append)
+    pickler = pickle.Pickler(sink, protocol=3)  # The last without frames, which do not splice.
+    pickler.fast = True  # No memo, so equal values give equal bytes.
+    pickler.dump(value)
+    written[0] = written[0][2:]
+    written[-1] = written[-1][:-1]
+    return written
 
 
 def push(value: Any) -> bytes:
-    """Returns the opcodes that put a plain value on the unpickler's stack."""
-    stream = io.BytesIO()
-    pickler = pickle.Pickler(stream, protocol=3)  # The last without frames, which do not splice.
-    pickler.fast = True  # No memo, so equal values give equal bytes.
-    pickler.dump(value)
-    return stream.getvalue()[2:-1]
+    return b"".join(pieces(value))
 
 
 def items(**values: Any) -> bytes:
@@ -70,10 +55,13 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 def dtype_named(name: str) -> np.dtype[Any]:
     if name in cells.DTYPES:
         return cells.DTYPES[name]
-    if not name.startswith(("<", ">", "|")):
-        import ml_dtypes  # noqa: F401  It comes with JAX, and teaches NumPy names like bfloat16.
+    if _DTYPE_NAME.fullmatch(name):  # NumPy would parse anything else as a record's layout.
+        if name[0].isalpha():
+            import ml_dtypes
 
-    dtype = np.dtype(name)
-    if not fields.is_numeric(dtype):
-        raise ValueError(f"{name!r} is not a numeric dtype")
-    return dtype
+            dtype = np.dtype(getattr(ml_dtypes, name, object))  # Such as bfloat16, from JAX.
+        else:
+            dtype = np.dtype(name)
+        if fields.is_numeric(dtype):
+            return dtype
+    raise ValueError(f"{name[:40]!r} is not a numeric dtype")

@@ -6,12 +6,11 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import gin
 
 from rltask import checkpoint, gin_files
-from rltask.cli import convert, interrupts, summary
+from rltask.cli import convert, interrupts, picture, repair, summary
 from rltask.errors import Error
 from rltask.store import kernel
 
@@ -41,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="rltask", description="Train agents, and inspect or convert saves."
+        prog="rltask", description="Train agents, and inspect, check or convert saves."
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("rltask"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -56,28 +55,49 @@ def _parser() -> argparse.ArgumentParser:
         metavar="BINDING",
         help="a binding that overrides the config, such as RLTask.seed=1; may be repeated",
     )
-    train.add_argument("--output-dir", metavar="DIR", help="default: runs/<the config's name>")
+    train.add_argument(
+        "--output-dir", metavar="DIR", help="a folder or a URL; default: runs/<the config's name>"
+    )
+    train.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard, in DIR")
     train.set_defaults(run=_train)
 
-    inspect = commands.add_parser("inspect", help="list what a saved task holds")
-    inspect.add_argument("path", metavar="PATH", help="a saved task, or a run's directory")
+    saved, new = "a saved task, or a run's directory", "a file that is not there yet, or a folder"
+    inspect = commands.add_parser("inspect", help="list or draw what a saved task holds")
+    inspect.add_argument("path", metavar="PATH", help=saved)
     inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("--plot", metavar="FILE", help="also draw it, to a .png, .svg or .pdf")
     inspect.set_defaults(run=_inspect)
 
-    rewrite = commands.add_parser("convert", help="rewrite a task that Trax saved, in our format")
-    rewrite.add_argument("old", metavar="OLD", help="its trajectories.pkl, or the folder of that")
-    rewrite.add_argument("new", metavar="NEW", help="a file that is not there yet, or a folder")
-    rewrite.set_defaults(run=lambda given: print(convert.convert(given.old, given.new)))
+    verify = commands.add_parser("verify", help="check every byte of a saved task")
+    verify.add_argument("path", metavar="PATH", help=saved)
+    verify.set_defaults(run=lambda given: print(repair.verify(given.path)))
+
+    recover = commands.add_parser("recover", help="copy the sound epochs out of a damaged save")
+    recover.add_argument("path", metavar="PATH", help=saved)
+    recover.add_argument("new", metavar="NEW", help=new)
+    recover.set_defaults(run=lambda given: print(repair.recover(given.path, given.new)))
+
+    rewrite = commands.add_parser("convert", help="rewrite a saved task or a data set")
+    rewrite.add_argument(
+        "old", metavar="OLD", help="a save of ours or Trax's, minari:ID, or D4RL's .hdf5 or .npz"
+    )
+    rewrite.add_argument("new", metavar="NEW", help=f"{new}, or minari:ID")
+    rewrite.add_argument("--compression", choices=["zstd"], help="for a NEW of ours")
+    rewrite.add_argument("--env", metavar="ID", help="the spaces of a NEW of Minari's")
+    rewrite.add_argument("--no-infos", action="store_true", help="leave out Minari's infos")
+    rewrite.set_defaults(
+        run=lambda a: print(convert.convert(a.old, a.new, a.compression, a.env, not a.no_infos))
+    )
     return parser
 
 
 def _train(arguments: argparse.Namespace) -> None:
     path = gin_files.find(arguments.config)
-    folder = Path(arguments.output_dir or Path("runs") / path.stem)
+    folder = arguments.output_dir or os.path.join("runs", path.stem)
     from rltask import learners  # Imports JAX, which the other commands do without.
 
     bindings = gin_files.Bindings()
-    bindings.read(path, arguments.gin)
+    bindings.read(path, arguments.gin + ["train.tensorboard = True"] * arguments.tensorboard)
     for notice in bindings.notices:
         print(f"rltask: warning: {notice}", file=sys.stderr)
     if "env" not in gin.get_bindings("RLTask", resolve_references=False):
@@ -93,5 +113,10 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    facts = summary.of(checkpoint.find(arguments.path))
+    source = checkpoint.find(arguments.path)
+    target = None if arguments.plot is None else picture.target_of(arguments.plot)
+    engine, task = checkpoint.load(source, access=checkpoint.Access.SCAN)
+    facts = summary.of(source, engine, task)
+    if target:
+        picture.draw(engine.storage, summary.Episodes.of(engine.storage), arguments.path, *target)
     print(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))

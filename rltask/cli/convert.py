@@ -1,25 +1,57 @@
-"""`rltask convert`: a saved task, written anew in our format."""
+"""`rltask convert`: a saved task or a data set, written anew in another form."""
 
 import os
-from pathlib import Path
+from typing import Any
 
-from rltask import checkpoint, checks
-from rltask.checkpoint import files
+from rltask import checkpoint, checks, datasets
+from rltask.checkpoint import paths
+from rltask.cli.text import holding
+from rltask.datasets import d4rl
+from rltask.replay import ReplayStore
+
+MINARI = "minari:"
 
 
-def convert(old: str, new: str) -> str:
+def convert(old: str, new: str, compression: str | None, env: str | None, infos: bool) -> str:
     """Returns what it has done, in words. It changes no file that is there."""
-    source = files.resolve(checkpoint.find(old))
-    target = Path(os.path.expanduser(new))
-    is_folder_too = os.path.isdir(os.path.expanduser(old)) and not target.suffix
-    if new and (target.is_dir() or new.endswith(("/", os.sep)) or is_folder_too):
-        new = os.path.join(new, source.name)
-    if files.resolve(new).exists():
-        raise checks.refuse("NEW", new, "that file is there already. Choose another path.")
-    engine, task = checkpoint.load(source)
-    checkpoint.save(engine, new, None if task is None else lambda: task)
-    storage = engine.storage
-    return (
-        f"Wrote {storage.n_steps:,} steps in {storage.n_trajectories:,} trajectories and "
-        f"{len(storage.epochs):,} epochs to {new}."
-    )
+    is_data_set = old.startswith(MINARI) or old.endswith(d4rl.SUFFIXES)
+    if new.startswith(MINARI):
+        if compression:
+            raise checks.refuse("--compression", compression, "Minari has none that is exact.")
+        store, task = _read(old, infos)
+        data_set = datasets.to_minari(store, new.removeprefix(MINARI), env=env or _env_of(task))
+        steps, episodes = data_set.total_steps, data_set.total_episodes
+        return f"Wrote {steps:,} steps in {episodes:,} episodes to {new}."
+    if env:
+        raise checks.refuse("--env", env, f"it is only for a NEW that begins with {MINARI}")
+    name = "task.pkl" if is_data_set else checkpoint.find(old).name
+    target = unused(new, name, is_data_set or paths.is_folder(old))
+    store, task = _read(old, infos)
+    checkpoint.save(store._engine, target, task and (lambda: task), compression=compression)
+    return f"Wrote {holding(store._engine.storage)} to {target}."
+
+
+def unused(new: str, name: str, may_be_folder: bool) -> str:
+    """Returns the file to save to. In a folder it gets this name."""
+    is_folder = paths.is_folder(new) or (may_be_folder and not os.path.splitext(new)[1])
+    target = os.path.join(new, name) if is_folder else new
+    if paths.resolve(target).exists():
+        raise checks.refuse("NEW", target, "that file is there already. Choose another path.")
+    return target
+
+
+def _read(old: str, infos: bool) -> tuple[ReplayStore, Any]:
+    if old.startswith(MINARI):
+        return datasets.from_minari(old.removeprefix(MINARI), infos=infos), None
+    if old.endswith(d4rl.SUFFIXES):
+        return datasets.from_d4rl(old), None
+    engine, task = checkpoint.load(checkpoint.find(old), access=checkpoint.Access.SCAN)
+    return ReplayStore._around(engine), task
+
+
+def _env_of(task: Any) -> str | None:
+    """Only an id that is registered: any other could let a file choose what is imported."""
+    import gymnasium
+
+    name = task.get("env_name") if isinstance(task, dict) else None
+    return name if isinstance(name, str) and name in gymnasium.registry else None

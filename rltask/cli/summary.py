@@ -1,15 +1,47 @@
 """What `rltask inspect` says of a saved task."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rltask import cells, checkpoint
+from rltask.cli.text import cell, table
+from rltask.fields import Array
+from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
+from rltask.store.layout import ENDING, EPISODE, EPOCH, FLAGS, ROW, STEPS
 from rltask.store.storage import Storage
+from rltask.trajectory import TERMINATED, TRUNCATED
 
 
-def of(path: checkpoint.StrPath) -> dict[str, Any]:
-    engine, task = checkpoint.load(path)
+class Episodes(NamedTuple):
+    """One number for each episode, over all of its pieces that are held."""
+
+    epochs: Array  # Of its last piece.
+    endings: Array
+    lengths: Array
+    returns: Array
+
+    @classmethod
+    def of(cls, storage: Storage) -> "Episodes":
+        entries = storage.table.held()[::-1]
+        _, last, at = np.unique(entries[:, EPISODE], return_index=True, return_inverse=True)
+        lengths = np.bincount(at, entries[:, STEPS]).astype(np.int64)
+        returns = np.bincount(at, _total_returns(storage, entries))
+        return cls(entries[last, EPOCH], entries[last, FLAGS] & ENDING, lengths, returns)
+
+
+def _total_returns(storage: Storage, entries: Array) -> list[float]:
+    """It reads the rewards alone, which matters in a store that is larger than memory."""
+    tape, totals = storage.tape, []
+    for row, steps in entries[:, [ROW, STEPS]].tolist():
+        pieces = tape.pieces(tape.schema.spans["rewards"][0], row, row + steps)
+        totals.append(math.fsum(piece.sum(dtype=np.float64) for piece in pieces))
+    return totals
+
+
+def of(path: object, engine: Engine, task: dict[str, Any] | None) -> dict[str, Any]:
     storage = engine.storage
     with checkpoint.blaming(path):
         collected = task and {
@@ -38,16 +70,13 @@ def of(path: checkpoint.StrPath) -> dict[str, Any]:
 
 
 def _epoch(storage: Storage, epoch: Epoch) -> dict[str, Any]:
-    returns, terminated, truncated = [], 0, 0
-    for trajectory in storage.trajectories([epoch]):
-        returns.append(trajectory.total_return)
-        terminated += trajectory.terminated
-        truncated += trajectory.truncated
+    entries = storage.entries_of(epoch)
+    returns, endings = _total_returns(storage, entries), entries[:, FLAGS] & ENDING
     return {
         "epoch": epoch.id,
         "trajectories": epoch.n_trajectories,
-        "terminated": terminated,
-        "truncated": truncated,
+        "terminated": int((endings == TERMINATED).sum()),
+        "truncated": int((endings == TRUNCATED).sum()),
         "steps": epoch.n_steps,
         "mean_return": sum(returns) / len(returns) if returns else None,
         "min_return": min(returns, default=None),
@@ -63,27 +92,10 @@ def as_text(facts: dict[str, Any]) -> str:
     ]
     if collected := facts["collected"]:
         lines.append(
-            f"Ever collected by a policy in {_cell(collected['env'])}: "
+            f"Ever collected by a policy in {cell(collected['env'])}: "
             f"{collected['steps']:,} steps in {collected['trajectories']:,} trajectories"
         )
     if facts["metadata"]:
-        lines.append("Metadata: " + ", ".join(map(_cell, facts["metadata"])))
-    tables = [_table(facts[name]) for name in ("epochs", "fields") if facts[name]]
+        lines.append("Metadata: " + ", ".join(map(cell, facts["metadata"])))
+    tables = [table(facts[name]) for name in ("epochs", "fields") if facts[name]]
     return "\n\n".join(["\n".join(lines), *tables])
-
-
-def _table(rows: Sequence[dict[str, Any]]) -> str:
-    columns = []
-    for name, example in rows[0].items():
-        cells = [name, *(_cell(row[name]) for row in rows)]
-        justify = str.ljust if isinstance(example, str | list) else str.rjust
-        columns.append([justify(cell, max(map(len, cells))) for cell in cells])
-    return "\n".join("  ".join(line) for line in zip(*columns, strict=True))
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, str):  # A file's text must not drive the terminal.
-        return value if value.isprintable() else repr(value)
-    if isinstance(value, float):
-        return f"{value:,.2f}"
-    return f"{value:,}" if isinstance(value, int) else "-" if value is None else str(value)

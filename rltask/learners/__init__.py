@@ -1,5 +1,6 @@
 """Learners in JAX, and the run loop that they share. Importing this registers them with gin."""
 
+from rltask import datasets  # noqa: F401  Configs name its functions.
 from rltask.learners.awr import AWR
 from rltask.learners.dqn import DQN
 from rltask.learners.ppo import PPO

@@ -40,6 +40,8 @@ class AWR:
         hidden_sizes: Of the actor's MLP, and of the critic's.
         learning_rate: Adam's.
         steps_per_epoch: Whole episodes are played until there are at least so many steps.
+            With 0 it learns offline, from the task's `initial_trajectories` alone.
+        evaluation_episodes: Offline, so many are played after each epoch, and not stored.
         updates_per_epoch: Gradient steps, each for both actor and critic.
         batch_size: Slices per update.
         slice_length: Steps per slice. The steps near an episode's ends lie in fewer slices than
@@ -57,6 +59,7 @@ class AWR:
         hidden_sizes: Sequence[int] = (64, 64),
         learning_rate: float = 1e-3,
         steps_per_epoch: int = 2000,
+        evaluation_episodes: int = 5,
         updates_per_epoch: int = 200,
         batch_size: int = 8,
         slice_length: int = 200,
@@ -68,7 +71,8 @@ class AWR:
         hidden = networks.checked_sizes(hidden_sizes)
         self._task = task
         self._optimizer = optax.adam(checks.positive("learning_rate", learning_rate))
-        self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch)
+        self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, least=0)
+        self._evaluations = checks.integer("evaluation_episodes", evaluation_episodes, least=0)
         self._updates_per_epoch = checks.integer("updates_per_epoch", updates_per_epoch)
         self._td_lambda = checks.fraction("td_lambda", td_lambda)
         self._temperature = checks.positive("temperature", temperature)
@@ -133,6 +137,8 @@ class AWR:
             batch, terminated = self._batches.next_with_terminated()
             self.state, losses = self._update(self.state, networks.numeric(batch), terminated)
             history.append(losses)
+        if not self._steps_per_epoch:
+            totals = [self._task.play(self.policy).total_return for _ in range(self._evaluations)]
         actor_loss, critic_loss = np.mean(jax.device_get(history), axis=0).tolist()
         return totals, {"actor_loss": actor_loss, "critic_loss": critic_loss}
 

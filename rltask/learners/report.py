@@ -1,13 +1,14 @@
-"""What a run writes for people: metrics.csv, the operative config and the learning curve."""
+"""What a run writes for people: metrics.csv, the config, the curve and TensorBoard's log."""
 
 import csv
 import io
 import sys
-from pathlib import Path
+import time
+from collections.abc import Sequence
 
 import gin
 
-from rltask.checkpoint import files
+from rltask.checkpoint import File
 from rltask.errors import MissingExtra
 
 Row = dict[str, float]
@@ -17,21 +18,22 @@ def say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def write_config(folder: Path) -> None:
-    files.publish(folder / "operative_config.gin", [gin.operative_config_str().encode()])
+def write_config(saved: File) -> None:
+    saved.beside("operative_config.gin").publish([gin.operative_config_str().encode()])
 
 
-def write_metrics(folder: Path, rows: list[Row]) -> None:
+def write_metrics(saved: File, rows: list[Row]) -> None:
     """Rewrites the file whole, so that it never has a row that the save lacks, or half of one."""
     if rows:
         text = io.StringIO()
-        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+        names = dict.fromkeys(name for row in rows for name in row)
+        writer = csv.DictWriter(text, list(names), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-        files.publish(folder / "metrics.csv", [text.getvalue().encode()])
+        saved.beside("metrics.csv").publish([text.getvalue().encode()])
 
 
-def plot(folder: Path, rows: list[Row], title: str) -> None:
+def plot(saved: File, rows: list[Row], title: str) -> None:
     if not rows:
         return
     try:
@@ -41,10 +43,45 @@ def plot(folder: Path, rows: list[Row], title: str) -> None:
         return
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot([row["steps"] for row in rows], [row["mean_return"] for row in rows], marker=".")
+    axis = x_axis(rows)
+    axes.plot([row[axis] for row in rows], [row["mean_return"] for row in rows], marker=".")
     axes.set_title(title, parse_math=False)
-    axes.set(xlabel="Environment steps", ylabel="Mean return of the last 20 episodes")
+    label = {"steps": "Environment steps", "epoch": "Epoch"}[axis]
+    axes.set(xlabel=label, ylabel="Mean return of the last 20 episodes")
     axes.grid(alpha=0.3)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=120)
-    files.publish(folder / "learning_curve.png", [image.getvalue()])
+    saved.beside("learning_curve.png").publish([image.getvalue()])
+
+
+def x_axis(rows: Sequence[Row]) -> str:
+    """An offline run takes no steps."""
+    return "steps" if rows[0]["steps"] else "epoch"
+
+
+class Board:
+    """An event file for TensorBoard. It begins with all the rows of a run that resumes."""
+
+    def __init__(self, folder: str) -> None:
+        try:
+            from tensorboard.compat.proto import event_pb2
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        except ImportError:
+            raise MissingExtra.of("tensorboard", "Logging to TensorBoard") from None
+        self._events, self._writer, self._logged = event_pb2, EventFileWriter(folder), 0
+        # This has TensorBoard drop what earlier files say, so that no row shows twice.
+        self._add(0, session_log={"status": event_pb2.SessionLog.START})
+
+    def _add(self, step: float, **what: object) -> None:
+        self._writer.add_event(self._events.Event(wall_time=time.time(), step=int(step), **what))
+
+    def catch_up(self, rows: Sequence[Row]) -> None:
+        for row in rows[self._logged :]:
+            axis = x_axis(rows)
+            values = [{"tag": name, "simple_value": row[name]} for name in row if name != axis]
+            self._add(row[axis], summary={"value": values})
+        self._logged = len(rows)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,6 +1,8 @@
 """The run loop that every learner shares: train an epoch, save, report, and resume."""
 
+import contextlib
 import math
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +13,9 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from rltask import checks
-from rltask.checkpoint import StrPath, files
+from rltask import checkpoint, checks
+from rltask.checkpoint import File, StrPath, local, paths
+from rltask.checkpoint import compression as codecs
 from rltask.errors import InvalidArgument, InvalidData, InvalidFile, MissingFile
 from rltask.learners import report
 from rltask.learners.awr import AWR
@@ -35,6 +38,8 @@ def train(
     learner: Callable[[RLTask], Learner] = AWR,
     n_epochs: int = 100,
     target_return: float | None = None,
+    compression: str | None = None,
+    tensorboard: bool = False,
 ) -> list[report.Row]:
     """Trains on the RLTask that gin describes, and returns the rows of metrics.csv.
 
@@ -44,23 +49,30 @@ def train(
         learner: Makes the learner from the task.
         n_epochs: Stops after this epoch.
         target_return: Stops earlier, once the last 20 episodes average at least this.
+        compression: Of the saves: "zstd", or None.
+        tensorboard: Whether to log the metrics to TensorBoard too, in `output_dir`.
     """
     checks.function("learner", learner, "task -> learner, such as @AWR")
     n_epochs = checks.integer("n_epochs", n_epochs)
     target = math.inf if target_return is None else checks.number("target_return", target_return)
-    folder = Path(output_dir).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise checks.refuse("output_dir", str(folder), "that is a file. Name a directory.")
-    task = RLTask()
-    try:
+    compression, tensorboard = codecs.checked(compression), checks.flag("tensorboard", tensorboard)
+    folder = os.fspath(output_dir) or os.curdir
+    saved = paths.inside(folder, "task.pkl")
+    if saved.has_locks and os.path.isfile(saved.folder):
+        raise checks.refuse("output_dir", folder, "that is a file. Name a directory.")
+    with contextlib.ExitStack() as stack:
+        task = stack.enter_context(contextlib.closing(RLTask()))
         agent = learner(task)
-        files.make_folder(folder.absolute())
-        (folder / ".lock").touch()
-        refusal = f"Another run is using {folder}. Stop it, or choose another output directory."
-        with files.locked(folder / ".lock", 2, refusal):
-            return _Run(folder, task, agent).train(n_epochs, target)
-    finally:
-        task.close()
+        saved.make_folder()
+        if saved.has_locks:
+            Path(lock := str(saved.beside(".lock"))).touch()
+            refusal = f"Another run is using {folder}. Stop it, or choose another output directory."
+            stack.enter_context(local.locked(lock, 2, refusal))
+        run = _Run(saved, task, agent, compression)
+        if tensorboard:
+            place = saved.folder if saved.has_locks else folder
+            run.board = stack.enter_context(contextlib.closing(report.Board(place)))
+        return run.train(n_epochs, target)
 
 
 def _is_unseeded() -> bool:
@@ -74,9 +86,10 @@ def _outline(space: Any) -> str:
 
 
 class _Run:
-    def __init__(self, folder: Path, task: RLTask, learner: Learner) -> None:
-        self._folder, self._task, self._learner = folder, task, learner
-        self._path = folder / "task.pkl"
+    def __init__(self, path: File, task: RLTask, learner: Learner, compression: str | None) -> None:
+        self._path, self._folder, self._task, self._learner = path, path.folder, task, learner
+        self._compression = compression
+        self.board: report.Board | None = None
         self._rows: list[report.Row] = []
         self._recent_returns: list[float] = []
         # What a save brings back with it, and so cannot change when a run resumes.
@@ -91,28 +104,33 @@ class _Run:
         }
         if self._path.exists():
             self._resume()
-        elif (folder / "metrics.csv").exists():
+        elif path.beside("metrics.csv").exists():
             raise MissingFile(
-                f"{folder} has a metrics.csv, but no task.pkl to resume from. "
+                f"{path.folder} has a metrics.csv, but no task.pkl to resume from. "
                 "Restore that file, or choose another output directory."
             )
 
     def train(self, n_epochs: int, target: float) -> list[report.Row]:
         rows = self._rows
-        report.write_config(self._folder)
-        report.write_metrics(self._folder, rows)  # A kill may have come just after a save.
+        report.write_config(self._path)
+        self._report()  # A kill may have come just after a save.
         start = time.monotonic() - (rows[-1]["seconds"] if rows else 0)
         try:
             with tqdm(total=max(n_epochs, len(rows)), initial=len(rows), unit="epoch") as bar:
                 while len(rows) < n_epochs and not self._has_reached(target):
                     self._train_epoch(len(rows) + 1, start)
-                    report.write_metrics(self._folder, rows)
+                    self._report()
                     shown = {"steps": rows[-1]["steps"], "mean_return": rows[-1]["mean_return"]}
                     bar.set_postfix({k: f"{v:.0f}" for k, v in shown.items()}, refresh=False)
                     bar.update()
         finally:
-            report.plot(self._folder, rows, self._task.env_name)
+            report.plot(self._path, rows, self._task.env_name)
         return rows
+
+    def _report(self) -> None:
+        report.write_metrics(self._path, self._rows)
+        if self.board:
+            self.board.catch_up(self._rows)
 
     def _has_reached(self, target: float) -> bool:
         is_full = len(self._recent_returns) == _RECENT_EPISODES
@@ -140,11 +158,13 @@ class _Run:
             "recent_returns": self._recent_returns,
             "learner": jax.tree_util.tree_leaves(self._learner.state),
         }
-        self._task.save_to_file(self._path)
+        checkpoint.save(
+            self._task._engine, self._path, self._task._state, compression=self._compression
+        )
         self._rows.append(row)
 
     def _resume(self) -> None:
-        self._task.init_from_file(self._path)
+        self._task._become(self._path, *checkpoint.load(self._path))
         saved = self._task.store.metadata.get("run")
         if not isinstance(saved, dict) or "learner" not in saved:
             raise InvalidFile(

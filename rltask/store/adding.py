@@ -1,6 +1,7 @@
 """Adding whole trajectories."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,24 +13,29 @@ from rltask.trajectory import Record
 
 
 def prepare(
-    storage: Storage, groups: Mapping[int, Sequence[Record]], replaced: Sequence[Epoch]
+    storage: Storage,
+    groups: Mapping[int, Sequence[Record]],
+    replaced: Sequence[Epoch],
+    ids: Iterable[int] | None = None,
 ) -> Callable[[], None]:
     """Returns an action that adds each group to its epoch, or to a new one if that is replaced.
 
     All that can be refused is refused here, and nothing is visible until the action runs.
+    `ids` are for a shard's trajectories, and must be higher than any that it has.
     """
     table, arrivals = storage.table, storage.arrivals
     [lane] = storage.lanes.free(1)
     row = start = int(storage.lanes.array[lane, LANE_END])
     next_id, clock, dense_from = storage.next_id, arrivals.clock, arrivals.dense_from
     entries, runs, grown, written = [], [], [], []
-    history = storage.history
+    history, new_ids = storage.history, iter(itertools.count(next_id) if ids is None else ids)
     for epoch_id, records in groups.items():
         epoch = storage.epochs.get(epoch_id)
         if epoch is None or epoch in replaced:
             epoch = Epoch(epoch_id, first_stamp=clock)
-        first_id = epoch.first_id or (next_id if records else 0)
-        for record in records:
+        first_id = epoch.first_id
+        for record, next_id in zip(records, new_ids, strict=False):
+            first_id = first_id or next_id
             flags = record.ending | (0 if "dist_inputs" in record.fields else NO_DIST_INPUTS)
             lead = min(cuts.lead_of(record), history)
             written.append((row, cuts.with_lead(record, lead), lead + record.steps))

@@ -4,7 +4,7 @@ A new name becomes a column of the field "annotations", which reads merge into t
 that the extras have is overwritten in place.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def _by_name(tape: Tape, field: str) -> dict[str, Any]:
     return dict(held.structure.build(iter(held.columns))) if held else {}
 
 
-def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
+def write(storage: Storage, rows: Array, given: Mapping[str, Field], is_being_saved: bool) -> None:
     """Annotates the steps that are held. A repeated row takes its last value."""
     is_held = storage.locate(rows) >= 0
     if not is_held.any():
@@ -59,6 +59,9 @@ def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
         if not values.keys() <= held.keys():
             tape = tape.annotated_with(fields.from_leaves("extras", values | held).rows(0, 0))
     tape, _ = tape.admitting([incoming], storage.ranges)
+    if is_being_saved and (first_time := overwritten.keys() - storage.overwritten):
+        # A save has its own copy of those that were overwritten before it began, but not of these.
+        tape = tape.with_copies(_columns_of(tape, first_time))
 
     def commit() -> None:
         storage.tape, storage.overwritten = tape, storage.overwritten | overwritten.keys()
@@ -70,13 +73,15 @@ def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
     atomically(commit)
 
 
+def _columns_of(tape: Tape, names: Iterable[str]) -> list[int]:
+    """Returns those of some of the extras."""
+    numbered = tape.schema.fields["extras"].structure.build(iter(tape.schema.spans["extras"]))
+    return nest.flatten({name: numbered[name] for name in names}, "extras")[1]
+
+
 def _changing_columns(storage: Storage) -> list[int]:
-    schema = storage.tape.schema
-    columns = list(schema.spans.get("annotations", ()))
-    if storage.overwritten:
-        numbered = schema.fields["extras"].structure.build(iter(schema.spans["extras"]))
-        columns += nest.flatten({n: numbered[n] for n in storage.overwritten}, "extras")[1]
-    return columns
+    overwritten = _columns_of(storage.tape, storage.overwritten) if storage.overwritten else []
+    return [*storage.tape.schema.spans.get("annotations", ()), *overwritten]
 
 
 def saved(storage: Storage) -> tuple[Any, ...] | None:

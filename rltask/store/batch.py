@@ -50,13 +50,12 @@ _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
     Kind.COUNT: (np.int32, ()),
     Kind.DISCOUNT: (np.float32, ()),
 }
-_SURELY_FITS = 256 << 20
 _SHARED_FROM = 3 << 19  # A smaller batch is copied before a second thread has woken.
 
 
 def check_fits(size: int, batch_size: int, width: int) -> None:
     """Refuses in time: an allocation that is too large often succeeds, and kills when filled."""
-    if size > _SURELY_FITS and size > (available := memory.available()):
+    if size > memory.SURELY_FITS and size > (available := memory.available()):
         raise BatchTooLarge(
             f"batch_size={batch_size} at a width of {width} needs {size / 2**30:,.1f} GiB of "
             f"memory, but {available / 2**30:,.1f} GiB are available. "
@@ -132,7 +131,7 @@ class Plan:
 
     def gather(self, kernel: ModuleType, tape: Tape, positions: Array, gamma: float) -> list[Any]:
         """Returns the recipe's members. Their numbers are fresh, and share one allocation."""
-        if self._peak > _SURELY_FITS:
+        if self._peak > memory.SURELY_FITS:
             check_fits(self._peak, self._batch_size, self._width)
         buffer, outputs = np.empty(self._size + ALIGNMENT, np.uint8), self._packed_outputs
         shift = kernel.gather(

@@ -3,6 +3,8 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -40,9 +42,21 @@ class Engine:
     def _start(self) -> None:
         self.storage.cap = self.max_replay_steps or 0
         self.lock = threading.RLock()
+        self.save_lock = threading.Lock()  # Take it before `lock`. It guards the next two.
+        self.background_save: Future[None] | None = None  # Until a later save has seen its end.
+        self.last_save: Any = None  # What the checkpoint remembers of it.
         self.kernel = kernel.select()
         self.gate: Gate | None = None  # Of the store's last queue.
         self.indexes: dict[Any, Any] = {}  # The samplers' recently used indexes.
+
+    @property
+    def is_being_saved(self) -> bool:
+        return self.save_lock.locked() or not (
+            (save := self.background_save) is None or save.done()
+        )
+
+    def wait_for_save(self) -> None:
+        futures.wait(filter(None, [self.background_save]))
 
     def records(self, trajectories: Trajectory | Iterable[Trajectory]) -> list[Record]:
         given = [trajectories] if isinstance(trajectories, Trajectory) else trajectories

@@ -1,6 +1,7 @@
 """The epochs that a store holds."""
 
 import bisect
+import copy
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -38,6 +39,15 @@ class Epochs(dict[int, Epoch]):
     def newest(self) -> int:
         """The epoch that a write goes to by default."""
         return self.ids[-1] if self.ids else 0
+
+    def frozen(self) -> "Epochs":
+        """Returns a copy. Each of its epochs shares `saved` with the original."""
+        other = Epochs()
+        other.ids = self.ids.copy()
+        for epoch in self.values():
+            other[epoch.id] = own = copy.copy(epoch)
+            own.counters = epoch.counters[:]
+        return other
 
     def note_change(self, epoch: Epoch) -> None:
         """For a change to an epoch that its arrivals do not show."""

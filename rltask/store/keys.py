@@ -5,6 +5,7 @@ import numpy as np
 from rltask import checks, fields
 from rltask.fields import Array
 
+SHARD_SHIFT, MAX_SHARDS = 56, 256  # A row number leaves the top 8 bits free for a shard's.
 DTYPE, _ROW = np.dtype("<u4"), np.dtype("<i8")
 
 

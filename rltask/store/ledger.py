@@ -1,7 +1,8 @@
 """Lines of integers that are added at one end and mostly leave from the other."""
 
 import array
-from typing import Any
+import copy
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,8 +21,8 @@ class Ledger:
         self.counters, self._key = counters, key
         self._hold(np.zeros((0, width), np.int64), 1)
 
-    def _hold(self, lines: Array, spare: int) -> None:
-        room = np.zeros((3 * (len(lines) + spare) // 2 + 4, lines.shape[1]), np.int64)
+    def _hold(self, lines: Array, spare: int, growth: float = 1.5) -> None:
+        room = np.zeros((int(growth * (len(lines) + spare)) + 4, lines.shape[1]), np.int64)
         room[: len(lines)] = lines
 
         def commit() -> None:
@@ -32,6 +33,13 @@ class Ledger:
             self.generation = object()  # Replaced whenever a line moves to another index.
 
         atomically(commit)
+
+    def frozen(self, counters: "array.array[int]") -> Self:
+        """Returns a copy that counts in other counters."""
+        other = copy.copy(self)
+        other.counters = counters
+        other._hold(self.held(), 1, growth=1)
+        return other
 
     def held(self) -> Array:
         return self.array[self.lo : self.hi]

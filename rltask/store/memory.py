@@ -14,6 +14,7 @@ from rltask.fields import Array
 from rltask.store.layout import ALIGNMENT
 
 HUGE_PAGE = 2 << 20
+SURELY_FITS = 256 << 20
 _MAPPED_FROM = 32 << 10
 _RECYCLED_UP_TO = 8 << 20  # A larger block would hold much memory while it is still empty.
 
@@ -82,6 +83,21 @@ def _give_back(owner: "weakref.ref[Recycler]", size: int, mapping: mmap.mmap) ->
         recycler._spare.append((size, mapping))
 
 
+def check_room(size: int) -> None:
+    """Raises MemoryError in time: too large an allocation often succeeds, and kills when filled."""
+    if size > SURELY_FITS:
+        room = available() + _read_number("/proc/meminfo", r"SwapFree:\s+(\d+)", 1024, 0)
+        if size > room:
+            raise MemoryError(f"it needs {size / 2**30:,.1f} GiB, and {room / 2**30:,.1f} are free")
+
+
+def _read_number(path: str, pattern: str, unit: int, default: int) -> int:
+    with contextlib.suppress(OSError):
+        if found := re.search(pattern, Path(path).read_text()):
+            return int(found[1]) * unit
+    return default
+
+
 def available() -> int:
     """Returns at most how many more bytes this process can fill."""
     limits = [sys.maxsize]
@@ -92,7 +108,5 @@ def available() -> int:
         ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
         ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
     ):
-        with contextlib.suppress(OSError):
-            if found := re.search(pattern, Path(path).read_text()):
-                limits.append(int(found[1]) * unit)
+        limits.append(_read_number(path, pattern, unit, sys.maxsize))
     return min(limits)

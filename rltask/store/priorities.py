@@ -59,8 +59,9 @@ class Priorities:
         others = [other for other in self.watchers if other() not in (None, watcher)]
         self.watchers = [*others, weakref.ref(watcher)]
 
-    def saved(self) -> Saved:
-        return Saved(self.pages.copy(), self.values.copy(), self.highest, self._clock)
+    def saved(self, copy: bool = True) -> Saved:
+        values = self.values.copy() if copy else self.values
+        return Saved(self.pages.copy(), values, self.highest, self._clock)
 
     def _sort_pages(self) -> None:
         order = np.argsort(self.pages, kind="stable")[np.count_nonzero(self.pages == _FREE) :]

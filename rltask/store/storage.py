@@ -4,6 +4,8 @@
 first, and then assigns them atomically. None of this is thread-safe: `Engine` holds the lock.
 """
 
+import copy
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,7 +47,7 @@ class Storage:
         self.cap = 0  # The engine's max_replay_steps, if any.
         self.release_at = 0  # No blocks are freed before so many steps are unreleased.
         self.recycler = memory.Recycler()
-        self.last_save: Any = None  # What the checkpoint remembers of it.
+        self.unchecked: weakref.WeakSet[Any] = weakref.WeakSet()  # The tape's mapped files.
         self._by_row: tuple[object, Array, Array] | None = None
 
     @property
@@ -61,6 +63,16 @@ class Storage:
     @property
     def nbytes(self) -> int:
         return self.n_rows * self.tape.schema.row_bytes
+
+    def frozen(self) -> "Storage":
+        """Returns a copy of the books on the same tape, for reading while this one changes."""
+        other = copy.copy(self)
+        other.counters, other.epochs = self.counters[:], self.epochs.frozen()
+        other.table, other.arrivals = (
+            self.table.frozen(other.counters),
+            self.arrivals.frozen(other.counters),
+        )
+        return other
 
     def make_room(self, n: int) -> None:
         """Sees to it that n environments can write a step."""

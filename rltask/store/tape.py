@@ -87,6 +87,16 @@ class Tape:
         before = {column.path: i for i, column in enumerate(self.schema.columns)}
         return self._with_columns(schema, [before.get(column.path) for column in schema.columns])
 
+    def with_copies(self, columns: Sequence[int]) -> "Tape":
+        """Returns a tape in which these columns can change, and leave this one's as they are."""
+        held = [
+            Block(
+                b.first, b.end, [c.copy() if i in columns else c for i, c in enumerate(b.columns)]
+            )
+            for b in self.blocks
+        ]
+        return Tape(self.schema, held)
+
     def _recast(self, schema: Schema) -> "Tape":
         """A new field costs untouched zeros. Only a column that widens makes a copy."""
         before = {column[:2]: i for i, column in enumerate(self.schema.columns)}

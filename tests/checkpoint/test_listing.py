@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rltask import ReplayStore
-from rltask.checkpoint import listing
+from rltask.checkpoint import listing, paths
 from tests.helpers import assert_same, contents, episode, numbers, task_of, write
 
 
@@ -33,7 +33,7 @@ def task_with(n_epochs, **options):
 
 def assert_saved(store, path):
     assert_same(contents(ReplayStore.load(path)), contents(store))
-    saved = listing.Listing.read(path)
+    saved = listing.Listing.read(paths.resolve(path), path.read_bytes())
     assert set(os.listdir(path.parent)) == saved.all_names() | saved.retired | {path.name}
 
 

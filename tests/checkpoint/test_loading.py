@@ -11,6 +11,7 @@ import pytest
 import rltask
 from rltask import ReplayStore, RLTask, Trajectory
 from rltask.checkpoint import manifest
+from rltask.store import memory
 from tests.helpers import assert_same, contents, episode, numbers, task_of
 
 Pose = collections.namedtuple("Pose", "x y")
@@ -143,11 +144,27 @@ def test_a_store_saved_in_format_2_still_opens():
     assert (store.epochs, held[3].to_np().returns.tolist()) == ([0, 1], [1.5, 1])
 
 
+@pytest.mark.parametrize("name", ["plain", "zstd"])
+def test_a_store_saved_in_format_4_still_opens(name):
+    store = ReplayStore.load(Path(__file__).parents[1] / f"data/format_4/{name}.pkl")
+    seen = [t.to_np().observations for t in store.trajectories()]
+    assert [o["n"].tolist() for o in seen] == [[10, 11, 12], [12, 13], [20, 21]]
+    assert (seen[1]["say"].tolist(), store.epochs) == (["é12", "é13"], [0, 1])
+    batch = next(store.transitions(4, sampler=rltask.samplers.Passes(shuffle=False)))
+    assert (batch.extras["note"].tolist(), store.metadata) == ([0, 7, 0, 0], {"step": 3})
+
+
+def test_a_store_too_large_for_the_memory_is_refused_before_it_is_read(path, monkeypatch):
+    monkeypatch.setattr(memory, "SURELY_FITS", 0)
+    monkeypatch.setattr(memory, "_read_number", lambda *_: 1)
+    assert_refused(path, "task.pkl", "does not fit in memory.*mmap=True")
+
+
 def test_a_save_over_format_1_replaces_all_its_files(tmp_path):
     path = shutil.copytree(Path(__file__).parents[1] / "data/format_1", tmp_path / "a") / "task.pkl"
     store = ReplayStore.load(path)
     store.save(path)
-    assert {pickle.loads(file.read_bytes())["version"] for file in path.parent.iterdir()} == {3}
+    assert {pickle.loads(file.read_bytes())["version"] for file in path.parent.iterdir()} == {4}
     assert_same(*(next(each.slices(9, 2)) for each in (store, ReplayStore.load(path))))
 
 
@@ -179,8 +196,8 @@ def rewrite(path, change):
 
 
 def test_a_newer_format_is_refused_by_name(path):
-    rewrite(path, lambda contents: contents.update(version=4))
-    assert_refused(path, "task.pkl", "format version 4.*Upgrade")
+    rewrite(path, lambda contents: contents.update(version=5))
+    assert_refused(path, "task.pkl", "format version 5.*Upgrade")
 
 
 @pytest.mark.parametrize(
@@ -193,6 +210,9 @@ def test_a_newer_format_is_refused_by_name(path):
         lambda m: m["schema"]["actions"].update(columns=[("|O", ())]),
         lambda m: m["schema"]["actions"].update(columns=[("<f4", (2**40,))]),
         lambda m: m["task"].update(generators=[]),
+        lambda m: m["schema"]["actions"].update(columns=[("<f4,(", ())]),
+        lambda m: m["epochs"][0]["parts"][0].update(compression="zstd"),
+        lambda m: m.update(shards=[m]),
         lambda m: m.update(lanes=[2]),
         lambda m: m.pop("generator"),
         lambda m: m.update(next_id=1),

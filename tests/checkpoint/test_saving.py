@@ -3,13 +3,16 @@ import itertools
 import os
 import pickle
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rltask
 from rltask import ReplayStore
-from rltask.checkpoint import files, saving
+from rltask.checkpoint import drafting, local
 from tests.helpers import assert_same, contents, episode, numbers, task_of, write
 
 
@@ -124,6 +127,9 @@ def changed_task(path):
     task.store.add(episode(2, 2), 1)
     task.store.add(episode(3, 2), 2)
     task.store.metadata["version"] = "new"
+    keys = next(task.store.transitions(2)).keys
+    task.store.update_priorities(keys, 2.0)
+    task.store.annotate(keys, note=[1, 1])
     return task
 
 
@@ -139,12 +145,12 @@ def intercept(patch, before_each):
     for name in ("fsync", "replace", "unlink"):
         real = getattr(os, name)
         patch.setattr(os, name, lambda *a, real=real, **k: before_each() or real(*a, **k))
-    publish = files.publish
+    publish = local.LocalFile.publish
 
     def publish_in_steps(path, chunks, *rest):
         publish(path, (before_each() or chunk for chunk in chunks), *rest)
 
-    patch.setattr(files, "publish", publish_in_steps)
+    patch.setattr(local.LocalFile, "publish", publish_in_steps)
 
 
 def test_a_kill_at_any_moment_leaves_a_whole_save_and_the_next_clears_up(path, tmp_path):
@@ -163,8 +169,41 @@ def test_a_kill_at_any_moment_leaves_a_whole_save_and_the_next_clears_up(path, t
         assert list(listing(moment)) == ["task.pkl"]
 
 
+FILLING = """
+import os, subprocess, sys
+import numpy as np, rltask
+subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", sys.argv[1]], check=True)
+store, path = rltask.ReplayStore(), sys.argv[1] + "/task.pkl"
+try:
+    for epoch in range(9):
+        before = sorted(os.listdir(sys.argv[1]))
+        store.add(rltask.Trajectory.from_arrays(np.ones((3, 12_000)), [0, 0], [1, 1]), epoch)
+        store.save(path)
+except rltask.Error as error:
+    print(error.errno, sorted(os.listdir(sys.argv[1])) == before)
+print(rltask.ReplayStore.load(path).epochs)
+store.remove_epoch(3)
+store.remove_epoch(0)
+store.save(path)
+print(rltask.ReplayStore.load(path).epochs)
+"""
+
+
+def test_a_full_disk_keeps_the_last_save_and_a_smaller_one_then_fits(tmp_path):
+    alone = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("A small disk takes a mount namespace.")
+    command = [*alone, sys.executable, "-c", FILLING, tmp_path]
+    lines = subprocess.check_output(command, text=True, timeout=120).splitlines()
+    assert lines == [f"{errno.ENOSPC} True", "[0, 1, 2]", "[1, 2]"]
+
+
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
-def test_a_failure_at_any_step_leaves_a_whole_save(tmp_path, fault):
+@pytest.mark.parametrize(("compression", "threaded_from"), [(None, 2**30), ("zstd", 0)])
+def test_a_failure_at_any_step_leaves_a_whole_save(
+    tmp_path, monkeypatch, fault, compression, threaded_from
+):
+    monkeypatch.setattr(drafting, "_THREADED_FROM", threaded_from)
     for failing in itertools.count():
         path, calls = tmp_path / str(failing) / "task.pkl", itertools.count()
         task, raised = changed_task(path), None
@@ -177,7 +216,7 @@ def test_a_failure_at_any_step_leaves_a_whole_save(tmp_path, fault):
         with pytest.MonkeyPatch.context() as patch:
             intercept(patch, fail)
             try:
-                task.save_to_file(path)
+                task.save_to_file(path, compression=compression)
             except (rltask.Error, KeyboardInterrupt) as error:
                 raised = error
         if whole_version(path) == "old":
@@ -195,17 +234,18 @@ def test_parts_are_synced_before_the_commit_and_the_commit_before_any_delete(pat
     with pytest.MonkeyPatch.context() as patch:
         replace, unlink = os.replace, os.unlink
         patch.setattr(os, "fsync", lambda _: log.append("sync"))
-        patch.setattr(os, "replace", lambda a, b: log.append(b.name) or replace(a, b))
+        patch.setattr(os, "replace", lambda a, b: log.append(Path(b).name) or replace(a, b))
         patch.setattr(os, "unlink", lambda p: unlink(p) or log.append("delete"))
         task.save_to_file(path)
     parts = "sync task_epoch1.1.pkl sync task_epoch2.pkl sync task_metadata.1.pkl"
+    parts += " sync task_priorities.pkl sync task_annotations.pkl"
     assert " ".join(log) == f"{parts} sync sync task.pkl sync delete delete"
 
 
 def test_a_save_does_not_wait_for_ever_for_another(path, monkeypatch):
     task = changed_task(path)
-    monkeypatch.setattr(saving, "_LOCK_SECONDS", 0.05)
-    with files.locked(path.parent, 0, ""), pytest.raises(rltask.Error, match="Another save"):
+    monkeypatch.setattr(local, "LOCK_SECONDS", 0.05)
+    with local.locked(path.parent, 0, ""), pytest.raises(rltask.Error, match="Another save"):
         task.save_to_file(path)
 
 
@@ -214,7 +254,8 @@ def test_a_save_does_not_wait_for_ever_for_another(path, monkeypatch):
     [
         ("", "path=''"),
         (None, "path=None"),
-        ("s3://b/t", "URLs"),
+        ("nothing://b/t", "fsspec cannot open"),
+        (Path("s3://b/t"), "two slashes"),
         (".", "folder"),
         ("file/t", "Cannot"),
     ],

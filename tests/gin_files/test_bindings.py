@@ -4,6 +4,7 @@ from pathlib import Path
 import gin
 import pytest
 
+import rltask
 import rltask.learners
 from rltask import gin_files
 from rltask.cli import main
@@ -99,7 +100,10 @@ def test_includes_macros_imports_and_overrides_work_together():
 
 
 @pytest.mark.parametrize("name", gin_files.shipped())
-def test_a_shipped_config_trains_and_so_does_its_operative_config(capsys, name):
+def test_a_shipped_config_trains_and_so_does_its_operative_config(capsys, monkeypatch, name):
+    if name.endswith("offline"):
+        monkeypatch.setenv("MINARI_DATASETS_PATH", "minari")
+        rltask.datasets.to_minari(rltask.RLTask("CartPole-v1", 2), "cartpole/awr-v0")
     assert main(["train", name, *QUICK]) == 0
     gin.clear_config()
     assert main(["train", f"runs/{name}/operative_config.gin", "--output-dir", "again"]) == 0

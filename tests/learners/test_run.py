@@ -9,7 +9,7 @@ import gymnasium
 import pytest
 
 import rltask
-from rltask.checkpoint import files
+from rltask.checkpoint import local
 from rltask.learners import train
 from tests.helpers import Counter
 
@@ -137,7 +137,7 @@ class TestLoop:
 
     def test_a_second_run_in_the_same_directory_is_refused(self, tmp_path):
         (tmp_path / ".lock").touch()
-        with files.locked(tmp_path / ".lock", 0, ""), pytest.raises(OSError, match="Another run"):
+        with local.locked(tmp_path / ".lock", 0, ""), pytest.raises(OSError, match="Another run"):
             train(tmp_path, learner=Scripted)
 
     def test_a_task_saved_by_other_means_is_not_overwritten(self, tmp_path):

@@ -7,7 +7,6 @@ import pickle
 import struct
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +41,7 @@ class _Step(NamedTuple):
     extras: Any = None
 
 
-def load(path: Path, unsaved: Unsaved) -> tuple[Engine, dict[str, Any]]:
+def load(path: files.File, unsaved: Unsaved) -> tuple[Engine, dict[str, Any]]:
     """Returns what `checkpoint.load` does."""
     budget = Budget()
     with _opened(path, "is not a saved task, of rltask's or of Trax's") as file:
@@ -64,15 +63,15 @@ def load(path: Path, unsaved: Unsaved) -> tuple[Engine, dict[str, Any]]:
     stem, suffix = os.path.splitext(path.name)
     episodes = _Episodes(state["max_steps"], unsaved.time_limits)
     for epoch in epochs:
-        with _opened(path.with_name(f"{stem}_epoch{epoch}{suffix}"), "is damaged") as file:
+        with _opened(path.beside(f"{stem}_epoch{epoch}{suffix}"), "is damaged") as file:
             if records := [episodes.placed(*read) for read in _read_epoch(file, gamma)]:
                 engine.write(epoch, records)
     return engine, state
 
 
 @contextlib.contextmanager
-def _opened(path: Path, verdict: str) -> Iterator[Any]:
-    with files.reading(path) as file:
+def _opened(path: files.File, verdict: str) -> Iterator[Any]:
+    with path.reading(is_bulk=True) as file:
         try:
             yield file
         except CheckpointError:

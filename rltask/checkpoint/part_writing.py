@@ -1,0 +1,108 @@
+"""Writing some steps of one epoch as a part."""
+
+import itertools
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rltask import cells
+from rltask.checkpoint import compression, parts, pickles, tables
+from rltask.checkpoint.compression import CHUNK
+from rltask.checkpoint.parts import Entry
+from rltask.fields import Array
+from rltask.store.blocks import as_bytes
+from rltask.store.layout import FLAGS, LAZY
+from rltask.store.table import ranges_of
+from rltask.store.tape import Tape
+
+CELLS_AT_ONCE = 4096
+
+
+def layout_of(tape: Tape) -> str:
+    """Returns what changes if an absent part's flag renumbers the observations' leaves."""
+    paths = [column.path for column in tape.schema.columns if column.field == "observations"]
+    return xxhash.xxh3_64_hexdigest(ascii(paths).encode())
+
+
+def seal(offset: int, checksum: str) -> bytes:
+    """Returns a part's last bytes: where its description lies, and the checksum of all before."""
+    return pickles.items(seal=f"{offset:016x}{checksum}") + pickle.STOP
+
+
+def epoch_chunks(
+    owner: str, tape: Tape, pieces: Array, runs: Array, entry: Entry, about: dict[str, Any]
+) -> Iterator[Any]:
+    """Yields a part's bytes, straight from the tape. Pass them through `parts.measured`.
+
+    `about` has the epoch, and what else it takes to read the part if the manifest is lost.
+    """
+
+    def opening(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+        head = pickles.items(dtype=pickles.dtype_name(dtype), shape=shape)
+        return pickles.push(name) + pickle.EMPTY_DICT + head + pickles.push("data")
+
+    ranges = ranges_of(pieces)
+    rows = sum(stop - start for start, stop in ranges)
+    # A last row, lazy returns and annotated extras may change meanwhile. The loader uses none of
+    # those, but the bytes that are hashed must be those that are written.
+    may_change = "extras" in tape.schema.fields or (pieces[:, FLAGS] & LAZY).any()
+    entry.update(trajectories=len(pieces), n_runs=len(runs), layout=layout_of(tape), columns=[])
+    yield parts.signature(owner)
+    yield pickles.items(version=pickles.FORMAT_VERSION, epoch=about["epoch"])
+    for name, lines in (("table", pieces), ("runs", runs)):
+        data = as_bytes(np.ascontiguousarray(lines, tables.DTYPE)).data
+        yield opening(name, tables.DTYPE, lines.shape)
+        yield pickles.bytes_header(entry["size"], len(data))
+        entry[name] = (entry["size"], xxhash.xxh3_64_hexdigest(data))
+        yield from (data, pickle.SETITEM * 2)
+    yield pickles.push("columns") + pickle.EMPTY_DICT
+    for index, column in enumerate(tape.schema.columns):
+        if column.field == "annotations":
+            continue
+        arrays: Iterable[Array] = [p for r in ranges for p in tape.pieces(index, *r)]
+        size = rows * column.row_bytes
+        if column.dtype.hasobject:
+            arrays, size = _packed_cells(arrays)
+        chunks: Iterable[Any] = (chunk for array in arrays for chunk in chunked(array))
+        yield opening(column.path, column.dtype, (rows, *column.shape))
+        if entry.get("compression"):
+            yield pickle.EMPTY_LIST
+            chunks = compression.compressed(chunks)
+        else:
+            yield pickles.bytes_header(entry["size"], size)
+            chunks = map(bytes, chunks) if may_change and column.field != "observations" else chunks
+        dtype = pickles.dtype_name(column.dtype)
+        entry["columns"].append((column.field, column.leaf, dtype, entry["size"]))
+        yield from chunks
+        yield pickle.SETITEM * 2
+    yield pickle.SETITEM + pickles.push("about")
+    offset, own = entry["size"], {k: entry[k] for k in sorted(entry.keys() - {"size", "checksum"})}
+    yield pickles.push(about | {"entry": own}) + pickle.SETITEM
+    yield seal(offset, entry["checksum"])
+
+
+def _packed_cells(arrays: Iterable[Array]) -> tuple[Iterator[Array], int]:
+    """Returns each cell's size in bytes followed by all their bytes, and the size of that."""
+    flat = [array.reshape(-1) for array in arrays]
+    groups = [a[i : i + CELLS_AT_ONCE] for a in flat for i in range(0, len(a), CELLS_AT_ONCE)]
+    # A last row's cell may change meanwhile, so each group is copied for both passes.
+    held = [cells.contents(group) for group in groups]
+
+    def each(convert: Callable[[bytes], Any]) -> Iterator[list[Any]]:
+        for items in held:
+            yield [
+                convert(i.encode("utf-8", "surrogatepass") if isinstance(i, str) else i)
+                for i in items
+            ]
+
+    sizes = [np.array(group, tables.DTYPE) for group in each(len)]
+    data = (np.frombuffer(b"".join(group), np.uint8) for group in each(bytes))
+    return itertools.chain(sizes, data), sum(own.nbytes + int(own.sum()) for own in sizes)
+
+
+def chunked(array: Array) -> Iterator[memoryview]:
+    data = as_bytes(array).data
+    return (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))

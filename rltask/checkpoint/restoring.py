@@ -1,0 +1,147 @@
+"""Building one store's engine from what a manifest says of it."""
+
+import contextlib
+import enum
+from typing import Any
+
+import numpy as np
+
+from rltask import checks
+from rltask.checkpoint import listing, manifest, mapping, metadata, part_reading, parts, tables
+from rltask.checkpoint.files import File
+from rltask.checkpoint.manifest import Manifest
+from rltask.checkpoint.part_reading import Part
+from rltask.errors import InvalidArgument
+from rltask.stacks import Stack
+from rltask.store import annotations, arrivals, generators, memory, priorities
+from rltask.store.engine import Engine
+from rltask.store.lanes import MAX_LANES
+from rltask.store.layout import EPOCH
+from rltask.store.schema import Schema
+from rltask.store.snapshot import Snapshot
+from rltask.store.storage import Storage
+from rltask.store.table import ranges_of
+from rltask.store.tape import Tape
+
+
+class Access(enum.Enum):
+    """How a load gets at the steps."""
+
+    READ = enum.auto()  # Into memory, checking every byte.
+    MAP = enum.auto()  # In place and unchecked. Files that cannot be mapped are refused.
+    SCAN = enum.auto()  # In place where that is possible, after checking every byte.
+    NONE = enum.auto()  # Not at all, which checks everything else.
+
+
+class Unmappable(InvalidArgument):
+    def __init__(self, path: File, reason: str) -> None:
+        remedy = f"Load it without mmap, or make a plain local copy: rltask convert {path} NEW"
+        super().__init__(f"mmap=True, but {path} {reason}. {remedy}", "mmap")
+
+
+def empty_engine(contents: Manifest) -> Engine:
+    """Returns one with the saved settings and generator."""
+    settings = contents["settings"]
+    stack = Stack(**settings["stack"]) if settings.get("stack") else None
+    return Engine(
+        Storage(checks.fraction("gamma", settings["gamma"]), stack),
+        checks.optional_integer("n_replay_epochs", settings["n_replay_epochs"]),
+        checks.optional_integer("max_replay_steps", settings.get("max_replay_steps")),
+        generators.restored(contents["generator"]),
+    )
+
+
+def read_value(source: File, contents: Manifest, name: str) -> Any:
+    entry = contents.get(name)
+    return entry and metadata.decode(parts.read_value(source.beside(entry["file"]), entry, name))
+
+
+def restore(source: File, contents: Manifest, access: Access) -> Engine:
+    engine, schema = empty_engine(contents), manifest.schema_from_plain(contents["schema"])
+    epochs = listing.epochs_of(source, contents)
+    found, contents = _read_tables(source, contents, epochs, schema)
+    if access is Access.MAP and not all(map(mapping.can_map, found)):
+        raise Unmappable(source, "is compressed, or is not on a local disk")
+    storage = _assemble(engine.storage, contents, [e["id"] for e in epochs], found, schema)
+    storage.cap, engine.storage = engine.storage.cap, storage
+    # These come first, so that what it takes to decode them is free again for the steps.
+    engine.metadata = dict(read_value(source, contents, "metadata") or {})
+    if saved := read_value(source, contents, "priorities"):
+        engine.priorities = priorities.restored(priorities.Saved(*saved), storage)
+    saved = read_value(source, contents, "annotations")
+
+    # A later part may hold the step in a row of which an earlier one has only the observation.
+    found.sort(key=lambda part: part.entry.get("stamps", (0, 0))[1])
+    _attach_steps(storage, found, access)
+    if saved:
+        annotations.restore(storage, *saved)
+    with contextlib.suppress(OSError):  # The next save then writes the rest again.
+        for part in found:
+            storage.epochs[part.epoch].saved.add(parts.fingerprint(source, part.entry))
+    return engine
+
+
+def _attach_steps(storage: Storage, in_order: list[Part], access: Access) -> None:
+    schema, ranges = storage.tape.schema, ranges_of(storage.table.held())
+    if access is Access.READ:
+        memory.check_room(sum(stop - start for start, stop in ranges) * schema.row_bytes)
+        storage.tape = Tape.covering(schema, ranges)
+        for part in in_order:
+            part_reading.read_columns(part, storage.tape)
+    elif access is not Access.NONE:
+        tape, unchecked = mapping.tape_of(in_order, schema)
+        storage.tape = tape.only(ranges)
+        if access is Access.MAP:
+            storage.unchecked.update(unchecked)
+        else:
+            for mapped in unchecked:
+                mapped.check()
+
+
+def _read_tables(
+    source: File, contents: Manifest, epochs: list[parts.Entry], schema: Schema
+) -> tuple[list[Part], Manifest]:
+    """Returns the parts and the manifest as the newest version has them."""
+    ids = [checks.integer("id", epoch["id"], least=0) for epoch in epochs]
+    entries = [(epoch["id"], entry) for epoch in epochs for entry in epoch["parts"]]
+    if ids != sorted(set(ids)) or len({entry["file"] for _, entry in entries}) < len(entries):
+        raise ValueError("its epochs overlap")
+    if entries and not {"observations", "rewards", "returns"} <= schema.fields.keys():
+        raise ValueError("it lacks a field")
+    found = [
+        part_reading.read_tables(source.beside(entry["file"]), entry, epoch, contents["version"])
+        for epoch, entry in entries
+    ]
+    if contents["version"] <= 1:
+        pieces, runs = tables.from_version_1([part.pieces for part in found])
+        found = [
+            part._replace(pieces=own, runs=runs[: 0 if at else None])
+            for at, (part, own) in enumerate(zip(found, pieces, strict=True))
+        ]
+        clock = int(arrivals.ends_of(runs).max(initial=0))
+        added = {"lanes": [contents["next_row"]], "next_id": len(runs) + 1, "stamps": (0, clock)}
+        contents = contents | added | {"amendments": b""}
+    for part in found:
+        part.check_size(schema)
+        if (part.pieces[:, EPOCH] != part.epoch).any():
+            raise ValueError(f"{part.path.name} does not belong to epoch {part.epoch}")
+    return found, contents
+
+
+def _assemble(
+    empty: Storage, contents: Manifest, ids: list[int], found: list[Part], schema: Schema
+) -> Storage:
+    """Returns the storage with a tape that has no rows yet."""
+    oldest, clock = (checks.integer("stamps", stamp, 0, 2**61) for stamp in contents["stamps"])
+    pieces = np.concatenate(
+        [np.zeros((0, tables.PIECE_SIZE), np.int64), *(p.pieces for p in found)]
+    )
+    runs = np.concatenate([np.zeros((0, 4), np.int64), *(part.runs for part in found)])
+    found[:] = [part._replace(runs=runs[:0].copy()) for part in found]  # They may be many.
+    entries, runs = tables.assembled(pieces, runs, contents["amendments"], oldest, clock)
+    checks.integer("lanes", len(contents["lanes"]), most=MAX_LANES)
+    lane_ends = [checks.integer("lanes", end, most=2**56) for end in contents["lanes"]]
+    next_id = checks.integer("next_id", contents["next_id"], most=2**56)
+    tables.check_counters(entries, lane_ends, next_id)
+    held = Tape(schema), entries, runs, ids, lane_ends, next_id, clock
+    return Snapshot(empty.gamma, empty.stack, *held).restored()

@@ -1,0 +1,238 @@
+"""Checking every file of a save, and getting out of a damaged one what is still sound."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltask.checkpoint import (
+    listing,
+    loading,
+    manifest,
+    part_reading,
+    parts,
+    pickles,
+    restoring,
+    tables,
+    trax,
+)
+from rltask.checkpoint.files import File
+from rltask.checkpoint.manifest import Manifest
+from rltask.checkpoint.part_reading import Part
+from rltask.checkpoint.restoring import Access
+from rltask.errors import InvalidFile, MissingFile
+from rltask.fields import Array
+from rltask.store import arrivals, generators
+from rltask.store.engine import Engine
+from rltask.store.lanes import MAX_LANES
+from rltask.store.layout import EPISODE, ID, LANE_ROWS, ROW, STEPS
+from rltask.store.schema import Schema
+from rltask.store.tape import Tape
+
+
+class Survey:
+    """Reads every byte of a save, a chunk at a time, and notes what is wrong with it."""
+
+    def __init__(self, source: File) -> None:
+        self._source = source
+        self.faults: list[str] = []  # A sentence for each file that is not sound.
+        self.lost_epochs: set[int] = set()
+        self.other_losses: list[str] = []
+        self.n_files, self.n_bytes = 0, 0
+        self.compression: str | None = None
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        """A failure to read, as of a server, is no damage, and so still raises."""
+        try:
+            with loading.blaming(self._source):
+                yield
+        except (InvalidFile, MissingFile) as error:
+            self.faults.append(_without_remedy(error))
+
+    def _count(self, entry: parts.Entry) -> File:
+        self.n_files, self.n_bytes = self.n_files + 1, self.n_bytes + entry["size"]
+        return self._source.beside(entry["file"])
+
+    def sound_of(self, contents: Manifest) -> Manifest:
+        """Returns a manifest without what is damaged. An epoch goes whole, from every shard."""
+        if "shards" not in contents:
+            return self._without_lost(self._look(contents, None))
+        stores = [self._look(own, at) for at, own in enumerate(manifest.stores_of(contents))]
+        return self._look(contents, None) | {"shards": list(map(self._without_lost, stores))}
+
+    def _look(self, contents: Manifest, shard: int | None) -> Manifest:
+        schema, epochs = manifest.schema_from_plain(contents["schema"]), list(contents["epochs"])
+        result: Manifest = contents | {"catalogs": []}
+        unlisted = []
+        for entry in contents.get("catalogs", ()):
+            unlisted.append(entry["file"])
+            with self._noting():
+                epochs += parts.read_value(self._count(entry), entry, "catalog")
+                unlisted.pop()
+        if unlisted:
+            listed = {epoch["id"] for epoch in epochs}
+            described, clock = _described_parts(self._source).get(shard, []), contents["stamps"][1]
+            found = _newest_parts([own for own in described if own["entry"]["stamps"][1] <= clock])
+            epochs += listing.as_plain({e: own for e, own in found.items() if e not in listed})
+            self.other_losses += [f"any epoch in {name} with no sound part" for name in unlisted]
+        for epoch, entry in [(own["id"], entry) for own in epochs for entry in own["parts"]]:
+            before, self.compression = len(self.faults), entry.get("compression")
+            with self._noting():
+                self._check_part(self._count(entry), entry, epoch, contents["version"], schema)
+            self.lost_epochs.update([epoch] * (len(self.faults) > before))
+        for name in filter(contents.get, manifest.VALUE_FILES):
+            result[name] = None
+            with self._noting():
+                parts.check(self._count(contents[name]), contents[name])
+                result[name] = contents[name]
+            if not result[name]:
+                self.other_losses.append(f"the {name}")
+        if not result.get("annotations"):  # Or they would read as zeros.
+            result["schema"] = {k: v for k, v in result["schema"].items() if k != "annotations"}
+        return result | {"epochs": epochs}
+
+    @staticmethod
+    def _check_part(
+        path: File, entry: parts.Entry, epoch: int, version: int, schema: Schema
+    ) -> None:
+        if not entry.get("compression"):
+            parts.check(path, entry)
+            return
+        part = part_reading.read_tables(path, entry, epoch, version)
+        part.check_size(schema)
+        part_reading.read_columns(part, Tape(schema))
+
+    def _without_lost(self, contents: Manifest) -> Manifest:
+        epochs = [epoch for epoch in contents["epochs"] if epoch["id"] not in self.lost_epochs]
+        if self.faults and contents.get("amendments"):
+            held = _pieces(_read_tables(self._source, epochs))[:, ID]
+            lines = np.frombuffer(contents["amendments"], tables.DTYPE).reshape(-1, 3)
+            contents = contents | {"amendments": lines[np.isin(lines[:, 0], held)].tobytes()}
+        return contents | {"epochs": epochs}
+
+
+def _without_remedy(error: Exception) -> str:
+    return str(error).partition(" Restore it")[0].partition(" Check the path")[0]
+
+
+class Recovered(NamedTuple):
+    survey: Survey
+    engine: Engine
+    task: dict[str, Any] | None
+
+
+def verify(source: File) -> Survey:
+    """Returns what is wrong beside a manifest. Raises if that itself cannot be read."""
+
+    def read(data: bytes) -> Survey:
+        survey = Survey(source)
+        survey.n_files, survey.n_bytes = 1, len(data)
+        if manifest.is_foreign(data):
+            trax.load(source, trax.Unsaved())
+            survey.n_files = 0
+            return survey
+        survey.sound_of(contents := manifest.parse(source, data))
+        if not survey.faults:
+            loading.head_of(source, contents)
+            for own in manifest.stores_of(contents):
+                restoring.restore(source, own, Access.NONE)
+        return survey
+
+    return loading.consistently(source, read, is_sound=lambda survey: not survey.faults)
+
+
+def recover(source: File) -> Recovered:
+    """Returns the epochs that are sound. Without a manifest, it goes by what the parts say."""
+
+    def read(contents: Manifest) -> Recovered:
+        sound = (survey := Survey(source)).sound_of(contents)
+        return Recovered(survey, loading.whole(source, sound, Access.SCAN), contents["task"])
+
+    try:
+        manifest.parse(source, manifest.read(source))
+    except (InvalidFile, MissingFile) as error:
+        with loading.blaming(source):
+            if isinstance(error, manifest.TooNew) or not (found := _described_parts(source)):
+                raise
+            recovered = read(_manifest_of(source, found))
+        recovered.survey.faults.insert(0, _without_remedy(error))
+        recovered.survey.other_losses += [
+            "the counters, generators, metadata, priorities and annotations",
+            "any epoch or part of one whose own file is not sound",
+        ]
+        return recovered
+    return loading.consistently(
+        source,
+        lambda data: read(manifest.parse(source, data)),
+        is_sound=lambda recovered: not recovered.survey.faults,
+    )
+
+
+def _described_parts(source: File) -> dict[int | None, list[dict[str, Any]]]:
+    """Returns what the folder's sound parts say of themselves, by shard, newest last."""
+    found, signature = collections.defaultdict(list), parts.signature(source.name)
+    with contextlib.suppress(FileNotFoundError):
+        for name in filter(None, map(parts.pattern_for(source.name).fullmatch, source.names())):
+            if name["epoch"] and (file := source.beside(name[0])).begins_with(signature):
+                with contextlib.suppress(InvalidFile, MissingFile):
+                    about = part_reading.read_about(file)
+                    found[int(name["shard"]) if name["shard"] else None].append(about)
+    for own in found.values():
+        own.sort(key=lambda about: (about["entry"]["stamps"][1], about["entry"]["file"]))
+    return dict(found)
+
+
+def _newest_parts(described: list[dict[str, Any]]) -> listing.Epochs:
+    """Returns for each epoch its newest part, after those that lead up to it without a gap."""
+    epochs: listing.Epochs = {}
+    for about in reversed(described):
+        entry, own = about["entry"], epochs.setdefault(about["epoch"], [])
+        if entry["layout"] == described[-1]["entry"]["layout"] and (
+            not own or entry["stamps"][1] == own[0]["stamps"][0]
+        ):
+            own.insert(0, entry)
+    return {epoch: own for epoch, own in sorted(epochs.items()) if own}
+
+
+def _read_tables(source: File, epochs: list[parts.Entry]) -> list[Part]:
+    return [
+        part_reading.read_tables(source.beside(e["file"]), e, epoch["id"], pickles.FORMAT_VERSION)
+        for epoch in epochs
+        for e in epoch["parts"]
+    ]
+
+
+def _pieces(found: list[Part]) -> Array:
+    nothing = np.zeros((0, tables.PIECE_SIZE), np.int64)
+    return np.concatenate([nothing, *(part.pieces for part in found)])
+
+
+def _manifest_of(source: File, found: dict[int | None, list[dict[str, Any]]]) -> Manifest:
+    stores = {shard: _store_of(source, described) for shard, described in found.items()}
+    if None in stores:
+        return stores[None]
+    shards = list(stores.values())
+    return shards[0] | {"epochs": [], "shards": shards}
+
+
+def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
+    epochs = listing.as_plain(_newest_parts(described))
+    found = _read_tables(source, epochs)
+    tables.check(pieces := _pieces(found))
+    ends = pieces[:, ROW] + pieces[:, STEPS] + 1
+    lanes = np.arange(min(ends.max() // LANE_ROWS + 1, MAX_LANES)) * LANE_ROWS + 1
+    np.maximum.at(lanes, ends // LANE_ROWS, ends)
+    return {
+        "version": pickles.FORMAT_VERSION,
+        **{name: described[-1][name] for name in ("settings", "schema")},
+        "generator": generators.seeded(0).bit_generator.state,
+        "lanes": lanes.tolist(),
+        "next_id": int(pieces[:, [ID, EPISODE]].max()) + 1,
+        "stamps": (0, max(int(arrivals.ends_of(part.runs).max()) for part in found)),
+        "amendments": b"",
+        "epochs": epochs,
+        "task": None,
+    }

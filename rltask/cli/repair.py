@@ -1,0 +1,45 @@
+"""`rltask verify` and `rltask recover`."""
+
+from rltask import checkpoint
+from rltask.checkpoint import paths, salvage
+from rltask.cli import convert, text
+from rltask.errors import InvalidFile
+
+
+def verify(path: str) -> str:
+    """Returns a verdict in words, or raises one."""
+    survey = salvage.verify(source := checkpoint.find(path))
+    if survey.faults:
+        remedy = f"To copy out what is sound, run: rltask recover {source} NEW"
+        raise InvalidFile("\n".join([f"{source} is not sound.", *_losses(survey), remedy]))
+    if not survey.n_files:
+        return f"{source} is Trax's, and loads. Its header has no checksum to check."
+    return f"{source} is sound: {survey.n_bytes:,} bytes in {survey.n_files:,} files."
+
+
+def recover(path: str, new: str) -> str:
+    """Returns what it has kept and what is lost, in words. It changes no file that is there."""
+    source = checkpoint.find(path)
+    target = convert.unused(new, source.name, paths.is_folder(path))
+    survey, engine, task = salvage.recover(source)
+    state = None if task is None else lambda: task
+    checkpoint.save(engine, target, state, compression=survey.compression)
+    kept = (
+        f"Wrote {text.holding(engine.storage)} to {target}: {_ranges(engine.storage.epochs.ids)}."
+    )
+    return "\n".join([*(_losses(survey) or ["Nothing is lost."]), kept])
+
+
+def _losses(survey: salvage.Survey) -> list[str]:
+    lines = [f"  {text.cell(fault)}" for fault in survey.faults]
+    lines += [f"Lost: {_ranges(sorted(survey.lost_epochs))}."] * bool(survey.lost_epochs)
+    return lines + [f"Lost: {text.cell(loss)}." for loss in survey.other_losses]
+
+
+def _ranges(epochs: list[int]) -> str:
+    runs: list[list[int]] = []
+    for epoch in epochs:
+        runs += [] if runs and runs[-1][-1] == epoch - 1 else [[]]
+        runs[-1].append(epoch)
+    parts = (f"{r[0]} to {r[-1]}" if len(r) > 4 else ", ".join(map(str, r)) for r in runs)
+    return f"epoch{'s' * (len(epochs) > 1)} {', '.join(parts)}" if epochs else "no epoch"

@@ -1,0 +1,28 @@
+"""Finding Minari, and a data set's folder in it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from rltask import checks
+from rltask.errors import MissingExtra
+
+KEY = "minari"  # In a store's metadata: all of a data set that its steps do not hold.
+
+
+def import_minari() -> Any:
+    try:
+        import h5py  # noqa: F401
+        import minari
+        import PIL  # noqa: F401  Minari's storage imports it, but does not declare it.
+    except ImportError:
+        raise MissingExtra.of("minari", "A Minari data set") from None
+    return minari
+
+
+def folder_of(name: str, dataset_id: object) -> Path:
+    """Returns where a data set lies, or would. `name` is the argument's."""
+    if not isinstance(dataset_id, str) or not re.fullmatch(r"([\w-]+/)*[\w-]+-v\d+", dataset_id):
+        remedy = "a Minari id looks like 'name-v0' or 'namespace/name-v0'."
+        raise checks.refuse(name, dataset_id, remedy)
+    return Path(import_minari().storage.get_dataset_path(dataset_id))

@@ -1,0 +1,60 @@
+"""Moving trajectories between stores with all that they have, for a change in the shards."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from rltask import trajectory
+from rltask.fields import Array
+from rltask.store import adding, keys
+from rltask.store.engine import Engine
+from rltask.store.layout import EPOCH, FLAGS, ID, NO_DIST_INPUTS, ROW, STEPS
+from rltask.store.ledger import expand
+from rltask.trajectory import Record
+
+_STEPS_AT_ONCE = 2**16
+
+
+def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
+    """Gives an empty store every `of`th trajectory of some others, whose IDs must all differ.
+
+    Each keeps its ID, and so its place in the order of arrival. Its steps get new keys.
+    """
+    tables = [source.storage.table.held() for source in sources]
+    homes = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+    order = np.argsort((entries := np.concatenate(tables))[:, ID], kind="stable")
+    if (np.diff(entries[order, ID]) == 0).any():
+        raise ValueError("its shards overlap")
+    entries, homes = entries[order[at::of]], homes[order[at::of]]
+    next_id = max(engine.storage.next_id for engine in [target, *sources])
+    turns = entries[:, STEPS].cumsum() // _STEPS_AT_ONCE
+    for (epoch, _), group in itertools.groupby(
+        range(len(entries)), lambda i: (int(entries[i, EPOCH]), turns[i])
+    ):
+        chosen = list(group)
+        records = [_record(sources[homes[i]], entries[i : i + 1]) for i in chosen]
+        adding.prepare(target.storage, {epoch: records}, (), entries[chosen, ID].tolist())()
+    empty = {epoch for source in sources for epoch in source.storage.epochs} - {*entries[:, EPOCH]}
+    target.replace({epoch: [] for epoch in sorted(empty)}, ())
+    target.storage.next_id = next_id
+    if any(source.priorities for source in sources):
+        for home, source in enumerate(sources):
+            is_own = homes == home
+            _copy_priorities(source, entries[is_own], target, target.storage.table.held()[is_own])
+
+
+def _record(source: Engine, entry: Array) -> Record:
+    record = trajectory.record_of(source.storage.view(entry)[0])
+    if entry[0, FLAGS] & NO_DIST_INPUTS:
+        record.fields.pop("dist_inputs", None)
+    return record
+
+
+def _copy_priorities(source: Engine, old: Array, target: Engine, new: Array) -> None:
+    theirs, ours = source.ensure_priorities(), target.ensure_priorities()
+    theirs.catch_up(source.kernel, source.storage)
+    values = theirs.values[theirs.slots_of(expand(old[:, ROW], old[:, STEPS]))]
+    rows = expand(new[:, ROW], new[:, STEPS])
+    ours.update(target.kernel, target.storage, rows.view(keys.DTYPE), values)
+    ours.highest = max(ours.highest, theirs.highest)

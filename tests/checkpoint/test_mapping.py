@@ -1,0 +1,136 @@
+import gc
+import os
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rltask
+from rltask import ReplayStore, Trajectory
+from rltask.checkpoint import mapping
+from rltask.samplers import Prioritized
+from tests.helpers import assert_same, contents, episode, everything, numbers, task_of, write
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+@pytest.fixture(autouse=True)
+def map_small_parts(monkeypatch):
+    monkeypatch.setattr(mapping, "MAPPED_FROM", 0)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture
+def path(tmp_path):
+    task_of({e: [episode(e, 50)] for e in (1, 2)}).save_to_file(tmp_path / "task.pkl")
+    return tmp_path / "task.pkl"
+
+
+def use(store):
+    """Draws in every way, changes the store, and draws again."""
+    seen = [contents(store), next(store.slices(9, 3)), next(store.transitions(9, n_step=2))]
+    store.annotate(seen[-1].keys, note=np.arange(9))
+    store.add(store.trajectories()[-1])
+    return *seen, next(store.slices(9, 2, sampler=Prioritized())), contents(store)
+
+
+CHANGES = ["step", "step", "other", "end", "epoch", "widen", "field", "save", "save", "add"]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(CHANGES), max_size=30), st.sampled_from([None, 9]))
+def test_a_mapped_store_does_all_that_a_read_one_does(gather, tmp_path_factory, changes, cap):
+    path = tmp_path_factory.mktemp("run") / "task.pkl"
+    store, epoch, dist_inputs = ReplayStore(max_replay_steps=cap, stack=2, seed=0), 0, None
+    writers = [write(store, [np.int8(t) for t in range(3)]) for _ in range(2)]
+    for t, change in enumerate([*changes, "add", "save"]):
+        epoch, dist_inputs = epoch + (change == "epoch"), t if change == "field" else dist_inputs
+        if change == "save":
+            store.save(path)
+        elif change == "add":
+            store.add(Trajectory.from_arrays(np.int8([t, 1, 2]), [0, 1], [1, 2]), epoch)
+        elif change == "end":
+            writers[0].reset(t)
+        else:
+            seen = t + 0.5 * (change == "widen")
+            writers[change == "other"].step(t, t, seen, dist_inputs=dist_inputs, epoch=epoch)
+    assert_same(*(use(ReplayStore.load(path, mmap=mmap)) for mmap in (True, False)))
+
+
+@pytest.mark.parametrize("name", ["1/task", "2/task", "3/task", "4/plain"])
+def test_every_format_can_be_mapped(name):
+    stores = (ReplayStore.load(DATA / f"format_{name}.pkl", mmap=mmap) for mmap in (True, False))
+    assert_same(*(next(store.slices(20, 2, ragged_size=9)) for store in stores))
+
+
+def mappings(path):
+    gc.collect()
+    return Path("/proc/self/maps").read_text().count(str(path.parent))
+
+
+def test_steps_stay_in_their_files_until_they_are_pruned_even_if_those_are_deleted(path):
+    store = ReplayStore.load(path, mmap=True)
+    before = mappings(path)
+    task_of([]).save_to_file(path)
+    assert everything(store).actions.tolist() == [*range(100, 150), *range(200, 250)]
+    store.save(path)
+    assert numbers(ReplayStore.load(path).trajectories()) == [1, 2]
+    store.remove_epoch(1)
+    assert 0 < mappings(path) < before
+    del store
+    assert mappings(path) == 0
+
+
+def test_drawing_and_annotating_leave_the_files_as_they_are(path):
+    write(store := ReplayStore(gamma=0.5), [1, 2, 3], "terminated", extras={"state": 1})
+    store.save(path)
+    before, store = (
+        path.with_name("task_epoch0.pkl").read_bytes(),
+        ReplayStore.load(path, mmap=True),
+    )
+    batch = next(store.slices(1, 2))
+    store.annotate(batch.keys, state=[[5, 6]])
+    store.save(path.with_name("copy.pkl"))
+    assert batch.returns.tolist() == [[1.5, 1]]
+    assert path.with_name("task_epoch0.pkl").read_bytes() == before
+    assert everything(ReplayStore.load(path.with_name("copy.pkl"))).extras["state"].tolist() == [
+        5,
+        6,
+    ]
+
+
+def test_damage_that_mapping_does_not_look_for_is_never_saved_as_sound(path):
+    part = path.with_name("task_epoch1.pkl")
+    part.write_bytes(part.read_bytes().replace(np.float32(107).tobytes(), b"\0" * 4))
+    with pytest.raises(rltask.Error, match="task_epoch1.pkl is damaged"):
+        ReplayStore.load(path, mmap=True).save(path.with_name("copy.pkl"))
+    assert not list(path.parent.glob("copy*"))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: data[:192] + b"?" + data[193:]]
+)
+def test_a_short_part_and_a_damaged_table_are_found_at_once(path, damage):
+    part = path.with_name("task_epoch1.pkl")
+    part.write_bytes(damage(part.read_bytes()))
+    with pytest.raises(rltask.Error, match="task_epoch1.pkl is damaged"):
+        ReplayStore.load(path, mmap=True)
+
+
+@pytest.mark.parametrize("name", ["format_4/zstd.pkl", "trax/t2020_cartpole/trajectories.pkl"])
+def test_what_cannot_be_mapped_is_refused_with_a_remedy(name):
+    with pytest.raises(rltask.Error, match="mmap=True, but.*rltask convert"):
+        ReplayStore.load(DATA / name, mmap=True)
+
+
+def test_there_may_be_more_parts_than_open_files(path):
+    task_of({e: [episode(e, 1)] for e in range(300)}).save_to_file(path)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 50, limits[1]))
+    try:
+        assert numbers(ReplayStore.load(path, mmap=True).trajectories()) == list(range(300))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
