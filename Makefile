@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/store/native/*)
 
 .PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool test-trax \
-	bench bench-trax clean
+	test-s3 test-ray drill fuzz bench bench-trax clean
 
 train: $(VENV)/.has-plot
 	$(BIN)/rltask train $(CONFIG) $(ARGS)
@@ -39,6 +39,20 @@ test-trax:
 	$(MAKE) VENV=.venv-trax .venv-trax/.has-test-trax
 	sh tools/offline.sh .venv-trax/bin/pytest --numprocesses auto --maxprocesses 4 \
 		--dist worksteal tests/real_trax $(ARGS)
+
+# S3 clients and Ray look for a cloud around them, so they run where only loopback can be reached.
+test-s3: $(VENV)/.has-test-s3
+	sh tools/seaweedfs.sh $(CURDIR)/.venv-seaweedfs
+	PATH="$$PATH:$(CURDIR)/.venv-seaweedfs/bin" sh tools/offline.sh $(BIN)/pytest tests/real_s3 $(ARGS)
+
+test-ray: $(VENV)/.has-test-ray
+	sh tools/offline.sh $(BIN)/pytest tests/real_ray $(ARGS)
+
+drill: $(VENV)/.has-plot
+	$(BIN)/python tools/crash_drill.py $(ARGS)
+
+fuzz: $(VENV)/.has-fuzz
+	$(BIN)/python tools/fuzz.py $(ARGS)
 
 bench-trax:
 	$(MAKE) VENV=.venv-trax .venv-trax/.has-test-trax

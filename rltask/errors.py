@@ -40,7 +40,11 @@ class QueueClosed(Error, RuntimeError):
 
 
 class TimedOut(Error, TimeoutError):
-    """A queue, or a writer to it, has waited for as long as it may."""
+    """A queue, a writer to it, or a call to an actor has waited for as long as it may."""
+
+
+class ClusterError(Error, RuntimeError):
+    """An actor on Ray has died for good, or has been closed."""
 
 
 class MissingExtra(Error, ImportError):

@@ -257,13 +257,16 @@ def joint_dtypes(
             new = [field.columns[leaf] for field in incoming]
             if not all(holds(dtype, array) for array in itertools.chain(new, stored(leaf))):
                 given = " and ".join(sorted({str(array.dtype) for array in new}))
-                raise InvalidData(
-                    f"{held.structure.paths(name)[leaf]} holds {column.dtype} and is given "
-                    f"{given}, and no dtype keeps the values of both exactly. "
-                    "Use one dtype for it throughout."
-                )
+                raise no_joint_dtype(held.structure.paths(name)[leaf], column.dtype, given)
         dtypes.append(dtype)
     return dtypes
+
+
+def no_joint_dtype(path: str, held: np.dtype[Any], given: str) -> InvalidData:
+    return InvalidData(
+        f"{path} holds {held} and is given {given}, and no dtype keeps the values of both exactly. "
+        "Use one dtype for it throughout."
+    )
 
 
 def _promote(first: np.dtype[Any], second: np.dtype[Any]) -> np.dtype[Any]:

@@ -43,6 +43,18 @@ class Player:
             raise
         self._writer = store.writer(self.vector.n)
 
+    def arguments(self) -> dict[str, object]:
+        """Returns those of RLTask's with which another task plays as this one does."""
+        return {
+            "env": self.source,
+            **self._options._asdict(),
+            "n_envs": self.vector.n,
+            "max_steps": self.max_steps,
+            "time_limit": self.time_limit,
+            "num_stacked_frames": self._stack.k if self._stack else 1,
+            "info_keys": self._info_keys,
+        }
+
     @property
     def game(self) -> Game:
         """How the task collects."""

@@ -407,7 +407,9 @@ class RLTask:
         self._engine.wait_for_save()
         self._become(file_name, *checkpoint.load(file_name, self._unsaved()))
 
-    def _become(self, file_name: object, loaded: Engine, state: dict[str, Any] | None) -> None:
+    def _become(
+        self, file_name: object, loaded: Engine | None, state: dict[str, Any] | None
+    ) -> None:
         if state is None:  # A ReplayStore saved it.
             state = self._state() | {"n_trajectories": 0, "n_interactions": 0}
         with checkpoint.blaming(file_name):
@@ -418,7 +420,8 @@ class RLTask:
             seed = checks.seed(state["seed"])
             collecting, evaluating = map(generators.restored, state["generators"])
         with self._engine.lock:
-            self._engine.become(loaded)
+            if loaded:  # Or else its steps lie in a ShardedStore.
+                self._engine.become(loaded)
             self._player.truncate()
             self._player.max_steps, self._seed = max_steps, seed
             self._player.time_limit = time_limit or self.time_limit

@@ -4,11 +4,13 @@ import abc
 import contextlib
 import os
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Literal, Self
 
 from rltask.errors import CheckpointError, MissingFile
 
 StrPath = str | os.PathLike[str]
+# What will be read: a little, all of it, or all of one version of a file that may be replaced.
+How = Literal["start", "bulk", "at once"]
 
 TEMPORARY = ".{}.rltask-tmp"  # What a file is called while it is written.
 TRAX_FILE = "trajectories.pkl"  # What Trax's agents call their saved task.
@@ -35,10 +37,10 @@ class File(abc.ABC):
         return other
 
     @contextlib.contextmanager
-    def reading(self, is_bulk: bool = False) -> Iterator[BinaryIO]:
-        """Opens it, and reports any failure by its name. `is_bulk` says that all will be read."""
+    def reading(self, how: How = "start") -> Iterator[BinaryIO]:
+        """Opens it, and reports any failure by its name."""
         try:
-            with self._open(is_bulk) as file:
+            with self._open(how) as file:
                 yield file
         except CheckpointError:
             raise
@@ -55,7 +57,7 @@ class File(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def _open(self, is_bulk: bool) -> BinaryIO: ...
+    def _open(self, how: How) -> BinaryIO: ...
 
     @abc.abstractmethod
     def exists(self) -> bool: ...

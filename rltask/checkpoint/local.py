@@ -8,7 +8,7 @@ import time
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, BinaryIO
 
-from rltask.checkpoint.files import TEMPORARY, File, StrPath
+from rltask.checkpoint.files import TEMPORARY, File, How, StrPath
 from rltask.errors import CheckpointError, InvalidFile
 
 LOCK_SECONDS = 600
@@ -17,7 +17,7 @@ LOCK_SECONDS = 600
 class LocalFile(File):
     has_locks = True
 
-    def _open(self, is_bulk: bool) -> BinaryIO:
+    def _open(self, how: How) -> BinaryIO:
         if not stat.S_ISREG(os.stat(str(self)).st_mode):  # Opening a pipe would wait for ever.
             raise InvalidFile(f"{self} is not a regular file, so it is not a saved task.")
         return open(str(self), "rb")

@@ -55,11 +55,11 @@ def is_foreign(data: bytes) -> bool:
 def read(path: File) -> bytes:
     """Returns a manifest's bytes, or the first few of any other file."""
     with path.reading() as file:
-        data = file.read(_HEAD)
-        if is_foreign(data) or data.startswith(pickles.PART_START):
-            return data
-        size = min(file.seek(0, io.SEEK_END), MAX_BYTES)
-        return data + file.read(size - file.seek(len(data)))
+        data, size = file.read(_HEAD), file.seek(0, io.SEEK_END)
+    if is_foreign(data) or data.startswith(pickles.PART_START) or size > MAX_BYTES:
+        return data
+    with path.reading("at once") as file:
+        return file.read()
 
 
 def parse(path: File, data: bytes) -> Manifest:

@@ -117,7 +117,7 @@ def _filled(read_into: ReadInto, array: Array) -> Array:
 
 def read_columns(part: Part, tape: Tape) -> None:
     """Reads a part's rows into such places as the tape has for them, and checks every byte."""
-    with parts.opened(part.path, part.entry, is_bulk=True) as file:
+    with parts.opened(part.path, part.entry, "bulk") as file:
         reader, ranges = _Reader(file), part.ranges
         for index, dtype, offset in part.columns(tape.schema):
             reader.skip_to(offset)
@@ -178,7 +178,7 @@ def _read_cells(read_into: ReadInto, dtype: np.dtype[Any], shape: Any, room: int
 def read_about(path: File) -> dict[str, Any]:
     """Returns what a part of version 4 or later says of itself, once all of it is checked."""
     n, measure = len(seal(0, "0" * 16)), dict[str, Any]()
-    with path.reading(is_bulk=True) as file:
+    with path.reading("bulk") as file:
         try:
             end = file.seek(max(file.seek(0, io.SEEK_END) - n, 0))
             offset = int((last := file.read(n))[-34:-18], 16)

@@ -12,7 +12,7 @@ import xxhash
 
 from rltask.checkpoint import manifest, pickles, unpickling
 from rltask.checkpoint.compression import CHUNK
-from rltask.checkpoint.files import File
+from rltask.checkpoint.files import File, How
 
 Entry = dict[str, Any]  # What the manifest says of a file.
 
@@ -56,9 +56,9 @@ def value_chunks(owner: str, name: str, encoded: Any) -> list[bytes]:
 
 
 @contextlib.contextmanager
-def opened(path: File, entry: Entry, is_bulk: bool = False) -> Iterator[BinaryIO]:
+def opened(path: File, entry: Entry, how: How = "start") -> Iterator[BinaryIO]:
     """Opens a file of the right size, and blames it for any ValueError."""
-    with path.reading(is_bulk) as file:
+    with path.reading(how) as file:
         try:
             if (size := file.seek(0, io.SEEK_END)) != entry["size"]:
                 raise ValueError(f"it has {size} bytes, and was saved with {entry['size']}")
@@ -70,7 +70,7 @@ def opened(path: File, entry: Entry, is_bulk: bool = False) -> Iterator[BinaryIO
 
 def check(path: File, entry: Entry) -> None:
     """Reads a file through, and refuses it unless it is as it was saved."""
-    with opened(path, entry, is_bulk=True) as file:
+    with opened(path, entry, "bulk") as file:
         check_chunks(iter(lambda: file.read(CHUNK), b""), entry["checksum"])
 
 
@@ -84,6 +84,6 @@ def check_chunks(chunks: Iterable[Any], checksum: str) -> None:
 
 def read_value(path: File, entry: Entry, name: str) -> Any:
     """Returns a catalog, or a value such as the metadata, still encoded."""
-    with opened(path, entry, is_bulk=True) as file:
+    with opened(path, entry, "bulk") as file:
         check_chunks([data := file.read(entry["size"])], entry["checksum"])
         return unpickling.loads(data)[name]

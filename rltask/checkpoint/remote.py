@@ -10,12 +10,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from rltask import checks
-from rltask.checkpoint.files import TEMPORARY, File
+from rltask.checkpoint.files import TEMPORARY, File, How
 from rltask.errors import CheckpointError, Error, MissingExtra
 
 COMMIT_SECONDS = 20.0  # A claim to commit that stays for longer was left by a killed process.
 _READ_SECONDS = 3600  # For so long can a load have deletions put off.
 _SMALL_READ, _BULK = 64 << 10, 16 << 20
+_CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict")
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "created")  # As file systems call it.
 
 
@@ -24,7 +25,12 @@ def _as_os_errors() -> Iterator[None]:
     """Each file system's client has exceptions of its own."""
     try:
         yield
-    except (Error, OSError):
+    except OSError as error:  # s3fs knows this answer only in the words of Amazon's own servers.
+        answer = getattr(error.__cause__, "response", None)
+        if isinstance(answer, dict) and answer.get("Error", {}).get("Code") in _CONFLICTS:
+            raise FileExistsError(*error.args) from error
+        raise
+    except Error:
         raise
     except Exception as error:
         raise OSError(f"{type(error).__name__}: {error}") from error
@@ -63,11 +69,15 @@ class RemoteFile(File):
             self._system.invalidate_cache()  # Or it would miss what other processes have done.
             return getattr(self._system, method)(*arguments, **options)
 
-    def _open(self, is_bulk: bool) -> BinaryIO:
+    def _open(self, how: How) -> BinaryIO:
+        if how == "at once":
+            return io.BytesIO(self._call("cat_file", self._path))
         info = self._call("info", self._path)
         if info["type"] == "directory":
             raise OSError(f"it is a folder. Name a file, such as {self}/task.pkl")
-        return io.BufferedReader(_Ranges(self, info["size"]), _BULK if is_bulk else _SMALL_READ)
+        return io.BufferedReader(
+            _Ranges(self, info["size"]), _BULK if how == "bulk" else _SMALL_READ
+        )
 
     def _type(self) -> str | None:
         """fsspec's own `exists` takes any failure for a no."""
@@ -125,24 +135,33 @@ class RemoteFile(File):
             raise
 
     def commit(self, data: bytes, before: bytes | None) -> None:
-        with self._claimed():
-            try:
-                tag = self._call("info", self._path).get("ETag")
-                now = self._call("cat_file", self._path)
-            except FileNotFoundError:
-                tag = now = None
-            if now != before:
-                raise CheckpointError(
-                    f"Another process saved to {self} during this save, which is given up. "
-                    "Give each a path of its own, or save again to replace what that one saved."
-                )
-            if "s3" in self._protocols():  # The server then refuses a request that comes late.
-                condition = {"IfMatch": tag} if tag else {"mode": "create"}
-                self._call("pipe_file", self._path, data, **condition)
-            else:  # This is atomic with real folders too, as a write in place would not be.
-                temporary = self.beside(TEMPORARY.format(self.name))._path
-                self._call("pipe_file", temporary, data)
-                self._call("mv", temporary, self._path)
+        try:
+            with self._claimed():
+                self._replace(data, before)
+        except FileExistsError:
+            raise CheckpointError(
+                f"Another process saved to {self} during this save, which is given up. "
+                "Give each a path of its own, or save again to replace what that one saved."
+            ) from None
+
+    def _replace(self, data: bytes, before: bytes | None) -> None:
+        try:
+            tag, now = (
+                self._call("info", self._path).get("ETag"),
+                self._call("cat_file", self._path),
+            )
+        except FileNotFoundError:
+            tag = now = None
+        # Of a file that is not a manifest, only the start has been read.
+        if now != before and not (now and before and now.startswith(before)):
+            raise FileExistsError
+        if "s3" in self._protocols():  # The server then refuses a request that comes late.
+            condition = {"IfMatch": tag} if tag else {"mode": "create"}
+            self._call("pipe_file", self._path, data, **condition)
+        else:  # This is atomic with real folders too, as a write in place would not be.
+            temporary = self.beside(TEMPORARY.format(self.name))._path
+            self._call("pipe_file", temporary, data)
+            self._call("mv", temporary, self._path)
 
     @contextlib.contextmanager
     def _claimed(self) -> Iterator[None]:

@@ -106,6 +106,11 @@ def _save(
                 written = shards()
                 contents["shards"] = [own for own, _ in written]
                 named = named.union(*(names for _, names in written))
+                if unseen := named - path.names():
+                    raise CheckpointError(
+                        f"A shard has written {min(unseen)}, but it is not in {path.folder} on "
+                        "this machine. Save to a folder that all nodes share, or to a URL."
+                    )
             if not path.has_locks:  # `commit` must be able to tell every save from the last.
                 contents["nonce"] = secrets.token_hex(8)
             path.commit(data := manifest.dumps(contents), before)
@@ -121,18 +126,19 @@ def _save(
 
 
 def write_shard(
-    engine: Engine, path: StrPath, shard: int, compression: str | None
+    engine: Engine, path: File, shard: int, compression: str | None
 ) -> tuple[Manifest, set[str]]:
     """Writes one shard's files during a `save`. Returns its contents, and their names."""
-    with _reporting(target := paths.resolve(path)):
-        listing = Listing.read(target, _read_old(target), shard)
-        draft = Draft(target, listing, compression, shard)
+    with _reporting(path):
+        path.make_folder()
+        listing = Listing.read(path, _read_old(path), shard)
+        draft = Draft(path, listing, compression, shard)
         try:
             with engine.lock:
                 draft.plan(Capture.of(engine, None, freeze=False))
             return draft.write(), listing.all_names()
         except BaseException:
-            _undo(target, draft, None)
+            _undo(path, draft, None)
             raise
 
 

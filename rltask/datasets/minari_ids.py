@@ -22,7 +22,9 @@ def import_minari() -> Any:
 
 def folder_of(name: str, dataset_id: object) -> Path:
     """Returns where a data set lies, or would. `name` is the argument's."""
-    if not isinstance(dataset_id, str) or not re.fullmatch(r"([\w-]+/)*[\w-]+-v\d+", dataset_id):
+    if not isinstance(dataset_id, str) or not re.fullmatch(
+        r"([\w-]{2,}/([\w-]+/)*)?[\w-]+-v\d+", dataset_id
+    ):
         remedy = "a Minari id looks like 'name-v0' or 'namespace/name-v0'."
         raise checks.refuse(name, dataset_id, remedy)
     return Path(import_minari().storage.get_dataset_path(dataset_id))

@@ -27,6 +27,11 @@ def configurable(selector: str) -> Any:
     raise ValueError(f"Nothing configurable is named {selector!r}.{hint or _listing(names)}")
 
 
+def bound_modules() -> set[str]:
+    """Returns the modules that must be imported for the present bindings to mean anything."""
+    return {configurable(selector).wrapped.__module__ for _, selector in gin.config._CONFIG}
+
+
 def parameters(entry: Any) -> list[str]:
     names = inspect.signature(entry.wrapped).parameters
     return [name for name in names if name not in (entry.denylist or ())]

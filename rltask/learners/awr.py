@@ -18,6 +18,7 @@ import optax
 
 from rltask import checks, returns
 from rltask.learners import networks
+from rltask.learners.remote import MakeCollector, RunnerPolicy
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory, TrajectoryNp
 
@@ -31,7 +32,24 @@ class State(NamedTuple):
     key: jax.Array
 
 
-@gin.configurable(module="rltask", denylist=["task"])
+class Actor(NamedTuple):
+    """The policy, apart from the task, so that it can be sent to a runner."""
+
+    space: Any
+    distribution: Any
+
+    def act(self, params: networks.Params, key: jax.Array, observation: Any) -> Any:
+        key, action_key = jax.random.split(key)
+        dist_inputs = networks.mlp(params, networks.features(self.space, observation, 0))
+        return (self.distribution.sample(action_key, dist_inputs), dist_inputs), key
+
+    def act_on_each(self, params: networks.Params, key: jax.Array, observations: Any) -> Any:
+        keys = jax.random.split(key, len(jax.tree_util.tree_leaves(observations)[0]))
+        decisions, keys = jax.vmap(self.act, (None, 0, 0))(params, keys, observations)
+        return decisions, keys[0]
+
+
+@gin.configurable(module="rltask", denylist=["task", "collector"])
 class AWR:
     """Learns a policy for Discrete or Box actions. `RLTask.n_replay_epochs` sets its memory.
 
@@ -50,6 +68,7 @@ class AWR:
         temperature: In standard deviations of the batch's advantages. Lower is greedier.
         max_weight: Caps a step's weight.
         action_std: The noise on continuous actions, as a share of half their range.
+        collector: Makes a RayCollector of a policy, to play in place of the task.
     """
 
     def __init__(
@@ -67,6 +86,7 @@ class AWR:
         temperature: float = 1.0,
         max_weight: float = 20.0,
         action_std: float = 0.3,
+        collector: MakeCollector | None = None,
     ) -> None:
         hidden = networks.checked_sizes(hidden_sizes)
         self._task = task
@@ -89,7 +109,11 @@ class AWR:
             batch_size, max_slice_length=width, include_final_state=True, pad_to=width
         )
         self.state = self._initial_state(hidden)
-        self._act = jax.jit(self._act_step)
+        actor = Actor(space, self._distribution)
+        if collector:
+            networks.refuse_converter(task, "AWR on Ray")
+        self._collector = collector and collector(RunnerPolicy(actor.act_on_each))
+        self._act = jax.jit(actor.act)
         self._update = jax.jit(self._update_step)
 
     def _initial_state(self, hidden: list[int]) -> State:
@@ -115,23 +139,22 @@ class AWR:
         else:
             observations = trajectory[-1:].to_np(converter).observations
             observation = jax.tree_util.tree_map(lambda x: x[0], observations)
-        action, dist_inputs, key = self._act(
+        (action, dist_inputs), key = self._act(
             self.state.params["actor"], self.state.key, networks.numeric(observation)
         )
         self.state = self.state._replace(key=key)
         return action, dist_inputs
-
-    def _act_step(self, actor: networks.Params, key: jax.Array, observation: Any) -> Any:
-        key, action_key = jax.random.split(key)
-        dist_inputs = networks.mlp(actor, self._features(observation, 0))
-        return self._distribution.sample(action_key, dist_inputs), dist_inputs, key
 
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Plays into `epoch` and learns. Returns the episodes' total returns, and mean losses."""
         goal = self._task.n_interactions() + self._steps_per_epoch
         totals = []
         while self._task.n_interactions() < goal:
-            totals.append(self._task.collect_trajectories(self.policy, 1, epoch))
+            if self._collector:
+                actor, left = self.state.params["actor"], goal - self._task.n_interactions()
+                totals += self._collector.collect(actor, left, epoch)
+            else:
+                totals.append(self._task.collect_trajectories(self.policy, 1, epoch))
         history = []
         for _ in range(self._updates_per_epoch):
             batch, terminated = self._batches.next_with_terminated()

@@ -5,6 +5,7 @@ Every few steps of epsilon-greedy play, one batch of transitions moves Q(s, a) t
     rewards + discounts * Q_target(s', argmax Q(s', .))
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,13 +17,17 @@ import optax
 
 from rltask import checks, envs, samplers
 from rltask.batches import TransitionBatch
+from rltask.distributed import ShardedStore
 from rltask.errors import InvalidArgument, NotEnoughData
 from rltask.learners import networks
+from rltask.learners.descent import AnnealedAdam
+from rltask.learners.remote import MakeCollector, RunnerPolicy
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory
 
 _LEAST_PRIORITY = 1e-6  # A step with no error must still be drawn again.
 _MAX_GRADIENT_NORM = 10.0
+_UPDATES_PER_DRAW = 8  # On Ray, where a draw costs a round trip.
 
 
 class State(NamedTuple):
@@ -34,7 +39,18 @@ class State(NamedTuple):
     updates: jax.Array
 
 
-@gin.configurable(module="rltask", denylist=["task"])
+def _explore(
+    network: networks.Network, first_action: int, weights: Any, key: jax.Array, observations: Any
+) -> tuple[Any, jax.Array]:
+    """A runner's epsilon-greedy policy."""
+    (params, epsilon), (key, whether, which) = weights, jax.random.split(key, 3)
+    values = network.apply(params, observations)
+    random = jax.random.randint(which, values.shape[:1], 0, values.shape[1])
+    is_random = jax.random.bernoulli(whether, epsilon, random.shape)
+    return (jnp.where(is_random, random, values.argmax(axis=-1)) + first_action, None), key
+
+
+@gin.configurable(module="rltask", denylist=["task", "collector", "store"])
 class DQN:
     """Learns Q-values for Discrete actions. `RLTask.max_replay_steps` sets its memory.
 
@@ -53,6 +69,9 @@ class DQN:
         exploration_steps: ... over so many steps.
         annealing_steps: Over so many steps the learning rate falls to 0, and beta rises to 1.
         prioritized: Whether to draw by the size of the last error, with `alpha` and `beta`.
+        collector: Makes a RayCollector of a policy, to play in place of the task.
+        steps_per_round: The runners get new parameters after so many steps in all.
+        store: Holds the steps in place of the task's own store.
     """
 
     def __init__(
@@ -74,38 +93,42 @@ class DQN:
         prioritized: bool = False,
         alpha: float = 0.6,
         beta: float = 0.4,
+        collector: MakeCollector | None = None,
+        steps_per_round: int = 512,
+        store: ShardedStore | None = None,
     ) -> None:
         if not envs.spaces.is_a(space := task.action_space, "Discrete"):
             problem = f"The environment's actions are {space}, but DQN needs a Discrete space."
             raise InvalidArgument(problem, "env")
         networks.refuse_converter(task, "DQN")
-        if task.n_envs > 1:
+        if task.n_envs > 1 and not collector:
             raise checks.refuse("n_envs", task.n_envs, "DQN plays one environment. Leave it out.")
         self._task = task
         self._n_actions, self._first_action = int(space.n), int(getattr(space, "start", 0))
-        self._learning_rate = checks.positive("learning_rate", learning_rate)
+        self._optimizer = AnnealedAdam(learning_rate, annealing_steps, _MAX_GRADIENT_NORM)
+        self._steps_per_round = checks.integer("steps_per_round", steps_per_round)
         self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch)
         self._steps_per_update = checks.integer("steps_per_update", steps_per_update)
         self._learning_starts = checks.integer("learning_starts", learning_starts, least=0)
         self._target_period = checks.integer("target_period", target_period, most=2**31 - 1)
         self._final_epsilon = checks.fraction("final_epsilon", final_epsilon)
         self._exploration_steps = checks.integer("exploration_steps", exploration_steps)
-        self._annealing_steps = checks.optional_integer("annealing_steps", annealing_steps)
         sampler = samplers.Prioritized(alpha, beta)
         self._sampler = sampler if checks.flag("prioritized", prioritized) else None
         self._first_beta = sampler.beta
-        self._batches = task.store.transitions(batch_size, n_step=n_step, sampler=self._sampler)
+        self._store, self._per_draw = store or task.store, _UPDATES_PER_DRAW if collector else 1
+        drawn = checks.integer("batch_size", batch_size) * self._per_draw
+        self._batches = self._store.transitions(drawn, n_step=n_step, sampler=self._sampler)
 
         example = task.play(lambda _: (self._first_action, None), max_steps=1)[:1].to_np()
         self._network = networks.Network(task.observation_space, conv_layers, hidden_sizes)
         key = jax.random.PRNGKey(np.random.SeedSequence(task.seed).generate_state(1)[0])
         params = self._network.init(key, networks.numeric(example.observations), self._n_actions)
-        self._optimizer = optax.chain(
-            optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.scale_by_adam()
-        )
         self.state = State(params, params, self._optimizer.init(params), jnp.int32(0))
         self._greedy = jax.jit(lambda params, x: self._network.apply(params, x).argmax(axis=-1))
-        self._update = jax.jit(self._update_step)
+        self._update = jax.jit(self._update_steps if collector else self._update_step)
+        explore = functools.partial(_explore, self._network, self._first_action)
+        self._collector = collector and collector(RunnerPolicy(explore))
 
     def policy(self, trajectory: Trajectory) -> tuple[Any, None]:
         """Takes the best action. Pass this method to `task.play` to evaluate."""
@@ -131,11 +154,18 @@ class DQN:
         returns: list[float] = []
         ended: list[float] = []
         history: list[jax.Array] = []
-        while task.n_interactions() < goal + (0 if ended else period):
-            ended = task.collect_steps(explore, 1, epoch)
+        interval = self._steps_per_update * self._per_draw
+        while (before := task.n_interactions()) < goal + (
+            0 if ended or self._collector else period
+        ):
+            if self._collector:
+                weights = self.state.params, np.float32(self._epsilon())
+                ended = self._collector.collect(weights, self._steps_per_round, epoch)
+            else:
+                ended = task.collect_steps(explore, 1, epoch)
             returns += ended
-            steps = task.n_interactions()
-            if steps >= self._learning_starts and steps % self._steps_per_update == 0:
+            since = max(before, self._learning_starts - 1)
+            for _ in range(task.n_interactions() // interval - since // interval):
                 history += self._learn()
         loss, q_value = np.mean(jax.device_get(history or [(0, 0)]), axis=0).tolist()
         return returns, {"loss": loss, "q_value": q_value, "epsilon": self._epsilon()}
@@ -145,21 +175,34 @@ class DQN:
         return self._final_epsilon + (1 - self._final_epsilon) * left
 
     def _learn(self) -> list[jax.Array]:
-        """Makes one update and returns its metrics, or none if no window is complete yet."""
-        done = min(self._task.n_interactions() / (self._annealing_steps or np.inf), 1)
+        """Learns from one draw and returns its metrics, or none if no window is complete yet."""
+        steps = self._task.n_interactions()
         if self._sampler:
+            done = self._optimizer.progress(steps)
             self._sampler.beta = min(self._first_beta + (1 - self._first_beta) * done, 1)
         try:
             drawn = next(self._batches)
         except NotEnoughData:
             return []
         batch = networks.numeric(drawn._replace(extras=None, dist_inputs=None))
-        rate = np.float32(self._learning_rate * (1 - done))
-        self.state, errors, metrics = self._update(self.state, batch, rate)
+        self.state, errors, metrics = self._update(self.state, batch, self._optimizer.rate(steps))
         # After divergence the run loop has the better message.
         if self._sampler and np.isfinite(priorities := np.abs(np.asarray(errors))).all():
-            self._task.store.update_priorities(drawn.keys, priorities + _LEAST_PRIORITY)
+            self._store.update_priorities(drawn.keys, priorities + _LEAST_PRIORITY)
         return [metrics]
+
+    def _update_steps(
+        self, state: State, batch: TransitionBatch, learning_rate: jax.Array
+    ) -> tuple[State, jax.Array, jax.Array]:
+        """Makes an update of each part of a large batch, whose rows are in random order."""
+
+        def update(state: State, part: TransitionBatch) -> tuple[State, Any]:
+            state, *results = self._update_step(state, part, learning_rate)
+            return state, results
+
+        parts = jax.tree_util.tree_map(lambda x: x.reshape(self._per_draw, -1, *x.shape[1:]), batch)
+        state, (errors, metrics) = jax.lax.scan(update, state, parts)
+        return state, errors.ravel(), metrics.mean(axis=0)
 
     def _update_step(
         self, state: State, batch: TransitionBatch, learning_rate: jax.Array
@@ -177,9 +220,8 @@ class DQN:
             return jnp.mean(batch.weights * jnp.square(targets - q)), q
 
         (loss, q), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
-        directions, optimizer_state = self._optimizer.update(gradients, state.optimizer_state)
-        params = jax.tree_util.tree_map(
-            lambda p, d: p - learning_rate * d, state.params, directions
+        params, optimizer_state = self._optimizer.step(
+            state.params, state.optimizer_state, gradients, learning_rate
         )
         updates = state.updates + 1
         target = optax.periodic_update(params, state.target_params, updates, self._target_period)

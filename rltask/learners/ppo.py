@@ -14,12 +14,13 @@ import gin
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from rltask import checks, returns, stacks
 from rltask.batches import SliceBatch, TransitionBatch
 from rltask.learners import networks
+from rltask.learners.descent import AnnealedAdam
 from rltask.learners.distributions import Distribution, joint
+from rltask.learners.remote import MakeCollector, RunnerPolicy
 from rltask.samplers import Passes
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory
@@ -44,7 +45,44 @@ class State(NamedTuple):
     moments: Moments
 
 
-@gin.configurable(module="rltask", denylist=["task"])
+class Actor(NamedTuple):
+    """The policy, apart from the task, so that it can be sent to a runner."""
+
+    space: Any
+    distribution: Distribution
+    normalize: bool
+
+    def features(self, moments: Moments, observations: Any, axes: int) -> jax.Array:
+        x = networks.features(self.space, observations, axes)
+        if not self.normalize:
+            return x
+        return jnp.clip((x - moments.mean) / jnp.sqrt(moments.variance + 1e-8), -10, 10)
+
+    def inputs(self, params: networks.Params, x: jax.Array) -> Any:
+        outputs = networks.mlp(params["actor"], x, jnp.tanh)
+        return self.distribution.inputs(outputs, params["log_stds"])
+
+    def act(
+        self,
+        weights: tuple[networks.Params, Moments],
+        key: jax.Array,
+        observations: Any,
+        is_greedy: bool = False,
+    ) -> tuple[Any, jax.Array]:
+        (params, moments), distribution = weights, self.distribution
+        key, action_key = jax.random.split(key)
+        inputs = self.inputs(params, self.features(moments, observations, 1))
+        actions = (
+            distribution.mode(inputs) if is_greedy else distribution.sample(action_key, inputs)
+        )
+        extras = {
+            "log_probs": distribution.log_probs(inputs, actions),
+            "entropies": distribution.entropies(inputs),
+        }
+        return (actions, inputs, extras), key
+
+
+@gin.configurable(module="rltask", denylist=["task", "collector"])
 class PPO:
     """Learns a policy for discrete, boolean, continuous and nested actions.
 
@@ -62,6 +100,7 @@ class PPO:
         value_scale: About the size of a return. The critic's output is in these units.
         annealing_steps: Over so many steps the learning rate falls to 0.
         normalize: Whether observations are scaled by their running mean and deviation.
+        collector: Makes a RayCollector of a policy. Each runner then adds its environments.
     """
 
     def __init__(
@@ -80,15 +119,19 @@ class PPO:
         value_scale: float = 30.0,
         annealing_steps: int | None = None,
         normalize: bool = True,
+        collector: MakeCollector | None = None,
     ) -> None:
         networks.refuse_converter(task, "PPO")
         hidden = networks.checked_sizes(hidden_sizes)
         self._task, self._space = task, task.observation_space
         self._distribution = Distribution(task.action_space)
-        self._learning_rate = checks.positive("learning_rate", learning_rate)
+        self._actor = Actor(self._space, self._distribution, checks.flag("normalize", normalize))
+        self._optimizer = AnnealedAdam(learning_rate, annealing_steps, _MAX_GRADIENT_NORM, 1e-5)
+        self._collector = collector and collector(RunnerPolicy(self._actor.act))
+        self._n_envs = task.n_envs * (self._collector.n_runners if self._collector else 1)
         self._rollout_length = checks.integer("rollout_length", rollout_length)
         engine = task.store._engine
-        needed = task.n_envs * (self._rollout_length + stacks.history(engine.storage.stack))
+        needed = self._n_envs * (self._rollout_length + stacks.history(engine.storage.stack))
         if (limit := engine.max_replay_steps) is not None and limit < needed:
             remedy = f"one rollout needs {needed} steps. PPO keeps no others, so leave it out."
             raise checks.refuse("max_replay_steps", limit, remedy)
@@ -99,8 +142,6 @@ class PPO:
         self._clip = checks.positive("clip", clip)
         self._entropy_weight = checks.number("entropy_weight", entropy_weight)
         self._value_scale = checks.positive("value_scale", value_scale)
-        self._annealing_steps = checks.optional_integer("annealing_steps", annealing_steps)
-        self._normalize = checks.flag("normalize", normalize)
 
         example = task.play(lambda _: (task.action_space.sample(), None), max_steps=1)[:1].to_np()
         n = networks.features(self._space, networks.numeric(example.observations), 1).shape[-1]
@@ -110,13 +151,10 @@ class PPO:
             "log_stds": jnp.full(self._distribution.n_stds, -0.5, jnp.float32),
             "critic": networks.init_mlp(critic_key, [n, *hidden, 1], 0.1),
         }
-        self._optimizer = optax.chain(
-            optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.scale_by_adam(eps=1e-5)
-        )
         moments = Moments(jnp.float32(0), jnp.zeros(n), jnp.ones(n))
         self.state = State(params, self._optimizer.init(params), moments)
         self._evaluation_key = self._key(0, 0)
-        self._act = jax.jit(self._act_step, static_argnames="is_greedy")
+        self._act = jax.jit(self._actor.act, static_argnames="is_greedy")
         self._evaluate = jax.jit(self._evaluate_step)
         self._update = jax.jit(self._update_step)
 
@@ -124,41 +162,8 @@ class PPO:
         seed = np.random.SeedSequence(self._task.seed, spawn_key=numbers).generate_state(1)[0]
         return jax.random.PRNGKey(seed)
 
-    def _features(self, moments: Moments, observations: Any, axes: int) -> jax.Array:
-        x = networks.features(self._space, observations, axes)
-        if not self._normalize:
-            return x
-        return jnp.clip((x - moments.mean) / jnp.sqrt(moments.variance + 1e-8), -10, 10)
-
-    def _inputs(self, params: networks.Params, x: jax.Array) -> Any:
-        return self._distribution.inputs(
-            networks.mlp(params["actor"], x, jnp.tanh), params["log_stds"]
-        )
-
     def _values(self, params: networks.Params, x: jax.Array) -> jax.Array:
         return networks.mlp(params["critic"], x, jnp.tanh)[..., 0] * self._value_scale
-
-    def _act_step(
-        self,
-        params: networks.Params,
-        moments: Moments,
-        key: jax.Array,
-        observations: Any,
-        is_greedy: bool = False,
-    ) -> tuple[Any, jax.Array]:
-        key, action_key = jax.random.split(key)
-        inputs, distribution = (
-            self._inputs(params, self._features(moments, observations, 1)),
-            self._distribution,
-        )
-        actions = (
-            distribution.mode(inputs) if is_greedy else distribution.sample(action_key, inputs)
-        )
-        extras = {
-            "log_probs": distribution.log_probs(inputs, actions),
-            "entropies": distribution.entropies(inputs),
-        }
-        return (actions, inputs, extras), key
 
     def policy(self, trajectory: Trajectory, greedy: bool = False) -> tuple[Any, Any, Any]:
         """Samples an action, or takes the likeliest. Pass this method to `task.play` to evaluate.
@@ -166,7 +171,7 @@ class PPO:
         Its extras have the action's `log_probs` and the `entropies`, each nested as the action is.
         """
         observations = networks.numeric(trajectory[-1:].to_np().observations)
-        arguments = (self.state.params, self.state.moments, self._evaluation_key, observations)
+        arguments = (self.state.params, self.state.moments), self._evaluation_key, observations
         decision, self._evaluation_key = self._act(*arguments, is_greedy=bool(greedy))
         return jax.tree_util.tree_map(lambda x: np.asarray(x)[0], decision)  # type: ignore[no-any-return]
 
@@ -176,20 +181,21 @@ class PPO:
 
         def act(observations: Any, context: Any) -> tuple[Any, ...]:
             nonlocal key
-            decision, key = self._act(
-                self.state.params, self.state.moments, key, networks.numeric(observations)
-            )
+            decision, key = self._act(weights, key, networks.numeric(observations))
             return decision  # type: ignore[no-any-return]
 
         totals: list[float] = []
         history = []
         for _ in range(self._rollouts_per_epoch):
-            done = min(task.n_interactions() / (self._annealing_steps or np.inf), 1)
-            rate, rollout = (
-                np.float32(self._learning_rate * (1 - done)),
-                max(task.store.epochs, default=0) + 1,
+            rate, weights = (
+                self._optimizer.rate(task.n_interactions()),
+                (self.state.params, self.state.moments),
             )
-            totals += task.collect_steps(act, self._rollout_length * task.n_envs, rollout)
+            rollout, n = max(task.store.epochs, default=0) + 1, self._rollout_length * self._n_envs
+            if self._collector:
+                totals += self._collector.collect(weights, n, rollout)
+            else:
+                totals += task.collect_steps(act, n, rollout)
             if not task.n_interactions([rollout]):  # Every environment spent it on a reset.
                 continue
             moments = self._annotate(rollout)
@@ -222,8 +228,12 @@ class PPO:
     def _evaluate_step(
         self, state: State, moments: Moments, batch: SliceBatch
     ) -> tuple[dict[str, jax.Array], Moments]:
-        values = self._values(state.params, self._features(state.moments, batch.observations, 2))
-        last = self._values(state.params, self._features(state.moments, batch.last_observations, 1))
+        values = self._values(
+            state.params, self._actor.features(state.moments, batch.observations, 2)
+        )
+        last = self._values(
+            state.params, self._actor.features(state.moments, batch.last_observations, 1)
+        )
         advantages = returns.gae(
             batch.rewards,
             values,
@@ -245,7 +255,10 @@ class PPO:
     def _update_step(
         self, state: State, batch: TransitionBatch, learning_rate: jax.Array
     ) -> tuple[State, jax.Array]:
-        x, distribution = self._features(state.moments, batch.observations, 1), self._distribution
+        x, distribution = (
+            self._actor.features(state.moments, batch.observations, 1),
+            self._distribution,
+        )
 
         def mean(quantity: jax.Array) -> jax.Array:
             return jnp.sum(jnp.where(batch.mask > 0, quantity, 0)) / jnp.sum(batch.mask)
@@ -254,7 +267,7 @@ class PPO:
         advantages /= jnp.sqrt(mean(jnp.square(advantages))) + 1e-8
 
         def loss_of(params: networks.Params) -> tuple[jax.Array, jax.Array]:
-            inputs = self._inputs(params, x)
+            inputs = self._actor.inputs(params, x)
             log_ratios = joint(distribution.log_probs(inputs, batch.actions)) - joint(
                 batch.extras["log_probs"]
             )
@@ -270,8 +283,7 @@ class PPO:
             return (actor + critic - self._entropy_weight * entropy) * batch.mask.mean(), metrics
 
         gradients, metrics = jax.grad(loss_of, has_aux=True)(state.params)
-        directions, optimizer_state = self._optimizer.update(gradients, state.optimizer_state)
-        params = jax.tree_util.tree_map(
-            lambda p, d: p - learning_rate * d, state.params, directions
+        params, optimizer_state = self._optimizer.step(
+            state.params, state.optimizer_state, gradients, learning_rate
         )
         return state._replace(params=params, optimizer_state=optimizer_state), metrics

@@ -13,12 +13,14 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from rltask import checkpoint, checks
+from rltask import checks
 from rltask.checkpoint import File, StrPath, local, paths
 from rltask.checkpoint import compression as codecs
+from rltask.distributed import RayCollector, ShardedStore
 from rltask.errors import InvalidArgument, InvalidData, InvalidFile, MissingFile
 from rltask.learners import report
 from rltask.learners.awr import AWR
+from rltask.learners.remote import Team
 from rltask.task import RLTask
 
 _RECENT_EPISODES = 20
@@ -40,6 +42,9 @@ def train(
     target_return: float | None = None,
     compression: str | None = None,
     tensorboard: bool = False,
+    collector: Callable[..., RayCollector] | None = None,
+    store: Callable[..., ShardedStore] | None = None,
+    ray_address: str | None = None,
 ) -> list[report.Row]:
     """Trains on the RLTask that gin describes, and returns the rows of metrics.csv.
 
@@ -51,6 +56,9 @@ def train(
         target_return: Stops earlier, once the last 20 episodes average at least this.
         compression: Of the saves: "zstd", or None.
         tensorboard: Whether to log the metrics to TensorBoard too, in `output_dir`.
+        collector: RayCollector, to have runners play.
+        store: ShardedStore, to have shards hold what the runners play.
+        ray_address: Of a cluster to join. By default Ray starts one on this machine.
     """
     checks.function("learner", learner, "task -> learner, such as @AWR")
     n_epochs = checks.integer("n_epochs", n_epochs)
@@ -62,13 +70,14 @@ def train(
         raise checks.refuse("output_dir", folder, "that is a file. Name a directory.")
     with contextlib.ExitStack() as stack:
         task = stack.enter_context(contextlib.closing(RLTask()))
-        agent = learner(task)
+        team = stack.enter_context(contextlib.closing(Team(task, collector, store, ray_address)))
+        agent = team.learner(learner)
         saved.make_folder()
         if saved.has_locks:
             Path(lock := str(saved.beside(".lock"))).touch()
             refusal = f"Another run is using {folder}. Stop it, or choose another output directory."
             stack.enter_context(local.locked(lock, 2, refusal))
-        run = _Run(saved, task, agent, compression)
+        run = _Run(saved, task, team, agent, compression)
         if tensorboard:
             place = saved.folder if saved.has_locks else folder
             run.board = stack.enter_context(contextlib.closing(report.Board(place)))
@@ -86,9 +95,11 @@ def _outline(space: Any) -> str:
 
 
 class _Run:
-    def __init__(self, path: File, task: RLTask, learner: Learner, compression: str | None) -> None:
+    def __init__(
+        self, path: File, task: RLTask, team: Team, learner: Learner, compression: str | None
+    ) -> None:
         self._path, self._folder, self._task, self._learner = path, path.folder, task, learner
-        self._compression = compression
+        self._team, self._compression = team, compression
         self.board: report.Board | None = None
         self._rows: list[report.Row] = []
         self._recent_returns: list[float] = []
@@ -150,22 +161,21 @@ class _Run:
             "episodes": self._task.n_trajectories(),
             "mean_return": float(np.mean(self._recent_returns or math.nan)),
             **metrics,
+            **self._team.metrics(self._rows[-1] if self._rows else {}),
             "seconds": round(time.monotonic() - start, 3),
         }
-        self._task.store.metadata["run"] = {
+        self._team.store.metadata["run"] = {
             "fixed": self._fixed,
             "metrics": [*self._rows, row],
             "recent_returns": self._recent_returns,
             "learner": jax.tree_util.tree_leaves(self._learner.state),
         }
-        checkpoint.save(
-            self._task._engine, self._path, self._task._state, compression=self._compression
-        )
+        self._team.save(self._path, self._compression)
         self._rows.append(row)
 
     def _resume(self) -> None:
-        self._task._become(self._path, *checkpoint.load(self._path))
-        saved = self._task.store.metadata.get("run")
+        self._team.load(self._path)
+        saved = self._team.store.metadata.get("run")
         if not isinstance(saved, dict) or "learner" not in saved:
             raise InvalidFile(
                 f"{self._path} holds a task, but no learner. Choose another output directory."
@@ -182,4 +192,6 @@ class _Run:
         restored = [jax.numpy.asarray(leaf) for leaf in saved["learner"]]
         self._learner.state = jax.tree_util.tree_unflatten(structure, restored)
         self._rows, self._recent_returns = saved["metrics"], saved["recent_returns"]
+        if self._team.collector:
+            self._team.collector.version = self._rows[-1].get("policy_version", 0)
         report.say(f"Resuming {self._folder} after epoch {len(self._rows)}.")

@@ -104,20 +104,21 @@ class _PassesSource(_Listing):
         found = self._found(engine.storage.table.find_all(self._ids[turn]), self._rows[turn])
         return found[:, found[0] >= 0]
 
-    def _begin_pass(self, engine: Engine, generator: np.random.Generator) -> bool:
+    def tiles(self, engine: Engine) -> tuple[Array, Array]:
+        """Returns the (entry, item) pairs of a pass, oldest first, and their first rows."""
         runs, table = engine.storage.arrivals.held(), engine.storage.table
         rows = expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])
-        entries, items = self._found(
-            np.repeat(table.find_all(runs[:, RUN_ID]), runs[:, RUN_COUNT]), rows
-        )
-        chosen = np.flatnonzero((entries >= 0) & (items % self._rule.length == 0))
-        if not len(chosen):
+        found = self._found(np.repeat(table.find_all(runs[:, RUN_ID]), runs[:, RUN_COUNT]), rows)
+        chosen = np.flatnonzero((found[0] >= 0) & (found[1] % self._rule.length == 0))
+        return found[:, chosen], rows[chosen]
+
+    def _begin_pass(self, engine: Engine, generator: np.random.Generator) -> bool:
+        (found, rows), table = self.tiles(engine), engine.storage.table
+        if not len(rows):
             return False
-        if self._shuffle:
-            generator.shuffle(chosen)
-        self._ids, self._rows = table.array[entries[chosen], ID], rows[chosen]
-        state = engine.storage.version, table.generation
-        self._as_begun = state, np.stack([entries[chosen], items[chosen]])
+        order = generator.permutation(len(rows)) if self._shuffle else slice(None)
+        self._ids, self._rows = table.array[found[0, order], ID], rows[order]
+        self._as_begun = (engine.storage.version, table.generation), found[:, order]
         self._passes_left -= 1
         self._done = self._done_before = 0
         return True

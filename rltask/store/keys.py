@@ -5,13 +5,28 @@ import numpy as np
 from rltask import checks, fields
 from rltask.fields import Array
 
-SHARD_SHIFT, MAX_SHARDS = 56, 256  # A row number leaves the top 8 bits free for a shard's.
+_SHARD_SHIFT, MAX_SHARDS = 24, 256  # A row number leaves the top 8 bits free for a shard's.
 DTYPE, _ROW = np.dtype("<u4"), np.dtype("<i8")
 
 
 def rows_of(keys: Array) -> Array:
     """Returns the row numbers of keys. Shapes: uint32[..., 2] -> int64[...]."""
     return np.ascontiguousarray(keys, DTYPE).view(_ROW)[..., 0]
+
+
+def on_shard(keys: Array, shard: int) -> Array:
+    """Returns a shard's own keys as the whole store's. Padding's stays null."""
+    marked = np.array(keys, DTYPE)
+    marked[..., 1] |= marked.any(axis=-1) * np.uint32(shard << _SHARD_SHIFT)
+    return marked
+
+
+def by_shard(keys: Array) -> tuple[Array, Array]:
+    """The inverse of `on_shard`. Shapes: uint32[..., 2] -> int64[N], uint32[N, 2]."""
+    own = keys.reshape(-1, 2).copy()
+    shards = (own[:, 1] >> _SHARD_SHIFT).astype(np.int64)
+    own[:, 1] &= (1 << _SHARD_SHIFT) - 1
+    return shards, own
 
 
 def checked(keys: object) -> Array:

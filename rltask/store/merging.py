@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rltask import trajectory
 from rltask.fields import Array
 from rltask.store import adding, keys
 from rltask.store.engine import Engine
-from rltask.store.layout import EPOCH, FLAGS, ID, NO_DIST_INPUTS, ROW, STEPS
+from rltask.store.layout import EPOCH, ID, ROW, STEPS
 from rltask.store.ledger import expand
-from rltask.trajectory import Record
+from rltask.store.tape import Tape
 
 _STEPS_AT_ONCE = 2**16
 
@@ -28,12 +27,13 @@ def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
         raise ValueError("its shards overlap")
     entries, homes = entries[order[at::of]], homes[order[at::of]]
     next_id = max(engine.storage.next_id for engine in [target, *sources])
+    target.storage.tape = Tape(sources[0].storage.tape.schema)  # Also if its share is empty.
     turns = entries[:, STEPS].cumsum() // _STEPS_AT_ONCE
     for (epoch, _), group in itertools.groupby(
         range(len(entries)), lambda i: (int(entries[i, EPOCH]), turns[i])
     ):
         chosen = list(group)
-        records = [_record(sources[homes[i]], entries[i : i + 1]) for i in chosen]
+        records = [sources[homes[i]].storage.view(entries[i : i + 1]).records()[0] for i in chosen]
         adding.prepare(target.storage, {epoch: records}, (), entries[chosen, ID].tolist())()
     empty = {epoch for source in sources for epoch in source.storage.epochs} - {*entries[:, EPOCH]}
     target.replace({epoch: [] for epoch in sorted(empty)}, ())
@@ -42,13 +42,6 @@ def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
         for home, source in enumerate(sources):
             is_own = homes == home
             _copy_priorities(source, entries[is_own], target, target.storage.table.held()[is_own])
-
-
-def _record(source: Engine, entry: Array) -> Record:
-    record = trajectory.record_of(source.storage.view(entry)[0])
-    if entry[0, FLAGS] & NO_DIST_INPUTS:
-        record.fields.pop("dist_inputs", None)
-    return record
 
 
 def _copy_priorities(source: Engine, old: Array, target: Engine, new: Array) -> None:

@@ -166,6 +166,11 @@ def checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
     return rows.ravel().view(row_keys.DTYPE), values
 
 
+def check_range(values: Array) -> None:
+    if not ((values >= 0) & (values <= LARGEST)).all():
+        raise _invalid(values)
+
+
 def _invalid(values: Array) -> InvalidArgument:
     at = np.unravel_index(np.argmin((values >= 0) & (values <= LARGEST)), values.shape)
     remedy = "a priority must be 0 or more, and finite in float32. None was changed."

@@ -9,7 +9,18 @@ from rltask import fields, stacks, trajectory
 from rltask.fields import Array
 from rltask.returns import discounted_returns
 from rltask.stacks import Stack
-from rltask.store.layout import ENDING, EPISODE, FLAGS, FLOOR, FRESH, LAZY, ROW, START, STEPS
+from rltask.store.layout import (
+    ENDING,
+    EPISODE,
+    FLAGS,
+    FLOOR,
+    FRESH,
+    LAZY,
+    NO_DIST_INPUTS,
+    ROW,
+    START,
+    STEPS,
+)
 from rltask.store.table import Table
 from rltask.store.tape import Tape
 from rltask.trajectory import OPEN, Record, Trajectory
@@ -79,6 +90,14 @@ class Trajectories(Sequence[Trajectory]):
                 lead={n: self._tape.field(n, floor, entry[ROW]) for n in names}
             )
         return trajectory.from_record(record)
+
+    def records(self) -> list[Record]:
+        """Returns them for another store to take, as they came to this one."""
+        records = list(map(trajectory.record_of, self))
+        for record, flags in zip(records, self._entries[:, FLAGS], strict=True):
+            if flags & NO_DIST_INPUTS:
+                record.fields.pop("dist_inputs", None)
+        return records
 
     def __repr__(self) -> str:
         return f"<{len(self)} trajectories>"

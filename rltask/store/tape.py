@@ -70,6 +70,20 @@ class Tape:
         )
         return tape if schema is tape.schema else tape._recast(schema), incoming
 
+    def check_fits(self, schema: Schema, ranges: Sequence[Range]) -> None:
+        """Refuses a wider schema, such as another shard needs, that would lose a value."""
+        wider = {column.path: column.dtype for column in schema.columns}
+        for at, column in enumerate(self.schema.columns):
+            dtype = wider.get(column.path, column.dtype)
+            pieces = (piece for own in ranges for piece in self.pieces(at, *own))
+            if dtype != column.dtype and not all(fields.holds(dtype, piece) for piece in pieces):
+                raise fields.no_joint_dtype(column.path, column.dtype, str(dtype))
+
+    def fitted(self, schema: Schema) -> "Tape":
+        """Returns the tape under a schema that `check_fits` takes."""
+        example = schema.fields.get("observations")
+        return (self._completed(example) if example else self)._recast(schema)
+
     def _completed(self, example: Field) -> "Tape":
         """Gives the held observations the absent parts and flags that the example has."""
         old = self.schema.fields.get("observations")

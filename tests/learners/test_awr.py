@@ -54,7 +54,7 @@ def test_it_learns_and_compiles_each_step_once(space, caplog):
     assert means[0] < -0.45
     assert means[-1] > -0.25
     compiled = [r.getMessage() for r in caplog.records if r.getMessage().startswith("Compiling")]
-    assert [sum(name in line for line in compiled) for name in ("_update", "_act")] == [1, 1]
+    assert [sum(name in line for line in compiled) for name in ("_update", "(act)")] == [1, 1]
 
 
 def test_it_acts_and_learns_on_converted_observations():

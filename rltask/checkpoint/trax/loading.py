@@ -71,7 +71,7 @@ def load(path: files.File, unsaved: Unsaved) -> tuple[Engine, dict[str, Any]]:
 
 @contextlib.contextmanager
 def _opened(path: files.File, verdict: str) -> Iterator[Any]:
-    with path.reading(is_bulk=True) as file:
+    with path.reading("bulk") as file:
         try:
             yield file
         except CheckpointError:

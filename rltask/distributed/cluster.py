@@ -1,0 +1,105 @@
+"""The little that rltask asks of Ray: actors, and answers within a time."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rltask import checks
+from rltask.errors import ClusterError, Error, MissingExtra, TimedOut
+
+TIMEOUT = 600.0
+ATTEMPTS = 4  # Of one call. An actor that always crashes must come to the caller's notice.
+
+
+def ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise MissingExtra.of("ray", "Running on Ray") from None
+    return ray
+
+
+@contextlib.contextmanager
+def joined(address: str | None) -> Iterator[None]:
+    """Connects to a cluster, or starts one on this machine, unless the program has done so."""
+    if address is not None and not isinstance(address, str):
+        raise checks.refuse("ray_address", address, "it must be 'auto', 'host:port' or None.")
+    if ray().is_initialized():
+        yield
+        return
+    try:
+        ray().init(address)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise checks.refuse("ray_address", address, f"Ray cannot connect: {error}") from None
+    try:
+        yield
+    finally:
+        ray().shutdown()
+
+
+class Actors:
+    """Some actors of one class, spread over the nodes. Ray restarts any that dies."""
+
+    def __init__(self, cls: type, n: int, options: object, timeout: object, *given: Any) -> None:
+        self._noun = cls.__name__.lower()
+        self._timeout = None if timeout is None else checks.positive("timeout", timeout)
+        if not isinstance(options, Mapping | None):
+            raise checks.refuse("actor_options", options, "it must be a dict, as {'num_cpus': 1}.")
+        defaults = {"max_restarts": -1, "num_cpus": 0, "scheduling_strategy": "SPREAD"}
+        try:
+            remote = ray().remote(**defaults | dict(options or {}))(cls)
+        except (TypeError, ValueError) as error:
+            raise checks.refuse("actor_options", options, f"Ray says: {error}") from None
+        self.handles = [remote.remote(*given) for _ in range(n)]
+
+    def send(self, at: int, method: str, *arguments: Any) -> Any:
+        """Returns a reference to the answer."""
+        return getattr(self[at], method).remote(*arguments)
+
+    def __getitem__(self, at: int) -> Any:
+        if not self.handles:
+            raise ClusterError(f"The {self._noun}s have been closed. Make new ones.")
+        return self.handles[at]
+
+    def wait(self, answers: Sequence[Any], n: int | None = None) -> list[Any]:
+        """Returns n of these references once they are ready, or all."""
+        n = len(answers) if n is None else n
+        ready = ray().wait(list(answers), num_returns=n, timeout=self._timeout)[0] if n else []
+        if len(ready) < n:
+            raise TimedOut(
+                f"A {self._noun} has not answered in {self._timeout:g} s. Raise `timeout` if it is "
+                "only slow. If not, see with `ray status` whether a node has room for it."
+            )
+        return list(ready)
+
+    def get(self, answer: Any) -> Any:
+        """Raises an error of ours as it was raised there, and a user's with its traceback."""
+        errors = ray().exceptions
+        try:
+            return ray().get(self.wait([answer])[0])
+        except errors.RayTaskError as error:
+            if isinstance(error.cause, Error):
+                raise error.cause from error
+            raise
+        except errors.RayError as error:
+            problem = f"A {self._noun} has died again and again, or for good."
+            raise ClusterError(f"{problem} Look for the cause in its log. {error}") from error
+
+    def await_restart(self, at: int) -> None:
+        """Ray's own retries of a call would be used up before it has noticed a node's death."""
+        self.get(self[at].__ray_ready__.options(max_task_retries=-1).remote())
+
+    def call(self, at: int, method: str, *arguments: Any, sent: Any = None) -> Any:
+        """Returns the answer to a call, which may be `sent` already. It is repeated after a death."""
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return self.get(sent or self.send(at, method, *arguments))
+            except ClusterError:
+                self.await_restart(at)
+                sent = None
+        return self.get(self.send(at, method, *arguments))
+
+    def close(self) -> None:
+        handles, self.handles = self.handles, []
+        for handle in handles if ray().is_initialized() else ():
+            ray().kill(handle)

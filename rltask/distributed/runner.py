@@ -1,0 +1,102 @@
+"""The actor that plays: a task of its own, which hands over each round's epoch."""
+
+import importlib
+import os
+import pickle
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gin
+import numpy as np
+
+from rltask import checks, collect
+from rltask.distributed import cluster
+from rltask.gin_files import registry
+from rltask.stepper import Context
+from rltask.store import generators
+from rltask.task import RLTask
+from rltask.trajectory import Record
+
+Policy = Callable[[Any, Any, Context, np.random.Generator], tuple[Any, ...]]
+
+VERSION = "policy_version"
+_NOT_NEEDED = ("rltask", "gin", "__main__")
+
+
+class Recipe(NamedTuple):
+    """All that a runner needs, also after a restart."""
+
+    gin_config: str
+    modules: list[str]  # Those of the user's that it binds.
+    pickled: bytes  # The task's arguments, the environment's spec and the policy.
+
+    @classmethod
+    def of(cls, task: RLTask, policy: Policy) -> "Recipe":
+        import gymnasium
+
+        arguments, dumps = task._player.arguments(), cluster.ray().cloudpickle.dumps
+        arguments |= {"gamma": task.gamma, "timestep_to_np": None, "initial_trajectories": []}
+        arguments |= {"n_replay_epochs": 1, "max_replay_steps": None, "seed": 0}
+        # The program may have registered it, where a runner would not.
+        spec = gymnasium.registry.get(env) if isinstance(env := arguments["env"], str) else None
+        for name, value in (("env", (env, spec)), ("policy", policy)):
+            try:
+                dumps(value)
+            except Exception as error:
+                remedy = (
+                    f"it cannot be sent to a runner ({error}). Give a function that refers to "
+                    "no lock, open file or running environment."
+                )
+                raise checks.refuse(name, env if name == "env" else value, remedy) from None
+        modules = [m for m in registry.bound_modules() if m.partition(".")[0] not in _NOT_NEEDED]
+        return cls(gin.config_str(), sorted(modules), dumps((arguments, spec, policy)))
+
+
+class Haul(NamedTuple):
+    """One round's steps: a column of each field for each trajectory."""
+
+    life: str  # Another after a restart.
+    records: list[Record]
+    returns: list[float]
+
+
+class Runner:
+    def __init__(self, recipe: Recipe) -> None:
+        """It does nothing that can fail, since an error here would only have it restarted."""
+        self._recipe, self._life, self._round = recipe, secrets.token_hex(8), 0
+        self._task: RLTask | None = None
+
+    def start(self) -> str:
+        if self._task is None:
+            import gymnasium
+
+            if not cluster.ray().get_gpu_ids():  # JAX would take most of the learner's GPU.
+                os.environ["JAX_PLATFORMS"] = "cpu"
+            arguments, spec, self._policy = pickle.loads(self._recipe.pickled)
+            for module in self._recipe.modules:
+                importlib.import_module(module)
+            gin.parse_config(self._recipe.gin_config, skip_unknown=True)
+            if spec:
+                gymnasium.registry.setdefault(spec.id, spec)
+            self._task = RLTask(**arguments)
+        return self._life
+
+    def play(self, params: Any, n_steps: int, seed: int, version: int | None) -> Haul:
+        """Goes on with its open episodes. What it does depends on nothing else that came before."""
+        self.start()
+        task, self._round = self._task, self._round + 1
+        assert task is not None
+        task._player.generators[0], generator = generators.for_playing(seed)
+
+        def policy(observations: Any, context: Context) -> tuple[Any, ...]:
+            decision = self._policy(params, observations, context, generator)
+            if version is None:
+                return decision  # type: ignore[no-any-return]
+            *chosen, extras = collect.decision_of(decision)
+            return *chosen, {**(extras or {}), VERSION: np.full(task.n_envs, version, np.int32)}
+
+        returns = task.collect_steps(policy, n_steps, self._round)
+        storage = task._engine.storage
+        records = storage.trajectories(storage.epochs.choose([self._round])).records()
+        return Haul(self._life, records, returns)

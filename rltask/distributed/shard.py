@@ -1,0 +1,171 @@
+"""The actor that holds one shard: a ReplayStore with no limits of its own.
+
+The ShardedStore decides what goes where and what leaves. Every call is harmless to repeat.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltask.checkpoint import Access, File, blaming, loading, manifest, restoring, saving
+from rltask.checkpoint.manifest import Manifest
+from rltask.distributed.register import Front
+from rltask.errors import Error, NotEnoughData
+from rltask.fields import Array
+from rltask.replay import ReplayStore
+from rltask.samplers import Passes
+from rltask.samplers.index import Sampler
+from rltask.stacks import Stack
+from rltask.store import adding, removal
+from rltask.store.engine import Engine
+from rltask.store.layout import EPOCH, FLAGS, GONE, ID, LANE_END, STEPS
+from rltask.store.schema import Schema
+from rltask.trajectory import Record
+
+
+class Restarted(Error):
+    """The shard is a new actor, which has to be started."""
+
+
+class Origin(NamedTuple):
+    """What a shard starts from."""
+
+    gamma: float
+    stack: Stack | None
+    n_shards: int
+    path: File | None = None
+    contents: Manifest | None = None
+
+
+class Report(NamedTuple):
+    lines: Array  # Each trajectory's ID, epoch and steps.
+    epochs: list[int]
+    schema: Schema
+    highest: float  # Of the priorities so far.
+
+
+class Request(NamedTuple):
+    """A stream, but for its batch size and seed."""
+
+    view: str  # "slices" or "transitions".
+    options: dict[str, Any]
+    sampler: Sampler
+
+
+class Shard:
+    def __init__(self) -> None:
+        self._held: Engine | None = None
+
+    @property
+    def _engine(self) -> Engine:
+        if self._held is None:
+            raise Restarted
+        return self._held
+
+    def is_started(self) -> bool:
+        return self._held is not None
+
+    def start(self, origin: Origin, at: int) -> Report:
+        self._held, (path, contents) = None, origin[3:]
+        if path is None or contents is None:
+            engine = ReplayStore(gamma=origin.gamma, stack=origin.stack, seed=0)._engine
+        else:
+            with blaming(path):
+                if len(contents.get("shards", ())) == origin.n_shards:
+                    engine = restoring.restore(path, manifest.stores_of(contents)[at], Access.READ)
+                else:
+                    engine = loading.share_of(path, contents, at, origin.n_shards)
+        engine.n_replay_epochs, engine.max_replay_steps, engine.storage.cap = None, None, 0
+        engine.metadata, self._held = {}, engine
+        return self.report()
+
+    def resume(
+        self, origin: Origin, at: int, schema: Schema, ids: Array, front: Front, rows: int
+    ) -> Report:
+        """Starts, less what has been pruned or evicted since the save. `ids` are still held."""
+        self.start(origin, at)
+        storage = self._engine.storage
+        unwanted = [
+            e
+            for e in storage.epochs.values()
+            if not np.isin(storage.entries_of(e)[:, ID], ids).any()
+        ]
+        removal.drop(storage, unwanted)
+        self._evict(front)
+        self.fit(schema, True)
+        # The keys of the steps that were lost must not come to name others.
+        storage.lanes.array[:, LANE_END] += rows
+        return self.report()
+
+    def report(self) -> Report:
+        storage, priorities = self._engine.storage, self._engine.priorities
+        lines, highest = (
+            storage.table.held()[:, [ID, EPOCH, STEPS]],
+            priorities.highest if priorities else 1.0,
+        )
+        return Report(lines, storage.epochs.ids, storage.tape.schema, highest)
+
+    def fit(self, schema: Schema, is_decided: bool) -> None:
+        """Takes on the schema of all shards, or only sees whether it can."""
+        storage = self._engine.storage
+        storage.tape.check_fits(schema, storage.ranges())
+        if is_decided:
+            storage.tape = storage.tape.fitted(schema)
+
+    def write(
+        self,
+        epoch: int,
+        records: list[Record],
+        ids: list[int],
+        dropped: Sequence[int],
+        front: Front,
+        highest: float,
+    ) -> None:
+        engine, storage = self._engine, self._engine.storage
+        if highest != (engine.priorities.highest if engine.priorities else 1.0):
+            engine.ensure_priorities().catch_up(engine.kernel, storage)
+            engine.ensure_priorities().highest = highest
+        removal.drop(storage, storage.epochs.choose(dropped) if dropped else [])
+        if ids and storage.table.find(ids[-1]) < 0:
+            adding.prepare(storage, {epoch: records}, (), ids)()
+        self._evict(front)
+
+    def _evict(self, front: Front) -> None:
+        storage = self._engine.storage
+        span = storage.table.between(0, front[0])
+        old = storage.table.array[span.start : span.stop]
+        old = old[old[:, FLAGS] & GONE == 0]
+        if excess := int(old[:, STEPS].sum()) - front[1] * (front[0] in old[-1:, ID]):
+            removal.evict(self._engine.kernel, storage, storage.n_steps - excess)
+
+    def _stream(self, request: Request, n: int = 1, seed: int = 0) -> Any:
+        view = getattr(ReplayStore._around(self._engine), request.view)
+        return view(n, **request.options, sampler=request.sampler, seed=seed)
+
+    def mass(self, request: Request) -> tuple[float, float]:
+        """Returns the sum of its items' odds of being drawn, and the least that is not 0."""
+        index = self._stream(request)._source.index
+        index.refresh(self._engine)
+        return index.tree.total, index.tree.least
+
+    def tiles(self, request: Request) -> tuple[Array, Array]:
+        """Returns the trajectory's ID and the first row of each item of a pass."""
+        source = self._stream(request._replace(sampler=Passes()))._source
+        source.index.refresh(self._engine)
+        found, rows = source.tiles(self._engine)
+        return self._engine.storage.table.array[found[0], ID], rows
+
+    def draw(self, request: Request, n: int, seed: int) -> Any:
+        """Returns a batch, or the reason why there is none."""
+        try:
+            return next(self._stream(request, n, seed))
+        except NotEnoughData as error:
+            return str(error)
+
+    def prioritize(self, keys: Array, values: Array) -> float:
+        ReplayStore._around(self._engine).update_priorities(keys.copy(), values.copy())
+        return self._engine.ensure_priorities().highest
+
+    def save(self, path: File, at: int, compression: str | None) -> tuple[Manifest, set[str]]:
+        return saving.write_shard(self._engine, path, at, compression)

@@ -1,0 +1,274 @@
+"""ShardedStore: one replay store, held by several actors."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import gin
+import numpy as np
+
+from rltask import checkpoint, checks
+from rltask.batches import SliceBatch, TransitionBatch
+from rltask.checkpoint import File, StrPath, loading, manifest, paths, pickles, restoring
+from rltask.checkpoint.capture import TaskState
+from rltask.checkpoint.manifest import Manifest
+from rltask.distributed import cluster
+from rltask.distributed.drawing import ShardedStream
+from rltask.distributed.register import EPOCH, SHARD
+from rltask.distributed.shard import Origin, Request
+from rltask.distributed.shards import ShardLost, Shards
+from rltask.errors import ClusterError, TimedOut
+from rltask.replay import ReplayStore
+from rltask.samplers import Uniform
+from rltask.stacks import Stack
+from rltask.store import keys as row_keys
+from rltask.store import priorities as raw_priorities
+from rltask.trajectory import Record, Trajectory
+
+_FROM_THE_TASK = ["gamma", "n_replay_epochs", "max_replay_steps", "stack", "seed"]
+
+
+@gin.configurable(module="rltask", denylist=_FROM_THE_TASK)
+class ShardedStore:
+    """A ReplayStore whose steps lie in `n_shards` actors. Limits and draws are over all of them.
+
+    A shard that dies comes back from the last save or load, with a ShardLost warning.
+
+    Args:
+        actor_options: Ray's, for each shard, such as `{"memory": 2**33}`.
+        timeout: The seconds after which waiting for a shard raises. None waits for ever.
+    """
+
+    def __init__(
+        self,
+        n_shards: int = 2,
+        *,
+        gamma: float = 0.99,
+        n_replay_epochs: int | None = None,
+        max_replay_steps: int | None = None,
+        stack: int | Stack | None = None,
+        seed: int | None = None,
+        actor_options: Mapping[str, Any] | None = None,
+        timeout: float | None = cluster.TIMEOUT,
+    ) -> None:
+        n_shards = checks.integer("n_shards", n_shards, most=row_keys.MAX_SHARDS)
+        limits = {"n_replay_epochs": n_replay_epochs, "max_replay_steps": max_replay_steps}
+        self._head = ReplayStore(gamma=gamma, stack=stack, seed=seed, **limits)
+        self._engine = self._head._engine
+        self._shards = Shards(self._engine, n_shards, actor_options, timeout)
+        with self._closed_on_error():
+            self._shards.start(self._shards.origin)
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Shards]:
+        with self._engine.lock:
+            try:
+                yield self._shards
+            finally:
+                self._shards.version += 1
+                self._shards.report_losses()
+
+    @property
+    def epochs(self) -> list[int]:
+        return self._head.epochs
+
+    @property
+    def shard_steps(self) -> list[int]:
+        """How many steps each shard holds."""
+        with self._engine.lock:
+            return list(self._shards.register.steps)
+
+    @property
+    def n_steps(self) -> int:
+        return sum(self.shard_steps)
+
+    @property
+    def nbytes(self) -> int:
+        with self._engine.lock:
+            rows = self.n_steps + len(self._shards.register)
+            return rows * self._engine.storage.tape.schema.row_bytes
+
+    @property
+    def losses(self) -> list[ShardLost]:
+        """Each death of a shard so far, with its `shard`, `n_steps` and `n_trajectories`."""
+        return list(self._shards.losses)
+
+    @property
+    def metadata(self) -> dict[Any, Any]:
+        return self._head.metadata
+
+    @metadata.setter
+    def metadata(self, value: Mapping[Any, Any]) -> None:
+        self._head.metadata = value
+
+    def add(
+        self,
+        trajectories: Trajectory | Iterable[Trajectory],
+        epoch: int | None = None,
+        *,
+        shard: int | None = None,
+    ) -> None:
+        """As `ReplayStore.add`. Each trajectory goes to this shard, or else to the emptiest."""
+        epoch = checks.optional_integer("epoch", epoch, least=0)
+        if shard is not None:
+            shard = checks.integer("shard", shard, least=0, most=self._shards.n - 1)
+        if records := self._engine.records(trajectories):
+            self._write(epoch, records, shard)
+
+    def _write(self, epoch: int | None, records: list[Record], shard: int | None = None) -> None:
+        with self._changing() as shards:
+            head, storage = self._engine, self._engine.storage
+            self._fit(records)
+            epoch, register = storage.epochs.newest if epoch is None else epoch, shards.register
+            dropped, first_id = [old.id for old in head.outdated_by(epoch)], storage.next_id
+            if dropped or epoch not in storage.epochs:
+                head.write(epoch, [])
+            if dropped:
+                register.remove(lambda line: line[EPOCH] <= dropped[-1])
+            storage.next_id += len(records)
+            sent: dict[int, list[int]] = {at: [] for at in range(shards.n) if dropped}
+            for number, record in enumerate(records):
+                at = register.steps.index(min(register.steps)) if shard is None else shard
+                register.add([first_id + number, at, epoch, record.steps])
+                shards.rows[at] += record.steps + 1 + storage.history
+                sent.setdefault(at, []).append(number)
+            for line in register.evict(head.max_replay_steps):
+                sent.setdefault(line[SHARD], [])
+                if line[EPOCH] not in register.epochs:
+                    head.remove_epoch(line[EPOCH])
+            rest = dropped, register.front, shards.highest
+            calls = {
+                at: (epoch, [records[i] for i in own], [first_id + i for i in own], *rest)
+                for at, own in sent.items()
+            }
+            try:
+                shards.ask("write", calls, sent_from=first_id)
+            except (ClusterError, TimedOut):
+                raise
+            except Exception:  # Such as a shard with no memory left.
+                shards.recount(shards.ask_all("report"))
+                raise
+
+    def _fit(self, records: Sequence[Record]) -> None:
+        """Refuses what one store would, and keeps one schema on all shards."""
+        storage = self._engine.storage
+        tape, _ = storage.tape.admitting([record.fields for record in records], list)
+        if tape is not storage.tape:
+            self._shards.ask_all("fit", tape.schema, False)
+            storage.tape = tape
+            self._shards.ask_all("fit", tape.schema, True)
+
+    def remove_epoch(self, epoch: int) -> None:
+        """Removes an epoch from every shard, if it is held."""
+        with self._changing() as shards:
+            self._head.remove_epoch(epoch)
+            shards.register.remove(lambda line: line[EPOCH] == epoch)
+            shards.ask_all("write", 0, [], [], [int(epoch)], shards.register.front, shards.highest)
+
+    def slices(self, batch_size: int, length: int, **options: Any) -> Iterator[SliceBatch]:
+        """As `ReplayStore.slices`, with the odds and the weights that one store would give."""
+        return self._stream("slices", batch_size, options | {"length": length})
+
+    def transitions(self, batch_size: int, **options: Any) -> Iterator[TransitionBatch]:
+        """As `ReplayStore.transitions`, with the odds and the weights that one store would give."""
+        return self._stream("transitions", batch_size, options)
+
+    def _stream(self, view: str, batch_size: int, options: dict[str, Any]) -> Iterator[Any]:
+        checked = getattr(self._head, view)(batch_size, **options)
+        options.pop("seed", None)
+        request = Request(view, options, options.pop("sampler", None) or Uniform())
+        return ShardedStream(self._shards, request, checked)
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """As `ReplayStore.update_priorities`."""
+        keys, values = raw_priorities.checked(keys, priorities)
+        raw_priorities.check_range(values)
+        (homes, keys), values = row_keys.by_shard(keys), values.ravel()
+        with self._changing() as shards:
+            held = [at for at in np.unique(homes).tolist() if at < shards.n]
+            calls = {at: (keys[homes == at], values[homes == at]) for at in held}
+            shards.highest = max([*shards.ask("prioritize", calls).values(), shards.highest])
+
+    def save(self, path: StrPath, *, wait: bool = True, compression: str | None = None) -> None:
+        """The shards write side by side, and then one manifest commits them all.
+
+        Every node must reach `path`: give a shared folder, or a URL.
+        """
+        if not checks.flag("wait", wait):
+            raise checks.refuse("wait", wait, "a ShardedStore cannot save in the background.")
+        self._save(paths.resolve(path), None, compression)
+
+    def _save(self, path: File, task: TaskState | None, compression: str | None) -> None:
+        with self._changing() as shards:
+            written: list[tuple[Manifest, set[str]]] = []
+
+            def write() -> list[tuple[Manifest, set[str]]]:
+                calls = {at: (path, at, compression) for at in range(shards.n)}
+                written.extend(shards.ask("save", calls).values())
+                return written
+
+            checkpoint.save(self._engine, path, task, compression=compression, shards=write)
+            contents = {"version": pickles.FORMAT_VERSION, "shards": [own for own, _ in written]}
+            shards.origin = shards.origin._replace(path=path, contents=contents)
+
+    @classmethod
+    def load(cls, path: StrPath, n_shards: int | None = None, **options: Any) -> Self:
+        """Returns what a ShardedStore or a ReplayStore saved. The options are the constructor's.
+
+        On another number of shards than it was saved from, the steps get new keys.
+        """
+        source = paths.resolve(path)
+        contents = manifest.parse(source, manifest.read(source))
+        with checkpoint.blaming(source):
+            saved, n_saved = restoring.empty_engine(contents), len(manifest.stores_of(contents))
+        limits = {name: getattr(saved, name) for name in ("n_replay_epochs", "max_replay_steps")}
+        settings: dict[str, Any] = {
+            "gamma": saved.storage.gamma,
+            "stack": saved.storage.stack,
+            "seed": 0,
+        }
+        store = cls(n_saved if n_shards is None else n_shards, **limits | options, **settings)
+        with store._closed_on_error():
+            store._load(source)
+        return store
+
+    def _load(self, source: File) -> dict[str, Any] | None:
+        """Replaces all but the limits, and returns the state of the task that saved it, if any."""
+
+        def read(data: bytes) -> dict[str, Any] | None:
+            contents = manifest.parse(source, data)
+            self._engine.become(loading.head_of(source, contents))
+            shards.start(
+                Origin(
+                    self._engine.storage.gamma,
+                    self._engine.storage.stack,
+                    shards.n,
+                    source,
+                    contents,
+                )
+            )
+            return contents["task"]  # type: ignore[no-any-return]
+
+        with self._changing() as shards:
+            return loading.consistently(source, read)
+
+    def close(self) -> None:
+        """Ends the shards, and so drops whatever has not been saved."""
+        self._shards.actors.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<ShardedStore of {self.shard_steps} steps in {len(self.epochs)} epochs>"

@@ -1,0 +1,125 @@
+"""What a run on Ray adds: a policy for the runners, and the actors that the run owns."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from rltask import checkpoint, checks
+from rltask.distributed import RayCollector, ShardedStore, cluster
+from rltask.learners import networks
+from rltask.replay import ReplayStore
+from rltask.task import RLTask
+
+# (params, key, observations) -> (what a batched policy returns, the next key)
+Act = Callable[[Any, jax.Array, Any], tuple[Any, jax.Array]]
+
+
+class RunnerPolicy:
+    """A pure function of JAX's as a runner's policy. It is compiled there."""
+
+    def __init__(self, act: Act) -> None:
+        self._act = act
+        self._compiled: Any = None
+        self._round: np.random.Generator | None = None
+
+    def __call__(
+        self, params: Any, observations: Any, context: Any, generator: np.random.Generator
+    ) -> Any:
+        if generator is not self._round:  # Each round has a generator of its own.
+            self._compiled = self._compiled or jax.jit(self._act)
+            self._round, self._params = generator, jax.device_put(params)
+            self._key = jax.random.PRNGKey(generator.integers(2**31))
+        decision, self._key = self._compiled(
+            self._params, self._key, networks.numeric(observations)
+        )
+        return decision
+
+
+MakeCollector = Callable[[RunnerPolicy], RayCollector]
+
+
+class Team:
+    """A run's runners and shards, if it has any. Without them the task does their work."""
+
+    def __init__(
+        self,
+        task: RLTask,
+        collector: Callable[..., RayCollector] | None,
+        store: Callable[..., ShardedStore] | None,
+        address: str | None,
+    ) -> None:
+        for name, value in (("store", store), ("ray_address", address)):
+            if value is not None and collector is None:
+                raise checks.refuse(name, value, "it also takes: train.collector = @RayCollector")
+        for name, given, example in (
+            ("collector", collector, "RayCollector"),
+            ("store", store, "ShardedStore"),
+        ):
+            if given is not None:
+                checks.function(name, given, f"such as @{example}, without parentheses")
+        self._task, self._address, self._held = task, address, contextlib.ExitStack()
+        self._make_collector, self._make_store = collector, store
+        self.collector: RayCollector | None = None
+        self._shards: ShardedStore | None = None
+        self._n_losses = 0
+
+    @property
+    def store(self) -> ReplayStore | ShardedStore:
+        return self._shards or self._task.store
+
+    def learner(self, make: Callable[..., Any]) -> Any:
+        """Starts the actors, and returns a learner that uses them."""
+        if self._make_collector is None:
+            return make(self._task)
+        for name in ["collector"] + ["store"] * bool(self._make_store):
+            if name not in inspect.signature(make).parameters:
+                remedy = f"the learner has no such argument. Leave train.{name} out."
+                raise checks.refuse(name, getattr(self, f"_make_{name}"), remedy)
+        self._held.enter_context(cluster.joined(self._address))
+        if self._make_store is None:
+            return make(self._task, collector=self._start_runners)
+        task, engine = self._task, self._task._engine
+        self._shards = self._held.enter_context(
+            self._make_store(
+                gamma=task.gamma,
+                n_replay_epochs=engine.n_replay_epochs,
+                max_replay_steps=engine.max_replay_steps,
+                stack=engine.storage.stack,
+                seed=task.seed,
+            )
+        )
+        for epoch in task.store.epochs:
+            self._shards.add(task.store.trajectories([epoch]), epoch)
+            task.remove_epoch(epoch)
+        return make(task, collector=self._start_runners, store=self._shards)
+
+    def _start_runners(self, policy: RunnerPolicy) -> RayCollector:
+        assert self._make_collector is not None
+        made = self._make_collector(self._task, policy, store=self._shards)
+        self.collector = self._held.enter_context(made)
+        return made
+
+    def metrics(self, last: Mapping[str, float]) -> dict[str, float]:
+        """Returns the columns that follow on the last row's."""
+        row: dict[str, float] = {"policy_version": self.collector.version} if self.collector else {}
+        if self._shards:
+            losses, self._n_losses = self._shards.losses[self._n_losses :], len(self._shards.losses)
+            row["lost_steps"] = last.get("lost_steps", 0) + sum(loss.n_steps for loss in losses)
+        return row
+
+    def save(self, path: checkpoint.File, compression: str | None) -> None:
+        if self._shards:
+            self._shards._save(path, self._task._state, compression)
+        else:
+            checkpoint.save(self._task._engine, path, self._task._state, compression=compression)
+
+    def load(self, path: checkpoint.File) -> None:
+        loaded = (None, self._shards._load(path)) if self._shards else checkpoint.load(path)
+        self._task._become(path, *loaded)
+
+    def close(self) -> None:
+        self._held.close()

@@ -1,0 +1,68 @@
+import h5py
+import numpy as np
+import pytest
+
+import rltask
+from rltask import ReplayStore
+from rltask.cli import main
+from rltask.datasets import from_d4rl
+from tests.helpers import assert_same, contents
+
+
+def flat(**changes):
+    """Three episodes: one terminates, one times out, and the data ends within the last."""
+    seen = np.float32([10, 11, 20, 21, 22, 30, 31])
+    data = {"observations": seen, "actions": seen.astype(int), "rewards": seen / 2}
+    data |= {"terminals": seen == 11, "timeouts": 1.0 * (seen == 22), "next_observations": seen + 1}
+    return {name: value for name, value in (data | changes).items() if value is not None}
+
+
+def told(store):
+    held = store.trajectories()
+    assert all(t.terminated != t.truncated for t in held)
+    assert all((t.to_np().actions == 2 * t.to_np().rewards).all() for t in held)
+    return [(t.to_np().observations.tolist(), t.terminated) for t in held]
+
+
+@pytest.mark.parametrize("changes", [{}, {"timeouts": None}])
+def test_with_next_observations_every_step_is_kept_and_a_jump_ends_an_episode(changes):
+    expected = [([10, 11, 12], True), ([20, 21, 22, 23], False), ([30, 31, 32], False)]
+    assert told(from_d4rl(flat(**changes))) == expected
+
+
+def test_without_them_only_a_terminal_last_step_is_kept():
+    expected = [([10, 11, 11], True), ([20, 21, 22], False), ([30, 31], False)]
+    assert told(from_d4rl(flat(next_observations=None))) == expected
+
+
+def test_files_of_both_kinds_convert_with_their_other_columns(tmp_path):
+    data = flat() | {"infos/height": np.arange(7), "metadata/weights": np.zeros(7)}
+    np.savez(tmp_path / "a.npz", **data)
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file.update(data | {"author": "text"})
+    for name in ("npz", "hdf5"):
+        assert main(["convert", str(tmp_path / f"a.{name}"), str(tmp_path / name)]) == 0
+        store = ReplayStore.load(tmp_path / name / "task.pkl")
+        assert_same(contents(store), contents(from_d4rl(flat())))
+        assert_same(store.trajectories()[1].extras, {"infos": {"height": np.arange(2, 5)}})
+
+
+def test_a_file_that_needs_unpickling_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", **flat(), more=np.array([print], object))
+    with pytest.raises(rltask.Error, match="a.npz cannot be read"):
+        from_d4rl(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"terminals": None}, r"lacks \['terminals'\]"),
+        ({"actions": [1, 2]}, r"actions has shape \(2,\), but there are 7"),
+        ({"timeouts": [2] * 7}, "only 0 and 1"),
+        ({"rewards": [np.nan] * 7}, "NaN"),
+        ({"next_observations": np.zeros((7, 2))}, "next_observations has shape"),
+    ],
+)
+def test_arrays_that_do_not_fit_are_named(changes, message):
+    with pytest.raises(rltask.Error, match=message):
+        from_d4rl(flat(**changes))

@@ -1,0 +1,169 @@
+import csv
+import dataclasses
+import json
+import os
+
+import gymnasium
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+
+import rltask
+from rltask import ReplayStore, RLTask
+from rltask.cli import main
+from rltask.datasets import from_minari, to_minari
+from tests.helpers import assert_same, episode, task_of, write
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author.
+
+SEEN = spaces.Dict(
+    image=spaces.Box(0, 255, (40, 40, 3), np.uint8),
+    pair=spaces.Tuple([spaces.Discrete(5, start=-2), spaces.Box(-1, 1, (2,), np.float64)]),
+    say=spaces.Text(9),
+)
+DONE = spaces.Dict(keys=spaces.MultiBinary(3), move=spaces.MultiDiscrete([3, 4]))
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    monkeypatch.chdir(tmp_path)
+
+
+def samples(space, n):
+    if isinstance(space, spaces.Dict):
+        return {key: samples(part, n) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(samples(part, n) for part in space)
+    values = [space.sample() for _ in range(n)]
+    return values if isinstance(space, spaces.Text) else np.array(values)
+
+
+def buffer(n, terminated, truncated, **changes):
+    last = np.arange(n) == n - 1
+    infos = {"lives": np.arange(n + 1) + 3, "inner": {"word": ["é"] * (n + 1)}}
+    given = {"rewards": np.arange(n) / 10, "seed": n, "options": {"level": 2}, "infos": infos}
+    given |= {"terminations": last & terminated, "truncations": last & truncated}
+    return EpisodeBuffer(
+        observations=samples(SEEN, n + 1), actions=samples(DONE, n), **given | changes
+    )
+
+
+def create(name, buffers, **options):
+    options = {"observation_space": SEEN, "action_space": DONE, "jpeg_encoding": False} | options
+    return minari.create_dataset_from_buffers(name, buffers, **options)
+
+
+def assert_equal(ours, theirs):
+    for name in ("observation_space", "action_space", "env_spec", "total_steps"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert_same(
+        *([dataclasses.asdict(e) for e in own.iterate_episodes()] for own in (ours, theirs))
+    )
+    indices = range(len(theirs))
+    assert_same(*(list(own.storage.get_episode_metadata(indices)) for own in (ours, theirs)))
+
+
+@pytest.mark.parametrize("jpeg_encoding", [False, True])
+def test_a_data_set_comes_back_equal_through_a_save(jpeg_encoding):
+    SEEN.seed(0), DONE.seed(0)
+    endings = [(True, False), (False, True), (True, True), (False, False)]
+    buffers = [buffer(n + 1, *ending) for n, ending in enumerate(endings)]
+    theirs = create("aa/b-v0", buffers, jpeg_encoding=jpeg_encoding, author="model")
+    assert main(["convert", "minari:aa/b-v0", "saved", "--compression=zstd"]) == 0
+    held = ReplayStore.load("saved/task.pkl").trajectories()
+    assert [(t.terminated, t.truncated) for t in held] == [*endings[:2], endings[0], endings[3]]
+    assert held[1].extras["lives"].tolist() == [4, 5]
+    assert main(["convert", "saved", "minari:cc/d/e-v1"]) == 0
+    assert_equal(ours := minari.load_dataset("cc/d/e-v1"), theirs)
+    assert (ours.id, ours.storage.metadata["author"]) == ("cc/d/e-v1", {"model"})
+    assert set(minari.list_local_datasets()) == {"aa/b-v0", "cc/d/e-v1"}
+
+
+def test_what_minaris_own_collector_wrote_comes_back_equal():
+    env = minari.DataCollector(
+        gymnasium.make("Pendulum-v1", max_episode_steps=9), record_infos=True
+    )
+    for seed in range(3):
+        env.reset(seed=seed)
+        while not env.step(np.float32([seed / 2]))[3]:
+            pass
+    theirs = env.create_dataset("pendulum-v0")
+    assert_equal(ours := to_minari(from_minari(theirs), "again-v0"), theirs)
+    assert ours.recover_environment().spec.max_episode_steps == 9
+
+
+def test_pieces_are_joined_and_an_open_episode_is_truncated():
+    store = ReplayStore()
+    writer = write(store, [0, 1, 2], extras={"x": 7})
+    write(store, [10, 11], extras={"x": 8})
+    writer.step(2, 5, 3, terminated=True, epoch=1, extras={"x": 9})
+    first, second = to_minari(store, "a-v0")
+    assert (first.observations.tolist(), first.rewards.tolist()) == ([0, 1, 2, 3], [1, 1, 5])
+    assert (first.terminations.tolist(), first.infos["x"].tolist()) == ([0, 0, 1], [0, 7, 7, 9])
+    assert (second.truncations.tolist(), second.terminations.tolist()) == ([1], [0])
+
+
+def test_a_task_gives_its_spaces_and_its_pixels_exactly():
+    task = RLTask("ALE/Pong-v5", 1, max_steps=30, num_stacked_frames=4, seed=0)
+    written = to_minari(task, "pong-v0")
+    assert written.action_space == task.action_space
+    assert_same(written[0].observations, task.trajectories[0][0].to_np().observations)
+
+
+def test_awr_learns_offline_from_a_data_set_of_good_and_bad_play():
+    task = RLTask("CartPole-v1", 30, n_replay_epochs=None, seed=0)
+    task.collect_trajectories(lambda t: (int(t.last_observation[1:] @ [0.1, 3, 1] > 0), None), 5)
+    task.save_to_file("run/task.pkl")
+    assert main(["convert", "run", "minari:cartpole/awr-v0"]) == 0
+    assert minari.load_dataset("cartpole/awr-v0").action_space == spaces.Discrete(2)
+    assert main(["train", "cartpole_awr_offline", "--gin=train.n_epochs=4"]) == 0
+    with open("runs/cartpole_awr_offline/metrics.csv") as file:
+        last = list(csv.DictReader(file))[-1]
+    assert (last["steps"], float(last["mean_return"]) > 200) == ("0", True)
+    assert ReplayStore.load("runs/cartpole_awr_offline/task.pkl").n_steps == task.store.n_steps
+
+
+def test_infos_that_differ_between_episodes_can_be_left_out():
+    create("a-v0", [buffer(2, True, False), buffer(2, True, False, infos={"other": np.ones(3)})])
+    with pytest.raises(rltask.Error, match="episode 1 of a-v0.*infos=False"):
+        from_minari("a-v0")
+    assert from_minari("a-v0", infos=False).n_steps == 4
+
+
+def test_an_episode_that_goes_on_after_its_end_is_refused():
+    create("a-v0", [buffer(2, True, False, terminations=[True, True])])
+    with pytest.raises(rltask.Error, match="step 0 is terminated"):
+        from_minari("a-v0")
+
+
+def test_a_data_set_that_would_have_minari_run_its_code_is_refused():
+    file = create("a-v0", [buffer(1, True, False)]).storage.data_path / "metadata.json"
+    about = json.loads(file.read_text())
+    file.write_text(json.dumps({k: v for k, v in about.items() if k != "action_space"}))
+    with pytest.raises(rltask.Error, match="would run"):
+        from_minari("a-v0")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s: from_minari("absent-v0"), "minari download absent-v0"),
+        (lambda s: to_minari(s, "no-version"), "looks like"),
+        (lambda s: to_minari(s, "../up-v0"), "looks like"),
+        (lambda s: to_minari(s, "taken-v0"), "there already"),
+        (lambda s: to_minari(s, "b-v0", env="Pendulum-v1"), "do not fit the space"),
+        (lambda s: to_minari(ReplayStore(), "b-v0"), "no step"),
+        (
+            lambda s: s.add(episode(1, 1, extras={"x": [1j]})) or to_minari(s, "b-v0"),
+            "real numbers",
+        ),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(call, message):
+    to_minari(store := task_of([episode(1, 2)]).store, "taken-v0")
+    with pytest.raises(rltask.Error, match=message):
+        call(store)
+    assert os.listdir("minari") == ["taken-v0"]

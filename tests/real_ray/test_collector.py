@@ -1,0 +1,162 @@
+import collections
+import os
+import threading
+
+import gin
+import gymnasium
+import numpy as np
+import pytest
+
+import rltask
+from rltask import RLTask
+from rltask.distributed import RayCollector, ShardedStore
+from tests.helpers import assert_same, contents, everything
+from tests.real_ray.helpers import Walk, ask, node_of, obeying
+
+GO = {"action": 1}
+
+
+def walk_task(env=Walk, **options):
+    return RLTask(env, [], **{"seed": 0, "n_replay_epochs": None} | options)
+
+
+def assert_episodes_are_whole(store):
+    """Every piece goes on where the last of its episode stopped, with that episode's number."""
+    reached = {}
+    for piece in store.trajectories():
+        numbers, times = piece.to_np().observations.T
+        before = reached.get(piece.episode_id, (numbers[0], 0))
+        assert (set(numbers), times.tolist()) == (
+            {before[0]},
+            [*range(before[1], before[1] + len(piece))],
+        )
+        assert (piece.first_step, piece.terminated) == (times[0], times[-1] == 7)
+        reached[piece.episode_id] = before[0], int(times[-1])
+    assert len({number for number, _ in reached.values()}) == len(reached)
+
+
+def test_synchronous_rounds_repeat_from_a_seed_and_episodes_go_on_across_them():
+    tasks = [walk_task(n_envs=2, seed=seed) for seed in (1, 1, 2)]
+    for task in tasks:
+        with RayCollector(task, obeying, 2) as collector:
+            returns = [collector.collect({"action": e}, 20, e) for e in (1, 2, 3)]
+        assert returns == [[], [7] * 4, [7] * 4]
+        assert (task.n_interactions(), task.n_trajectories()) == (60, 8)
+        assert [set(everything(task.store, epochs=[e]).actions) for e in (1, 3)] == [{1}, {3}]
+        assert_episodes_are_whole(task.store)
+    assert_same(contents(tasks[0].store), contents(tasks[1].store))
+    assert set(everything(tasks[0].store).dist_inputs).isdisjoint(
+        everything(tasks[2].store).dist_inputs
+    )
+
+
+def test_runners_have_the_tasks_settings_its_gin_bindings_and_its_registered_id():
+    gymnasium.register("Walk-v0", "tests.real_ray.helpers:Walk")
+    gin.bind_parameter("Walk.length", 50)
+    task = walk_task(
+        "Walk-v0", max_steps=9, num_stacked_frames=3, info_keys=["t"], n_replay_epochs=1
+    )
+
+    def policy(params, observations, context, generator):
+        return observations[:, 1, 0].astype(int), None
+
+    with RayCollector(task, policy, 1) as collector:
+        assert [collector.collect(None, 5, epoch) for epoch in (1, 2)] == [[], [9]]
+    batch = everything(task.store)
+    assert batch.observations[:, 1].tolist() == [[t - 2, t - 1, t] for t in (5, 6, 7, 8)] + [
+        [0] * 3
+    ]
+    assert (batch.actions.tolist(), batch.extras["t"].tolist()) == (
+        [3, 4, 5, 6, 0],
+        [6, 7, 8, 9, 1],
+    )
+    assert not batch.terminated.any()
+
+
+def test_asynchronous_steps_say_their_version_and_a_slow_runner_is_never_too_stale():
+    with RayCollector(task := walk_task(), obeying, 3, max_staleness=2) as collector:
+        slow = {ask(collector._runners[0], os.getpid): 0.1}
+        for version in range(1, 13):
+            collector.collect({"action": version, "sleep": slow}, 12, version)
+    lags = collections.Counter()
+    for epoch in task.store.epochs:
+        batch = everything(task.store, epochs=[epoch])
+        assert (batch.actions == batch.extras["policy_version"]).all()
+        lags.update((epoch - batch.actions).tolist())
+    assert (max(lags), lags.total()) == (2, task.n_interactions())
+    assert_episodes_are_whole(task.store)
+
+
+@pytest.mark.parametrize("max_staleness", [0, 1])
+def test_a_runner_that_is_killed_comes_back_and_nothing_stored_is_lost(max_staleness):
+    with RayCollector(task := walk_task(), obeying, 2, max_staleness=max_staleness) as collector:
+        victim = ask(collector._runners[1], os.getpid)
+        collector.collect(GO, 10, 1)
+        before = contents(task.store)
+        threading.Timer(0.3, os.kill, (victim, 9)).start()
+        for epoch in (2, 3, 4):
+            collector.collect(GO | {"sleep": {victim: 1}}, 10, epoch)
+        assert collector.restarts == 1
+    assert_same({1: contents(task.store)[1]}, before)
+    assert task.store.n_steps == task.n_interactions() >= 40
+    assert_episodes_are_whole(task.store)
+
+
+def test_an_error_in_the_environment_comes_with_its_traceback_and_a_crash_does_not_hang():
+    with RayCollector(task := walk_task(), obeying, 1) as collector:
+        with pytest.raises(KeyError) as raised:
+            collector.collect({"action": 999}, 5)
+        assert all(w in str(raised.value) for w in ("helpers.py", "in step", "wheels came off"))
+        collector.collect(GO, 5)
+        with pytest.raises(rltask.Error, match="runner has died"):
+            collector.collect({"action": 998}, 5)
+    assert task.store.n_steps == 5
+    with pytest.raises(rltask.Error, match="closed"):
+        collector.collect(GO, 5)
+
+
+def test_runners_that_no_node_has_room_for_are_not_awaited_for_ever():
+    with pytest.raises(TimeoutError, match="ray status"):
+        RayCollector(walk_task(), obeying, 1, actor_options={"num_cpus": 99}, timeout=1)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"n_runners": 0},
+        {"max_staleness": -1},
+        {"policy": threading.Lock().locked},
+        {"actor_options": {"cpus": 1}},
+        {"store": rltask.ReplayStore()},
+    ],
+)
+def test_a_bad_argument_is_named(given):
+    with pytest.raises(rltask.Error, match=f"^{next(iter(given))}="):
+        RayCollector(walk_task(), **{"policy": obeying} | given)
+
+
+def test_the_death_of_a_node_loses_only_what_its_shards_had_not_saved(nodes, tmp_path):
+    task = walk_task()
+    with ShardedStore(4) as store, RayCollector(task, obeying, 4, store=store) as collector:
+        actors = [*store._shards.actors.handles, *collector._runners.handles]
+        is_doomed = [node_of(actor) == nodes.second.node_id for actor in actors]
+        assert set(is_doomed[:4]) == set(is_doomed[4:]) == {False, True}
+        collector.collect(GO, 84, 1)
+        store.save(tmp_path / "task.pkl")
+        saved = np.array(store.shard_steps)
+        collector.collect(GO, 84, 2)
+        unsaved = (store.shard_steps - saved)[is_doomed[:4]].sum()
+        nodes.kill_second()
+        try:
+            with pytest.warns(rltask.distributed.ShardLost, match="is back from"):
+                collector.collect(GO, 84, 3)
+        finally:
+            nodes.add_second()
+        assert collector.restarts == sum(is_doomed[4:])
+        assert sum(loss.n_steps for loss in store.losses) == unsaved > 0
+        assert [len(everything(store, epochs=[e]).mask) for e in (1, 2, 3)] == [
+            84,
+            84 - unsaved,
+            84,
+        ]
+    assert task.store.n_steps == 0

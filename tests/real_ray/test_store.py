@@ -1,0 +1,241 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+import rltask
+from rltask import Ragged, ReplayStore, Trajectory
+from rltask.checkpoint import paths
+from rltask.cli import main
+from rltask.distributed import ShardedStore, ShardLost
+from rltask.samplers import Keys, Passes, Prioritized, Uniform
+from tests.helpers import assert_same, contents, episode, everything, numbers
+from tests.real_ray.helpers import ask, kill
+
+
+@pytest.fixture(scope="module")
+def actors(nodes):
+    with ShardedStore(2) as store:
+        yield store
+
+
+@pytest.fixture
+def fresh(actors, tmp_path):
+    """Gives an empty store with some settings, on actors that are running already."""
+
+    def make(**options):
+        (model := ReplayStore(seed=0, **options)).save(tmp_path / "empty.pkl")
+        engine, own = actors._engine, model._engine
+        engine.n_replay_epochs, engine.max_replay_steps = own.n_replay_epochs, own.max_replay_steps
+        engine.storage = ReplayStore(**options)._engine.storage
+        actors._load(paths.resolve(tmp_path / "empty.pkl"))
+        return actors
+
+    return make
+
+
+def without_keys(batch):
+    return batch._replace(keys=None)
+
+
+def uneven(store):
+    """Shard 0 has ten steps, and shard 1 a hundred. A step's action is its number."""
+    for start, stop in [(0, 10), (10, 40), (40, 110)]:
+        steps = np.arange(start, stop + 1)
+        made = Trajectory.from_arrays(steps, steps[:-1], np.ones(stop - start), terminated=True)
+        store.add(made, shard=int(start > 0))
+    return store
+
+
+def assert_drawn_in_proportion(stream, odds):
+    actions = np.concatenate([next(stream).actions.reshape(2000, -1)[:, 0] for _ in range(25)])
+    counts = np.bincount(actions, minlength=len(odds))
+    assert not counts[odds == 0].any()
+    expected = odds / odds.sum() * len(actions)
+    assert stats.chisquare(counts[odds > 0], expected[odds > 0]).pvalue > 1e-3
+    # A row's shard says nothing of the next row's, so a large batch can be split.
+    pairs = (actions < 10).reshape(-1, 2) @ [2, 1]
+    if (table := np.bincount(pairs, minlength=4).reshape(2, 2)).all():
+        assert stats.chi2_contingency(table).pvalue > 1e-3
+
+
+def test_uniform_draws_are_uniform_over_shards_of_one_to_ten(fresh):
+    store, steps = uneven(fresh()), np.arange(110)
+    assert store.shard_steps == [10, 100]
+    assert_drawn_in_proportion(store.transitions(2000), np.ones(110))
+    starts = ~np.isin(steps, [8, 9, 38, 39, 108, 109])
+    assert_drawn_in_proportion(store.slices(2000, 3), 1.0 * starts)
+    by_trajectory = np.repeat([1 / 10, 1 / 30, 1 / 70], [10, 30, 70])
+    assert_drawn_in_proportion(
+        store.transitions(2000, sampler=Uniform("trajectory")), by_trajectory
+    )
+    assert_drawn_in_proportion(
+        store.transitions(2000, sampler=Uniform(newest=104)), 1.0 * (steps >= 6)
+    )
+
+
+@pytest.mark.parametrize("factors", [(10, 1), (1, 10)])
+def test_prioritized_draws_and_weights_are_those_of_one_store(fresh, factors):
+    store = uneven(fresh())
+    priorities = np.repeat(factors, [10, 100]) * (1 + np.arange(110) % 3.0)
+    store.update_priorities(everything(store).keys, priorities)
+    store.add(Trajectory.from_arrays([110, 111], [110], [1]), shard=factors.index(1))
+    masses, sampler = np.append(priorities, 30) ** 0.7, Prioritized(0.7, 0.1)
+    assert_drawn_in_proportion(stream := store.transitions(2000, sampler=sampler), masses)
+    sampler.beta = 0.5
+    batch = next(stream)
+    assert batch.weights.dtype == np.float32
+    np.testing.assert_allclose(batch.weights, (masses[batch.actions] / masses.min()) ** -0.5, 1e-6)
+
+
+CHANGES = st.tuples(
+    st.sampled_from("aaar"), st.integers(0, 5), st.lists(st.integers(1, 6), min_size=1, max_size=3)
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(CHANGES, max_size=8), st.sampled_from([None, 2]), st.sampled_from([None, 9]))
+def test_it_holds_what_one_store_does_and_saves_as_one(fresh, tmp_path, changes, keep, cap):
+    options = {"n_replay_epochs": keep, "max_replay_steps": cap, "stack": 2, "gamma": 0.5}
+    stores = fresh(**options), ReplayStore(**options)
+    for at, (change, epoch, lengths) in enumerate([*changes, ("a", 3, [3])]):
+        more = {"dist_inputs": np.ones(lengths[0])} if epoch == 4 else {}
+        made = [
+            episode(4 * at + i, n, terminated=n % 2, **{} if i else more)
+            for i, n in enumerate(lengths)
+        ]
+        for store in stores:
+            store.add(made, epoch) if change == "a" else store.remove_epoch(epoch)
+    assert_same(*((store.epochs, store.n_steps, store.nbytes) for store in stores))
+    for epochs in (None, [-1, 3]):
+        assert_same(*(without_keys(everything(store, n_step=2, epochs=epochs)) for store in stores))
+    stores[0].save(tmp_path / "task.pkl")
+    assert_same(contents(ReplayStore.load(tmp_path / "task.pkl")), contents(stores[1]))
+
+
+def test_all_shards_have_one_schema_and_text_and_lists_are_merged(fresh):
+    def made(n, reply, dtype):
+        seen = {
+            "say": f"s{n}",
+            "ids": Ragged(range(n), [0.5] * n),
+            "reply": reply,
+            "x": dtype(n + 0.5),
+        }
+        (result := Trajectory(seen)).extend(n, None, 1, seen, terminated=True)
+        return result
+
+    stores = fresh(), ReplayStore()
+    for store in stores:
+        for arguments in [(2, None, int), (0, 1, int), (3, 1, float), (1, None, int)]:
+            store.add(made(*arguments))
+    assert stores[0].shard_steps == [2, 2]
+    for size in (None, 4):
+        batches = [
+            next(s.slices(5, 2, sampler=Passes(shuffle=False), ragged_size=size)) for s in stores
+        ]
+        assert_same(*map(without_keys, batches))
+    assert (batches[0].rewards.flags.writeable, batches[0].rewards.ctypes.data % 64) == (True, 0)
+
+
+def test_what_one_store_would_refuse_changes_no_shard(fresh):
+    (store := fresh()).add(Trajectory.from_arrays([2**60 + 1, 0], [0], [1]))
+    before = everything(store)
+    for bad in ([0.5, 1.5], [[0], [1]]):
+        with pytest.raises(rltask.Error, match="observations"):
+            store.add(
+                [Trajectory.from_arrays([1, 2], [0], [1]), Trajectory.from_arrays(bad, [0], [1])]
+            )
+    with pytest.raises(rltask.Error, match=r"priorities\[0\]=nan"):
+        store.update_priorities(before.keys, [np.nan])
+    assert_same(everything(store), before)
+
+
+def test_a_stream_says_what_is_lacking_and_works_once_it_is_there(fresh):
+    stream = (store := fresh()).slices(2, 4, min_length=4, epochs=[1])
+    for steps, epoch, message in [
+        (9, 0, "empty"),
+        (2, 1, r"holds epochs \[0\]"),
+        (4, 1, "min_length=4"),
+    ]:
+        with pytest.raises(rltask.NotEnoughData, match=message):
+            next(stream)
+        store.add(episode(steps, steps), epoch)
+    assert next(stream).actions.tolist() == [[400, 401, 402, 403]] * 2
+
+
+def test_passes_give_every_step_once_and_keys_stay_in_line(fresh):
+    store = uneven(fresh())
+    batches = list(store.transitions(64, sampler=Passes(2)))
+    assert [int(batch.mask.sum()) for batch in batches] == [64, 46] * 2
+    seen = np.concatenate([batch.actions[batch.mask > 0] for batch in batches[:2]]).tolist()
+    assert sorted(seen) == list(range(110)) != seen
+    keys = [*everything(store).keys[[50, 3]], [0, 0], [1, 255 << 24]]
+    [batch] = store.transitions(5, sampler=Keys(keys))
+    assert (batch.actions.tolist(), batch.mask.tolist()) == ([50, 3, 0, 0, 0], [1, 1, 0, 0, 0])
+
+
+def test_a_save_draws_the_same_next_batch_and_loads_on_any_number_of_shards(fresh, tmp_path):
+    store, path = uneven(fresh(gamma=0.5, max_replay_steps=200)), tmp_path / "run/task.pkl"
+    store.metadata["step"] = 7
+    store.update_priorities(everything(store).keys, 1.0 + np.arange(110))
+    store.save(path, compression="zstd")
+    before, plain = set(os.listdir(path.parent)), ReplayStore.load(path)
+    with ShardedStore.load(path) as same, ShardedStore.load(path, 3) as other:
+        assert_same(*(next(s.slices(9, 2, sampler=Prioritized())) for s in (same, store)))
+        assert (same.shard_steps, other.shard_steps) == ([10, 100], [10, 30, 70])
+        for loaded in (other, plain):
+            assert_same(*(without_keys(everything(s, n_step=2)) for s in (loaded, store)))
+            batch = next(loaded.transitions(50, sampler=Prioritized(1, 1)))
+            np.testing.assert_allclose(batch.weights, 1 / (1 + batch.actions), 1e-6)
+            loaded.add(Trajectory.from_arrays(np.arange(101), np.arange(100), np.ones(100)), 1)
+            assert (loaded.metadata, loaded.n_steps) == ({"step": 7}, 200)
+        same.add(Trajectory.from_arrays([1, 2], [0], [1]), 1)
+        same.save(path, compression="zstd")
+        [new] = (name for name in set(os.listdir(path.parent)) ^ before if "epoch" in name)
+        assert new.startswith("task_shard0_epoch1.")
+        other.save(path)
+    assert main(["verify", str(path)]) == 0
+    plain.save(path)
+    assert not list(path.parent.glob("*shard*"))
+
+
+def test_a_shard_that_cannot_write_leaves_the_last_save(fresh, tmp_path):
+    (store := fresh()).add([episode(1, 2), episode(2, 2)])
+    store.save(path := tmp_path / "task.pkl")
+    store.add([episode(3, 2), episode(4, 2)])
+    actor = store._shards.actors[1]
+    ask(
+        actor,
+        lambda: setattr(os, "saved", os.fsync) or setattr(os, "fsync", lambda _: os.close(-1)),
+    )
+    with pytest.raises(rltask.Error, match="Cannot save"):
+        store.save(path)
+    ask(actor, lambda: setattr(os, "fsync", os.saved))
+    assert numbers(ReplayStore.load(path).trajectories()) == [1, 2]
+    store.save(path)
+    assert len(list(tmp_path.glob("task*"))) == 5
+
+
+def test_a_killed_shard_comes_back_from_its_save_and_says_what_it_lost(fresh, tmp_path):
+    store = fresh(n_replay_epochs=2)
+    for number, epoch in enumerate([0, 0, 1, 1, None, 2, 2]):
+        store.save(tmp_path / "task.pkl") if epoch is None else store.add(episode(number, 2), epoch)
+    stream, lost_keys = store.transitions(200), everything(store).keys[-2:]
+    kill(store._shards.actors[1])
+    with pytest.warns(ShardLost, match="Shard 1 died, and is back from.*lost 2 steps in 1 traj"):
+        assert set(next(stream).actions // 100) == {2, 3, 5}
+    kill(store._shards.actors[1])
+    with pytest.warns(ShardLost, match="lost 0 steps"):
+        store.add(episode(7, 2), 2)
+    assert (store.shard_steps, [loss.n_steps for loss in store.losses[-2:]]) == ([4, 4], [2, 0])
+    assert not next(store.transitions(2, sampler=Keys(lost_keys))).mask.any()
+
+    for part in tmp_path.glob("task_shard0*"):
+        part.unlink()
+    kill(store._shards.actors[0])
+    with pytest.warns(ShardLost, match="Shard 0.*is empty.*missing.*lost 4 steps"):
+        store.save(tmp_path / "task.pkl")
+    assert numbers(ReplayStore.load(tmp_path / "task.pkl").trajectories()) == [3, 7]

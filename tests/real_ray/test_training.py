@@ -1,0 +1,53 @@
+import csv
+import subprocess
+import sys
+
+import gin
+import pytest
+
+from rltask import ReplayStore
+from rltask.cli import main
+from tests.helpers import QUICK, everything
+
+
+def rows_of(folder):
+    with open(folder / "metrics.csv") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("name", ["cartpole_ppo_ray", "cartpole_dqn_ray"])
+def test_a_shipped_config_reaches_475(name, tmp_path, monkeypatch):
+    assert main(["train", name, f"--output-dir={tmp_path}"]) == 0
+    assert float(rows_of(tmp_path)[-1]["mean_return"]) >= 475
+
+
+def test_a_run_resumes_on_other_shards_at_an_address_and_then_without_ray(nodes, tmp_path):
+    quick = [*QUICK, f"--output-dir={tmp_path}", "--gin=DQN.steps_per_round=64"]
+    assert main(["train", "cartpole_dqn_ray", *quick]) == 0
+    more = [
+        "train.n_epochs=2",
+        "ShardedStore.n_shards=3",
+        f"train.ray_address='{nodes.cluster.address}'",
+    ]
+    command = [sys.executable, "-m", "rltask", "train", tmp_path / "operative_config.gin"]
+    subprocess.run([*command, *quick, *(f"--gin={b}" for b in more)], check=True, timeout=300)
+    gin.clear_config()
+    assert main(["train", "cartpole_dqn", *quick, "--gin=train.n_epochs=3"]) == 0
+    rows, store = rows_of(tmp_path), ReplayStore.load(tmp_path / "task.pkl")
+    assert [(row["policy_version"], row["lost_steps"]) for row in rows] == [
+        ("1", "0"),
+        ("2", "0"),
+        ("", ""),
+    ]
+    assert (store.n_steps, set(everything(store).extras["policy_version"])) == (
+        int(rows[-1]["steps"]),
+        {0, 1, 2},
+    )
+
+
+def test_awr_runs_on_runners_and_refuses_shards(tmp_path, capsys):
+    arguments = ["train", "pendulum_awr", *QUICK, "--gin=train.collector=@RayCollector"]
+    assert main([*arguments, f"--output-dir={tmp_path}"]) == 0
+    assert rows_of(tmp_path)[0]["steps"] == "10"
+    assert main([*arguments, "--gin=train.store=@ShardedStore", f"--output-dir={tmp_path}"]) == 1
+    assert "Leave train.store out" in capsys.readouterr().err
