@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/store/native/*)
 
 .PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool test-trax \
-	test-s3 test-ray drill fuzz bench bench-trax clean
+	test-s3 test-ray drill fuzz bench bench-ray bench-trax clean
 
 train: $(VENV)/.has-plot
 	$(BIN)/rltask train $(CONFIG) $(ARGS)
@@ -53,6 +53,9 @@ drill: $(VENV)/.has-plot
 
 fuzz: $(VENV)/.has-fuzz
 	$(BIN)/python tools/fuzz.py $(ARGS)
+
+bench-ray: $(VENV)/.has-test-ray
+	sh tools/offline.sh $(BIN)/python tools/bench_ray.py
 
 bench-trax:
 	$(MAKE) VENV=.venv-trax .venv-trax/.has-test-trax

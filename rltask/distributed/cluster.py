@@ -90,7 +90,7 @@ class Actors:
         self.get(self[at].__ray_ready__.options(max_task_retries=-1).remote())
 
     def call(self, at: int, method: str, *arguments: Any, sent: Any = None) -> Any:
-        """Returns the answer to a call, which may be `sent` already. It is repeated after a death."""
+        """Returns the answer to a call, which may be `sent` already. A death repeats it."""
         for _ in range(ATTEMPTS - 1):
             try:
                 return self.get(sent or self.send(at, method, *arguments))
