@@ -11,11 +11,16 @@ BLOCKS = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 }
+ON_RAY = "distributed.md"  # `tests/real_ray` runs it.
 
 
-@pytest.mark.parametrize("page", BLOCKS)
+@pytest.mark.parametrize("page", [page for page in BLOCKS if page != ON_RAY])
 def test_the_python_blocks_run_and_print_what_their_comments_say(page, tmp_path):
+    assert_keeps_its_promises(page, tmp_path)
+
+
+def assert_keeps_its_promises(page, folder):
     code = "\n".join(BLOCKS[page])
     promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.M)
     assert promised
-    assert run_python(code, cwd=tmp_path).splitlines() == promised
+    assert run_python(code, cwd=folder).splitlines() == promised

@@ -40,7 +40,7 @@ def joined(address: str | None) -> Iterator[None]:
 class Actors:
     """Some actors of one class, spread over the nodes. Ray restarts any that dies."""
 
-    def __init__(self, cls: type, n: int, options: object, timeout: object, *given: Any) -> None:
+    def __init__(self, cls: type, n: int, options: object, timeout: object) -> None:
         self._noun = cls.__name__.lower()
         self._timeout = None if timeout is None else checks.positive("timeout", timeout)
         if not isinstance(options, Mapping | None):
@@ -50,7 +50,7 @@ class Actors:
             remote = ray().remote(**defaults | dict(options or {}))(cls)
         except (TypeError, ValueError) as error:
             raise checks.refuse("actor_options", options, f"Ray says: {error}") from None
-        self.handles = [remote.remote(*given) for _ in range(n)]
+        self.handles = [remote.remote() for _ in range(n)]
 
     def send(self, at: int, method: str, *arguments: Any) -> Any:
         """Returns a reference to the answer."""

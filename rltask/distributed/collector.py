@@ -69,12 +69,16 @@ class RayCollector:
         self._flights: dict[Any, _Flight] = {}  # By the reference to its Haul.
         # Each runner's open episodes: their ids there, and in the store.
         self._open: list[dict[int | None, int]] = [{} for _ in range(self._n_runners)]
-        recipe = cluster.ray().put(Recipe.of(task, policy))
-        self._runners = cluster.Actors(Runner, self._n_runners, actor_options, timeout, recipe)
-        self._recipe = recipe  # A restart reads it again.
+        self._recipe = [cluster.ray().put(Recipe.of(task, policy))]
+        self._runners = cluster.Actors(Runner, self._n_runners, actor_options, timeout)
         try:
-            started = [self._runners.send(at, "start") for at in range(self._n_runners)]
-            self._lives = [self._runners.call(at, "start", sent=s) for at, s in enumerate(started)]
+            started = [
+                self._runners.send(at, "start", self._recipe) for at in range(self._n_runners)
+            ]
+            self._lives = [
+                self._runners.call(at, "start", self._recipe, sent=s)
+                for at, s in enumerate(started)
+            ]
         except BaseException:
             self.close()
             raise
@@ -120,6 +124,7 @@ class RayCollector:
         call = (
             runner,
             "play",
+            self._recipe,
             params,
             n_steps,
             seed,

@@ -62,29 +62,33 @@ class Haul(NamedTuple):
 
 
 class Runner:
-    def __init__(self, recipe: Recipe) -> None:
-        """It does nothing that can fail, since an error here would only have it restarted."""
-        self._recipe, self._life, self._round = recipe, secrets.token_hex(8), 0
+    """Each call brings the recipe, in a list so that Ray fetches it only when it is asked to."""
+
+    def __init__(self) -> None:
+        self._life, self._round = secrets.token_hex(8), 0
         self._task: RLTask | None = None
 
-    def start(self) -> str:
+    def start(self, shared: list[Any]) -> str:
         if self._task is None:
             import gymnasium
 
             if not cluster.ray().get_gpu_ids():  # JAX would take most of the learner's GPU.
                 os.environ["JAX_PLATFORMS"] = "cpu"
-            arguments, spec, self._policy = pickle.loads(self._recipe.pickled)
-            for module in self._recipe.modules:
+            recipe: Recipe = cluster.ray().get(shared[0])
+            arguments, spec, self._policy = pickle.loads(recipe.pickled)
+            for module in recipe.modules:
                 importlib.import_module(module)
-            gin.parse_config(self._recipe.gin_config, skip_unknown=True)
+            gin.parse_config(recipe.gin_config, skip_unknown=True)
             if spec:
                 gymnasium.registry.setdefault(spec.id, spec)
             self._task = RLTask(**arguments)
         return self._life
 
-    def play(self, params: Any, n_steps: int, seed: int, version: int | None) -> Haul:
+    def play(
+        self, shared: list[Any], params: Any, n_steps: int, seed: int, version: int | None
+    ) -> Haul:
         """Goes on with its open episodes. What it does depends on nothing else that came before."""
-        self.start()
+        self.start(shared)
         task, self._round = self._task, self._round + 1
         assert task is not None
         task._player.generators[0], generator = generators.for_playing(seed)

@@ -113,9 +113,11 @@ def test_a_task_gives_its_spaces_and_its_pixels_exactly():
     assert_same(written[0].observations, task.trajectories[0][0].to_np().observations)
 
 
-def test_awr_learns_offline_from_a_data_set_of_good_and_bad_play():
-    task = RLTask("CartPole-v1", 30, n_replay_epochs=None, seed=0)
-    task.collect_trajectories(lambda t: (int(t.last_observation[1:] @ [0.1, 3, 1] > 0), None), 5)
+def test_awr_learns_offline_from_a_data_set():
+    task, noise = RLTask("CartPole-v1", [], seed=0), np.random.default_rng(0).logistic
+    task.collect_trajectories(
+        lambda t: (int(t.last_observation @ [0, 2, 20, 5] > noise()), None), 9
+    )
     task.save_to_file("run/task.pkl")
     assert main(["convert", "run", "minari:cartpole/awr-v0"]) == 0
     assert minari.load_dataset("cartpole/awr-v0").action_space == spaces.Discrete(2)

@@ -8,6 +8,7 @@ import pytest
 from rltask import ReplayStore
 from rltask.cli import main
 from tests.helpers import QUICK, everything
+from tests.test_docs import ON_RAY, assert_keeps_its_promises
 
 
 def rows_of(folder):
@@ -16,7 +17,7 @@ def rows_of(folder):
 
 
 @pytest.mark.parametrize("name", ["cartpole_ppo_ray", "cartpole_dqn_ray"])
-def test_a_shipped_config_reaches_475(name, tmp_path, monkeypatch):
+def test_a_shipped_config_reaches_475(name, tmp_path):
     assert main(["train", name, f"--output-dir={tmp_path}"]) == 0
     assert float(rows_of(tmp_path)[-1]["mean_return"]) >= 475
 
@@ -51,3 +52,8 @@ def test_awr_runs_on_runners_and_refuses_shards(tmp_path, capsys):
     assert rows_of(tmp_path)[0]["steps"] == "10"
     assert main([*arguments, "--gin=train.store=@ShardedStore", f"--output-dir={tmp_path}"]) == 1
     assert "Leave train.store out" in capsys.readouterr().err
+
+
+def test_the_examples_in_the_docs_run(nodes, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", nodes.cluster.address)
+    assert_keeps_its_promises(ON_RAY, tmp_path)
