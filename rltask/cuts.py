@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rltask import fields, stacks, trajectory
+from rltask import fields, joining, stacks, trajectory
 from rltask.fields import Field, Fields
 from rltask.trajectory import OPEN, Record, Trajectory
 
@@ -32,7 +32,7 @@ def with_lead(record: Record, n: int) -> Fields:
     if not n or not record.lead:
         return record.fields
     return {
-        name: fields.concatenated(name, [_last(record.lead.get(name), n, field), field])
+        name: joining.concatenated(name, [_last(record.lead.get(name), n, field), field])
         for name, field in record.fields.items()
     }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, fields
+from rltask import checks, fields, joining
 from rltask.fields import Array, Field
 
 MAX_FRAMES = 256
@@ -107,6 +107,6 @@ class Sight:
         """Returns a copy. If a part is absent from it or from the earlier frames, fills that in."""
         frame = fields.required("observations", observations).copy()
         if self._frames and frame.structure != self._frames[0].structure:
-            frame = fields.completed(frame, self._frames[0])
-            self._frames = [fields.completed(old, frame) for old in self._frames]
+            frame = joining.completed(frame, self._frames[0])
+            self._frames = [joining.completed(old, frame) for old in self._frames]
         return frame

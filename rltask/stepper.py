@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import checks, collect, envs, fields, stacks
+from rltask import checks, collect, envs, fields, joining, stacks
 from rltask.collect import Game
 from rltask.envs.vectors import NextSeed, Vector
 from rltask.errors import InvalidData
@@ -40,7 +40,7 @@ class Stepper:
         self._rewards, self._none = np.zeros(vector.n, np.float32), np.zeros(vector.n, bool)
         zero = fields.split("actions", envs.spaces.zeros(game.environment.action_space))
         self._actions = (
-            zero and fields.concatenated("actions", [zero.as_row()] * vector.n).as_nest()
+            zero and joining.concatenated("actions", [zero.as_row()] * vector.n).as_nest()
         )
         # Each of these three is None where it would be all false, which is most of the time.
         self._first: Array | None = None

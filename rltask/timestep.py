@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import cells, checks, fields
+from rltask import cells, checks, fields, joining
 from rltask.errors import InvalidData
 from rltask.fields import Field, Fields
 
@@ -51,7 +51,7 @@ def converted(timesteps: Iterable[TimeStep], raw: Fields, converter: TimestepToN
                 step[name] = fields.plain(fields.as_float32(name, value))
             else:
                 step[name] = fields.split(name, value)
-        held |= fields.with_step(held, step, t, t)
+        held |= joining.with_step(held, step, t, t)
         positions = t + 1
     rows = dict.fromkeys(held, steps) | {"observations": positions}
     return {name: field.rows(0, rows[name]) for name, field in held.items()}

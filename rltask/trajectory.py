@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from rltask import checks, fields, stacks
+from rltask import checks, fields, joining, stacks
 from rltask.errors import InvalidData, ReadOnly
 from rltask.fields import Field, Fields
 from rltask.returns import discounted_returns
@@ -132,7 +132,7 @@ class Trajectory:
         ending = ending_of(terminated, truncated)
         step = split_step(new_observation, action, dist_inputs, extras)
         step["rewards"] = fields.plain(np.array(fields.as_scalar("reward", reward), np.float32))
-        self._fields = fields.with_step(self._fields, step, self._steps, self._steps + 1)
+        self._fields = joining.with_step(self._fields, step, self._steps, self._steps + 1)
         self._steps += 1
         self._length += 1
         self._ending = ending
@@ -208,7 +208,7 @@ class Trajectory:
         own = self._fields["observations"].rows(max(start, 0), stop)
         if start >= 0 or self._earlier is None:
             return own
-        return fields.concatenated(
+        return joining.concatenated(
             "observations", [self._earlier.rows(start, stacks.MAX_FRAMES), own]
         )
 

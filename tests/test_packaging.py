@@ -15,7 +15,7 @@ pytestmark = pytest.mark.packaging
 ROOT = Path(__file__).parents[1]
 # What Trax 1.4.1 runs on, with the oldest releases of the rest that setup.cfg admits.
 OLDEST = "numpy==1.26.4 jax==0.4.23 jaxlib==0.4.23 scipy==1.12.0 ml-dtypes==0.3.2 optax==0.2.2"
-OLDEST += " gymnasium==1.0.0 tqdm==4.60.0 xxhash==3.2.0 gym==0.25.2"
+OLDEST += " gymnasium==1.0.0 tqdm==4.60.0 xxhash==3.2.0 zstandard==0.22.0 gym==0.25.2"
 
 
 def run(*command, cwd=None, **variables):

@@ -12,8 +12,8 @@ from unittest import mock
 import gin
 
 from rltask import ReplayStore, gin_files, learners, streams
+from rltask.learners.remote import Team
 from rltask.store.writer import Writer
-from rltask.task import RLTask
 
 RUNS = {
     "DQN": ("cartpole_dqn", ["train.n_epochs = 10"]),
@@ -29,7 +29,7 @@ DOORS = {
         (ReplayStore, "transitions"),
         (ReplayStore, "update_priorities"),
     ],
-    "Saving": [(RLTask, "save_to_file")],
+    "Saving": [(Team, "save")],
 }
 
 

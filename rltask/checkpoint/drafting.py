@@ -48,6 +48,7 @@ class Draft:
         """Leaves in the listing the parts to keep, and finds what is new in each epoch."""
         listing, storage = self._listing, capture.storage
         self._capture, self._tape, self._work = capture, storage.tape, []
+        self._unchecked = storage.unchecked
         oldest, layout = storage.arrivals.oldest, part_writing.layout_of(storage.tape)
         form = layout, self._compression
         ids = sorted(
@@ -115,10 +116,9 @@ class Draft:
     def _check_mapped_parts(self) -> None:
         """Damage that a mapped load did not look for must not get a new, valid checksum."""
         first = min((work.runs[0, RUN_STAMP] for work in self._work), default=2**62)
-        unchecked = self._capture.storage.unchecked
-        for mapped in [own for own in unchecked if own.last_stamp > first]:
-            mapped.check()
-            unchecked.discard(mapped)
+        for mapped in self._unchecked:
+            if mapped.last_stamp > first:
+                mapped.check()
 
     def _write_catalog(self, epochs: Epochs) -> Entry:
         chunks = parts.value_chunks(self._path.name, "catalog", as_plain(epochs))

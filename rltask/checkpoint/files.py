@@ -46,7 +46,8 @@ class File(abc.ABC):
             raise
         except FileNotFoundError:
             raise MissingFile(
-                f"{self} is missing. Check the path; a saved task needs all of its files."
+                f"{self} is missing. Check the path. If a save has lost a file, see what "
+                "`rltask recover` gets out of the rest."
             ) from None
         except OSError as error:
             raise failure(f"Cannot read {self}", error) from error

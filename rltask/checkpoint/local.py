@@ -1,6 +1,7 @@
 """Files on a disk, and the system calls that make them durable."""
 
 import contextlib
+import errno
 import os
 import stat
 import sys
@@ -39,6 +40,8 @@ class LocalFile(File):
         if not os.path.isdir(self.folder):
             folder = LocalFile(*os.path.split(self.folder))
             folder.make_folder()
+            if os.path.isfile(self.folder):
+                raise NotADirectoryError(errno.ENOTDIR, f"{self.folder} is a file, not a folder")
             os.makedirs(self.folder, exist_ok=True)
             folder.sync_folder()
 

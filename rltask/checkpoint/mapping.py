@@ -50,10 +50,11 @@ def _map(descriptor: int, size: int, is_random: bool, owner: object) -> int:
 
 
 class Mapped:
-    """One part's bytes, for NumPy. It lives as long as any block refers to it."""
+    """One part's bytes, for NumPy. They stay mapped while anything refers to it."""
 
     def __init__(self, part: Part, descriptor: int, is_random: bool) -> None:
         self._path, self._entry, size = part.path, part.entry, part.entry["size"]
+        self.epoch, self._is_sound = part.epoch, False
         self.last_stamp = part.entry.get("stamps", (0, sys.maxsize))[1]
         data = _map(descriptor, size, is_random, self), False
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
@@ -61,10 +62,13 @@ class Mapped:
         self._as_saved = (ctypes.c_char * size).from_address(_map(descriptor, size, False, self))
 
     def check(self) -> None:
+        if self._is_sound:
+            return
         data = memoryview(self._as_saved)
         try:
             chunks = (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
             parts.check_chunks(chunks, self._entry["checksum"])
+            self._is_sound = True
         except ValueError as error:
             raise manifest.damaged(self._path, error) from None
 

@@ -2,13 +2,14 @@
 
 import io
 import pickle
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
-from rltask import cells, fields
+from rltask import cells, joining
 from rltask.checkpoint import compression, manifest, parts, pickles, tables, unpickling
 from rltask.checkpoint.compression import CHUNK
 from rltask.checkpoint.files import File
@@ -152,7 +153,7 @@ def read_column(
         else:
             narrow = _filled(read_into, np.empty(target.shape, dtype))
             with np.errstate(all="ignore"):  # Damage is found by the checksum.
-                fields.assign(target, slice(None), narrow)
+                joining.assign(target, slice(None), narrow)
 
 
 def _read_cells(read_into: ReadInto, dtype: np.dtype[Any], shape: Any, room: int) -> Array:
@@ -181,7 +182,9 @@ def read_about(path: File) -> dict[str, Any]:
     with path.reading("bulk") as file:
         try:
             end = file.seek(max(file.seek(0, io.SEEK_END) - n, 0))
-            offset = int((last := file.read(n))[-34:-18], 16)
+            if not re.fullmatch(rb"[0-9a-f]{16}", digits := (last := file.read(n))[-34:-18]):
+                raise ValueError("it has no seal, so it is cut short or older than version 4")
+            offset = int(digits, 16)
             file.seek(0)
             chunks = (file.read(min(CHUNK, end - at)) for at in range(0, end, CHUNK))
             for _ in parts.measured(_then(chunks, last, offset, measure), measure):

@@ -10,7 +10,7 @@ from rltask.checkpoint.remote import RemoteFile
 from rltask.errors import InvalidFile
 
 _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]*://")
-_FLATTENED_URL = re.compile(r"(s3|gs|gcs|az|abfs):/[^/]")
+_FLATTENED_URL = re.compile(r"(s3|gs|gcs|az|abfs|memory|hdfs|sftp):/[^/]")
 
 
 def _text(path: StrPath) -> str:

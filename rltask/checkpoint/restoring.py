@@ -35,7 +35,7 @@ class Access(enum.Enum):
 
 class Unmappable(InvalidArgument):
     def __init__(self, path: File, reason: str) -> None:
-        remedy = f"Load it without mmap, or make a plain local copy: rltask convert {path} NEW"
+        remedy = "Load it without mmap, or make a plain local copy: rltask convert OLD NEW"
         super().__init__(f"mmap=True, but {path} {reason}. {remedy}", "mmap")
 
 
@@ -61,7 +61,8 @@ def restore(source: File, contents: Manifest, access: Access) -> Engine:
     epochs = listing.epochs_of(source, contents)
     found, contents = _read_tables(source, contents, epochs, schema)
     if access is Access.MAP and not all(map(mapping.can_map, found)):
-        raise Unmappable(source, "is compressed, or is not on a local disk")
+        is_packed = any(part.entry.get("compression") for part in found)
+        raise Unmappable(source, "is compressed" if is_packed else "is not on a local disk")
     storage = _assemble(engine.storage, contents, [e["id"] for e in epochs], found, schema)
     storage.cap, engine.storage = engine.storage.cap, storage
     # These come first, so that what it takes to decode them is free again for the steps.
@@ -92,7 +93,7 @@ def _attach_steps(storage: Storage, in_order: list[Part], access: Access) -> Non
         tape, unchecked = mapping.tape_of(in_order, schema)
         storage.tape = tape.only(ranges)
         if access is Access.MAP:
-            storage.unchecked.update(unchecked)
+            storage.unchecked = unchecked
         else:
             for mapped in unchecked:
                 mapped.check()

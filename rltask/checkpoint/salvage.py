@@ -27,7 +27,7 @@ from rltask.fields import Array
 from rltask.store import arrivals, generators
 from rltask.store.engine import Engine
 from rltask.store.lanes import MAX_LANES
-from rltask.store.layout import EPISODE, ID, LANE_ROWS, ROW, STEPS
+from rltask.store.layout import EPISODE, FLAGS, FLOOR, ID, LANE_ROWS, LIVE, ROW, STEPS
 from rltask.store.schema import Schema
 from rltask.store.tape import Tape
 
@@ -56,6 +56,12 @@ class Survey:
         self.n_files, self.n_bytes = self.n_files + 1, self.n_bytes + entry["size"]
         return self._source.beside(entry["file"])
 
+    def note_unlisted(self, damaged: dict[int, list[str]]) -> None:
+        """Notes, by epoch, the faults of parts that no manifest or catalog lists any more."""
+        for epoch, faults in sorted(damaged.items()):
+            self.faults += faults
+            self.other_losses.append(f"some or all of epoch {epoch}")
+
     def sound_of(self, contents: Manifest) -> Manifest:
         """Returns a manifest without what is damaged. An epoch goes whole, from every shard."""
         if "shards" not in contents:
@@ -73,11 +79,16 @@ class Survey:
                 epochs += parts.read_value(self._count(entry), entry, "catalog")
                 unlisted.pop()
         if unlisted:
+            damaged: dict[int, list[str]] = {}
             listed = {epoch["id"] for epoch in epochs}
-            described, clock = _described_parts(self._source).get(shard, []), contents["stamps"][1]
+            described, clock = (
+                _described_parts(self._source, damaged).get(shard, []),
+                contents["stamps"][1],
+            )
             found = _newest_parts([own for own in described if own["entry"]["stamps"][1] <= clock])
             epochs += listing.as_plain({e: own for e, own in found.items() if e not in listed})
-            self.other_losses += [f"any epoch in {name} with no sound part" for name in unlisted]
+            self.note_unlisted({e: own for e, own in damaged.items() if e not in listed})
+            self.other_losses += [f"any epoch in {name} whose files are gone" for name in unlisted]
         for epoch, entry in [(own["id"], entry) for own in epochs for entry in own["parts"]]:
             before, self.compression = len(self.faults), entry.get("compression")
             with self._noting():
@@ -151,18 +162,22 @@ def recover(source: File) -> Recovered:
         sound = (survey := Survey(source)).sound_of(contents)
         return Recovered(survey, loading.whole(source, sound, Access.SCAN), contents["task"])
 
+    damaged: dict[int, list[str]] = {}
     try:
         manifest.parse(source, manifest.read(source))
     except (InvalidFile, MissingFile) as error:
         with loading.blaming(source):
-            if isinstance(error, manifest.TooNew) or not (found := _described_parts(source)):
+            if isinstance(error, manifest.TooNew) or not (
+                found := _described_parts(source, damaged)
+            ):
                 raise
             recovered = read(_manifest_of(source, found))
         recovered.survey.faults.insert(0, _without_remedy(error))
         recovered.survey.other_losses += [
             "the counters, generators, metadata, priorities and annotations",
-            "any epoch or part of one whose own file is not sound",
+            "any steps whose files are gone too, which nothing tells of",
         ]
+        recovered.survey.note_unlisted(damaged)
         return recovered
     return loading.consistently(
         source,
@@ -171,15 +186,25 @@ def recover(source: File) -> Recovered:
     )
 
 
-def _described_parts(source: File) -> dict[int | None, list[dict[str, Any]]]:
-    """Returns what the folder's sound parts say of themselves, by shard, newest last."""
+def _described_parts(
+    source: File, damaged: dict[int, list[str]]
+) -> dict[int | None, list[dict[str, Any]]]:
+    """Returns what the folder's sound parts say of themselves, by shard, newest last.
+
+    It adds what is wrong with the others to `damaged`, by epoch.
+    """
     found, signature = collections.defaultdict(list), parts.signature(source.name)
     with contextlib.suppress(FileNotFoundError):
         for name in filter(None, map(parts.pattern_for(source.name).fullmatch, source.names())):
-            if name["epoch"] and (file := source.beside(name[0])).begins_with(signature):
-                with contextlib.suppress(InvalidFile, MissingFile):
-                    about = part_reading.read_about(file)
-                    found[int(name["shard"]) if name["shard"] else None].append(about)
+            if not name["epoch"]:
+                continue
+            try:
+                about = part_reading.read_about(file := source.beside(name[0]))
+            except (InvalidFile, MissingFile) as error:
+                damaged.setdefault(int(name["epoch"]), []).append(_without_remedy(error))
+                continue
+            if file.begins_with(signature):
+                found[int(name["shard"]) if name["shard"] else None].append(about)
     for own in found.values():
         own.sort(key=lambda about: (about["entry"]["stamps"][1], about["entry"]["file"]))
     return dict(found)
@@ -232,7 +257,17 @@ def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
         "lanes": lanes.tolist(),
         "next_id": int(pieces[:, [ID, EPISODE]].max()) + 1,
         "stamps": (0, max(int(arrivals.ends_of(part.runs).max()) for part in found)),
-        "amendments": b"",
+        "amendments": _amendments(pieces),
         "epochs": epochs,
         "task": None,
     }
+
+
+def _amendments(pieces: Array) -> bytes:
+    """Gives each trajectory the frames saved before it. One that another goes on from was cut."""
+    pieces = pieces[np.lexsort((pieces[:, ROW], pieces[:, ID]))]
+    firsts = np.unique(pieces[:, ID], return_index=True)[1]
+    first, last = pieces[firsts], pieces[np.append(firsts[1:], len(pieces)) - 1]
+    is_cut = np.isin(last[:, ROW] + last[:, STEPS], first[:, ROW])
+    flags = np.where(is_cut, last[:, FLAGS] & ~LIVE, last[:, FLAGS])
+    return np.stack([first[:, ID], flags, first[:, FLOOR]], 1).astype(tables.DTYPE).tobytes()

@@ -34,7 +34,7 @@ def save(
     """Saves a store, and beside it a task's plain values. If this raises, the last save stands."""
     target, compression = paths.resolve(path), codecs.checked(compression)
     wait = checks.flag("wait", wait)
-    with engine.save_lock:
+    with _turn(engine):
         if earlier := engine.background_save:
             error, engine.background_save = earlier.exception(), None
             if error:
@@ -51,6 +51,21 @@ def save(
             lambda: _save(engine, target, compression, lambda: capture)
         )
         return future
+
+
+@contextlib.contextmanager
+def _turn(engine: Engine) -> Iterator[None]:
+    with engine.save_lock:
+        if engine.is_saving:  # Waiting for the save that it interrupted would never end.
+            raise CheckpointError(
+                "This thread is saving the store already. In a signal handler, set a flag, "
+                "and save once the handler has returned."
+            )
+        try:
+            engine.is_saving = True
+            yield
+        finally:
+            engine.is_saving = False
 
 
 def _in_background(action: Callable[[], None]) -> Future[None]:

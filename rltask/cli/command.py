@@ -113,7 +113,7 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    source = checkpoint.find(arguments.path)
+    source = convert.saved_task(arguments.path)
     target = None if arguments.plot is None else picture.target_of(arguments.plot)
     engine, task = checkpoint.load(source, access=checkpoint.Access.SCAN)
     facts = summary.of(source, engine, task)

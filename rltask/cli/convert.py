@@ -1,6 +1,8 @@
 """`rltask convert`: a saved task or a data set, written anew in another form."""
 
 import os
+import pickle
+import shlex
 from typing import Any
 
 from rltask import checkpoint, checks, datasets
@@ -14,7 +16,7 @@ MINARI = "minari:"
 
 def convert(old: str, new: str, compression: str | None, env: str | None, infos: bool) -> str:
     """Returns what it has done, in words. It changes no file that is there."""
-    is_data_set = old.startswith(MINARI) or old.endswith(d4rl.SUFFIXES)
+    is_data_set = _is_data_set(old)
     if new.startswith(MINARI):
         if compression:
             raise checks.refuse("--compression", compression, "Minari has none that is exact.")
@@ -22,6 +24,8 @@ def convert(old: str, new: str, compression: str | None, env: str | None, infos:
         data_set = datasets.to_minari(store, new.removeprefix(MINARI), env=env or _env_of(task))
         steps, episodes = data_set.total_steps, data_set.total_episodes
         return f"Wrote {steps:,} steps in {episodes:,} episodes to {new}."
+    if new.endswith(d4rl.SUFFIXES):
+        raise checks.refuse("NEW", new, f"D4RL's files are only read. Give a .pkl, or {MINARI}ID.")
     if env:
         raise checks.refuse("--env", env, f"it is only for a NEW that begins with {MINARI}")
     name = "task.pkl" if is_data_set else checkpoint.find(old).name
@@ -29,6 +33,21 @@ def convert(old: str, new: str, compression: str | None, env: str | None, infos:
     store, task = _read(old, infos)
     checkpoint.save(store._engine, target, task and (lambda: task), compression=compression)
     return f"Wrote {holding(store._engine.storage)} to {target}."
+
+
+def _is_data_set(path: str) -> bool:
+    return path.startswith(MINARI) or path.endswith(d4rl.SUFFIXES)
+
+
+def saved_task(path: str) -> checkpoint.File:
+    """Returns the save that a command's PATH names."""
+    source = checkpoint.find(path)
+    if _is_data_set(path) and not source.begins_with(pickle.PROTO):
+        remedy = (
+            f"that is a data set. First make a save of it: rltask convert {shlex.quote(path)} NEW"
+        )
+        raise checks.refuse("PATH", path, remedy)
+    return source
 
 
 def unused(new: str, name: str, may_be_folder: bool) -> str:
@@ -43,8 +62,8 @@ def unused(new: str, name: str, may_be_folder: bool) -> str:
 def _read(old: str, infos: bool) -> tuple[ReplayStore, Any]:
     if old.startswith(MINARI):
         return datasets.from_minari(old.removeprefix(MINARI), infos=infos), None
-    if old.endswith(d4rl.SUFFIXES):
-        return datasets.from_d4rl(old), None
+    if old.endswith(d4rl.SUFFIXES) and not checkpoint.find(old).begins_with(pickle.PROTO):
+        return datasets.from_d4rl(old, infos=infos), None
     engine, task = checkpoint.load(checkpoint.find(old), access=checkpoint.Access.SCAN)
     return ReplayStore._around(engine), task
 

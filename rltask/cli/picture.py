@@ -65,16 +65,17 @@ def _by_epoch(axes: Any, title: str, label: str) -> None:
 
 
 def _draw_returns(axes: Any, episodes: Episodes) -> None:
-    _by_epoch(axes, "Return of the episodes that ended, by epoch", "Sum of the rewards held")
-    has_ended = episodes.endings != OPEN
-    epochs, returns = episodes.epochs[has_ended], episodes.returns[has_ended]
+    title, shown = "Return of the whole episodes, by epoch", episodes.is_whole
+    if not shown.any():  # As in one rollout of long episodes.
+        title, shown = "Rewards held of each episode, of which none is whole", ~shown
+    _by_epoch(axes, title, "Sum of the rewards")
+    epochs, returns = episodes.epochs[shown], episodes.returns[shown]
     if not len(epochs):
-        axes.text(0.5, 0.5, "No episode has ended.", ha="center", transform=axes.transAxes)
         return
     ids, at = np.unique(epochs, return_inverse=True)
-    shown = slice(None, None, 1 + len(epochs) // 5000)
+    some = slice(None, None, 1 + len(epochs) // 5000)
     spread = np.random.default_rng(0).uniform(-0.2, 0.2, len(epochs))
-    axes.plot((epochs + spread)[shown], returns[shown], ".", alpha=0.3, label="episode")
+    axes.plot((epochs + spread)[some], returns[some], ".", alpha=0.3, label="episode")
     means = np.bincount(at, returns) / np.bincount(at)
     axes.plot(ids, means, "k", marker="o" * (len(ids) <= _MAX_BARS) or None, label="mean")
     axes.legend()
@@ -109,6 +110,7 @@ def _draw_endings(axes: Any, episodes: Episodes) -> None:
             label = f"{name} ({int(counts.sum()):,})"
             axes.bar(middles, counts, 0.85 * width, below, color=colour, label=label)
             below = below + counts
+        axes.set_xlim(middles[0] - width, middles[-1] + width)
         axes.set_ylim(0, 1.2 * below.max())
         axes.legend(ncols=3, loc="upper center")
 
@@ -116,7 +118,7 @@ def _draw_endings(axes: Any, episodes: Episodes) -> None:
 def _draw_ranges(axes: Any, ranges: list[Range]) -> None:
     """Each has a scale of its own, or one large field would hide all the others."""
     more = f" (the first {_MAX_RANGES} of {len(ranges)})" * (len(ranges) > _MAX_RANGES)
-    axes.set(title=f"Least, mean and greatest of each field{more}", xlim=(-0.25, 1.5), xticks=[])
+    axes.set(title=f"Least, mean and greatest of each field{more}", xlim=(-0.35, 1.65), xticks=[])
     ranges = ranges[:_MAX_RANGES]
     size = 9 if len(ranges) <= 20 else 7
     for y, (_, low, mean, high, bad) in enumerate(ranges):
@@ -128,7 +130,7 @@ def _draw_ranges(axes: Any, ranges: list[Range]) -> None:
         elif high == low:
             axes.text(0.5, y, f"always {low:.4g}", ha="center", va="center", size=size)
         if bad:
-            axes.text(1.48, y, f"{bad:,} not finite", ha="right", va="center", size=size, c="red")
+            axes.text(1.63, y, f"{bad:,} not finite", ha="right", va="center", size=size, c="red")
     axes.set_yticks(range(len(ranges)), [text.cell(own[0])[-40:] for own in ranges], size=size)
     axes.set_ylim(max(len(ranges), 1) - 0.3, -0.7)
 

@@ -1,5 +1,7 @@
 """`rltask verify` and `rltask recover`."""
 
+import shlex
+
 from rltask import checkpoint
 from rltask.checkpoint import paths, salvage
 from rltask.cli import convert, text
@@ -8,9 +10,9 @@ from rltask.errors import InvalidFile
 
 def verify(path: str) -> str:
     """Returns a verdict in words, or raises one."""
-    survey = salvage.verify(source := checkpoint.find(path))
+    survey = salvage.verify(source := convert.saved_task(path))
     if survey.faults:
-        remedy = f"To copy out what is sound, run: rltask recover {source} NEW"
+        remedy = f"To copy out what is sound, run: rltask recover {shlex.quote(str(source))} NEW"
         raise InvalidFile("\n".join([f"{source} is not sound.", *_losses(survey), remedy]))
     if not survey.n_files:
         return f"{source} is Trax's, and loads. Its header has no checksum to check."
@@ -19,7 +21,7 @@ def verify(path: str) -> str:
 
 def recover(path: str, new: str) -> str:
     """Returns what it has kept and what is lost, in words. It changes no file that is there."""
-    source = checkpoint.find(path)
+    source = convert.saved_task(path)
     target = convert.unused(new, source.name, paths.is_folder(path))
     survey, engine, task = salvage.recover(source)
     state = None if task is None else lambda: task

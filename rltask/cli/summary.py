@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltask import cells, checkpoint
-from rltask.cli.text import cell, table
+from rltask.cli.text import cell, counts, table
 from rltask.fields import Array
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
-from rltask.store.layout import ENDING, EPISODE, EPOCH, FLAGS, ROW, STEPS
+from rltask.store.layout import ENDING, EPISODE, EPOCH, FLAGS, ROW, START, STEPS
 from rltask.store.storage import Storage
 from rltask.trajectory import TERMINATED, TRUNCATED
 
@@ -22,6 +22,7 @@ class Episodes(NamedTuple):
     endings: Array
     lengths: Array
     returns: Array
+    is_whole: Array  # Whether it has ended, and none of its steps has left.
 
     @classmethod
     def of(cls, storage: Storage) -> "Episodes":
@@ -29,7 +30,9 @@ class Episodes(NamedTuple):
         _, last, at = np.unique(entries[:, EPISODE], return_index=True, return_inverse=True)
         lengths = np.bincount(at, entries[:, STEPS]).astype(np.int64)
         returns = np.bincount(at, _total_returns(storage, entries))
-        return cls(entries[last, EPOCH], entries[last, FLAGS] & ENDING, lengths, returns)
+        endings = entries[last, FLAGS] & ENDING
+        is_whole = (endings > 0) & (entries[last, START] + entries[last, STEPS] == lengths)
+        return cls(entries[last, EPOCH], endings, lengths, returns, is_whole)
 
 
 def _total_returns(storage: Storage, entries: Array) -> list[float]:
@@ -87,8 +90,8 @@ def _epoch(storage: Storage, epoch: Epoch) -> dict[str, Any]:
 
 def as_text(facts: dict[str, Any]) -> str:
     lines = [
-        f"{facts['steps']:,} steps in {facts['trajectories']:,} trajectories and "
-        f"{len(facts['epochs']):,} epochs, {facts['bytes']:,} bytes, gamma {facts['gamma']}"
+        f"{counts(facts['steps'], facts['trajectories'], len(facts['epochs']))}, "
+        f"{facts['bytes']:,} bytes, gamma {facts['gamma']}"
     ]
     if collected := facts["collected"]:
         lines.append(

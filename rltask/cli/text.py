@@ -7,9 +7,13 @@ from rltask.store.storage import Storage
 
 
 def holding(storage: Storage) -> str:
+    return counts(storage.n_steps, storage.n_trajectories, len(storage.epochs))
+
+
+def counts(steps: int, trajectories: int, epochs: int) -> str:
     return (
-        f"{storage.n_steps:,} steps in {storage.n_trajectories:,} trajectories and "
-        f"{len(storage.epochs):,} epochs"
+        f"{steps:,} step{'s' * (steps != 1)} in {trajectories:,} "
+        f"trajector{'y' if trajectories == 1 else 'ies'} and {epochs:,} epoch{'s' * (epochs != 1)}"
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import checks, fields, nest, stacks, trax_masks
+from rltask import checks, joining, nest, stacks, trax_masks
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field
 from rltask.trajectory import OPEN, Record, Trajectory
@@ -94,7 +94,7 @@ def joined(slices: Sequence[Record], widths: Sequence[int], width: int) -> TimeS
 def _rows(piece: Record, name: str, n: int) -> Field | None:
     field = piece.fields.get(name)
     if field and name == "observations" and piece.stack:
-        frames = fields.concatenated(name, [piece.earlier, field]) if piece.earlier else field
+        frames = joining.concatenated(name, [piece.earlier, field]) if piece.earlier else field
         field = stacks.stacked(piece.stack, frames, len(field.columns[0]))
     return field and field.rows(0, n)
 
@@ -102,7 +102,7 @@ def _rows(piece: Record, name: str, n: int) -> Field | None:
 def _padded(name: str, parts: Sequence[Field | None], width: int) -> Any:
     if not (given := [part for part in parts if part]):
         return None
-    rows = given[0] if len(given) == 1 else fields.concatenated(name, given)
+    rows = given[0] if len(given) == 1 else joining.concatenated(name, given)
     counts = np.array([len(part.columns[0]) if part else 0 for part in parts])
     is_held = np.arange(width) < counts[:, None]
     columns = [np.zeros((*is_held.shape, *c.shape[1:]), c.dtype) for c in rows.columns]

@@ -1,5 +1,6 @@
 """Flat arrays of steps, cut into their episodes."""
 
+import contextlib
 import os
 import zipfile
 from collections.abc import Mapping
@@ -8,9 +9,9 @@ from typing import Any
 import gin
 import numpy as np
 
-from rltask import checks, fields
+from rltask import checks, fields, joining
 from rltask.checkpoint import StrPath, paths
-from rltask.errors import Error, InvalidData, InvalidFile, MissingExtra
+from rltask.errors import Error, InvalidData, InvalidFile, MissingExtra, MissingFile
 from rltask.fields import Array, Field
 from rltask.replay import ReplayStore
 from rltask.store import memory
@@ -27,6 +28,7 @@ def from_d4rl(
     data: Mapping[str, Any] | StrPath = gin.REQUIRED,
     *,
     gamma: float = 0.99,
+    infos: bool = True,
     seed: int | None = None,
 ) -> ReplayStore:
     """Returns a store with the episodes of N steps that lie end to end, all in epoch 0.
@@ -38,13 +40,14 @@ def from_d4rl(
     Args:
         data: A dict, or an .npz or HDF5 file, of `observations`, `actions`, `rewards` and
             `terminals`, and optionally `timeouts` and `next_observations`. Each has N rows.
-            Other entries of N rows become extras.
+        infos: Whether other entries of N rows become extras. Any others are left out.
     """
     store = ReplayStore(gamma=gamma, seed=seed)
     if isinstance(data, str | os.PathLike):
         data = _read(data)
     if not isinstance(data, Mapping):
         raise checks.refuse("data", data, "it must be a dict of arrays, or the path of one.")
+    data = _nested(data)
     if missing := [name for name in _NEEDED if data.get(name) is None]:
         raise InvalidData(f"The data lacks {missing}. It has {checks.brief(list(data))}.")
     given = {n: fields.required(n, data[n]) for n in _KNOWN if data.get(n) is not None}
@@ -58,21 +61,27 @@ def from_d4rl(
     terminals, ends = _flags(given, "terminals", n), _flags(given, "timeouts", n)
     observations, following = given["observations"], given.get("next_observations")
     if following:  # Some data sets drop the step at a time limit, and so its flag.
-        fields.check_layout("next_observations", observations, following)
+        shapes = [(f.structure, [c.shape for c in f.columns]) for f in (following, observations)]
+        if shapes[0] != shapes[1]:
+            raise InvalidData(
+                f"next_observations has shapes {shapes[0][1]} and observations {shapes[1][1]}, "
+                "but both must have the same structure and shapes."
+            )
         ends[:-1] |= _differ(observations.rows(1, n), following.rows(0, n - 1))
     ends[-1:] = True
-    extras = {name: value for name, value in data.items() if name not in _KNOWN and _fits(value, n)}
-    others, start = fields.split("extras", extras), 0
+    others = {name: value for name, value in data.items() if name not in (*_KNOWN, "metadata")}
+    extras = _of_length(n, others) if checks.flag("infos", infos) else None
+    kept, start = fields.split("extras", extras), 0
     for stop in (np.flatnonzero(ends | terminals) + 1).tolist():
         is_terminal = bool(terminals[stop - 1])
         end = stop if following or is_terminal else stop - 1
         seen = [observations.rows(start, end), (following or observations).rows(stop - 1, stop)]
         if end > start:
             episode = Trajectory.from_arrays(
-                fields.concatenated("observations", seen).as_nest(),
+                joining.concatenated("observations", seen).as_nest(),
                 given["actions"].rows(start, end).as_nest(),
                 rewards[start:end],
-                extras=others and others.rows(start, end).as_nest(),
+                extras=kept and kept.rows(start, end).as_nest(),
                 terminated=is_terminal,
                 truncated=not is_terminal,
             )
@@ -96,33 +105,41 @@ def _differ(first: Field, second: Field) -> Array:
     return differ
 
 
-def _fits(value: Any, n: int) -> bool:
+def _of_length(n: int, value: Any) -> Any:
+    """Returns as much of a nest as is numbers with n rows, or None."""
     if isinstance(value, Mapping):
-        return bool(value) and all(_fits(part, n) for part in value.values())
-    return bool(getattr(value, "shape", ())[:1] == (n,) and fields.is_numeric(value.dtype))
+        parts = {key: _of_length(n, part) for key, part in value.items()}
+        return {key: part for key, part in parts.items() if part is not None} or None
+    with contextlib.suppress(InvalidData):
+        return array if (array := fields.as_array(value, "")).shape[:1] == (n,) else None
+    return None
 
 
-def _read(path: StrPath) -> dict[str, Any]:
-    """A name such as "infos/qpos" becomes a dict within a dict, as it is in HDF5."""
-    source, nested = paths.resolve(path), dict[str, Any]()
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """A name such as "infos/qpos" becomes a dict within a dict."""
+    groups: dict[str, Any] = {}
+    for name, value in flat.items():
+        group, slash, rest = str(name).partition("/")
+        if slash and group not in flat:
+            groups.setdefault(group, {})[rest] = value
+    whole = {k: v for k, v in flat.items() if str(k).partition("/")[0] not in groups}
+    return whole | {group: _nested(own) for group, own in groups.items()}
+
+
+def _read(path: StrPath) -> dict[str, Array]:
+    if not (source := paths.resolve(path)).exists():
+        raise MissingFile(f"{source} is missing. Give the path of an .npz or HDF5 file.")
     with source.reading() as file:
         try:
             is_zip = file.read(2) == b"PK"
             file.seek(0)
-            for name, array in (_from_npz if is_zip else _from_hdf5)(file).items():
-                *groups, leaf = name.split("/")
-                group = nested
-                for key in groups:
-                    group = group.setdefault(key, {})
-                group[leaf] = array
+            return (_from_npz if is_zip else _from_hdf5)(file)
         except Error:
             raise
         except Exception as error:  # Neither reader documents a closed list.
             raise InvalidFile(
                 f"{source} cannot be read as an .npz or HDF5 file of numbers: {error}."
             ) from None
-    nested.pop("metadata", None)  # D4RL keeps its policy's weights there.
-    return nested
 
 
 def _from_npz(file: Any) -> dict[str, Array]:

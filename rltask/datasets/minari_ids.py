@@ -25,6 +25,8 @@ def folder_of(name: str, dataset_id: object) -> Path:
     if not isinstance(dataset_id, str) or not re.fullmatch(
         r"([\w-]{2,}/([\w-]+/)*)?[\w-]+-v\d+", dataset_id
     ):
-        remedy = "a Minari id looks like 'name-v0' or 'namespace/name-v0'."
+        remedy = (
+            "a Minari id looks like 'name-v0' or 'namespace/name-v0', with no one-letter namespace."
+        )
         raise checks.refuse(name, dataset_id, remedy)
     return Path(import_minari().storage.get_dataset_path(dataset_id))

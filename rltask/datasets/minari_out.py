@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, envs, fields, trajectory
+from rltask import checks, envs, fields, joining, trajectory
 from rltask.checkpoint import files
 from rltask.datasets.minari_ids import KEY, folder_of, import_minari
 from rltask.errors import InvalidData, NotEnoughData
@@ -45,6 +45,8 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
         raise checks.refuse("dataset_id", dataset_id, f"{folder} is there already. Choose another.")
     if not (episodes := _episodes(store)):
         raise NotEnoughData("The store has no step to write. Collect or add some first.")
+    for mapped in store._engine.storage.unchecked:
+        mapped.check()
     saved = store.metadata.get(KEY) or {"about": "{}", "episodes": {}}
     about = json.loads(saved["about"]) | ({} if env is None else _about(minari, env))
     example = trajectory.record_of(episodes[0][0]).fields
@@ -138,7 +140,8 @@ def _checked(name: str, field: Field, space: Any) -> Any:
         )
     ):
         raise InvalidData(
-            f"The {name} do not fit the space {space}. Give the right env, or a store without one."
+            f"The {name}, of shapes {[c.shape[1:] for c in ours.columns]}, do not fit the space "
+            f"{space}. Give the right env, or a store without one."
         )
     return space
 
@@ -186,7 +189,7 @@ def _buffer(
     def joined(name: str) -> Field:
         held = [record.fields[name].rows(0, record.steps) for record in records]
         final = records[-1].fields[name].rows(records[-1].steps, records[-1].steps + 1)
-        return fields.concatenated(name, [*held, final])
+        return joining.concatenated(name, [*held, final])
 
     rewards, first = joined("rewards").columns[0], pieces[0].first_step
     is_whole = rest.get("steps") == len(rewards)
@@ -219,4 +222,4 @@ def _with_first_info(extras: Field, rest: dict[str, Any]) -> Any:
     first = [np.zeros((1, *column.shape[1:]), column.dtype) for column in extras.columns]
     if rest:
         first = [fields.as_leaf(leaf, "infos") for leaf in rest["first_info"]]
-    return fields.concatenated("extras", [Field(extras.structure, tuple(first)), extras]).as_nest()
+    return joining.concatenated("extras", [Field(extras.structure, tuple(first)), extras]).as_nest()

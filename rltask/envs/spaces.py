@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import fields
+from rltask import fields, joining
 from rltask.envs.adapters import Environment
 from rltask.stacks import Stack
 
@@ -22,7 +22,7 @@ def first_observation(environment: Environment, seed: int | None) -> Any:
         return observation
     declared = _filled(environment.observation_space, observation)
     given, whole = (fields.required("observations", o).as_row() for o in (observation, declared))
-    return fields.completed(given, whole).copy_out(0)
+    return joining.completed(given, whole).copy_out(0)
 
 
 def _filled(space: Any, observation: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, fields
+from rltask import checks, fields, joining
 from rltask.envs import spaces
 from rltask.envs.adapters import Environment, Outcome
 from rltask.errors import InvalidData
@@ -100,7 +100,7 @@ def _rows(name: str, values: Sequence[Any]) -> Any:
         )
     ):
         return np.array(values)
-    return fields.concatenated(name, [fields.required(name, v).as_row() for v in values]).as_nest()
+    return joining.concatenated(name, [fields.required(name, v).as_row() for v in values]).as_nest()
 
 
 def is_vector(env: Any) -> bool:
@@ -171,7 +171,7 @@ class Ready(Vector):
             final = fields.required("observations", finals[i])
             self._check_not_overwritten(final, fields.required("observations", before).row(i), i)
             rows[i] = final.as_row()
-        return fields.concatenated("observations", rows).as_nest()
+        return joining.concatenated("observations", rows).as_nest()
 
     def _check_not_overwritten(self, final: Field, before: Field, i: int) -> None:
         """Gymnasium does not copy a final observation before the reset, which may then reuse it."""
@@ -259,7 +259,7 @@ class FirstOfVector(Environment):
 
     def step(self, action: Any) -> Outcome:
         row = fields.required("actions", action).as_row()
-        outcome = self.vector.step(fields.concatenated("actions", [row] * self.vector.n).as_nest())
+        outcome = self.vector.step(joining.concatenated("actions", [row] * self.vector.n).as_nest())
         reward, terminated, truncated = (each[0] for each in outcome[1:4])
         first = Outcome(
             _first_row(outcome[0]), reward, terminated, truncated, _FirstInfo(self.vector)

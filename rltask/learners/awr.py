@@ -17,7 +17,10 @@ import numpy as np
 import optax
 
 from rltask import checks, returns
+from rltask.envs.spaces import is_a
+from rltask.errors import InvalidArgument
 from rltask.learners import networks
+from rltask.learners.distributions import Categorical, FixedGaussian
 from rltask.learners.remote import MakeCollector, RunnerPolicy
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory, TrajectoryNp
@@ -32,11 +35,20 @@ class State(NamedTuple):
     key: jax.Array
 
 
+def _distribution_for(space: Any, std: float) -> Categorical | FixedGaussian:
+    if is_a(space, "Discrete"):
+        return Categorical(space.n, getattr(space, "start", 0))
+    if is_a(space, "Box") and space.dtype.kind == "f":
+        return FixedGaussian(space, std)
+    problem = f"The environment's actions are {space}, but this learner needs"
+    raise InvalidArgument(f"{problem} a Discrete or a float Box space.", "env")
+
+
 class Actor(NamedTuple):
     """The policy, apart from the task, so that it can be sent to a runner."""
 
     space: Any
-    distribution: Any
+    distribution: Categorical | FixedGaussian
 
     def act(self, params: networks.Params, key: jax.Array, observation: Any) -> Any:
         key, action_key = jax.random.split(key)
@@ -98,7 +110,7 @@ class AWR:
         self._temperature = checks.positive("temperature", temperature)
         self._max_weight = checks.positive("max_weight", max_weight)
         std = checks.positive("action_std", action_std)
-        self._distribution = networks.distribution_for(task.action_space, std)
+        self._distribution = _distribution_for(task.action_space, std)
         # Converted observations need not lie in the environment's space.
         space = None if task.timestep_to_np else task.observation_space
         self._features = functools.partial(networks.features, space)
@@ -119,6 +131,8 @@ class AWR:
     def _initial_state(self, hidden: list[int]) -> State:
         example = networks.numeric(next(self._batches))
         n_features = self._features(example.observations, 2).shape[-1]
+        if not self._steps_per_epoch:
+            self._check_fits_environment(example)
         seed = np.random.SeedSequence(self._task.seed).generate_state(1)[0]
         actor_key, critic_key, key = jax.random.split(jax.random.PRNGKey(seed), 3)
         actor_sizes = [n_features, *hidden, self._distribution.size]
@@ -130,6 +144,17 @@ class AWR:
         typical_return = np.abs(sums).sum() / max(example.mask.sum(), 1)
         value_scale = jnp.float32(typical_return or 1)
         return State(params, self._optimizer.init(params), value_scale, key)
+
+    def _check_fits_environment(self, batch: TrajectoryNp) -> None:
+        task = self._task
+        played = task.play(lambda _: (task.action_space.sample(), None), max_steps=1)
+        real = networks.numeric(played.to_np(task.timestep_to_np))
+        for name in ("observations", "actions"):
+            ours = [x.shape[2:] for x in jax.tree_util.tree_leaves(getattr(batch, name))]
+            theirs = [x.shape[1:] for x in jax.tree_util.tree_leaves(getattr(real, name))]
+            if ours != theirs:
+                remedy = f"its {name} have shapes {theirs}, and the data's {ours}. Name the data's."
+                raise checks.refuse("env", task.env_name, remedy)
 
     def policy(self, trajectory: Trajectory) -> tuple[Any, Any]:
         """Samples an action. Pass this method to `task.play` to evaluate."""

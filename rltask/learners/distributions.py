@@ -211,3 +211,21 @@ def _with_plain_dicts(nest: Any) -> Any:
 def joint(by_key: Any) -> jax.Array:
     """Returns the sum of each key's log-probabilities, or of its entropies."""
     return jnp.asarray(sum(jax.tree_util.tree_leaves(by_key)))
+
+
+class FixedGaussian:
+    """AWR's, clipped to the box, with a set deviation. The dist_inputs are means, in ±1."""
+
+    def __init__(self, space: Any, std: float) -> None:
+        self.size, self._space, self._std = math.prod(space.shape), space, std
+        self._centre, self._radius = box_scale(space)
+
+    def sample(self, key: jax.Array, dist_inputs: jax.Array) -> jax.Array:
+        unit = dist_inputs + self._std * jax.random.normal(key, dist_inputs.shape)
+        action = (self._centre + self._radius * unit).reshape(self._space.shape)
+        return jnp.clip(action, self._space.low, self._space.high)
+
+    def log_prob(self, dist_inputs: jax.Array, actions: jax.Array) -> jax.Array:
+        """Leaves out the normalising constant, which has no gradient."""
+        unit = (actions.reshape(dist_inputs.shape) - self._centre) / self._radius
+        return -0.5 * jnp.sum(jnp.square((unit - dist_inputs) / self._std), axis=-1)

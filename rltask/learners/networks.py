@@ -1,4 +1,4 @@
-"""What learners are built from: networks, their input features, and action distributions."""
+"""What learners are built from: networks, and their input features."""
 
 import itertools
 import math
@@ -12,7 +12,6 @@ import numpy as np
 from rltask import checks
 from rltask.envs.spaces import is_a
 from rltask.errors import InvalidArgument
-from rltask.learners.distributions import box_scale
 from rltask.ragged import Ragged, RaggedBatch
 from rltask.task import RLTask
 
@@ -131,44 +130,3 @@ class Network:
 
     def apply(self, params: Params, observations: Any) -> jax.Array:
         return mlp(params["mlp"], self._features(params["convs"], observations))
-
-
-class Categorical:
-    """Discrete actions. The dist_inputs are logits."""
-
-    def __init__(self, space: Any) -> None:
-        self.size, self._start = int(space.n), int(getattr(space, "start", 0))
-
-    def sample(self, key: jax.Array, dist_inputs: jax.Array) -> jax.Array:
-        return jax.random.categorical(key, dist_inputs) + self._start
-
-    def log_prob(self, dist_inputs: jax.Array, actions: jax.Array) -> jax.Array:
-        chosen = jax.nn.one_hot(actions - self._start, self.size)
-        return jnp.sum(jax.nn.log_softmax(dist_inputs) * chosen, axis=-1)
-
-
-class Gaussian:
-    """Continuous actions, clipped to their box. The dist_inputs are means, the box being ±1."""
-
-    def __init__(self, space: Any, std: float) -> None:
-        self.size, self._space, self._std = math.prod(space.shape), space, std
-        self._centre, self._radius = box_scale(space)
-
-    def sample(self, key: jax.Array, dist_inputs: jax.Array) -> jax.Array:
-        unit = dist_inputs + self._std * jax.random.normal(key, dist_inputs.shape)
-        action = (self._centre + self._radius * unit).reshape(self._space.shape)
-        return jnp.clip(action, self._space.low, self._space.high)
-
-    def log_prob(self, dist_inputs: jax.Array, actions: jax.Array) -> jax.Array:
-        """Leaves out the normalising constant, which has no gradient."""
-        unit = (actions.reshape(dist_inputs.shape) - self._centre) / self._radius
-        return -0.5 * jnp.sum(jnp.square((unit - dist_inputs) / self._std), axis=-1)
-
-
-def distribution_for(space: Any, std: float) -> Categorical | Gaussian:
-    if is_a(space, "Discrete"):
-        return Categorical(space)
-    if is_a(space, "Box") and space.dtype.kind == "f":
-        return Gaussian(space, std)
-    problem = f"The environment's actions are {space}, but this learner needs"
-    raise InvalidArgument(f"{problem} a Discrete or a float Box space.", "env")

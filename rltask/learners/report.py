@@ -48,6 +48,7 @@ def plot(saved: File, rows: list[Row], title: str) -> None:
     axes.set_title(title, parse_math=False)
     label = {"steps": "Environment steps", "epoch": "Epoch"}[axis]
     axes.set(xlabel=label, ylabel="Mean return of the last 20 episodes")
+    axes.locator_params("x", integer=True)
     axes.grid(alpha=0.3)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=120)

@@ -118,7 +118,8 @@ class _Run:
         elif path.beside("metrics.csv").exists():
             raise MissingFile(
                 f"{path.folder} has a metrics.csv, but no task.pkl to resume from. "
-                "Restore that file, or choose another output directory."
+                "Restore that file, or choose another output directory. `rltask recover` "
+                "gets the steps back, but not the learner."
             )
 
     def train(self, n_epochs: int, target: float) -> list[report.Row]:

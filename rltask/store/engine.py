@@ -42,7 +42,8 @@ class Engine:
     def _start(self) -> None:
         self.storage.cap = self.max_replay_steps or 0
         self.lock = threading.RLock()
-        self.save_lock = threading.Lock()  # Take it before `lock`. It guards the next two.
+        self.save_lock = threading.RLock()  # Take it before `lock`. It guards the next three.
+        self.is_saving = False
         self.background_save: Future[None] | None = None  # Until a later save has seen its end.
         self.last_save: Any = None  # What the checkpoint remembers of it.
         self.kernel = kernel.select()
@@ -51,9 +52,8 @@ class Engine:
 
     @property
     def is_being_saved(self) -> bool:
-        return self.save_lock.locked() or not (
-            (save := self.background_save) is None or save.done()
-        )
+        background = self.background_save
+        return self.is_saving or not (background is None or background.done())
 
     def wait_for_save(self) -> None:
         futures.wait(filter(None, [self.background_save]))

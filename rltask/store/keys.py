@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rltask import checks, fields
+from rltask import checks, fields, joining
 from rltask.fields import Array
 
 _SHARD_SHIFT, MAX_SHARDS = 24, 256  # A row number leaves the top 8 bits free for a shard's.
@@ -39,7 +39,7 @@ def checked(keys: object) -> Array:
     if (
         array.shape[-1:] != (2,)
         or array.dtype.kind not in "iu"
-        or not fields.holds(np.dtype(np.uint32), array)
+        or not joining.holds(np.dtype(np.uint32), array)
     ):
         remedy = f"that is {array.dtype}{list(array.shape)}. Give a batch's keys: uint32[..., 2]."
         raise checks.refuse("keys", keys, remedy)

@@ -66,6 +66,7 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
         storage.version += 1
 
     atomically(storage.arrivals.removal(entries[:, ID], max(e.last_stamp for e in epochs)), commit)
+    storage.forget_spent_files()
     if len(storage.lanes.array) == 1 and at.max(initial=0) < table.lo < table.hi:
         # The usual case, which need not look at every entry.
         first = table.array[table.lo].tolist()
@@ -82,6 +83,8 @@ def _kept_from(storage: Storage, row: int) -> int:
 
 def _release(storage: Storage, trimmed: Callable[[Tape], Tape]) -> None:
     storage.tape, storage.unreleased = trimmed(storage.tape), 0
+    if storage.unchecked:
+        storage.forget_spent_files()
     if conversion := storage.conversion:
         conversion.tape = trimmed(conversion.tape)
         conversion.pending = {i for i in conversion.pending if storage.table.find(i) >= 0}

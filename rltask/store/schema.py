@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import fields
+from rltask import fields, joining
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field, Fields
 from rltask.store.layout import Role
@@ -81,7 +81,7 @@ class Schema:
             def values(leaf: int, span: range | None = span) -> Iterable[Array]:
                 return stored(span[leaf]) if span else ()
 
-            dtypes = fields.joint_dtypes(name, held, new, values)
+            dtypes = joining.joint_dtypes(name, held, new, values)
             if not span or dtypes != [column.dtype for column in held.columns]:
                 changed[name] = _without_rows(held, dtypes)
         return Schema(self.fields | changed) if changed else self

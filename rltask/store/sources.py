@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import fields, nest
+from rltask import fields, joining, nest
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field, Fields
 from rltask.store.schema import Schema
@@ -137,6 +137,6 @@ def admitted(storage: Storage, incoming: list[Fields]) -> tuple[Tape, list[Sourc
             if column.field in given and column.field in NAMES:
                 leaf = given[column.field].columns[column.leaf]
                 sources[at] = rows = np.zeros(leaf.shape, column.dtype)
-                fields.assign(rows, slice(None), leaf)
+                joining.assign(rows, slice(None), leaf)
         all_sources.append(sources)
     return tape, all_sources

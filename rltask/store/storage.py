@@ -5,7 +5,6 @@ first, and then assigns them atomically. None of this is thread-safe: `Engine` h
 """
 
 import copy
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,7 +46,7 @@ class Storage:
         self.cap = 0  # The engine's max_replay_steps, if any.
         self.release_at = 0  # No blocks are freed before so many steps are unreleased.
         self.recycler = memory.Recycler()
-        self.unchecked: weakref.WeakSet[Any] = weakref.WeakSet()  # The tape's mapped files.
+        self.unchecked: list[Any] = []  # The mapped files that some of its steps came from.
         self._by_row: tuple[object, Array, Array] | None = None
 
     @property
@@ -73,6 +72,13 @@ class Storage:
             self.arrivals.frozen(other.counters),
         )
         return other
+
+    def forget_spent_files(self) -> None:
+        """It may still have copies of a file's steps, so the tape's blocks do not tell which."""
+        oldest = self.arrivals.oldest
+        self.unchecked = [
+            f for f in self.unchecked if f.epoch in self.epochs and f.last_stamp > oldest
+        ]
 
     def make_room(self, n: int) -> None:
         """Sees to it that n environments can write a step."""

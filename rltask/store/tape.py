@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import fields
+from rltask import joining
 from rltask.fields import Array, Field, Fields
 from rltask.store import blocks, memory
 from rltask.store.blocks import Block
@@ -59,10 +59,10 @@ class Tape:
         example = self.schema.fields.get("observations") or next(iter(given), None)
         if example and any(field.structure != example.structure for field in given):
             for field in given:
-                example = fields.completed(example.rows(0, 0), field)
+                example = joining.completed(example.rows(0, 0), field)
             tape = self._completed(example)
             incoming = [
-                each | {"observations": fields.completed(field, example)}
+                each | {"observations": joining.completed(field, example)}
                 for each, field in zip(incoming, given, strict=True)
             ]
         schema = tape.schema.joined(
@@ -76,8 +76,8 @@ class Tape:
         for at, column in enumerate(self.schema.columns):
             dtype = wider.get(column.path, column.dtype)
             pieces = (piece for own in ranges for piece in self.pieces(at, *own))
-            if dtype != column.dtype and not all(fields.holds(dtype, piece) for piece in pieces):
-                raise fields.no_joint_dtype(column.path, column.dtype, str(dtype))
+            if dtype != column.dtype and not all(joining.holds(dtype, piece) for piece in pieces):
+                raise joining.no_joint_dtype(column.path, column.dtype, str(dtype))
 
     def fitted(self, schema: Schema) -> "Tape":
         """Returns the tape under a schema that `check_fits` takes."""
@@ -91,7 +91,7 @@ class Tape:
             return self
         n, held = len(old.columns), []
         for block in self.blocks:
-            new = fields.completed(Field(old.structure, block.columns[:n]), example)
+            new = joining.completed(Field(old.structure, block.columns[:n]), example)
             held.append(Block(block.first, block.end, new.columns + block.columns[n:]))
         return Tape(Schema(self.schema.fields | {"observations": example}), held)
 
@@ -127,7 +127,7 @@ class Tape:
                 held.append(blocks.zeros(schema, old.first, old.end))
                 for target, source in zip(held[-1].columns, sources, strict=True):
                     if source is not None:
-                        fields.assign(target, slice(None), old.columns[source])
+                        joining.assign(target, slice(None), old.columns[source])
                 continue
             columns = [
                 np.zeros((old.end - old.first, *c.shape), c.dtype) if i is None else old.columns[i]
@@ -167,7 +167,7 @@ class Tape:
                     rows = steps + (column.field == "observations")
                     end = start + min(stop - start, rows - done)
                     values = field.columns[column.leaf][done : done + end - start]
-                    fields.assign(target, slice(start, end), values)
+                    joining.assign(target, slice(start, end), values)
                 if end < stop:  # Not known to be zero: a write that failed may have been here.
                     target[end:stop] = 0
 
@@ -242,7 +242,7 @@ class Tape:
     def put(self, column: int, rows: Array, values: Array) -> None:
         """Writes values that a column's dtype holds. A repeated row takes the last."""
         for block, where, offsets in self._by_block(rows):
-            fields.assign(block.columns[column], offsets, values[where])
+            joining.assign(block.columns[column], offsets, values[where])
 
     def _by_block(self, rows: Array) -> Iterator[tuple[Block, Array, Array]]:
         """Yields blocks, each with which of the rows it holds, and where. Row 0 is in none."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, fields, trajectory
+from rltask import checks, fields, joining, trajectory
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field
 from rltask.store import stepping
@@ -78,7 +78,7 @@ class Writer:
         if self._first is None or chosen.all():
             self._first = rows.copy()
             return
-        both = fields.concatenated("observations", [self._first, rows])
+        both = joining.concatenated("observations", [self._first, rows])
         self._first = fields.where(chosen, both.rows(self._n, 2 * self._n), both.rows(0, self._n))
 
     def _mark(self, mode: Mode, tape: Tape, sources: Sources, chosen: Array) -> None:

@@ -151,6 +151,15 @@ def test_two_processes_that_save_to_one_path_never_mix_nor_trouble_a_reader(path
     assert len(os.listdir(path.parent)) == 5
 
 
+def test_a_save_from_a_handler_that_interrupts_one_is_refused_and_does_not_hang(path, monkeypatch):
+    store = task_of([episode(1, 2)]).store
+    monkeypatch.setattr(os, "fsync", lambda _: store.save(path))
+    with pytest.raises(rltask.Error, match="signal handler"):
+        store.save(path)
+    monkeypatch.undo()
+    store.save(path)
+
+
 def test_threads_may_save_one_store_at_once(path):
     store = task_of([episode(1, 2)]).store
     with ThreadPoolExecutor(4) as pool:

@@ -102,12 +102,17 @@ def test_drawing_and_annotating_leave_the_files_as_they_are(path):
     ]
 
 
-def test_damage_that_mapping_does_not_look_for_is_never_saved_as_sound(path):
+@pytest.mark.parametrize("action", [0, 0.5])  # One that widens a column has all steps copied.
+def test_damage_that_mapping_does_not_look_for_is_never_saved_as_sound(path, action):
     part = path.with_name("task_epoch1.pkl")
     part.write_bytes(part.read_bytes().replace(np.float32(107).tobytes(), b"\0" * 4))
+    store = ReplayStore.load(path, mmap=True)
+    store.add(Trajectory.from_arrays([0, 1], [action], [1]))
     with pytest.raises(rltask.Error, match="task_epoch1.pkl is damaged"):
-        ReplayStore.load(path, mmap=True).save(path.with_name("copy.pkl"))
+        store.save(path.with_name("copy.pkl"))
     assert not list(path.parent.glob("copy*"))
+    store.remove_epoch(1)
+    store.save(path.with_name("copy.pkl"))
 
 
 @pytest.mark.parametrize(

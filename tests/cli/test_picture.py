@@ -12,7 +12,7 @@ def test_an_episode_counts_once_over_its_pieces():
     write(store, [0, 1], "truncated")
     writer.step(0, 4, 3, terminated=True, epoch=5)
     episodes = summary.Episodes.of(store._engine.storage)
-    assert [own.tolist() for own in episodes] == [[5, 0], [1, 2], [3, 1], [7, 1]]
+    assert [own.tolist() for own in episodes] == [[5, 0], [1, 2], [3, 1], [7, 1], [1, 1]]
 
 
 def test_ranges_leave_out_padding_and_count_what_is_not_finite():

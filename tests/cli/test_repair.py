@@ -58,18 +58,16 @@ def test_each_damaged_file_is_named_and_all_else_is_recovered(
         lost = [int(name[10])] if "epoch" in name else []
         assert (f"Lost: epoch {name[10:11]}." in said) == bool(lost)
         kept = {epoch: own for epoch, own in contents(whole).items() if epoch not in lost}
-        ours = contents(store)
-        if name == "task.pkl":  # Only the manifest knew which trajectories were merely cut.
-            kept, ours = ({e: [t[:2] for t in own[e]] for e in own} for own in (kept, ours))
-        assert_same(ours, kept)
+        assert_same(contents(store), kept)
         batch = everything(store)
+        assert len(batch.mask) == store.n_steps
         assert (batch.extras is None) == (name in ("task.pkl", "task_annotations.pkl"))
         assert bool(store.metadata) == (name not in ("task.pkl", "task_metadata.pkl"))
         for stack, action in zip(batch.observations.tolist(), batch.actions.tolist(), strict=True):
             assert stack == [max(action - back, action // 100 * 100) for back in (2, 1, 0)]
 
 
-def test_without_a_manifest_the_newest_parts_are_taken_and_never_a_damaged_one(tmp_path):
+def test_without_a_manifest_the_newest_parts_are_taken_and_never_a_damaged_one(tmp_path, capsys):
     task = task_of({e: [episode(e, 2)] for e in range(3)})
     task.save_to_file(tmp_path / "task.pkl")
     stale = (tmp_path / "task_epoch0.pkl").read_bytes()
@@ -81,6 +79,8 @@ def test_without_a_manifest_the_newest_parts_are_taken_and_never_a_damaged_one(t
     flip(tmp_path / "task_epoch2.pkl")
     assert main(["recover", str(tmp_path), str(tmp_path / "new.pkl")]) == 0
     assert numbers(ReplayStore.load(tmp_path / "new.pkl").trajectories()) == [7, 1, 8]
+    said = capsys.readouterr().out
+    assert ("task_epoch2.pkl is damaged" in said, "all of epoch 2." in said) == (True, True)
 
 
 @pytest.mark.parametrize("name", ["format_1", "format_2", "format_3", "trax/t141_cartpole"])

@@ -47,6 +47,20 @@ def test_files_of_both_kinds_convert_with_their_other_columns(tmp_path):
         assert_same(store.trajectories()[1].extras, {"infos": {"height": np.arange(2, 5)}})
 
 
+@pytest.mark.parametrize("more", [{"a": {"x": [1] * 7, "seed": 3}}, {"a/x": [1] * 7, "a/y": [1]}])
+def test_other_entries_of_the_same_length_become_extras_unless_declined(more):
+    assert_same(from_d4rl(flat() | more).trajectories()[0].extras, {"a": {"x": np.ones(2, int)}})
+    assert from_d4rl(flat() | more, infos=False).trajectories()[0].extras is None
+
+
+@pytest.mark.parametrize(
+    "arguments", ["convert a.pkl b.npz", "inspect b.npz", "verify minari:a-v0"]
+)
+def test_a_data_set_is_not_taken_for_a_save(arguments, capsys):
+    assert main(arguments.split()) == 1
+    assert f"{arguments.split()[-1]!r}, but" in capsys.readouterr().err
+
+
 def test_a_file_that_needs_unpickling_is_refused(tmp_path):
     np.savez(tmp_path / "a.npz", **flat(), more=np.array([print], object))
     with pytest.raises(rltask.Error, match="a.npz cannot be read"):

@@ -128,6 +128,12 @@ def test_awr_learns_offline_from_a_data_set():
     assert ReplayStore.load("runs/cartpole_awr_offline/task.pkl").n_steps == task.store.n_steps
 
 
+def test_offline_data_of_another_environment_is_refused(capsys):
+    to_minari(RLTask("Acrobot-v1", max_steps=3), "cartpole/awr-v0")
+    assert main(["train", "cartpole_awr_offline"]) == 1
+    assert "shapes [(4,)], and the data's [(6,)]" in capsys.readouterr().err
+
+
 def test_infos_that_differ_between_episodes_can_be_left_out():
     create("a-v0", [buffer(2, True, False), buffer(2, True, False, infos={"other": np.ones(3)})])
     with pytest.raises(rltask.Error, match="episode 1 of a-v0.*infos=False"):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import rltask
-from rltask import fields
+from rltask import joining
 
 DTYPES = st.sampled_from(["?", "u1", "i1", "i4", "u8", "i8", "f2", "f4", "f8", "c8"]).map(np.dtype)
 
@@ -77,8 +77,8 @@ def test_any_two_values_come_back_exactly_or_are_refused(join, data):
 
 
 def test_nan_fits_a_narrower_float_but_no_integer():
-    assert fields.holds(np.dtype("f4"), np.array([np.nan, np.inf]))
-    assert not fields.holds(np.dtype("i8"), np.array([np.nan]))
+    assert joining.holds(np.dtype("f4"), np.array([np.nan, np.inf]))
+    assert not joining.holds(np.dtype("i8"), np.array([np.nan]))
 
 
 @pytest.mark.parametrize(

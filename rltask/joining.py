@@ -1,0 +1,197 @@
+"""The rules by which fields join: the same layout, and dtypes that widen and lose nothing."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rltask import absent, cells
+from rltask.errors import InvalidData
+from rltask.fields import Array, Field, Fields, from_leaves
+
+_EXTRAS_HINT = " If a task's random first episodes lack some, use initial_trajectories=[]."
+
+
+def completed(field: Field, other: Field) -> Field:
+    """Returns observations with the absent parts, and their flags, that `other` calls for."""
+    if field.structure is other.structure or field.structure == other.structure:
+        return field
+    ours, theirs = (f.structure.build(iter(f.columns)) for f in (field, other))
+    return from_leaves("observations", absent.completed(ours, theirs, field.columns[0].shape[:1]))
+
+
+def concatenated(name: str, parts: Sequence[Field]) -> Field:
+    """Returns a copy of the rows of several fields, joined by the rules of a store."""
+    example = parts[0]
+    if name == "observations" and any(part.structure != example.structure for part in parts):
+        for part in parts:
+            example = completed(example, part)
+        parts = [completed(part, example) for part in parts]
+    dtypes = joint_dtypes(name, example, parts, lambda _: ())
+    leaves = zip(*(part.columns for part in parts), strict=True)
+    columns = (
+        np.concatenate(leaf, dtype=d, casting="unsafe")
+        for leaf, d in zip(leaves, dtypes, strict=True)
+    )
+    return Field(example.structure, tuple(columns))
+
+
+def holds(dtype: np.dtype[Any], array: Array) -> bool:
+    """Says whether `dtype` holds every value of `array` exactly."""
+    if array.dtype == dtype or not array.size:
+        return True
+    if array.dtype.kind == "c" or dtype.kind == "c":
+        if dtype.kind != "c":
+            return not array.imag.any() and holds(dtype, array.real)
+        part = np.zeros(0, dtype).real.dtype
+        return holds(part, array.real) and holds(part, array.imag)
+    if not _in_range(dtype, array):
+        return False
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        cast = array.astype(dtype)
+        if not _in_range(array.dtype, cast):
+            return False
+        back = cast.astype(array.dtype)
+        return bool(((back == array) | ((back != back) & (array != array))).all())
+
+
+def _in_range(dtype: np.dtype[Any], array: Array) -> bool:
+    """Guards a cast to an integer type, which can wrap and then wrap back unnoticed."""
+    if dtype.kind not in "iu":
+        return True
+    limits = np.iinfo(dtype)
+    return bool(limits.min <= array.min().item() and array.max().item() <= limits.max)
+
+
+def joint_dtypes(
+    name: str,
+    held: Field,
+    incoming: Sequence[Field],
+    stored: Callable[[int], Iterable[Array]],
+) -> list[np.dtype[Any]]:
+    """Returns the dtypes in which `held`'s columns can also take the incoming rows.
+
+    A column keeps its dtype if that holds the new values exactly, and otherwise widens if
+    that loses nothing. `stored(i)` yields what column i holds, and is called only to widen.
+    """
+    for field in incoming:
+        check_layout(name, held, field)
+    dtypes = []
+    for leaf, column in enumerate(held.columns):
+        dtype, widens = column.dtype, False
+        for field in incoming:
+            if not holds(dtype, field.columns[leaf]):
+                dtype, widens = _promote(dtype, field.columns[leaf].dtype), True
+        if widens:
+            new = [field.columns[leaf] for field in incoming]
+            if not all(holds(dtype, array) for array in itertools.chain(new, stored(leaf))):
+                given = " and ".join(sorted({str(array.dtype) for array in new}))
+                raise no_joint_dtype(held.structure.paths(name)[leaf], column.dtype, given)
+        dtypes.append(dtype)
+    return dtypes
+
+
+def no_joint_dtype(path: str, held: np.dtype[Any], given: str) -> InvalidData:
+    return InvalidData(
+        f"{path} holds {held} and is given {given}, and no dtype keeps the values of both exactly. "
+        "Use one dtype for it throughout."
+    )
+
+
+def _promote(first: np.dtype[Any], second: np.dtype[Any]) -> np.dtype[Any]:
+    try:
+        return np.promote_types(first, second)
+    except TypeError:  # NumPy has no rule for bfloat16 and its kin.
+        return np.dtype(np.float64)
+
+
+def check_layout(name: str, held: Field, field: Field) -> None:
+    """Refuses a field that no change of numeric dtypes lets stand beside `held`."""
+    if field.structure is not held.structure and field.structure != held.structure:
+        raise InvalidData(
+            f"{name} is given as {_describe(field)}, but earlier steps have {_describe(held)}. "
+            f"Every step must have the same structure.{_EXTRAS_HINT * (name == 'extras')}"
+        )
+    for leaf, (old, new) in enumerate(zip(held.columns, field.columns, strict=True)):
+        if cells.kind_of(old.dtype) != cells.kind_of(new.dtype):
+            had, has = (cells.kind_of(c.dtype).replace("_", " ") or "numbers" for c in (old, new))
+            raise InvalidData(
+                f"{held.structure.paths(name)[leaf]} is given {has}, but earlier steps have "
+                f"{had}. Every step must have the same kind of value."
+                + " An empty list of scored ids is Ragged([], [])."
+                * (had == "scored ids")
+            )
+        if old.shape[1:] != new.shape[1:]:
+            raise InvalidData(
+                f"{held.structure.paths(name)[leaf]} has shape {new.shape[1:]}, but earlier "
+                f"steps have shape {old.shape[1:]}. Every step must have the same shape: "
+                "give a list of ids whose length varies as a rltask.Ragged."
+            )
+
+
+def _describe(field: Field) -> str:
+    return repr(field.structure.build(f"shape {column.shape[1:]}" for column in field.columns))
+
+
+def with_step(
+    held: Fields, step: dict[str, Field | None], row: int, observation_row: int
+) -> Fields:
+    """Returns the step's fields with the step written in. Nothing is written if any is refused."""
+    before, new = held.get("observations"), step["observations"]
+    if before and new and new.structure is not before.structure:
+        new = completed(new.as_row(), before)
+        held = held | {"observations": completed(before, new)}
+        step = step | {"observations": new.row(0)}
+    grown = {name: _with_room(name, held.get(name), v, row + 2) for name, v in step.items()}
+    result = {}
+    for name, field in grown.items():
+        if field is not None:
+            result[name] = field
+            if (value := step[name]) is not None:
+                index = observation_row if name == "observations" else row
+                for column, leaf in zip(field.columns, value.columns, strict=True):
+                    assign(column, index, leaf)
+    return result
+
+
+def _with_room(name: str, held: Field | None, step: Field | None, rows: int) -> Field | None:
+    """Returns `held`, or a larger or wider copy, that has `rows` rows and can take `step`.
+
+    `step`'s leaves have no row axis. New rows are zero, and so is all of a field that is new.
+    """
+    if held is None:
+        if step is None:
+            return None
+        empty = (np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in step.columns)
+        return Field(step.structure, tuple(empty))
+    columns = held.columns
+    if step is not None and not is_alike(held, step):
+        dtypes = joint_dtypes(name, held, [step.as_row()], lambda leaf: [held.columns[leaf]])
+        columns = tuple(c.astype(d, copy=False) for c, d in zip(columns, dtypes, strict=True))
+    if len(columns[0]) < rows:
+        columns = tuple(_grown(column, max(2 * len(column), rows, 16)) for column in columns)
+    return held if columns is held.columns else Field(held.structure, columns)
+
+
+def is_alike(held: Field, step: Field) -> bool:
+    """Says whether one step's leaves have just the structure, shapes and dtypes of held rows."""
+    if step.structure is not held.structure and step.structure != held.structure:
+        return False
+    for column, leaf in zip(held.columns, step.columns, strict=True):
+        if column.dtype != leaf.dtype or column.shape[1:] != leaf.shape:
+            return False
+    return True
+
+
+def _grown(column: Array, rows: int) -> Array:
+    grown = np.zeros((rows, *column.shape[1:]), column.dtype)
+    grown[: len(column)] = column
+    return grown
+
+
+def assign(column: Array, index: int | slice | Array, values: Array) -> None:
+    """Writes values that the column's dtype is known to hold."""
+    is_narrowed = values.dtype.kind == "c" and column.dtype.kind != "c"
+    column[index] = values.real if is_narrowed else values
