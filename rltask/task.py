@@ -1,12 +1,12 @@
 """RLTask: an environment and a ReplayStore, under the names of `trax.rl.task`."""
 
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import gin
-import numpy as np
 
 from rltask import checkpoint, checks, collect, envs, stacks, stepper
 from rltask.collect import Policy, play
@@ -135,12 +135,13 @@ class RLTask:
             given = self._saved_trajectories(given)
         elif isinstance(given, ReplayStore):
             given = given.trajectories()
-        if isinstance(given, Iterable) and not isinstance(given, Mapping | np.ndarray):
-            listed = [given] if isinstance(given, Trajectory) else list(given)
+        if not isinstance(given, Mapping | numbers.Number) and not hasattr(given, "shape"):
+            is_many = isinstance(given, Iterable) and not isinstance(given, Trajectory)
+            listed = list(given) if is_many else [given]
             if not all(isinstance(item, Trajectory) for item in listed):
                 remedy = (
-                    "it must be a count, a list of rltask.Trajectory, a dict of those, or a path. "
-                    "Trajectories of rltask.compat go to its own RLTask."
+                    "it must be a count, a list of rltask.Trajectory, a dict of those, a ReplayStore "
+                    "or a path. Trajectories of rltask.compat go to its own RLTask."
                 )
                 raise checks.refuse("initial_trajectories", given, remedy)
             given = {0: listed} if listed else {}

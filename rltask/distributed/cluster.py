@@ -1,6 +1,8 @@
 """The little that rltask asks of Ray: actors, and answers within a time."""
 
 import contextlib
+import socket
+import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ from rltask import checks
 from rltask.errors import ClusterError, Error, MissingExtra, TimedOut
 
 TIMEOUT = 600.0
+_CONNECT_SECONDS, _CLIENT_PORT = 10, 10001
 ATTEMPTS = 4  # Of one call. An actor that always crashes must come to the caller's notice.
 
 
@@ -24,6 +27,8 @@ def joined(address: str | None) -> Iterator[None]:
     """Connects to a cluster, or starts one on this machine, unless the program has done so."""
     if address is not None and not isinstance(address, str):
         raise checks.refuse("ray_address", address, "it must be 'auto', 'host:port' or None.")
+    if address not in (None, "auto", "local"):
+        _check_listens(address)
     if ray().is_initialized():
         yield
         return
@@ -35,6 +40,20 @@ def joined(address: str | None) -> Iterator[None]:
         yield
     finally:
         ray().shutdown()
+
+
+def _check_listens(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    try:
+        parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
+        if not (parts.hostname and (port := parts.port or _CLIENT_PORT * bool(parts.scheme))):
+            raise ValueError("it must be 'auto' or 'host:port'")
+        socket.create_connection((parts.hostname, port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        remedy = "Start the cluster's head there, or leave this out to run on this machine."
+        raise checks.refuse(
+            "ray_address", address, f"Ray is not there ({error}). {remedy}"
+        ) from None
 
 
 class Actors:
@@ -57,9 +76,12 @@ class Actors:
         return getattr(self[at], method).remote(*arguments)
 
     def __getitem__(self, at: int) -> Any:
-        if not self.handles:
-            raise ClusterError(f"The {self._noun}s have been closed. Make new ones.")
+        self.check_open()
         return self.handles[at]
+
+    def check_open(self) -> None:
+        if not (self.handles and ray().is_initialized()):
+            raise ClusterError(f"The {self._noun}s have been closed, or Ray has. Make new ones.")
 
     def wait(self, answers: Sequence[Any], n: int | None = None) -> list[Any]:
         """Returns n of these references once they are ready, or all."""
@@ -83,7 +105,10 @@ class Actors:
             raise
         except errors.RayError as error:
             problem = f"A {self._noun} has died again and again, or for good."
-            raise ClusterError(f"{problem} Look for the cause in its log. {error}") from error
+            remedy = (
+                "Look for a crash or a lack of memory in Ray's session_latest/logs on its node."
+            )
+            raise ClusterError(f"{problem} {remedy} Ray says: {error}") from error
 
     def await_restart(self, at: int) -> None:
         """Ray's own retries of a call would be used up before it has noticed a node's death."""

@@ -1,5 +1,7 @@
 """RayCollector: a task's environments, stepped by actors."""
 
+import contextlib
+import inspect
 import logging
 import sys
 from collections.abc import Mapping
@@ -19,6 +21,16 @@ class _Flight(NamedTuple):
     runner: int
     version: int
     call: tuple[Any, ...]
+
+
+def _check_policy(policy: Policy) -> None:
+    wanted = "(params, observations, context, generator) -> (actions, dist_inputs)"
+    checks.function("policy", policy, wanted)
+    try:
+        with contextlib.suppress(ValueError):  # Some built-ins have no signature.
+            inspect.signature(policy).bind(*range(4))
+    except TypeError:
+        raise checks.refuse("policy", policy, f"it must take four arguments: {wanted}.") from None
 
 
 @gin.configurable(module="rltask", denylist=["task", "policy", "store"])
@@ -50,7 +62,7 @@ class RayCollector:
     ) -> None:
         if not isinstance(task, RLTask):
             raise checks.refuse("task", task, "it must be a rltask.RLTask.")
-        checks.function("policy", policy, "(params, observations, context, generator) -> a pair")
+        _check_policy(policy)
         if store is not None:
             ours, theirs = task._engine.storage, isinstance(store, ShardedStore) and store._engine
             if not theirs or (ours.gamma, ours.stack) != (
@@ -95,6 +107,7 @@ class RayCollector:
         """
         n_steps = -(-checks.integer("n_steps", n_steps) // self._n_runners)
         epoch_id = checks.integer("epoch_id", epoch_id, least=0)
+        self._runners.check_open()
         jax = sys.modules.get("jax")
         shared = cluster.ray().put(jax.device_get(params) if jax else params)
         self.version += 1

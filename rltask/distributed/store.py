@@ -70,6 +70,7 @@ class ShardedStore:
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Shards]:
         with self._engine.lock:
+            self._shards.actors.check_open()
             try:
                 yield self._shards
             finally:
@@ -220,8 +221,15 @@ class ShardedStore:
             shards.origin = shards.origin._replace(path=path, contents=contents)
 
     @classmethod
-    def load(cls, path: StrPath, n_shards: int | None = None, **options: Any) -> Self:
-        """Returns what a ShardedStore or a ReplayStore saved. The options are the constructor's.
+    def load(
+        cls,
+        path: StrPath,
+        n_shards: int | None = None,
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        timeout: float | None = cluster.TIMEOUT,
+    ) -> Self:
+        """Returns what a ShardedStore or a ReplayStore saved, with the saved settings.
 
         On another number of shards than it was saved from, the steps get new keys.
         """
@@ -235,7 +243,13 @@ class ShardedStore:
             "stack": saved.storage.stack,
             "seed": 0,
         }
-        store = cls(n_saved if n_shards is None else n_shards, **limits | options, **settings)
+        store = cls(
+            n_saved if n_shards is None else n_shards,
+            **limits,
+            **settings,
+            actor_options=actor_options,
+            timeout=timeout,
+        )
         with store._closed_on_error():
             store._load(source)
         return store

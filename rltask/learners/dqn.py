@@ -102,7 +102,11 @@ class DQN:
             raise InvalidArgument(problem, "env")
         networks.refuse_converter(task, "DQN")
         if task.n_envs > 1 and not collector:
-            raise checks.refuse("n_envs", task.n_envs, "DQN plays one environment. Leave it out.")
+            raise checks.refuse(
+                "n_envs",
+                task.n_envs,
+                "DQN plays one environment, unless on Ray. Bind RLTask.n_envs = 1.",
+            )
         self._task = task
         self._n_actions, self._first_action = int(space.n), int(getattr(space, "start", 0))
         self._optimizer = AnnealedAdam(learning_rate, annealing_steps, _MAX_GRADIENT_NORM)

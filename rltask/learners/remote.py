@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from rltask import checkpoint, checks
 from rltask.distributed import RayCollector, ShardedStore, cluster
+from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.replay import ReplayStore
 from rltask.task import RLTask
@@ -54,7 +55,8 @@ class Team:
     ) -> None:
         for name, value in (("store", store), ("ray_address", address)):
             if value is not None and collector is None:
-                raise checks.refuse(name, value, "it also takes: train.collector = @RayCollector")
+                remedy = f"Bind train.collector = @RayCollector too, or train.{name} = None."
+                raise InvalidArgument(f"train.{name} is only for a run on Ray. {remedy}", name)
         for name, given, example in (
             ("collector", collector, "RayCollector"),
             ("store", store, "ShardedStore"),
@@ -103,12 +105,13 @@ class Team:
         self.collector = self._held.enter_context(made)
         return made
 
-    def metrics(self, last: Mapping[str, float]) -> dict[str, float]:
-        """Returns the columns that follow on the last row's."""
+    def metrics(self, rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        """Returns the columns that follow on those of the rows so far."""
         row: dict[str, float] = {"policy_version": self.collector.version} if self.collector else {}
         if self._shards:
             losses, self._n_losses = self._shards.losses[self._n_losses :], len(self._shards.losses)
-            row["lost_steps"] = last.get("lost_steps", 0) + sum(loss.n_steps for loss in losses)
+            before = max((own.get("lost_steps", 0) for own in rows), default=0)
+            row["lost_steps"] = before + sum(loss.n_steps for loss in losses)
         return row
 
     def save(self, path: checkpoint.File, compression: str | None) -> None:

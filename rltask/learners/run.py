@@ -162,7 +162,7 @@ class _Run:
             "episodes": self._task.n_trajectories(),
             "mean_return": float(np.mean(self._recent_returns or math.nan)),
             **metrics,
-            **self._team.metrics(self._rows[-1] if self._rows else {}),
+            **self._team.metrics(self._rows),
             "seconds": round(time.monotonic() - start, 3),
         }
         self._team.store.metadata["run"] = {
@@ -194,5 +194,7 @@ class _Run:
         self._learner.state = jax.tree_util.tree_unflatten(structure, restored)
         self._rows, self._recent_returns = saved["metrics"], saved["recent_returns"]
         if self._team.collector:
-            self._team.collector.version = self._rows[-1].get("policy_version", 0)
+            self._team.collector.version = int(
+                max(row.get("policy_version", 0) for row in self._rows)
+            )
         report.say(f"Resuming {self._folder} after epoch {len(self._rows)}.")

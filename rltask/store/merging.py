@@ -1,5 +1,6 @@
 """Moving trajectories between stores with all that they have, for a change in the shards."""
 
+import heapq
 import itertools
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ _STEPS_AT_ONCE = 2**16
 
 
 def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
-    """Gives an empty store every `of`th trajectory of some others, whose IDs must all differ.
+    """Gives an empty store its share of some others' trajectories, whose IDs must all differ.
 
     Each keeps its ID, and so its place in the order of arrival. Its steps get new keys.
     """
@@ -25,7 +26,8 @@ def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
     order = np.argsort((entries := np.concatenate(tables))[:, ID], kind="stable")
     if (np.diff(entries[order, ID]) == 0).any():
         raise ValueError("its shards overlap")
-    entries, homes = entries[order[at::of]], homes[order[at::of]]
+    order = order[_shared_out(entries[order, STEPS], of) == at]
+    entries, homes = entries[order], homes[order]
     next_id = max(engine.storage.next_id for engine in [target, *sources])
     target.storage.tape = Tape(sources[0].storage.tape.schema)  # Also if its share is empty.
     turns = entries[:, STEPS].cumsum() // _STEPS_AT_ONCE
@@ -42,6 +44,16 @@ def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
         for home, source in enumerate(sources):
             is_own = homes == home
             _copy_priorities(source, entries[is_own], target, target.storage.table.held()[is_own])
+
+
+def _shared_out(steps: Array, n: int) -> Array:
+    """Returns a shard for each trajectory in turn: the one that has the fewest steps by then."""
+    loads, shards = [(0, at) for at in range(n)], np.zeros(len(steps), np.int64)
+    for number, own in enumerate(steps.tolist()):
+        load, at = loads[0]
+        heapq.heapreplace(loads, (load + own, at))
+        shards[number] = at
+    return shards
 
 
 def _copy_priorities(source: Engine, old: Array, target: Engine, new: Array) -> None:

@@ -154,6 +154,14 @@ def test_a_store_saved_in_format_4_still_opens(name):
     assert (batch.extras["note"].tolist(), store.metadata) == ([0, 7, 0, 0], {"step": 3})
 
 
+def test_a_store_saved_in_shards_in_format_4_still_opens():
+    store = ReplayStore.load(Path(__file__).parents[1] / "data/format_4/shards.pkl")
+    assert [numbers(store.trajectories([epoch])) for epoch in store.epochs] == [[1, 2], [3, 4]]
+    batch = next(store.transitions(99, sampler=rltask.samplers.Prioritized(1, 1)))
+    assert batch.weights.tolist() == np.where(batch.actions == 200, 0.25, 1).tolist()
+    assert (store.metadata, store.trajectories()[0][0].discounted_return) == ({"step": 3}, 1.5)
+
+
 def test_a_store_too_large_for_the_memory_is_refused_before_it_is_read(path, monkeypatch):
     monkeypatch.setattr(memory, "SURELY_FITS", 0)
     monkeypatch.setattr(memory, "_read_number", lambda *_: 1)

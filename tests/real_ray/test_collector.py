@@ -125,7 +125,8 @@ def test_runners_that_no_node_has_room_for_are_not_awaited_for_ever():
     [
         {"n_runners": 0},
         {"max_staleness": -1},
-        {"policy": threading.Lock().locked},
+        {"policy": lambda *_, lock=threading.Lock(): None},  # noqa: B008
+        {"policy": lambda observations, context: None},
         {"actor_options": {"cpus": 1}},
         {"store": rltask.ReplayStore()},
     ],

@@ -1,4 +1,5 @@
 import csv
+import socket
 import subprocess
 import sys
 
@@ -44,6 +45,17 @@ def test_a_run_resumes_on_other_shards_at_an_address_and_then_without_ray(nodes,
         int(rows[-1]["steps"]),
         {0, 1, 2},
     )
+    gin.clear_config()
+    assert main(["train", "cartpole_dqn_ray", *quick, "--gin=train.n_epochs=4"]) == 0
+    assert rows_of(tmp_path)[-1]["policy_version"] == "3"
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path, capsys):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        binding = f"--gin=train.ray_address='127.0.0.1:{unused.getsockname()[1]}'"
+        assert main(["train", "cartpole_ppo_ray", binding, f"--output-dir={tmp_path}"]) == 1
+    assert "Ray is not there" in capsys.readouterr().err
 
 
 def test_awr_runs_on_runners_and_refuses_shards(tmp_path, capsys):
