@@ -140,8 +140,8 @@ class RLTask:
             listed = list(given) if is_many else [given]
             if not all(isinstance(item, Trajectory) for item in listed):
                 remedy = (
-                    "it must be a count, a list of rltask.Trajectory, a dict of those, a ReplayStore "
-                    "or a path. Trajectories of rltask.compat go to its own RLTask."
+                    "it must be a count, a list of rltask.Trajectory, a dict of those, a "
+                    "ReplayStore or a path. Trajectories of rltask.compat go to its own RLTask."
                 )
                 raise checks.refuse("initial_trajectories", given, remedy)
             given = {0: listed} if listed else {}

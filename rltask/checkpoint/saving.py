@@ -43,12 +43,12 @@ def save(
                     "This call has saved nothing, and the next will try again."
                 ) from error
         if wait:
-            _save(engine, target, compression, lambda: Capture.of(engine, task, False), shards)
+            _save(engine, target, compression, _live(engine, task), shards)
             return None
         with engine.lock:
             capture = Capture.of(engine, task, freeze=True)
         future = engine.background_save = _in_background(
-            lambda: _save(engine, target, compression, lambda: capture)
+            lambda: _save(engine, target, compression, contextlib.nullcontext(capture))
         )
         return future
 
@@ -66,6 +66,12 @@ def _turn(engine: Engine) -> Iterator[None]:
             yield
         finally:
             engine.is_saving = False
+
+
+@contextlib.contextmanager
+def _live(engine: Engine, task: TaskState | None) -> Iterator[Capture]:
+    with engine.lock:
+        yield Capture.of(engine, task, freeze=False)
 
 
 def _in_background(action: Callable[[], None]) -> Future[None]:
@@ -101,7 +107,7 @@ def _save(
     engine: Engine,
     path: File,
     compression: str | None,
-    capture: Callable[[], Capture],
+    capturing: contextlib.AbstractContextManager[Capture],
     shards: WriteShards | None = None,
 ) -> None:
     with _reporting(path):
@@ -114,8 +120,8 @@ def _save(
             listing = Listing.read(path, before)
         draft, data = Draft(path, listing, compression), None
         try:
-            with engine.lock:
-                draft.plan(capture())
+            with capturing as capture:
+                draft.plan(capture)
             contents, named = draft.write(), set[str]()
             if shards:
                 written = shards()
@@ -130,7 +136,7 @@ def _save(
                 contents["nonce"] = secrets.token_hex(8)
             path.commit(data := manifest.dumps(contents), before)
         except BaseException:
-            _undo(path, draft, data)
+            _undo(path, draft, data, has_shards=bool(shards))
             raise
         path.sync_folder()
         others = draft.present - listing.all_names() - named if draft.present else set()
@@ -149,8 +155,8 @@ def write_shard(
         listing = Listing.read(path, _read_old(path), shard)
         draft = Draft(path, listing, compression, shard)
         try:
-            with engine.lock:
-                draft.plan(Capture.of(engine, None, freeze=False))
+            with _live(engine, None) as capture:
+                draft.plan(capture)
             return draft.write(), listing.all_names()
         except BaseException:
             _undo(path, draft, None)
@@ -167,7 +173,7 @@ def _read_old(path: File) -> bytes | None:
     return data
 
 
-def _undo(path: File, draft: Draft, data: bytes | None) -> None:
+def _undo(path: File, draft: Draft, data: bytes | None, has_shards: bool = False) -> None:
     """Gives back the space that a failed save took, unless it failed only after its commit.
 
     On a server a failed request may yet take effect, so there the next save clears up.
@@ -176,6 +182,8 @@ def _undo(path: File, draft: Draft, data: bytes | None) -> None:
         if path.has_locks and (data is None or _read_old(path) != data):
             for file in draft.written:
                 file.delete()
+            if has_shards and draft.present is not None:
+                _delete(path, set(), path.names() - draft.present)
 
 
 def _delete(path: File, dropped: set[str], others: set[str]) -> bool:

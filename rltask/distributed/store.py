@@ -237,16 +237,12 @@ class ShardedStore:
         contents = manifest.parse(source, manifest.read(source))
         with checkpoint.blaming(source):
             saved, n_saved = restoring.empty_engine(contents), len(manifest.stores_of(contents))
-        limits = {name: getattr(saved, name) for name in ("n_replay_epochs", "max_replay_steps")}
-        settings: dict[str, Any] = {
-            "gamma": saved.storage.gamma,
-            "stack": saved.storage.stack,
-            "seed": 0,
-        }
         store = cls(
             n_saved if n_shards is None else n_shards,
-            **limits,
-            **settings,
+            n_replay_epochs=saved.n_replay_epochs,
+            max_replay_steps=saved.max_replay_steps,
+            stack=saved.storage.stack,
+            seed=0,
             actor_options=actor_options,
             timeout=timeout,
         )
@@ -260,15 +256,8 @@ class ShardedStore:
         def read(data: bytes) -> dict[str, Any] | None:
             contents = manifest.parse(source, data)
             self._engine.become(loading.head_of(source, contents))
-            shards.start(
-                Origin(
-                    self._engine.storage.gamma,
-                    self._engine.storage.stack,
-                    shards.n,
-                    source,
-                    contents,
-                )
-            )
+            storage = self._engine.storage
+            shards.start(Origin(storage.gamma, storage.stack, shards.n, source, contents))
             return contents["task"]  # type: ignore[no-any-return]
 
         with self._changing() as shards:

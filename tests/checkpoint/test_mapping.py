@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import rltask
 from rltask import ReplayStore, Trajectory
 from rltask.checkpoint import mapping
+from rltask.checkpoint.part_reading import Part
 from rltask.samplers import Prioritized
 from tests.helpers import assert_same, contents, episode, everything, numbers, task_of, write
 
@@ -129,6 +130,14 @@ def test_a_short_part_and_a_damaged_table_are_found_at_once(path, damage):
 def test_what_cannot_be_mapped_is_refused_with_a_remedy(name):
     with pytest.raises(rltask.Error, match="mmap=True, but.*rltask convert"):
         ReplayStore.load(DATA / name, mmap=True)
+
+
+def test_a_file_may_be_larger_than_memory(tmp_path):
+    size = 4 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with open(tmp_path / "sparse", "wb+") as file:
+        os.pwrite(file.fileno(), b"\7", size - 1)
+        part = Part(None, {"size": size}, 0, None, None)
+        assert np.asarray(mapping.Mapped(part, file.fileno(), is_random=True))[-1] == 7
 
 
 def test_there_may_be_more_parts_than_open_files(path):

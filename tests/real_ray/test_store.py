@@ -214,6 +214,7 @@ def test_a_shard_that_cannot_write_leaves_the_last_save(fresh, tmp_path):
     with pytest.raises(rltask.Error, match="Cannot save"):
         store.save(path)
     ask(actor, lambda: setattr(os, "fsync", os.saved))
+    assert len(list(tmp_path.glob("task*"))) == 3
     assert numbers(ReplayStore.load(path).trajectories()) == [1, 2]
     store.save(path)
     assert len(list(tmp_path.glob("task*"))) == 5
