@@ -85,9 +85,8 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
 def _staged(folder: Path) -> Iterator[Path]:
     """Gives a hidden folder, which Minari does not list, and names it once it is complete."""
     try:
-        staging = Path(
-            tempfile.mkdtemp(prefix=".rltask-", dir=import_minari().storage.get_dataset_path())
-        )
+        home = import_minari().storage.get_dataset_path().absolute()  # Its writer needs that.
+        staging = Path(tempfile.mkdtemp(prefix=".rltask-", dir=home))
         try:
             (staging / "set").mkdir()
             yield staging / "set"

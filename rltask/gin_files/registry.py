@@ -48,7 +48,8 @@ def check_parameter(selector: str, argument: str) -> None:
 
 def hint_at_binding(argument: str, exact: bool = False) -> str:
     """Names a binding, of any configurable, that takes this argument or a similar one."""
-    bindings = {p: f"{c.name}.{p}" for c in _registry().values() for p in parameters(c)}
+    entries = sorted(_registry().values(), key=lambda c: c.name == "RLTask")
+    bindings = {p: f"{c.name}.{p}" for c in entries for p in parameters(c)}  # The last one counts.
     near = argument if exact else checks.nearest(argument, bindings)
     return f" Did you mean {bindings[near]!r}?" if near in bindings else ""
 
