@@ -21,6 +21,6 @@ def test_the_python_blocks_run_and_print_what_their_comments_say(page, tmp_path)
 
 def assert_keeps_its_promises(page, folder):
     code = "\n".join(BLOCKS[page])
-    promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.M)
+    promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.M)
     assert promised
     assert run_python(code, cwd=folder).splitlines() == promised

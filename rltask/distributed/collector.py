@@ -33,6 +33,14 @@ def _check_policy(policy: Policy) -> None:
         raise checks.refuse("policy", policy, f"it must take four arguments: {wanted}.") from None
 
 
+def _check_store(store: object, task: RLTask) -> None:
+    gamma, stack = task.gamma, task._engine.storage.stack
+    theirs = store._engine.storage if isinstance(store, ShardedStore) else None
+    if store is not None and not (theirs and (theirs.gamma, theirs.stack) == (gamma, stack)):
+        remedy = f"it must be a ShardedStore with gamma={gamma} and stack={stack}."
+        raise checks.refuse("store", store, remedy)
+
+
 @gin.configurable(module="rltask", denylist=["task", "policy", "store"])
 class RayCollector:
     """Runners that each step `task.n_envs` copies of a task's environment.
@@ -63,16 +71,7 @@ class RayCollector:
         if not isinstance(task, RLTask):
             raise checks.refuse("task", task, "it must be a rltask.RLTask.")
         _check_policy(policy)
-        if store is not None:
-            ours, theirs = task._engine.storage, isinstance(store, ShardedStore) and store._engine
-            if not theirs or (ours.gamma, ours.stack) != (
-                theirs.storage.gamma,
-                theirs.storage.stack,
-            ):
-                remedy = (
-                    f"it must be a ShardedStore with gamma={ours.gamma} and stack={ours.stack}."
-                )
-                raise checks.refuse("store", store, remedy)
+        _check_store(store, task)
         self._task, self._store = task, store
         self._n_runners = checks.integer("n_runners", n_runners)
         self._max_staleness = checks.integer("max_staleness", max_staleness, least=0)
@@ -84,13 +83,9 @@ class RayCollector:
         self._recipe = [cluster.ray().put(Recipe.of(task, policy))]
         self._runners = cluster.Actors(Runner, self._n_runners, actor_options, timeout)
         try:
-            started = [
-                self._runners.send(at, "start", self._recipe) for at in range(self._n_runners)
-            ]
-            self._lives = [
-                self._runners.call(at, "start", self._recipe, sent=s)
-                for at, s in enumerate(started)
-            ]
+            calls = [(at, "start", self._recipe) for at in range(self._n_runners)]
+            sent = [self._runners.send(*call) for call in calls]
+            self._lives = [self._runners.call(*call, sent=sent[call[0]]) for call in calls]
         except BaseException:
             self.close()
             raise
@@ -134,15 +129,8 @@ class RayCollector:
 
     def _launch(self, runner: int, params: Any, n_steps: int) -> None:
         seed = int(self._task._player.generators[0].integers(2**63))
-        call = (
-            runner,
-            "play",
-            self._recipe,
-            params,
-            n_steps,
-            seed,
-            self.version if self._max_staleness else None,
-        )
+        recorded = self.version if self._max_staleness else None
+        call = runner, "play", self._recipe, params, n_steps, seed, recorded
         self._flights[self._runners.send(*call)] = _Flight(runner, self.version, call)
 
     def _land(self, answers: list[Any], epoch: int) -> list[float]:

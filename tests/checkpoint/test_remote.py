@@ -118,10 +118,13 @@ def test_a_load_that_saves_keep_overtaking_has_them_put_off_their_deletions(url,
 
 
 def test_the_commands_take_urls(folder, url, tmp_path, capsys):
-    arguments = ["train", "cartpole_awr", *QUICK, "--output-dir", folder]
+    arguments = ["train", "cartpole_awr", *QUICK, "--output-dir", folder, "--tensorboard"]
     assert main(arguments) == main([*arguments, "--gin=train.n_epochs=2"]) == 0
     with fsspec.open(f"{folder}/metrics.csv", "r") as file:
         assert [row["epoch"] for row in csv.DictReader(file)] == ["1", "2"]
+    [*_, log] = sorted(name for name in names(url) if "tfevents" in name)
+    with fsspec.open(f"{folder}/{log}") as file:
+        assert file.read().count(b"actor_loss") == 2
     assert main(["inspect", folder]) == main(["verify", folder]) == 0
     [part] = (name for name in names(url) if "epoch1" in name)
     paths.resolve(url).beside(part).publish([b"damaged"])
