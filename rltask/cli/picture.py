@@ -18,7 +18,7 @@ from rltask.trajectory import OPEN, TERMINATED, TRUNCATED
 
 _ENDINGS = {
     TERMINATED: ("terminated", "#0072b2"),
-    TRUNCATED: ("truncated", "#e69f00"),
+    TRUNCATED: ("truncated or open", "#e69f00"),  # A load truncates what was open.
     OPEN: ("cut", "#999999"),
 }
 _MAX_BARS, _MAX_RANGES, _MAX_ELEMENTS = 60, 32, 8
@@ -78,6 +78,7 @@ def _draw_returns(axes: Any, episodes: Episodes) -> None:
     axes.plot((epochs + spread)[some], returns[some], ".", alpha=0.3, label="episode")
     means = np.bincount(at, returns) / np.bincount(at)
     axes.plot(ids, means, "k", marker="o" * (len(ids) <= _MAX_BARS) or None, label="mean")
+    axes.set_xlim(ids[0] - 0.7, ids[-1] + 0.7)
     axes.legend()
     axes.grid(alpha=0.3)
 
