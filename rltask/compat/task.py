@@ -193,9 +193,9 @@ class RLTask:
         """Replaces the trajectories, counters, gamma and max_steps by those that were saved."""
         self._task.init_from_file(file_name)
 
-    def save_to_file(self, file_name: checkpoint.StrPath, **options: Any) -> Any:
-        """Saves in rltask's format. The options are those of `ReplayStore.save`."""
-        return self._task.save_to_file(file_name, **options)
+    def save_to_file(self, file_name: checkpoint.StrPath) -> None:
+        """Saves in rltask's format, to `file_name` and to files beside it."""
+        self._task.save_to_file(file_name)
 
     def play(
         self, policy: Policy, max_steps: int | None = None, only_eval: bool = False
