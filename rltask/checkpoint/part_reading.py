@@ -64,6 +64,11 @@ class Part(NamedTuple):
             raise manifest.damaged(self.path, error) from None
 
 
+def pieces_of(found: list[Part]) -> Array:
+    nothing = np.zeros((0, tables.PIECE_SIZE), np.int64)
+    return np.concatenate([nothing, *(part.pieces for part in found)])
+
+
 def read_tables(path: File, entry: Entry, epoch: int, version: int) -> Part:
     """In version 1, the pieces have four columns, and there are no runs."""
     with parts.opened(path, entry) as file:

@@ -134,9 +134,7 @@ def _assemble(
 ) -> Storage:
     """Returns the storage with a tape that has no rows yet."""
     oldest, clock = (checks.integer("stamps", stamp, 0, 2**61) for stamp in contents["stamps"])
-    pieces = np.concatenate(
-        [np.zeros((0, tables.PIECE_SIZE), np.int64), *(p.pieces for p in found)]
-    )
+    pieces = part_reading.pieces_of(found)
     runs = np.concatenate([np.zeros((0, 4), np.int64), *(part.runs for part in found)])
     found[:] = [part._replace(runs=runs[:0].copy()) for part in found]  # They may be many.
     entries, runs = tables.assembled(pieces, runs, contents["amendments"], oldest, clock)

@@ -119,7 +119,7 @@ class Survey:
     def _without_lost(self, contents: Manifest) -> Manifest:
         epochs = [epoch for epoch in contents["epochs"] if epoch["id"] not in self.lost_epochs]
         if self.faults and contents.get("amendments"):
-            held = _pieces(_read_tables(self._source, epochs))[:, ID]
+            held = part_reading.pieces_of(_read_tables(self._source, epochs))[:, ID]
             lines = np.frombuffer(contents["amendments"], tables.DTYPE).reshape(-1, 3)
             contents = contents | {"amendments": lines[np.isin(lines[:, 0], held)].tobytes()}
         return contents | {"epochs": epochs}
@@ -230,11 +230,6 @@ def _read_tables(source: File, epochs: list[parts.Entry]) -> list[Part]:
     ]
 
 
-def _pieces(found: list[Part]) -> Array:
-    nothing = np.zeros((0, tables.PIECE_SIZE), np.int64)
-    return np.concatenate([nothing, *(part.pieces for part in found)])
-
-
 def _manifest_of(source: File, found: dict[int | None, list[dict[str, Any]]]) -> Manifest:
     stores = {shard: _store_of(source, described) for shard, described in found.items()}
     if None in stores:
@@ -246,7 +241,7 @@ def _manifest_of(source: File, found: dict[int | None, list[dict[str, Any]]]) ->
 def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
     epochs = listing.as_plain(_newest_parts(described))
     found = _read_tables(source, epochs)
-    tables.check(pieces := _pieces(found))
+    tables.check(pieces := part_reading.pieces_of(found))
     ends = pieces[:, ROW] + pieces[:, STEPS] + 1
     lanes = np.arange(min(ends.max() // LANE_ROWS + 1, MAX_LANES)) * LANE_ROWS + 1
     np.maximum.at(lanes, ends // LANE_ROWS, ends)

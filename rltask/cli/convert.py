@@ -62,9 +62,10 @@ def unused(new: str, name: str, may_be_folder: bool) -> str:
 def _read(old: str, infos: bool) -> tuple[ReplayStore, Any]:
     if old.startswith(MINARI):
         return datasets.from_minari(old.removeprefix(MINARI), infos=infos), None
-    if old.endswith(d4rl.SUFFIXES) and not checkpoint.find(old).begins_with(pickle.PROTO):
+    source = checkpoint.find(old)
+    if old.endswith(d4rl.SUFFIXES) and not source.begins_with(pickle.PROTO):
         return datasets.from_d4rl(old, infos=infos), None
-    engine, task = checkpoint.load(checkpoint.find(old), access=checkpoint.Access.SCAN)
+    engine, task = checkpoint.load(source, access=checkpoint.Access.SCAN)
     return ReplayStore._around(engine), task
 
 

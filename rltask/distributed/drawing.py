@@ -80,7 +80,7 @@ class ShardedStream(Iterator[Any]):
             raise self._nothing(self._now())
         generator, sampler = self._checked._generator, self._request.sampler
         homes = generator.choice(len(totals), self._n, p=totals / totals.sum())
-        rows = {at: np.flatnonzero(homes == at) for at in np.unique(homes).tolist()}
+        rows = _rows_by_shard(homes)
         calls = {
             at: (requests[at], len(own), int(generator.integers(2**63))) for at, own in rows.items()
         }
@@ -107,7 +107,7 @@ class ShardedStream(Iterator[Any]):
         # Any shard that has steps can make the padding for a key that names none.
         is_stray = ~np.isin(homes, np.flatnonzero(sizes))
         homes[is_stray], keys[is_stray] = sizes.argmax(), 0
-        rows = {at: np.flatnonzero(homes == at) for at in np.unique(homes).tolist()}
+        rows = _rows_by_shard(homes)
         calls = {
             at: (request._replace(sampler=Keys(keys[own])), len(own), 0) for at, own in rows.items()
         }
@@ -126,6 +126,10 @@ class ShardedStream(Iterator[Any]):
         self._passes_left -= 1
         if isinstance(request.sampler, Passes) and request.sampler.shuffle:
             self._checked._generator.shuffle(self._listed)
+
+
+def _rows_by_shard(homes: Array) -> dict[int, Array]:
+    return {at: np.flatnonzero(homes == at) for at in np.unique(homes).tolist()}
 
 
 def _merged(parts: Sequence[Any], rows: Sequence[Array], n: int) -> Any:

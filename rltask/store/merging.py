@@ -41,9 +41,10 @@ def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
     target.replace({epoch: [] for epoch in sorted(empty)}, ())
     target.storage.next_id = next_id
     if any(source.priorities for source in sources):
+        added = target.storage.table.held()
         for home, source in enumerate(sources):
             is_own = homes == home
-            _copy_priorities(source, entries[is_own], target, target.storage.table.held()[is_own])
+            _copy_priorities(source, entries[is_own], target, added[is_own])
 
 
 def _shared_out(steps: Array, n: int) -> Array:
