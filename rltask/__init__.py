@@ -14,6 +14,8 @@ from rltask.task import RLTask
 from rltask.timestep import TimeStep
 from rltask.trajectory import Trajectory, TrajectoryNp
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Error",
     "NotEnoughData",

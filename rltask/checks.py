@@ -3,12 +3,14 @@
 import difflib
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from rltask import urls
 from rltask.errors import InvalidArgument
 
 _LARGEST = 2**62
@@ -18,6 +20,8 @@ _BRIEF.maxstring = _BRIEF.maxother = 80
 
 def brief(value: object) -> str:
     """Returns a repr that is short enough for a message."""
+    if isinstance(value, str | os.PathLike) and urls.has_secret(str(value)):
+        value = urls.masked(str(value))  # Once it is cut short, it may not look like a URL.
     return _BRIEF.repr(value)
 
 

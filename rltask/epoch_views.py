@@ -135,14 +135,15 @@ class EpochDict(MutableMapping[int, EpochList]):
         return self._engine.storage.epochs.get(epoch)
 
     def __delitem__(self, epoch: int) -> None:
-        with self._engine.lock:
+        with self._engine.entered():
             self._engine.remove_epoch(self[epoch]._epoch.id)
 
     def setdefault(self, epoch: int, default: Any = ()) -> EpochList:
         """Returns the epoch's own list, never `default`, so that appending to it is kept."""
+        records = self._records(default)
         with self._engine.lock:
             if epoch not in self:
-                self[epoch] = default
+                self._engine.write(checks.integer("epoch", epoch, least=0), records)
             return self[epoch]
 
     def _replace_all(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:

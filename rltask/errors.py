@@ -1,8 +1,13 @@
 """The exception types. Each derives from `Error` and from the built-in that fits."""
 
+from rltask import urls
+
 
 class Error(Exception):
-    """The base of every error that rltask raises."""
+    """The base of every error that rltask raises. None shows a URL's password."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(urls.masked(a) if isinstance(a, str) else a for a in arguments))
 
 
 class NotEnoughData(Error, ValueError):
@@ -15,6 +20,10 @@ class InvalidArgument(Error, ValueError):
     def __init__(self, message: str, argument: str = "") -> None:
         super().__init__(message)
         self.argument = argument  # Lets the command point at the gin binding.
+
+
+class Unfit(InvalidArgument):
+    """A save is sound, but cannot be loaded as asked."""
 
 
 class InvalidData(Error, ValueError):
@@ -33,6 +42,10 @@ class BatchTooLarge(Error, MemoryError, ValueError):
     """A batch would not fit in memory."""
 
     argument = "batch_size"
+
+
+class Reentered(Error, RuntimeError):
+    """A write or a draw from within another call on the same store."""
 
 
 class QueueClosed(Error, RuntimeError):
@@ -63,8 +76,8 @@ class CheckpointError(Error, OSError):
 
 
 class MissingFile(CheckpointError, FileNotFoundError):
-    """A file of a saved task is not there."""
+    """There is no save at a path. A save that lacks a file raises InvalidFile."""
 
 
 class InvalidFile(CheckpointError, ValueError):
-    """A file is damaged, too new, or not part of a saved task."""
+    """A file is missing from a save, damaged, too new, or not part of a saved task."""

@@ -193,5 +193,9 @@ def _grown(column: Array, rows: int) -> Array:
 
 def assign(column: Array, index: int | slice | Array, values: Array) -> None:
     """Writes values that the column's dtype is known to hold."""
-    is_narrowed = values.dtype.kind == "c" and column.dtype.kind != "c"
-    column[index] = values.real if is_narrowed else values
+    column[index] = assignable(column, values)
+
+
+def assignable(column: Array, values: Array) -> Array:
+    """NumPy would warn of imaginary parts that are all zero."""
+    return values.real if values.dtype.kind == "c" and column.dtype.kind != "c" else values

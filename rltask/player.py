@@ -1,7 +1,10 @@
 """A task's environments, with the generators that seed them and the episodes left open in them."""
 
+from typing import Any
+
 from rltask import checks, collect, cuts, envs, trajectory
 from rltask.collect import Game, Policy
+from rltask.envs.normalizers import Normalizers
 from rltask.replay import ReplayStore
 from rltask.stacks import Stack
 from rltask.stepper import Stepper
@@ -42,6 +45,7 @@ class Player:
                 self.environment.close()
             raise
         self._writer = store.writer(self.vector.n)
+        self.normalizers = Normalizers(self.vector.envs)
 
     def arguments(self) -> dict[str, object]:
         """Returns those of RLTask's with which another task plays as this one does."""
@@ -51,7 +55,7 @@ class Player:
             "n_envs": self.vector.n,
             "max_steps": self.max_steps,
             "time_limit": self.time_limit,
-            "num_stacked_frames": self._stack.k if self._stack else 1,
+            "num_stacked_frames": self._stack or 1,
             "info_keys": self._info_keys,
         }
 
@@ -60,6 +64,11 @@ class Player:
         """How the task collects."""
         limit, cut_after = self.time_limit or self.max_steps, self.time_limit and self.max_steps
         return Game(self.environment, limit, cut_after, self._stack, self._info_keys)
+
+    @property
+    def is_within_episode(self) -> bool:
+        """Whether `play_on` will go on with an episode that was cut."""
+        return self._rest is not None
 
     def _next_seed(self) -> int:
         return collect.next_seed(self.generators[0], self.environment.action_space)
@@ -71,6 +80,7 @@ class Player:
         if start is None:
             start = collect.begin(game, self._next_seed())
         played = collect.play_from(start, game, policy)
+        self.normalizers.fetch()
         if not (played.terminated or played.truncated):
             if played.episode_id is None:
                 trajectory.set_episode_id(played, self._engine.new_episode_id())
@@ -86,8 +96,10 @@ class Player:
         game = game._replace(environment=self._evaluation or self.environment)
         # Open episodes may be taking their random actions from the space, so it is left alone.
         space = None if self._stepper or self._rest else self.environment.action_space
-        start = collect.begin(game, collect.next_seed(self.generators[1], space))
-        return collect.play_from(start, game, policy)
+        own = Normalizers([self._evaluation.env]) if self._evaluation else self.normalizers
+        with own.frozen_at(self.normalizers.read()):
+            start = collect.begin(game, collect.next_seed(self.generators[1], space))
+            return collect.play_from(start, game, policy)
 
     def stepper(self) -> Stepper:
         """Returns the episodes that are open, starting some if none is."""
@@ -114,4 +126,9 @@ class Player:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of a store has no open episode."""
-        return self.__dict__ | {"_stepper": None, "_rest": None}
+        return self.__dict__ | {"_stepper": None, "_rest": None, "normalizers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.generators = [generators.restored(own) for own in self.generators]
+        self.normalizers = Normalizers(self.vector.envs)

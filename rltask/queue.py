@@ -1,8 +1,9 @@
 """The queue: slices, first in and first out, between actor threads and a learner."""
 
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +17,29 @@ from rltask.store import removal
 from rltask.store.batch import Recipe
 from rltask.store.engine import Engine
 from rltask.store.gate import Gate
-from rltask.store.layout import FLAGS, LIVE, ROW, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_FIRST, STEPS
+from rltask.store.layout import FLAGS, ID, LIVE, ROW, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_FIRST, STEPS
 from rltask.store.ledger import expand
+from rltask.store.storage import Storage
 from rltask.streams import SliceStream
+
+drawing_ahead = threading.local()  # `is_set` in a thread whose batches may never be used.
+
+
+def _check_is_used() -> None:
+    if getattr(drawing_ahead, "is_set", False):
+        raise InvalidArgument(
+            "prefetch is drawing from a queue through another iterator, so the steps that it "
+            "draws ahead would be lost when it closes or the store is saved. Give it the "
+            "queue itself, and change the batches after it."
+        )
+
+
+class Offer(NamedTuple):
+    """A queue's next batch, whose steps are still held."""
+
+    batch: SliceBatch
+    storage: Storage
+    slices: list[list[int]]  # Their trajectories' IDs and first rows, and their own ends.
 
 
 class _Oldest(Sampler, Source):
@@ -80,37 +101,54 @@ class Queue(SliceStream):
         weakref.finalize(self, self._gate.close)  # Or its writers would wait for ever.
 
     def __next__(self) -> SliceBatch:
-        return self._next_unless(lambda: False)
+        _check_is_used()
+        with self._engine.entered():
+            batch = self._offer(lambda: False).batch
+            self._consume()
+            return batch
 
     def _wake(self) -> None:
         with self._engine.lock:
             self._gate.changed.notify_all()
 
-    def _next_unless(self, is_cancelled: Callable[[], bool]) -> SliceBatch:
-        """Takes nothing if it is cancelled, and then woken, while it waits."""
-        engine, gate, oldest = self._engine, self._gate, self._oldest
-
-        def has_batch() -> bool:
-            return gate.may_have_batch(engine.storage) and oldest.find(
-                engine, gate.batch_size, False
-            )
-
+    def _offer(self, is_cancelled: Callable[[], bool]) -> Offer:
+        """Waits for a batch, unless it is cancelled and then woken."""
+        engine, gate = self._engine, self._gate
         with engine.lock:
             gate.wait(
-                lambda: is_cancelled() or has_batch(),
+                lambda: is_cancelled() or self._has_batch(),
                 "The queue has had no whole batch",
                 "Write to the store",
             )
-            if is_cancelled():
+            if is_cancelled() or (gate.is_closed and not self._has_batch()):
                 raise StopIteration
-            if gate.is_closed:
-                oldest.find(engine, gate.batch_size, takes_open_ends=True)
-                if engine.gate is not gate or not oldest.found.size:
-                    raise StopIteration
-            batch = super().__next__()
-            removal.consume(engine.storage, *oldest.taken)
-            gate.changed.notify_all()
-            return batch
+            return Offer(SliceBatch._make(self._gather()[0]), engine.storage, self._found())
+
+    def _accept(self, offer: Offer) -> bool:
+        """Takes an offer's steps, unless the store has changed so that they are not the next."""
+        _check_is_used()
+        with self._engine.entered():
+            is_next = offer.storage is self._engine.storage and self._has_batch()
+            if is_next := is_next and self._found() == offer.slices:
+                self._consume()
+            return is_next
+
+    def _has_batch(self) -> bool:
+        engine, gate, oldest = self._engine, self._gate, self._oldest
+        if not gate.is_closed:
+            return gate.may_have_batch(engine.storage) and oldest.find(
+                engine, gate.batch_size, False
+            )
+        oldest.find(engine, gate.batch_size, takes_open_ends=True)
+        return engine.gate is gate and bool(oldest.found.size)
+
+    def _found(self) -> list[list[int]]:
+        at, stops, _ = self._oldest.taken
+        return [*self._engine.storage.table.array[at][:, [ID, ROW]].T.tolist(), stops.tolist()]
+
+    def _consume(self) -> None:
+        removal.consume(self._engine.storage, *self._oldest.taken)
+        self._gate.changed.notify_all()
 
     def close(self) -> None:
         """Makes every write raise. The queue gives the steps that are left, and then ends."""

@@ -76,7 +76,8 @@ class ReplayStore:
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch, if it is held."""
-        self._engine.remove_epoch(checks.integer("epoch", epoch, least=0))
+        with self._engine.entered():
+            self._engine.remove_epoch(checks.integer("epoch", epoch, least=0))
 
     @property
     def epochs(self) -> list[int]:
@@ -110,8 +111,10 @@ class ReplayStore:
     def trajectories(self, epochs: Iterable[int] | None = None) -> Sequence[Trajectory]:
         """Returns what these epochs hold now, read-only: by epoch, then in the order added."""
         chosen = checks.epochs(epochs)
-        with self._engine.lock:
-            return self._engine.storage.trajectories(self._engine.storage.epochs.choose(chosen))
+        engine, is_within = self._engine, self._engine.is_held()
+        with engine.lock:
+            storage = engine.snapshot().restored() if is_within else engine.storage
+            return storage.trajectories(storage.epochs.choose(chosen))
 
     def slices(
         self,
@@ -214,7 +217,7 @@ class ReplayStore:
         Padding and steps that have left are ignored. For a repeated key the last value counts.
         """
         engine, (keys, values) = self._engine, raw_priorities.checked(keys, priorities)
-        with engine.lock:
+        with engine.entered():
             engine.ensure_priorities().update(engine.kernel, engine.storage, keys, values)
 
     def annotate(self, keys: Any, **columns: Any) -> None:
@@ -225,19 +228,34 @@ class ReplayStore:
         """
         rows = row_keys.checked(keys)
         given = annotations.checked(columns, rows.shape)
-        with (engine := self._engine).lock:
-            annotations.write(engine.storage, rows.ravel(), given, engine.is_being_saved)
+        with (engine := self._engine).entered():
+            annotations.write(engine.storage, rows.ravel(), given)
 
     @overload
     def save(
-        self, path: StrPath, *, wait: Literal[True] = True, compression: str | None = None
+        self,
+        path: StrPath,
+        *,
+        wait: Literal[True] = True,
+        compression: str | None = None,
+        overwrite: bool = False,
     ) -> None: ...
     @overload
     def save(
-        self, path: StrPath, *, wait: Literal[False], compression: str | None = None
+        self,
+        path: StrPath,
+        *,
+        wait: Literal[False],
+        compression: str | None = None,
+        overwrite: bool = False,
     ) -> Future[None]: ...
     def save(
-        self, path: StrPath, *, wait: bool = True, compression: str | None = None
+        self,
+        path: StrPath,
+        *,
+        wait: bool = True,
+        compression: str | None = None,
+        overwrite: bool = False,
     ) -> Future[None] | None:
         """Saves to `path` and to files beside it, writing only what is new. See docs/saving.md.
 
@@ -246,8 +264,12 @@ class ReplayStore:
             wait: False takes a snapshot, writes it in the background, and returns a future.
                 If that fails, both the future and the next save raise its error.
             compression: "zstd", or None.
+            overwrite: What is at `path`, unless this store has loaded or written it, is set aside
+                in a folder beside it. True deletes it instead.
         """
-        return checkpoint.save(self._engine, path, wait=wait, compression=compression)
+        return checkpoint.save(
+            self._engine, path, wait=wait, compression=compression, overwrite=overwrite
+        )
 
     @classmethod
     def load(cls, path: StrPath, *, mmap: bool = False) -> "ReplayStore":
@@ -255,10 +277,10 @@ class ReplayStore:
 
         Args:
             mmap: Leaves the steps in their files, which may be larger than memory. Their bytes
-                are then not checked for damage, as `rltask verify` checks them.
+                are then checked for damage when they are first read.
         """
         access = checkpoint.Access.MAP if checks.flag("mmap", mmap) else checkpoint.Access.READ
-        return cls._around(checkpoint.load(path, access=access)[0])
+        return cls._around(checkpoint.load(path, access))
 
     @classmethod
     def _around(cls, engine: Engine) -> "ReplayStore":

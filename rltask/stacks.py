@@ -68,26 +68,23 @@ def stacked(stack: Stack, frames: Field, n: int) -> Field:
 
 
 class Sight:
-    """What a batched policy sees: the environments' observations, or each one's stack of them.
-
-    It stacks as a task does: on a last axis, with the first frame repeated.
-    """
+    """What a batched policy sees: the environments' observations, or each one's stack of them."""
 
     def __init__(self, stack: Stack | None) -> None:
-        self._k = stack.k if stack else 1
+        self._stack, self._k = stack, stack.k if stack else 1
         self._frames: list[Field] = []  # Oldest first.
         self._latest: Any = None
 
     def shown(self) -> Any:
-        if self._k == 1:
+        if self._stack is None:
             return self._latest
         leaves = zip(*(frame.columns for frame in self._frames), strict=True)
         return Field(
-            self._frames[0].structure, tuple(np.stack(x, axis=-1) for x in leaves)
+            self._frames[0].structure, tuple(np.stack(x, self._stack.axis or 1) for x in leaves)
         ).as_nest()
 
     def push(self, observations: Any) -> None:
-        if self._k == 1 and type(observations) is np.ndarray:
+        if self._stack is None and type(observations) is np.ndarray:
             self._latest = observations
         else:
             frame = self._frame(observations)
@@ -95,13 +92,17 @@ class Sight:
 
     def restart(self, observations: Any, chosen: Array) -> None:
         """Starts the chosen environments' episodes. The others' observations are as they were."""
-        if self._k == 1:
+        if self._stack is None:
             self.push(observations)
         else:
-            new = self._frame(observations)
-            self._frames = [fields.where(chosen, new, old) for old in self._frames] or [
-                new
-            ] * self._k
+            before = new = self._frame(observations)
+            if self._stack.fill == "zeros":
+                before = Field(
+                    new.structure, tuple(np.zeros(c.shape, c.dtype) for c in new.columns)
+                )
+            fresh = [*[before] * (self._k - 1), new]
+            pairs = zip(fresh, self._frames, strict=False)
+            self._frames = [fields.where(chosen, *pair) for pair in pairs] or fresh
 
     def _frame(self, observations: Any) -> Field:
         """Returns a copy. If a part is absent from it or from the earlier frames, fills that in."""

@@ -66,7 +66,7 @@ class TrajectoryStream(Stream[Trajectory]):
     """Single slices, as read-only trajectories."""
 
     def __next__(self) -> Trajectory:
-        with self._engine.lock:
+        with self._engine.entered():
             position = self._draw(1)[0][0].tolist()
             (row, length, steps), storage = position[:3], self._engine.storage
             entry = storage.table.array[position[POSITION_ENTRY]].tolist()
@@ -131,7 +131,8 @@ class _WeightedStream(BatchStream[Item]):
     _min_length_name = "min_length"
 
     def __next__(self) -> Item:
-        with self._engine.lock:
+        engine = self._engine
+        with engine.entered() if engine.is_held() else engine.lock:
             batch: Any = tuple.__new__(self._batch_type, self._gather()[0])
             if self._source.weights is not None:
                 batch.weights[:] = self._source.weights
@@ -178,7 +179,7 @@ class TrajectoryBatchStream(ConvertedStream[TrajectoryNp]):
             self._too_long = UniformSource(engine, query._replace(rule=rule))
 
     def _next(self) -> tuple[list[Any], Array]:
-        with self._engine.lock:
+        with self._engine.entered():
             if self._too_long is not None and self._too_long.has_items(self._engine):
                 remedy = "a trajectory is longer. Raise pad_to, or set max_slice_length."
                 raise checks.refuse("pad_to", self._pad_to, remedy)

@@ -2,13 +2,14 @@
 
 import numbers
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import gin
 
-from rltask import checkpoint, checks, collect, envs, stacks, stepper
+from rltask import checkpoint, checks, collect, envs, stacks, stepper, task_state
 from rltask.collect import Policy, play
 from rltask.epoch_views import EpochDict
 from rltask.player import Player
@@ -17,8 +18,8 @@ from rltask.samplers import Uniform
 from rltask.samplers.index import WHOLE, Query
 from rltask.stacks import Stack
 from rltask.stepper import BatchedPolicy
-from rltask.store import generators
-from rltask.store.engine import Engine
+from rltask.store.atomic import setting
+from rltask.store.engine import Engine, TaskState
 from rltask.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
 from rltask.timestep import TimeStep, TimestepToNp
 from rltask.trajectory import Trajectory, TrajectoryNp, set_default_returns
@@ -35,7 +36,7 @@ class _One(int):
     """A default of 1 that can be told from a 1 that was given."""
 
     def __repr__(self) -> str:
-        return "<1, or None with max_replay_steps>"  # Also keeps gin from writing it down.
+        return "<1, or as saved>"  # Also keeps gin from writing it down.
 
 
 _DEFAULT = _One(1)
@@ -58,7 +59,8 @@ class RLTask:
             function that makes one of those.
         initial_trajectories: A number of random episodes for epoch 0 (0 still plays one, as an
             example of the shapes), a list for epoch 0, a dict of lists by epoch, or a ReplayStore
-            or the path of a saved task, all of whose trajectories go to epoch 0.
+            or the path of a saved task, all of whose trajectories go to epoch 0. Those that you
+            give are pruned only by a limit that you give.
         gamma: The discount of the returns.
         dm_suite: Whether the environment follows dm_env, or is Trax's name for an Atari game.
         max_steps: Truncates each episode after so many steps. With a `time_limit` it only cuts,
@@ -75,6 +77,8 @@ class RLTask:
         random_starts: Whether an Atari game that is given by name begins with some no-ops.
     """
 
+    _given = task_state.Given()
+
     def __init__(
         self,
         env: envs.EnvSource = gin.REQUIRED,
@@ -83,7 +87,7 @@ class RLTask:
         dm_suite: bool = False,
         max_steps: int | None = None,
         timestep_to_np: TimestepToNp | None = None,
-        num_stacked_frames: int = 1,
+        num_stacked_frames: int = _DEFAULT,
         n_replay_epochs: int | None = _DEFAULT,
         *,
         seed: int | None = None,
@@ -93,8 +97,12 @@ class RLTask:
         time_limit: int | None = None,
         random_starts: bool = True,
     ) -> None:
-        k = checks.integer("num_stacked_frames", num_stacked_frames, most=stacks.MAX_FRAMES)
-        self._stack = Stack(k, axis=-1) if k > 1 else None
+        stack = _stack_of(num_stacked_frames)
+        self._given = task_state.Given(
+            limits=n_replay_epochs is not _DEFAULT or max_replay_steps is not None,
+            stack=num_stacked_frames is not _DEFAULT,
+            info_keys=bool(collect.checked_info_keys(info_keys)),
+        )
         if n_replay_epochs is _DEFAULT:
             n_replay_epochs = 1 if max_replay_steps is None else None
         self._seed = checks.seed(seed)
@@ -102,7 +110,7 @@ class RLTask:
             gamma=gamma,
             n_replay_epochs=n_replay_epochs,
             max_replay_steps=max_replay_steps,
-            stack=self._stack,
+            stack=stack,
             seed=self._seed,
         )
         self._engine = self._store._engine
@@ -117,10 +125,11 @@ class RLTask:
             n_envs=n_envs,
             max_steps=max_steps,
             time_limit=time_limit,
-            stack=self._stack,
+            stack=stack,
             info_keys=info_keys,
             seed=self._seed,
         )
+        self._link()
         try:
             # Trax's agents of 2020 compare this with 0.
             self._initial_trajectories = self._start_with(initial_trajectories)
@@ -128,6 +137,18 @@ class RLTask:
             if envs.can_make(env):
                 self.close()
             raise
+
+    def _link(self) -> None:
+        """Has every save of the store keep the task's state too."""
+        self._engine.live_task = weakref.WeakMethod(self._state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._link()
+
+    @property
+    def _stack(self) -> Stack | None:
+        return self._player.game.stack
 
     def _start_with(self, given: Any) -> int:
         """Stores the initial trajectories, and returns how many were given or asked for."""
@@ -146,7 +167,7 @@ class RLTask:
                 raise checks.refuse("initial_trajectories", given, remedy)
             given = {0: listed} if listed else {}
         if isinstance(given, Mapping):
-            self.trajectories = given
+            self._store_given(given)
             return self._engine.storage.n_trajectories
         count = checks.integer("initial_trajectories", given, least=0)
         policy, player = self._random_policy(given), self._player
@@ -154,12 +175,24 @@ class RLTask:
         self._keep(played, 0, is_counted=False)
         return count
 
+    def _store_given(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
+        self.trajectories = epochs
+        if not self._given.limits:
+            held = self._engine.storage.epochs
+            held.kept = frozenset(epoch.id for epoch in held.values() if epoch.n_trajectories)
+
     def _saved_trajectories(self, path: Any) -> Sequence[Trajectory]:
         if not (path and checkpoint.is_url(path)) and not os.path.exists(os.path.expanduser(path)):
             remedy = "there is no such path. Give that of a saved task, or a count without quotes."
             raise checks.refuse("initial_trajectories", path, remedy)
-        storage = checkpoint.load(checkpoint.find(path), self._unsaved())[0].storage
-        return storage.trajectories(storage.epochs.choose(()))
+        return self._read(checkpoint.find(path)).trajectories()
+
+    def _read(self, path: checkpoint.StrPath | checkpoint.File) -> ReplayStore:
+        """Returns a saved store, with the endings that this task's environment tells of."""
+        engine = checkpoint.load(path)
+        with checkpoint.blaming(path):
+            checkpoint.trax.apply_time_limits(engine, task_state.time_limits(self._player))
+        return ReplayStore._around(engine)
 
     def _random_policy(self, given: Any) -> Policy:
         space = self.action_space
@@ -295,6 +328,7 @@ class RLTask:
         except BaseException:
             self._player.truncate()
             raise
+        self._player.normalizers.fetch()
         return returns
 
     def n_trajectories(self, epochs: Epochs = None) -> int:
@@ -314,11 +348,13 @@ class RLTask:
             return sum(e.n_steps for e in self._engine.storage.epochs.choose(checks.epochs(epochs)))
 
     def set_n_replay_epochs(self, n: int | None) -> None:
-        """Sets how many epochs are kept, from the next write on."""
+        """Sets how many epochs are kept, from the next write on. That holds for given ones too."""
         n = checks.optional_integer("n_replay_epochs", n)
         if n is not None and self._engine.gate and not self._engine.gate.is_closed:
             raise checks.refuse("n_replay_epochs", n, "the store has a queue. Close that first.")
-        self._engine.n_replay_epochs = n
+        with self._engine.entered():
+            self._engine.n_replay_epochs, self._engine.storage.epochs.kept = n, frozenset()
+        self._given = self._given._replace(limits=True)
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch, if it is held."""
@@ -339,7 +375,7 @@ class RLTask:
     def _query(self, epochs: Epochs, length: int | None, least: int, margin: int) -> Query:
         length = checks.optional_integer("max_slice_length", length) or WHOLE
         return Query.of_slices(
-            checks.epochs(epochs), length, least, margin, stacks.history(self._stack)
+            checks.epochs(epochs), length, least, margin, self._engine.storage.history
         )
 
     def trajectory_batch_stream(
@@ -382,60 +418,54 @@ class RLTask:
         return TrajectoryBatchStream(self._engine, query, sampler, batch_size, pad_to)
 
     def save_to_file(
-        self, file_name: checkpoint.StrPath, *, wait: bool = True, compression: str | None = None
+        self,
+        file_name: checkpoint.StrPath,
+        *,
+        wait: bool = True,
+        compression: str | None = None,
+        overwrite: bool = False,
     ) -> Future[None] | None:
-        """Saves as `ReplayStore.save` does, and with the steps the task's counters and limits."""
+        """Saves the steps with the task's counters and settings, as `ReplayStore.save` does."""
         return checkpoint.save(
-            self._engine, file_name, self._state, wait=wait, compression=compression
+            self._engine, file_name, wait=wait, compression=compression, overwrite=overwrite
         )
 
-    def _state(self) -> dict[str, Any]:
-        return {
-            "env_name": self.env_name,
-            "max_steps": self.max_steps,
-            "time_limit": self.time_limit,
-            "seed": self._seed,
-            "n_trajectories": self._n_trajectories,
-            "n_interactions": self._n_interactions,
-            "generators": [g.bit_generator.state for g in self._player.generators],
-        }
+    def _state(self) -> TaskState:
+        progress = task_state.Progress(self._seed, self._n_trajectories, self._n_interactions)
+        return task_state.of(self._player, progress)
 
     def init_from_file(self, file_name: checkpoint.StrPath) -> None:
-        """Replaces the steps, metadata, counters, gamma, limits and generators by saved ones.
+        """Goes on from a save of the same environment, which may be one of Trax's.
 
-        The file may be one that Trax saved.
+        It replaces the steps, metadata, counters, generators, gamma and `max_steps`. It takes up
+        the saved limits, frame stack and `info_keys`, unless this task was given its own.
         """
-        self._engine.wait_for_save()
-        self._become(file_name, *checkpoint.load(file_name, self._unsaved()))
+        checkpoint.wait(self._engine)
+        loaded = checkpoint.load(file_name, seed=self._seed)
+        self._take(self._fitted(file_name, loaded), loaded)
 
-    def _become(
-        self, file_name: object, loaded: Engine | None, state: dict[str, Any] | None
-    ) -> None:
-        if state is None:  # A ReplayStore saved it.
-            state = self._state() | {"n_trajectories": 0, "n_interactions": 0}
-        with checkpoint.blaming(file_name):
-            max_steps = checks.optional_integer("max_steps", state["max_steps"])
-            # Without it, the saved max_steps would truncate where it used to cut.
-            time_limit = checks.optional_integer("time_limit", state.get("time_limit"))
-            counts = [checks.integer(k, state[k], 0) for k in ("n_trajectories", "n_interactions")]
-            seed = checks.seed(state["seed"])
-            collecting, evaluating = map(generators.restored, state["generators"])
-        with self._engine.lock:
-            if loaded:  # Or else its steps lie in a ShardedStore.
-                self._engine.become(loaded)
+    def _fitted(self, path: object, loaded: Engine) -> task_state.Resumed:
+        return task_state.fitted(loaded, path, self._engine, self._player, self._given, self._seed)
+
+    def _take(self, resumed: task_state.Resumed, loaded: Engine) -> None:
+        own = {f"_{name}": value for name, value in resumed.progress._asdict().items()}
+        with self._engine.entered():
+            calls = [*setting(self, **own), *setting(self._player, **resumed.settings)]
+            self._engine.become(loaded, calls)
             self._player.truncate()
-            self._player.max_steps, self._seed = max_steps, seed
-            self._player.time_limit = time_limit or self.time_limit
-            self._n_trajectories, self._n_interactions = counts
-            self._player.generators = [collecting, evaluating]
-
-    def _unsaved(self) -> checkpoint.Unsaved:
-        own_limit = getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
-        return checkpoint.Unsaved(self._seed, (self._player.time_limit, own_limit))
+        if resumed.statistics:
+            self._player.normalizers.write(resumed.statistics)
 
     def close(self) -> None:
         """Closes the environments. The store and its streams go on working."""
         self._player.close()
+
+
+def _stack_of(frames: object) -> Stack | None:
+    if isinstance(frames, Stack):  # A runner's task gets the one that a load has taken up.
+        return frames
+    k = checks.integer("num_stacked_frames", frames, most=stacks.MAX_FRAMES)
+    return Stack(k, axis=-1) if k > 1 else None
 
 
 def uniform_sampler(by_trajectory: bool) -> Uniform:

@@ -120,3 +120,27 @@ def numbered(policy):
 def by_environment(store):
     held = [(t.extras["env"][0], t) for t in store.trajectories()]
     return [[t for env, t in held if env == i] for i in sorted(dict(held))]
+
+
+def names_in(folder):
+    """Returns those of a folder's files, less the locks."""
+    return {file.name for file in folder.iterdir() if file.is_file() and file.suffix != ".lock"}
+
+
+def at_every_bytecode(action, call):
+    """Runs an action, and makes a call before each bytecode of ours, as a handler could."""
+
+    def trace(frame, event, _):
+        if not frame.f_globals["__name__"].startswith("rltask."):
+            return None
+        frame.f_trace_opcodes = True
+        if event == "opcode":
+            call()
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(before)

@@ -24,3 +24,9 @@ def assert_keeps_its_promises(page, folder):
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.M)
     assert promised
     assert run_python(code, cwd=folder).splitlines() == promised
+
+
+def test_the_readmes_example_runs_twice_in_one_folder_and_keeps_both_saves(tmp_path):
+    for _ in range(2):
+        assert_keeps_its_promises("README.md", tmp_path)
+    assert len(list(tmp_path.glob("runs/example/**/task.pkl"))) == 2

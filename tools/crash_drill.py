@@ -89,9 +89,10 @@ def drill(path: Path, kills: int, seed: int) -> str:
         if found and (faults := salvage.verify(paths.resolve(path)).faults):
             sys.exit(f"After kill {kill}: {faults}")
         during, committed, finished = during + bool(begun), committed + (found != finished), found
-    task = rltask.RLTask("CartPole-v1", [])
-    task.save_to_file(path)
-    if left := [file.name for file in path.parent.iterdir() if file != path]:
+    (store := rltask.ReplayStore.load(path)).save(path)
+    named = store._engine.storage.saves[str(paths.resolve(path))].listing.names() | {path.name}
+    files = (file.name for file in path.parent.iterdir() if file.is_file())
+    if left := [name for name in files if name not in named and not name.endswith(".lock")]:
         sys.exit(f"The next save did not clear away {left}.")
     return (
         f"{kills:,} kills lost none of {saves:,} finished saves. {during:,} came during a save, "

@@ -30,7 +30,8 @@ with atheris.instrument_imports(include=["rltask.checkpoint", "rltask.store", "r
 CAP = 2 << 30
 DATA = Path(__file__).parents[1] / "tests/data"
 SAVES = ["format_1/task", "format_2/task", "format_3/task", "format_4/plain", "format_4/zstd"]
-SAVES += ["format_4/shards", "trax/t2020_cartpole/trajectories", "trax/t141_cartpole/trajectories"]
+SAVES += ["format_5/task", "format_4/shards"]
+SAVES += ["trax/t2020_cartpole/trajectories", "trax/t141_cartpole/trajectories"]
 ODD = [0, 1, -1, 2, 63, 255, 2**31, 2**40, 2**56, 2**63, -(2**63), 0.5, float("nan"), None, True]
 ODD += [
     "",

@@ -4,7 +4,7 @@ from rltask.checkpoint.files import File, StrPath
 from rltask.checkpoint.loading import blaming, load
 from rltask.checkpoint.paths import find, is_url
 from rltask.checkpoint.restoring import Access
+from rltask.checkpoint.saver import wait
 from rltask.checkpoint.saving import save
-from rltask.checkpoint.trax import Unsaved
 
-__all__ = ["Access", "File", "StrPath", "Unsaved", "blaming", "find", "is_url", "load", "save"]
+__all__ = ["Access", "File", "StrPath", "blaming", "find", "is_url", "load", "save", "wait"]

@@ -1,179 +1,162 @@
 """The first half of a save: writing the files that a manifest is then to name."""
 
-import contextlib
 import itertools
 import secrets
-import threading
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from rltask.checkpoint import part_writing, parts, tables
+from rltask import stacks
+from rltask.checkpoint import part_writing, parts, tables, threads
 from rltask.checkpoint.capture import Capture
 from rltask.checkpoint.files import File
-from rltask.checkpoint.listing import Epochs, Listing, as_plain, names_of
+from rltask.checkpoint.listing import Catalog, Listing, as_plain
 from rltask.checkpoint.manifest import Manifest
 from rltask.checkpoint.parts import Entry
 from rltask.errors import CheckpointError
-from rltask.fields import Array
-from rltask.store.epochs import Epoch
-from rltask.store.layout import RUN_STAMP, STEPS
+from rltask.store import arrivals
+from rltask.store.layout import STEPS
 
 _THREADS, _THREADED_FROM = 4, 4 << 20  # So that one file is written while others are synced.
 
 
-class _Work(NamedTuple):
-    epoch: int
-    known: set[Hashable]  # Its `saved`, as at the capture.
-    pieces: Array
-    runs: Array
-    stamps: tuple[int, int]
-
-
 class Draft:
-    """It overwrites and deletes nothing, so the last save stands whatever becomes of it."""
+    """It overwrites and deletes nothing, so the last save stands whatever becomes of it.
+
+    Args:
+        old: The files that it may name again, where they are still sound.
+        shard: Which one this is, and the number for its files' names.
+    """
 
     def __init__(
-        self, path: File, listing: Listing, compression: str | None, shard: int | None = None
+        self,
+        path: File,
+        capture: Capture,
+        old: Listing,
+        compression: str | None,
+        shard: tuple[int, int] | None = None,
     ) -> None:
-        self._path, self._listing, self._compression = path, listing, compression
-        self._prefix = "" if shard is None else f"shard{shard}_"
-        self._pattern = parts.pattern_for(path.name)
-        self.present = None if listing.folder_time == path.folder_time() else path.names()
-        listing.check(path, self.present)
-        self.old_names: set[str] = set()  # Those that this save may stop naming.
-        self.names: set[str] = set()  # Those that it names, less some in older catalogs.
-        self.written: list[File] = []
-
-    def plan(self, capture: Capture) -> None:
-        """Leaves in the listing the parts to keep, and finds what is new in each epoch."""
-        listing, storage = self._listing, capture.storage
-        self._capture, self._tape, self._work = capture, storage.tape, []
-        self._unchecked = storage.unchecked
-        oldest, layout = storage.arrivals.oldest, part_writing.layout_of(storage.tape)
-        form = layout, self._compression
-        ids = sorted(
-            e for e in listing.loosen(storage, capture.changed, form) if e in storage.epochs
+        self._path, self._capture, self._old, self._compression = path, capture, old, compression
+        self._shard = shard
+        self._pattern, self._taken = parts.pattern_for(path.name), old.names()
+        snapshot = capture.snapshot
+        self.listing = Listing(
+            editions=dict(zip(snapshot.epoch_ids, snapshot.editions, strict=True)),
+            clock=snapshot.clock,
+            history=stacks.history(snapshot.stack),
         )
-        self.old_names = names_of(listing.loose, listing.values) | listing.retired
-        old, listing.loose = listing.loose, {}
-        for epoch in map(storage.epochs.__getitem__, ids):
-            kept = listing.loose[epoch.id] = self._reusable(
-                epoch, old.get(epoch.id, []), oldest, form
-            )
-            start, stop = kept[-1]["stamps"][1] if kept else 0, epoch.last_stamp + 1
-            if start < stop:
-                new = tables.new_pieces(storage, epoch, start)
-                self._work.append(_Work(epoch.id, epoch.saved, *new, (start, stop)))
-        listing.form, listing.stamps = form, capture.contents["stamps"]
-        listing.changed = capture.changing
-
-    def _is_good(self, epoch: Epoch, entry: Entry, form: Hashable) -> bool:
-        """Says whether this store wrote or loaded a part, and nothing has touched it."""
-        if (entry.get("layout"), entry.get("compression")) != form:
-            return False
-        if not self._pattern.fullmatch(entry["file"]):  # The manifest is a renamed copy.
-            return False
-        if self.present is not None and entry["file"] not in self.present:
-            return False
-        try:
-            return parts.fingerprint(self._path, entry) in epoch.saved
-        except OSError:
-            return False
-
-    def _reusable(self, epoch: Epoch, old: list[Entry], oldest: int, form: Hashable) -> list[Entry]:
-        """Returns the leading parts that are good, less those whose steps have all been evicted."""
-        good = itertools.takewhile(lambda entry: self._is_good(epoch, entry, form), old)
-        kept = [entry for entry in good if entry["stamps"][1] > oldest]
-        # Another store that was loaded from the same save may have evicted more than this one.
-        return kept if kept and kept[0]["stamps"][0] <= oldest else []
+        self.written: list[str] = []
 
     def write(self) -> Manifest:
-        """Returns what the manifest is to say of the store. It needs no lock."""
-        listing, contents = self._listing, self._capture.contents
-        self._check_mapped_parts()
+        """Returns what the manifest is to say of the store."""
+        listing, capture = self.listing, self._capture
+        self._write_parts(self._keep_parts())
+        listing.values = {
+            name: v and self._write_value(name, v) for name, v in capture.values.items()
+        }
+        listing.catalogs = [
+            catalog
+            for catalog in self._old.catalogs
+            if catalog.epochs.items() <= listing.epochs.items() and self._is_sound(catalog.entry)
+        ]
+        for epochs in listing.due_catalogs():
+            chunks = parts.value_chunks(self._path.name, "catalog", as_plain(epochs))
+            self._job(f"catalog{min(epochs)}", chunks, entry := dict[str, Any]())()
+            listing.catalogs.append(Catalog(entry, epochs))
+        self._path.sync_folder()
+        listing.statuses |= {name: self._path.status_of(name) for name in self.written}
+        return {
+            **capture.contents,
+            **listing.values,
+            "amendments": tables.amendments(capture.snapshot.entries),
+            "epochs": as_plain(listing.loose()),
+            "catalogs": [catalog.entry for catalog in listing.catalogs],
+        }
+
+    def _is_sound(self, entry: Entry) -> bool:
+        """Says whether an old file is as it was saved. If it was touched, that takes a read."""
+        name, status = entry["file"], _status(self._path, entry["file"])
+        # The manifest may be a renamed copy, which names another's files.
+        if status is None or not self._pattern.fullmatch(name):
+            return False
+        if status != self._old.statuses.get(name):
+            try:
+                parts.check(self._path.beside(name), entry)
+            except CheckpointError:
+                return False
+        self.listing.statuses[name] = status
+        return True
+
+    def _keep_parts(self) -> int:
+        """Lists each epoch's leading parts that are good. Returns a stamp before the rest."""
+        old, new, snapshot = self._old, self.listing, self._capture.snapshot
+        form = part_writing.layout_of(snapshot.tape), self._compression, new.history
+        oldest, since = snapshot.oldest, old.clock
+        for epoch, edition in new.editions.items():
+            kept = new.epochs[epoch] = []
+            for entry in old.epochs.get(epoch, ()):
+                if entry["stamps"][1] <= oldest:  # All of its steps have been evicted.
+                    continue
+                is_fit = (entry["layout"], entry["compression"], old.history) == form
+                if not (is_fit and old.editions[epoch] == edition and self._is_sound(entry)):
+                    since = min(since, _end_of(kept))
+                    break
+                kept.append(entry)
+        return since
+
+    def _write_parts(self, since: int) -> None:
+        (snapshot, contents, *_), epochs = self._capture, self.listing.epochs
         about = {name: contents[name] for name in ("settings", "schema")}
-        jobs = []
-        for epoch, _, pieces, runs, stamps in self._work:
-            entry: Entry = {"stamps": stamps}
-            entry |= {"compression": self._compression} if self._compression else {}
+        jobs, steps = [], 0
+        for epoch, runs in tables.runs_by_epoch(snapshot, since):
+            start = _end_of(epochs[epoch])
+            if not len(runs := arrivals.clipped(runs, start, snapshot.clock)):
+                continue
+            pieces, stop = tables.pieces_of(snapshot, runs), int(arrivals.ends_of(runs[-1:])[0])
+            entry: Entry = {"stamps": (start, stop), "compression": self._compression}
             chunks = part_writing.epoch_chunks(
-                self._path.name, self._tape, pieces, runs, entry, {"epoch": epoch, **about}
+                self._path.name, snapshot.tape, pieces, runs, entry, {"epoch": epoch, **about}
             )
             jobs.append(self._job(f"epoch{epoch}", chunks, entry))
-            listing.loose[epoch].append(entry)
-        steps = sum(int(work.pieces[:, STEPS].sum()) for work in self._work)
-        _run(jobs, _THREADS if steps * self._tape.schema.row_bytes >= _THREADED_FROM else 1)
-        for work in self._work:  # Only now, so that one listing of a bucket serves them all.
-            work.known.add(parts.fingerprint(self._path, listing.loose[work.epoch][-1]))
-        values = self._capture.values.items()
-        listing.values = {name: value and self._write_value(name, value) for name, value in values}
-        self.names = names_of(listing.loose, listing.values)
-        listing.seal(self._path, self._write_catalog)
-        self._path.sync_folder()
-        catalogs = [catalog.entry for catalog in listing.catalogs.values()]
-        return contents | {"epochs": as_plain(listing.loose), "catalogs": catalogs} | listing.values
-
-    def _check_mapped_parts(self) -> None:
-        """Damage that a mapped load did not look for must not get a new, valid checksum."""
-        first = min((work.runs[0, RUN_STAMP] for work in self._work), default=2**62)
-        for mapped in self._unchecked:
-            if mapped.last_stamp > first:
-                mapped.check()
-
-    def _write_catalog(self, epochs: Epochs) -> Entry:
-        chunks = parts.value_chunks(self._path.name, "catalog", as_plain(epochs))
-        return self._write(f"catalog{min(epochs)}", chunks, {})
+            epochs[epoch].append(entry)
+            steps += int(pieces[:, STEPS].sum())
+        is_large = steps * snapshot.tape.schema.row_bytes >= _THREADED_FROM
+        threads.share(jobs, _THREADS if is_large else 1)
 
     def _write_value(self, name: str, encoded: Any) -> Entry:
         entry: Entry = {}
         chunks = list(parts.measured(parts.value_chunks(self._path.name, name, encoded), entry))
-        old = self._listing.values.get(name)
-        if old and old["checksum"] == entry["checksum"] and self._pattern.fullmatch(old["file"]):
-            with contextlib.suppress(CheckpointError):
-                parts.check(self._path.beside(old["file"]), old)
-                return old
-        return self._write(name, chunks, entry)
-
-    def _write(self, label: str, chunks: Iterable[Any], entry: Entry) -> Entry:
-        self._job(label, chunks, entry)()
+        old = self._old.values.get(name)
+        if old and old["checksum"] == entry["checksum"] and self._is_sound(old):
+            return old
+        self._job(name, chunks, entry)()
         return entry
 
     def _job(self, label: str, chunks: Iterable[Any], entry: Entry) -> Callable[[], None]:
         """Names a file, and returns an action that writes it and completes its entry."""
-        owner, label = self._path.name, self._prefix + label
-        if self._path.has_locks and not self._prefix:
+        owner = self._path.name
+        if self._shard:
+            entry["file"] = parts.name_for(owner, f"shard{self._shard[0]}_{label}", self._shard[1])
+        elif self._path.has_locks:
             names = (parts.name_for(owner, label, n) for n in itertools.count())
             entry["file"] = next(filter(self._is_free, names))
-        else:  # No lock of this process's own keeps others from choosing a name at the same time.
+        else:  # No lock keeps others from choosing a name at the same time.
             entry["file"] = parts.name_for(owner, label, secrets.randbits(60))
-        self.written.append(file := self._path.beside(entry["file"]))
-        return lambda: file.publish(parts.measured(chunks, entry))
+        self.written.append(entry["file"])
+        return lambda: self._path.beside(entry["file"]).publish(parts.measured(chunks, entry))
 
     def _is_free(self, name: str) -> bool:
-        is_named = name in self.old_names or name in self._listing.catalogs
-        return not is_named and not self._path.beside(name).exists()
+        """What a killed save left under a temporary name may yet have to be set aside."""
+        file = self._path.beside(name)
+        return not (name in self._taken or file.exists() or file.temporary.exists())
 
 
-def _run(jobs: list[Callable[[], None]], threads: int) -> None:
-    """Stops at the first error, and raises it once no job is running.
+def _status(path: File, name: str) -> Hashable:
+    try:
+        return path.status_of(name)
+    except FileNotFoundError:
+        return None
 
-    A ThreadPoolExecutor would refuse to work for a save that goes on while Python exits.
-    """
-    waiting, errors, helpers = iter(jobs), list[BaseException](), []
 
-    def work() -> None:
-        try:
-            while not errors and (job := next(waiting, None)):
-                job()
-        except BaseException as error:
-            errors.append(error)
-
-    with contextlib.suppress(RuntimeError):  # If no thread can be started, this one does all.
-        for _ in range(min(threads, len(jobs)) - 1):
-            (helper := threading.Thread(target=work, name="rltask-save")).start()
-            helpers.append(helper)
-    work()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]
+def _end_of(own: list[Entry]) -> int:
+    """Returns the stamp up to which an epoch's parts have its steps."""
+    return int(own[-1]["stamps"][1]) if own else 0

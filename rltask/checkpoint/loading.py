@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rltask import checks
-from rltask.checkpoint import manifest, paths, restoring, trax
+from rltask.checkpoint import manifest, ownership, paths, restoring, trax
 from rltask.checkpoint.files import File, StrPath
 from rltask.checkpoint.manifest import Manifest
 from rltask.checkpoint.restoring import Access, Unmappable
-from rltask.errors import CheckpointError, InvalidFile, MissingFile
+from rltask.errors import CheckpointError, Unfit
 from rltask.store import merging
 from rltask.store.engine import Engine
 
@@ -18,22 +18,25 @@ Result = TypeVar("Result")
 _ATTEMPTS = 5
 
 
-def load(
-    path: StrPath | File, unsaved: trax.Unsaved | None = None, access: Access = Access.READ
-) -> tuple[Engine, dict[str, Any] | None]:
-    """Returns a saved store, and its task's plain values if a task saved it."""
+def load(path: StrPath | File, access: Access = Access.READ, seed: int = 0) -> Engine:
+    """Returns a saved store, which may then save over it. `seed` is for Trax's, which have none."""
     source = paths.resolve(path)
 
-    def read(data: bytes) -> tuple[Engine, dict[str, Any] | None]:
-        if manifest.is_foreign(data):
-            if access is Access.MAP:
-                raise Unmappable(source, "is not in rltask's format")
-            return trax.load(source, unsaved or trax.Unsaved())
-        contents = manifest.parse(source, data)
-        return whole(source, contents, access), contents["task"]
+    def read(data: bytes) -> Engine:
+        if not manifest.is_foreign(data):
+            return owning(whole(source, manifest.parse(source, data), access), source, data)
+        if access is Access.MAP:
+            raise Unmappable(source, "is not in rltask's format")
+        return owning(trax.load(source, seed), source, data)
 
-    # With no checksum to notice it, a mapped part could be a later one of the same name.
+    # Until its bytes are checked, a mapped part could be a later one of the same name.
     return consistently(source, read, is_sound=lambda _: access is not Access.MAP)
+
+
+def owning(engine: Engine, source: File, data: bytes) -> Engine:
+    """Notes that an engine was loaded from this manifest."""
+    ownership.claim_on(engine.storage.saves, source).add(data)
+    return engine
 
 
 def whole(source: File, contents: Manifest, access: Access) -> Engine:
@@ -56,7 +59,7 @@ def head_of(source: File, contents: Manifest) -> Engine:
     """Returns an engine with all of a save but its steps."""
     engine = restoring.empty_engine(contents)
     engine.metadata = dict(restoring.read_value(source, contents, "metadata") or {})
-    engine.storage.next_id = checks.integer("next_id", contents.get("next_id", 1), most=2**56)
+    engine.storage.next_id = checks.integer("next_id", contents["next_id"], most=2**56)
     return engine
 
 
@@ -67,7 +70,7 @@ def consistently(
 ) -> Result:
     """Reads a save by its manifest's bytes, and again if a failure may be due to a later save.
 
-    The first try holds up nobody. The others have saves wait, or put off their deletions.
+    After the first try, it has saves put off their deletions.
     """
     for attempt in range(_ATTEMPTS):
         with source.undisturbed() if attempt else contextlib.nullcontext():
@@ -75,7 +78,7 @@ def consistently(
             try:
                 with blaming(source):
                     result = read(data)
-            except (InvalidFile, MissingFile):
+            except CheckpointError:
                 if manifest.read(source) == data:
                     raise
                 continue
@@ -92,7 +95,7 @@ def blaming(path: object) -> Iterator[None]:
     """Reports by name a manifest whose checksum is right, but whose contents make no sense."""
     try:
         yield
-    except (CheckpointError, Unmappable):
+    except (CheckpointError, Unfit):
         raise
     except MemoryError as error:
         raise CheckpointError(

@@ -1,6 +1,5 @@
 """The manifest: the one file that names all the others, and whose replacement commits a save."""
 
-import io
 import pickle
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import xxhash
 
 from rltask import checks, nest
-from rltask.checkpoint import pickles, unpickling
+from rltask.checkpoint import pickles, unpickling, upgrade
 from rltask.checkpoint.files import File
 from rltask.errors import CheckpointError, InvalidFile
 from rltask.fields import NAMES, Field
@@ -20,7 +19,7 @@ Manifest = dict[str, Any]
 VALUE_FILES = ("metadata", "priorities", "annotations")  # Rewritten whenever they change.
 MAX_BYTES = 256 << 20
 
-_HEAD, _DIGITS = 256, 16
+_HEAD, _FIRST_READ, _DIGITS = 256, 64 << 10, 16
 # The checksum is the pickle's last string. After it come MEMOIZE, SETITEMS and STOP.
 _CHECKSUM = slice(-3 - _DIGITS, -3)
 
@@ -53,16 +52,14 @@ def is_foreign(data: bytes) -> bool:
 
 
 def read(path: File) -> bytes:
-    """Returns a manifest's bytes, or the first few of any other file."""
-    with path.reading() as file:
-        data, size = file.read(_HEAD), file.seek(0, io.SEEK_END)
-    if is_foreign(data) or data.startswith(pickles.PART_START) or size > MAX_BYTES:
-        return data
-    with path.reading("at once") as file:
-        return file.read()
+    """Returns a manifest's bytes, or the start of any other file."""
+    data = path.read(_FIRST_READ)
+    is_all = len(data) < _FIRST_READ or is_foreign(data) or data.startswith(pickles.PART_START)
+    return data if is_all else path.read(MAX_BYTES)
 
 
 def parse(path: File, data: bytes) -> Manifest:
+    """Returns what it says, in the form of the newest version."""
     if data.startswith(pickles.PART_START):
         raise InvalidFile(
             f"{path} is not a saved task, but one part of one. "
@@ -86,7 +83,10 @@ def parse(path: File, data: bytes) -> Manifest:
         )
     if not is_intact:
         raise damaged(path, "its checksum is wrong")
-    return manifest
+    try:
+        return upgrade.manifest(manifest)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise damaged(path, f"its contents are not valid ({checks.brief(error)})") from None
 
 
 def stores_of(contents: Manifest) -> list[Manifest]:
@@ -94,7 +94,7 @@ def stores_of(contents: Manifest) -> list[Manifest]:
     if "shards" not in contents:
         return [contents]
     checks.integer("shards", len(contents["shards"]), most=MAX_SHARDS)
-    return [own | {"version": contents["version"]} for own in contents["shards"]]
+    return list(contents["shards"])
 
 
 def damaged(path: object, reason: object) -> InvalidFile:

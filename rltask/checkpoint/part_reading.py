@@ -1,5 +1,6 @@
 """Reading a part of an epoch. Every size is checked before anything of that size is allocated."""
 
+import functools
 import io
 import pickle
 import re
@@ -10,7 +11,7 @@ import numpy as np
 import xxhash
 
 from rltask import cells, joining
-from rltask.checkpoint import compression, manifest, parts, pickles, tables, unpickling
+from rltask.checkpoint import compression, manifest, parts, pickles, tables, unpickling, upgrade
 from rltask.checkpoint.compression import CHUNK
 from rltask.checkpoint.files import File
 from rltask.checkpoint.part_writing import CELLS_AT_ONCE, chunked, seal
@@ -42,7 +43,7 @@ class Part(NamedTuple):
     @property
     def room(self) -> int:
         """The most bytes that its columns can hold."""
-        is_packed = compression.checked(self.entry.get("compression"))
+        is_packed = compression.checked(self.entry["compression"])
         return int(self.entry["size"] * (compression.MAX_RATIO if is_packed else 1))
 
     def columns(self, schema: Schema) -> Iterator[tuple[int, np.dtype[Any], int]]:
@@ -69,12 +70,9 @@ def pieces_of(found: list[Part]) -> Array:
     return np.concatenate([nothing, *(part.pieces for part in found)])
 
 
-def read_tables(path: File, entry: Entry, epoch: int, version: int) -> Part:
-    """In version 1, the pieces have four columns, and there are no runs."""
+def read_tables(path: File, entry: Entry, epoch: int) -> Part:
     with parts.opened(path, entry) as file:
-        width = tables.PIECE_SIZE if version > 1 else 4
-        pieces = _read_lines(file, entry, "table", entry["trajectories"], width)
-        runs = _read_lines(file, entry, "runs", entry["n_runs"], 4) if version > 1 else pieces[:0]
+        pieces, runs = upgrade.tables(entry, functools.partial(_read_lines, file, entry))
     return Part(path, entry, epoch, pieces, runs)
 
 
@@ -123,11 +121,11 @@ def _filled(read_into: ReadInto, array: Array) -> Array:
 
 def read_columns(part: Part, tape: Tape) -> None:
     """Reads a part's rows into such places as the tape has for them, and checks every byte."""
-    with parts.opened(part.path, part.entry, "bulk") as file:
+    with parts.opened(part.path, part.entry, is_bulk=True) as file:
         reader, ranges = _Reader(file), part.ranges
         for index, dtype, offset in part.columns(tape.schema):
             reader.skip_to(offset)
-            is_packed = part.entry.get("compression")
+            is_packed = part.entry["compression"]
             source = compression.Unpacker(reader.read) if is_packed else reader
             read_column(source.read_into, part, ranges, tape, index, dtype)
         reader.skip_to(part.entry["size"])
@@ -182,13 +180,16 @@ def _read_cells(read_into: ReadInto, dtype: np.dtype[Any], shape: Any, room: int
 
 
 def read_about(path: File) -> dict[str, Any]:
-    """Returns what a part of version 4 or later says of itself, once all of it is checked."""
+    """Returns what a part says of itself, once all of it is checked."""
     n, measure = len(seal(0, "0" * 16)), dict[str, Any]()
-    with path.reading("bulk") as file:
+    with parts.reading(path, is_bulk=True) as file:
         try:
-            end = file.seek(max(file.seek(0, io.SEEK_END) - n, 0))
+            file.seek(0, io.SEEK_END)
+            file.seek(end := max(file.tell() - n, 0))
             if not re.fullmatch(rb"[0-9a-f]{16}", digits := (last := file.read(n))[-34:-18]):
-                raise ValueError("it has no seal, so it is cut short or older than version 4")
+                raise ValueError(
+                    "it has no seal, so it is cut short, or too old to describe itself"
+                )
             offset = int(digits, 16)
             file.seek(0)
             chunks = (file.read(min(CHUNK, end - at)) for at in range(0, end, CHUNK))
@@ -200,7 +201,7 @@ def read_about(path: File) -> dict[str, Any]:
             about: dict[str, Any] = unpickling.loads(file.read(end - offset)[:-1] + pickle.STOP)
         except ValueError as error:
             raise manifest.damaged(path, error) from None
-    return about | {"entry": about["entry"] | measure | {"file": path.name}}
+    return upgrade.about(about | {"entry": about["entry"] | measure | {"file": path.name}})
 
 
 def _then(chunks: Iterator[bytes], last: bytes, offset: int, measure: Entry) -> Iterator[bytes]:

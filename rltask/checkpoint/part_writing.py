@@ -19,6 +19,7 @@ from rltask.store.table import ranges_of
 from rltask.store.tape import Tape
 
 CELLS_AT_ONCE = 4096
+CHECKED_CHUNK = 64 << 10  # What a mapped store reads in order to trust one byte.
 
 
 def layout_of(tape: Tape) -> str:
@@ -39,6 +40,41 @@ def epoch_chunks(
 
     `about` has the epoch, and what else it takes to read the part if the manifest is lost.
     """
+    body, sums = _body(owner, tape, pieces, runs, entry, about["epoch"]), list[int]()
+    yield from body if entry["compression"] else _summing(body, sums)
+    entry["chunks"], end = None, entry["size"]
+    if len(sums) > 1:
+        data = np.array(sums, "<u8").tobytes()
+        yield pickles.push("chunks")
+        yield pickles.bytes_header(entry["size"], len(data))
+        entry["chunks"] = CHECKED_CHUNK, end, entry["size"], xxhash.xxh3_64_hexdigest(data)
+        yield data + pickle.SETITEM
+    yield pickles.push("about")
+    offset, own = entry["size"], {k: entry[k] for k in sorted(entry.keys() - {"size", "checksum"})}
+    yield pickles.push(about | {"entry": own}) + pickle.SETITEM
+    yield seal(offset, entry["checksum"])
+
+
+def _summing(pieces: Iterable[Any], sums: list[int]) -> Iterator[Any]:
+    """Passes bytes on, and lists the checksum of each chunk of them."""
+    digest, room = xxhash.xxh3_64(), CHECKED_CHUNK
+    for piece in pieces:
+        left = memoryview(piece)
+        while len(left) >= room:
+            digest.update(left[:room])
+            sums.append(digest.intdigest())
+            digest.reset()
+            left, room = left[room:], CHECKED_CHUNK
+        digest.update(left)
+        room -= len(left)
+        yield piece
+    sums += [digest.intdigest()] * (room < CHECKED_CHUNK)
+
+
+def _body(
+    owner: str, tape: Tape, pieces: Array, runs: Array, entry: Entry, epoch: int
+) -> Iterator[Any]:
+    """Yields a part's bytes up to the end of its columns."""
 
     def opening(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
         head = pickles.items(dtype=pickles.dtype_name(dtype), shape=shape)
@@ -51,7 +87,7 @@ def epoch_chunks(
     may_change = "extras" in tape.schema.fields or (pieces[:, FLAGS] & LAZY).any()
     entry.update(trajectories=len(pieces), n_runs=len(runs), layout=layout_of(tape), columns=[])
     yield parts.signature(owner)
-    yield pickles.items(version=pickles.FORMAT_VERSION, epoch=about["epoch"])
+    yield pickles.items(version=pickles.FORMAT_VERSION, epoch=epoch)
     for name, lines in (("table", pieces), ("runs", runs)):
         data = as_bytes(np.ascontiguousarray(lines, tables.DTYPE)).data
         yield opening(name, tables.DTYPE, lines.shape)
@@ -68,7 +104,7 @@ def epoch_chunks(
             arrays, size = _packed_cells(arrays)
         chunks: Iterable[Any] = (chunk for array in arrays for chunk in chunked(array))
         yield opening(column.path, column.dtype, (rows, *column.shape))
-        if entry.get("compression"):
+        if entry["compression"]:
             yield pickle.EMPTY_LIST
             chunks = compression.compressed(chunks)
         else:
@@ -78,10 +114,7 @@ def epoch_chunks(
         entry["columns"].append((column.field, column.leaf, dtype, entry["size"]))
         yield from chunks
         yield pickle.SETITEM * 2
-    yield pickle.SETITEM + pickles.push("about")
-    offset, own = entry["size"], {k: entry[k] for k in sorted(entry.keys() - {"size", "checksum"})}
-    yield pickles.push(about | {"entry": own}) + pickle.SETITEM
-    yield seal(offset, entry["checksum"])
+    yield pickle.SETITEM
 
 
 def _packed_cells(arrays: Iterable[Array]) -> tuple[Iterator[Array], int]:

@@ -4,7 +4,7 @@ import contextlib
 import io
 import pickle
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
@@ -12,7 +12,8 @@ import xxhash
 
 from rltask.checkpoint import manifest, pickles, unpickling
 from rltask.checkpoint.compression import CHUNK
-from rltask.checkpoint.files import File, How
+from rltask.checkpoint.files import File
+from rltask.errors import InvalidFile, MissingFile
 
 Entry = dict[str, Any]  # What the manifest says of a file.
 
@@ -34,11 +35,6 @@ def signature(owner: str) -> bytes:
     return pickles.PART_START + pickles.items(owner=owner)
 
 
-def fingerprint(path: File, entry: Entry) -> Hashable:
-    """Returns something that changes if a file in this one's folder is touched."""
-    return entry["checksum"], path.status_of(entry["file"])
-
-
 def measured(chunks: Iterable[Any], entry: Entry) -> Iterator[Any]:
     """Passes chunks on, keeping the entry's size and checksum current."""
     digest = xxhash.xxh3_64()
@@ -56,21 +52,34 @@ def value_chunks(owner: str, name: str, encoded: Any) -> list[bytes]:
 
 
 @contextlib.contextmanager
-def opened(path: File, entry: Entry, how: How = "start") -> Iterator[BinaryIO]:
+def reading(path: File, is_bulk: bool) -> Iterator[BinaryIO]:
+    """Opens a file that a save needs. If that is missing, the save is there but damaged."""
+    try:
+        with path.reading(is_bulk) as file:
+            yield file
+    except MissingFile as error:
+        raise InvalidFile(str(error)) from None
+
+
+@contextlib.contextmanager
+def opened(path: File, entry: Entry, is_bulk: bool = False) -> Iterator[BinaryIO]:
     """Opens a file of the right size, and blames it for any ValueError."""
-    with path.reading(how) as file:
+    with reading(path, is_bulk) as file:
         try:
-            if (size := file.seek(0, io.SEEK_END)) != entry["size"]:
+            file.seek(0, io.SEEK_END)
+            if (size := file.tell()) != entry["size"]:
                 raise ValueError(f"it has {size} bytes, and was saved with {entry['size']}")
             file.seek(0)
             yield file
+        except InvalidFile:
+            raise
         except ValueError as error:
             raise manifest.damaged(path, error) from None
 
 
 def check(path: File, entry: Entry) -> None:
     """Reads a file through, and refuses it unless it is as it was saved."""
-    with opened(path, entry, "bulk") as file:
+    with opened(path, entry, is_bulk=True) as file:
         check_chunks(iter(lambda: file.read(CHUNK), b""), entry["checksum"])
 
 
@@ -84,6 +93,6 @@ def check_chunks(chunks: Iterable[Any], checksum: str) -> None:
 
 def read_value(path: File, entry: Entry, name: str) -> Any:
     """Returns a catalog, or a value such as the metadata, still encoded."""
-    with opened(path, entry, "bulk") as file:
+    with opened(path, entry, is_bulk=True) as file:
         check_chunks([data := file.read(entry["size"])], entry["checksum"])
         return unpickling.loads(data)[name]

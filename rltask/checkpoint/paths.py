@@ -10,7 +10,8 @@ from rltask.checkpoint.remote import RemoteFile
 from rltask.errors import InvalidFile
 
 _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]*://")
-_FLATTENED_URL = re.compile(r"(s3|gs|gcs|az|abfs|memory|hdfs|sftp):/[^/]")
+_ON_DISK = re.compile(r"^(\w+cache::)*(file|local)://")
+_FLATTENED_URL = re.compile(r"(s3|gs|gcs|az|abfs|memory|hdfs|s?ftp|ssh|smb|https?):/[^/]")
 
 
 def _text(path: StrPath) -> str:
@@ -20,7 +21,7 @@ def _text(path: StrPath) -> str:
     if _FLATTENED_URL.match(text):
         remedy = "a URL has two slashes, of which pathlib drops one. Give the URL as a str."
         raise checks.refuse("path", path, remedy)
-    return os.path.expanduser(text.removeprefix("file://"))
+    return os.path.expanduser(_ON_DISK.sub("", text))
 
 
 def is_url(path: StrPath) -> bool:

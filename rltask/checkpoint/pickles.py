@@ -10,7 +10,7 @@ import numpy as np
 from rltask import cells, fields
 from rltask.store.layout import ALIGNMENT
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _DTYPE_NAME = re.compile(r"[<>|][biufc]\d\d?|[a-z][a-z0-9_]{1,30}")
 

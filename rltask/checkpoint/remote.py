@@ -7,82 +7,107 @@ import re
 import secrets
 import time
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
-from rltask import checks
-from rltask.checkpoint.files import TEMPORARY, File, How
+from rltask import checks, urls
+from rltask.checkpoint.files import File, overtaken
 from rltask.errors import CheckpointError, Error, MissingExtra
 
 COMMIT_SECONDS = 20.0  # A claim to commit that stays for longer was left by a killed process.
-_READ_SECONDS = 3600  # For so long can a load have deletions put off.
-_SMALL_READ, _BULK = 64 << 10, 16 << 20
-_CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict")
+_SMALL_READ, _BULK = 64 << 10, 16 << 20  # Left to itself, fsspec fetches tens of MB at a time.
+_CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict", "GenerationMismatchError")
+# fsspec would end a name at any two colons, and not only at those that chain another URL.
+_COLONS, _HIDDEN = re.compile(r"::(?!(\w+::)*\w+://)"), "\0"
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "created")  # As file systems call it.
-
-
-@contextlib.contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """Each file system's client has exceptions of its own."""
-    try:
-        yield
-    except OSError as error:  # s3fs knows this answer only in the words of Amazon's own servers.
-        answer = getattr(error.__cause__, "response", None)
-        if isinstance(answer, dict) and answer.get("Error", {}).get("Code") in _CONFLICTS:
-            raise FileExistsError(*error.args) from error
-        raise
-    except Error:
-        raise
-    except Exception as error:
-        raise OSError(f"{type(error).__name__}: {error}") from error
+# What a file's contents, and our reading of them, can raise. A client has exceptions of its own.
+_PLAIN_MODULES = ("builtins", "gzip", "zlib", "struct", "pickle", "_pickle", "numpy", "rltask")
 
 
 class RemoteFile(File):
     has_locks = False
 
     def __init__(self, url: str, system: Any, path: str) -> None:
-        shown = re.sub(r"(?<=://)[^/@]*@", "", url)  # Without a password.
-        self._system, (self._folder, name) = system, posixpath.split(path)
+        self._url, self._system, (self._folder, name) = url, system, posixpath.split(path)
         self._statuses: dict[str, Hashable] = {}  # One listing, which `beside` shares.
-        super().__init__(shown.rpartition("/")[0], name)
+        super().__init__(urls.masked(url).rpartition("/")[0], name)
 
     @classmethod
     def at(cls, url: str) -> "RemoteFile":
         try:
             import fsspec
+            from fsspec.implementations.cached import CachingFileSystem
 
-            return cls(url, *fsspec.url_to_fs(url))
+            protocols, _, rest = url.partition("://")
+            system, path = fsspec.url_to_fs(f"{protocols}://{_COLONS.sub(_HIDDEN, rest)}")
+            while isinstance(system, CachingFileSystem):  # It would give an older save.
+                system = system.fs
+            return cls(url, system, path.replace(_HIDDEN, "::"))
         except ImportError as error:
             missing = MissingExtra.of("cloud", f"A {url.partition('://')[0]}:// path")
             raise MissingExtra(f"{missing} ({error})") from None
         except Exception as error:
-            raise checks.refuse("path", url, f"fsspec cannot open it: {error}") from None
+            reason = urls.masked_as_in(url, str(error))
+            raise checks.refuse("path", url, f"fsspec cannot open it: {reason}") from None
 
     def __str__(self) -> str:
         return f"{self.folder}/{self.name}"
+
+    def within(self, subfolder: str) -> Self:
+        folder = posixpath.join(self._folder, subfolder)
+        return super().within(subfolder)._changed(_folder=folder, _statuses={})
 
     @property
     def _path(self) -> str:
         return posixpath.join(self._folder, self.name)
 
+    @contextlib.contextmanager
+    def _as_os_errors(self, plain: tuple[str, ...] = ()) -> Iterator[None]:
+        """Words a client's errors, without the password. Those of `plain` modules pass."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            kind = type(error)
+            if kind.__module__.partition(".")[0] in plain and not isinstance(error, OSError):
+                raise
+            text = str(error) if isinstance(error, OSError) else f"{kind.__name__}: {error}"
+            # s3fs knows this answer only in the words of Amazon's own servers.
+            answer = getattr(error.__cause__, "response", None)
+            code = answer.get("Error", {}).get("Code") if isinstance(answer, dict) else None
+            made: type[OSError] = OSError
+            if isinstance(error, FileExistsError) or {code, kind.__name__} & set(_CONFLICTS):
+                made = FileExistsError
+            elif isinstance(error, FileNotFoundError):
+                made = FileNotFoundError
+            cause = None if urls.has_secret(self._url) else error
+            raise made(urls.masked_as_in(self._url, text or kind.__name__)) from cause
+
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        with _as_os_errors():
+        with self._as_os_errors():
             self._system.invalidate_cache()  # Or it would miss what other processes have done.
             return getattr(self._system, method)(*arguments, **options)
 
-    def _open(self, how: How) -> BinaryIO:
-        if how == "at once":
-            return io.BytesIO(self._call("cat_file", self._path))
+    @contextlib.contextmanager
+    def _open(self, is_bulk: bool) -> Iterator[BinaryIO]:
+        file = self._call("open", self._path, "rb", block_size=_BULK if is_bulk else _SMALL_READ)
+        if isinstance(file, io.BytesIO):  # memory:// gives all readers one file, with one position.
+            file = io.BytesIO(file.getvalue())
+        with self._as_os_errors(_PLAIN_MODULES), file:
+            yield file
+
+    def _read(self, limit: int) -> bytes:
         info = self._call("info", self._path)
         if info["type"] == "directory":
             raise OSError(f"it is a folder. Name a file, such as {self}/task.pkl")
-        return io.BufferedReader(
-            _Ranges(self, info["size"]), _BULK if how == "bulk" else _SMALL_READ
-        )
+        # A server refuses any range of an empty file.
+        return b"" if info["size"] == 0 else self._call("cat_file", self._path, start=0, end=limit)
 
     def _type(self) -> str | None:
         """fsspec's own `exists` takes any failure for a no."""
         try:
-            return str(self._call("info", self._path)["type"])
+            with self._explaining():
+                return str(self._call("info", self._path)["type"])
         except FileNotFoundError:
             return None
 
@@ -105,28 +130,31 @@ class RemoteFile(File):
             raise FileNotFoundError(name)
         return self._statuses[name]
 
-    def folder_time(self) -> Hashable:
-        return object()  # There is none, so every save lists the folder.
+    def _is(self, *protocols: str) -> bool:
+        own = self._system.protocol
+        return not set(protocols).isdisjoint([own] if isinstance(own, str) else own)
 
     def make_folder(self) -> None:
         """An object store needs no folder, and its bucket is not ours to make."""
-        if not {"s3", "gs", "gcs", "abfs"} & self._protocols():
+        if not self._is("s3", "gs", "abfs"):
             self._call("makedirs", self._folder, exist_ok=True)
-
-    def _protocols(self) -> set[str]:
-        own = self._system.protocol
-        return {own} if isinstance(own, str) else set(own)
 
     def sync_folder(self) -> None:
         """An object is durable once its upload has ended."""
+
+    def copy_to(self, target: Self) -> None:
+        if self._is("s3", "gs", "abfs"):  # The server copies it.
+            self._call("cp_file", self._path, target._path)
+        else:
+            super().copy_to(target)
 
     def publish(self, chunks: Iterable[Any]) -> None:
         file = self._call("open", self._path, "wb", block_size=_BULK)
         try:
             for chunk in chunks:
-                with _as_os_errors():
+                with self._as_os_errors():
                     file.write(chunk)
-            with _as_os_errors():
+            with self._as_os_errors():
                 file.close()
         except BaseException:
             with contextlib.suppress(Exception):  # Closing it would publish what there is of it.
@@ -138,30 +166,34 @@ class RemoteFile(File):
         try:
             with self._claimed():
                 self._replace(data, before)
-        except FileExistsError:
-            raise CheckpointError(
-                f"Another process saved to {self} during this save, which is given up. "
-                "Give each a path of its own, or save again to replace what that one saved."
-            ) from None
+        except OSError as error:
+            if self.begins_with(data):  # The reply was lost, and the client may have asked again.
+                return
+            if isinstance(error, FileExistsError):
+                raise overtaken(self) from None
+            raise
 
     def _replace(self, data: bytes, before: bytes | None) -> None:
+        import fsspec
+
         try:
-            tag, now = (
-                self._call("info", self._path).get("ETag"),
-                self._call("cat_file", self._path),
-            )
+            info, now = self._call("info", self._path), self._read(len(before or b"?"))
         except FileNotFoundError:
-            tag = now = None
-        # Of a file that is not a manifest, only the start has been read.
-        if now != before and not (now and before and now.startswith(before)):
+            info = now = None
+        if now != before:
             raise FileExistsError
-        if "s3" in self._protocols():  # The server then refuses a request that comes late.
-            condition = {"IfMatch": tag} if tag else {"mode": "create"}
+        # With a condition, the server refuses a request that comes late.
+        if self._is("s3"):
+            condition = {"IfMatch": info["ETag"]} if info else {"mode": "create"}
             self._call("pipe_file", self._path, data, **condition)
-        else:  # This is atomic with real folders too, as a write in place would not be.
-            temporary = self.beside(TEMPORARY.format(self.name))._path
-            self._call("pipe_file", temporary, data)
-            self._call("mv", temporary, self._path)
+        elif self._is("gs"):
+            generation = int(info["generation"]) if info else 0
+            self._call("pipe_file", self._path, data, if_generation_match=generation)
+        elif type(self._system).mv is fsspec.AbstractFileSystem.mv:  # That copies, and globs.
+            self._call("pipe_file", self._path, data)
+        else:  # With real folders, a write in place would not be atomic.
+            self._call("pipe_file", self.temporary._path, data)
+            self._call("mv", self.temporary._path, self._path)
 
     @contextlib.contextmanager
     def _claimed(self) -> Iterator[None]:
@@ -193,48 +225,3 @@ class RemoteFile(File):
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def undisturbed(self) -> Iterator[None]:
-        until = int(time.time()) + _READ_SECONDS
-        notice = self.beside(f".{self.name}.rltask-read.{until}.{secrets.token_hex(4)}")
-        with contextlib.suppress(OSError):  # One who may only read has to take their chance.
-            self._call("pipe_file", notice._path, b"")
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                notice.delete()
-
-    def is_being_read(self) -> bool:
-        pattern = re.compile(rf"\.{re.escape(self.name)}\.rltask-read\.(\d+)\.\w+")
-        for notice in filter(None, map(pattern.fullmatch, self.names())):
-            if int(notice[1]) > time.time():
-                return True
-            self.beside(notice[0]).delete()
-        return False
-
-
-class _Ranges(io.RawIOBase):
-    """Reads just the bytes that are asked for, where fsspec's own files fetch tens of MB."""
-
-    def __init__(self, file: RemoteFile, size: int) -> None:
-        self._file, self._size, self._at = file, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = (0, self._at, self._size)[whence] + offset
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        if (end := min(self._at + len(buffer), self._size)) <= self._at:
-            return 0
-        data = self._file._call("cat_file", self._file._path, start=self._at, end=end)
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)

@@ -7,13 +7,23 @@ from typing import Any
 import numpy as np
 
 from rltask import checks
-from rltask.checkpoint import listing, manifest, mapping, metadata, part_reading, parts, tables
+from rltask.checkpoint import (
+    listing,
+    manifest,
+    mapping,
+    metadata,
+    ownership,
+    part_reading,
+    parts,
+    tables,
+)
 from rltask.checkpoint.files import File
+from rltask.checkpoint.listing import Listing
 from rltask.checkpoint.manifest import Manifest
 from rltask.checkpoint.part_reading import Part
-from rltask.errors import InvalidArgument
+from rltask.errors import Unfit
 from rltask.stacks import Stack
-from rltask.store import annotations, arrivals, generators, memory, priorities
+from rltask.store import annotations, generators, memory, priorities
 from rltask.store.engine import Engine
 from rltask.store.lanes import MAX_LANES
 from rltask.store.layout import EPOCH
@@ -28,43 +38,58 @@ class Access(enum.Enum):
     """How a load gets at the steps."""
 
     READ = enum.auto()  # Into memory, checking every byte.
-    MAP = enum.auto()  # In place and unchecked. Files that cannot be mapped are refused.
+    MAP = (
+        enum.auto()
+    )  # In place, and checked when first read. Files that cannot be mapped are refused.
     SCAN = enum.auto()  # In place where that is possible, after checking every byte.
     NONE = enum.auto()  # Not at all, which checks everything else.
 
 
-class Unmappable(InvalidArgument):
+class Unmappable(Unfit):
     def __init__(self, path: File, reason: str) -> None:
         remedy = "Load it without mmap, or make a plain local copy: rltask convert OLD NEW"
         super().__init__(f"mmap=True, but {path} {reason}. {remedy}", "mmap")
 
 
 def empty_engine(contents: Manifest) -> Engine:
-    """Returns one with the saved settings and generator."""
+    """Returns one with the saved settings, generator and task."""
     settings = contents["settings"]
-    stack = Stack(**settings["stack"]) if settings.get("stack") else None
-    return Engine(
+    stack = Stack(**settings["stack"]) if settings["stack"] else None
+    engine = Engine(
         Storage(checks.fraction("gamma", settings["gamma"]), stack),
         checks.optional_integer("n_replay_epochs", settings["n_replay_epochs"]),
-        checks.optional_integer("max_replay_steps", settings.get("max_replay_steps")),
+        checks.optional_integer("max_replay_steps", settings["max_replay_steps"]),
         generators.restored(contents["generator"]),
     )
+    engine.storage.epochs.kept = frozenset(checks.epochs(settings["kept_epochs"]))
+    engine.saved_task = contents["task"] and dict(contents["task"])
+    return engine
 
 
 def read_value(source: File, contents: Manifest, name: str) -> Any:
-    entry = contents.get(name)
+    entry = contents[name]
     return entry and metadata.decode(parts.read_value(source.beside(entry["file"]), entry, name))
 
 
 def restore(source: File, contents: Manifest, access: Access) -> Engine:
     engine, schema = empty_engine(contents), manifest.schema_from_plain(contents["schema"])
     epochs = listing.epochs_of(source, contents)
-    found, contents = _read_tables(source, contents, epochs, schema)
+    found = _read_tables(source, epochs, schema)
     if access is Access.MAP and not all(map(mapping.can_map, found)):
-        is_packed = any(part.entry.get("compression") for part in found)
+        is_packed = any(part.entry["compression"] for part in found)
         raise Unmappable(source, "is compressed" if is_packed else "is not on a local disk")
     storage = _assemble(engine.storage, contents, [e["id"] for e in epochs], found, schema)
-    storage.cap, engine.storage = engine.storage.cap, storage
+    engine.storage = storage
+    ownership.claim_on(storage.saves, source).listing = loaded = Listing(
+        {epoch["id"]: epoch["parts"] for epoch in epochs},
+        {epoch.id: epoch.edition for epoch in storage.epochs.values()},
+        storage.arrivals.clock,
+        storage.history,
+        {name: contents[name] for name in manifest.VALUE_FILES},
+    )
+    if access is not Access.MAP:  # Or the next save has to read them through.
+        with contextlib.suppress(OSError):
+            loaded.statuses = {name: source.status_of(name) for name in loaded.names()}
     # These come first, so that what it takes to decode them is free again for the steps.
     engine.metadata = dict(read_value(source, contents, "metadata") or {})
     if saved := read_value(source, contents, "priorities"):
@@ -72,13 +97,11 @@ def restore(source: File, contents: Manifest, access: Access) -> Engine:
     saved = read_value(source, contents, "annotations")
 
     # A later part may hold the step in a row of which an earlier one has only the observation.
-    found.sort(key=lambda part: part.entry.get("stamps", (0, 0))[1])
+    found.sort(key=lambda part: part.entry["stamps"][1])
     _attach_steps(storage, found, access)
     if saved:
         annotations.restore(storage, *saved)
-    with contextlib.suppress(OSError):  # The next save then writes the rest again.
-        for part in found:
-            storage.epochs[part.epoch].saved.add(parts.fingerprint(source, part.entry))
+    engine.configure(engine.n_replay_epochs, engine.max_replay_steps, storage.stack)
     return engine
 
 
@@ -90,43 +113,25 @@ def _attach_steps(storage: Storage, in_order: list[Part], access: Access) -> Non
         for part in in_order:
             part_reading.read_columns(part, storage.tape)
     elif access is not Access.NONE:
-        tape, unchecked = mapping.tape_of(in_order, schema)
+        tape, files = mapping.tape_of(in_order, schema)
         storage.tape = tape.only(ranges)
-        if access is Access.MAP:
-            storage.unchecked = unchecked
-        else:
-            for mapped in unchecked:
-                mapped.check()
+        for file in files if access is Access.SCAN else ():
+            file.check_all()
 
 
-def _read_tables(
-    source: File, contents: Manifest, epochs: list[parts.Entry], schema: Schema
-) -> tuple[list[Part], Manifest]:
-    """Returns the parts and the manifest as the newest version has them."""
+def _read_tables(source: File, epochs: list[parts.Entry], schema: Schema) -> list[Part]:
     ids = [checks.integer("id", epoch["id"], least=0) for epoch in epochs]
     entries = [(epoch["id"], entry) for epoch in epochs for entry in epoch["parts"]]
     if ids != sorted(set(ids)) or len({entry["file"] for _, entry in entries}) < len(entries):
         raise ValueError("its epochs overlap")
     if entries and not {"observations", "rewards", "returns"} <= schema.fields.keys():
         raise ValueError("it lacks a field")
-    found = [
-        part_reading.read_tables(source.beside(entry["file"]), entry, epoch, contents["version"])
-        for epoch, entry in entries
-    ]
-    if contents["version"] <= 1:
-        pieces, runs = tables.from_version_1([part.pieces for part in found])
-        found = [
-            part._replace(pieces=own, runs=runs[: 0 if at else None])
-            for at, (part, own) in enumerate(zip(found, pieces, strict=True))
-        ]
-        clock = int(arrivals.ends_of(runs).max(initial=0))
-        added = {"lanes": [contents["next_row"]], "next_id": len(runs) + 1, "stamps": (0, clock)}
-        contents = contents | added | {"amendments": b""}
+    found = [part_reading.read_tables(source.beside(e["file"]), e, epoch) for epoch, e in entries]
     for part in found:
         part.check_size(schema)
         if (part.pieces[:, EPOCH] != part.epoch).any():
             raise ValueError(f"{part.path.name} does not belong to epoch {part.epoch}")
-    return found, contents
+    return found
 
 
 def _assemble(
@@ -143,4 +148,4 @@ def _assemble(
     next_id = checks.integer("next_id", contents["next_id"], most=2**56)
     tables.check_counters(entries, lane_ends, next_id)
     held = Tape(schema), entries, runs, ids, lane_ends, next_id, clock
-    return Snapshot(empty.gamma, empty.stack, *held).restored()
+    return Snapshot(empty.gamma, empty.stack, *held, kept=empty.epochs.kept).restored()

@@ -13,7 +13,6 @@ from rltask.checkpoint import (
     manifest,
     part_reading,
     parts,
-    pickles,
     restoring,
     tables,
     trax,
@@ -49,7 +48,7 @@ class Survey:
         try:
             with loading.blaming(self._source):
                 yield
-        except (InvalidFile, MissingFile) as error:
+        except InvalidFile as error:
             self.faults.append(_without_remedy(error))
 
     def _count(self, entry: parts.Entry) -> File:
@@ -73,10 +72,10 @@ class Survey:
         schema, epochs = manifest.schema_from_plain(contents["schema"]), list(contents["epochs"])
         result: Manifest = contents | {"catalogs": []}
         unlisted = []
-        for entry in contents.get("catalogs", ()):
+        for entry in contents["catalogs"]:
             unlisted.append(entry["file"])
             with self._noting():
-                epochs += parts.read_value(self._count(entry), entry, "catalog")
+                epochs += listing.read_catalog(self._count(entry), entry)
                 unlisted.pop()
         if unlisted:
             damaged: dict[int, list[str]] = {}
@@ -90,9 +89,9 @@ class Survey:
             self.note_unlisted({e: own for e, own in damaged.items() if e not in listed})
             self.other_losses += [f"any epoch in {name} whose files are gone" for name in unlisted]
         for epoch, entry in [(own["id"], entry) for own in epochs for entry in own["parts"]]:
-            before, self.compression = len(self.faults), entry.get("compression")
+            before, self.compression = len(self.faults), entry["compression"]
             with self._noting():
-                self._check_part(self._count(entry), entry, epoch, contents["version"], schema)
+                self._check_part(self._count(entry), entry, epoch, schema)
             self.lost_epochs.update([epoch] * (len(self.faults) > before))
         for name in filter(contents.get, manifest.VALUE_FILES):
             result[name] = None
@@ -101,24 +100,22 @@ class Survey:
                 result[name] = contents[name]
             if not result[name]:
                 self.other_losses.append(f"the {name}")
-        if not result.get("annotations"):  # Or they would read as zeros.
+        if not result["annotations"]:  # Or they would read as zeros.
             result["schema"] = {k: v for k, v in result["schema"].items() if k != "annotations"}
         return result | {"epochs": epochs}
 
     @staticmethod
-    def _check_part(
-        path: File, entry: parts.Entry, epoch: int, version: int, schema: Schema
-    ) -> None:
-        if not entry.get("compression"):
+    def _check_part(path: File, entry: parts.Entry, epoch: int, schema: Schema) -> None:
+        if not entry["compression"]:
             parts.check(path, entry)
             return
-        part = part_reading.read_tables(path, entry, epoch, version)
+        part = part_reading.read_tables(path, entry, epoch)
         part.check_size(schema)
         part_reading.read_columns(part, Tape(schema))
 
     def _without_lost(self, contents: Manifest) -> Manifest:
         epochs = [epoch for epoch in contents["epochs"] if epoch["id"] not in self.lost_epochs]
-        if self.faults and contents.get("amendments"):
+        if self.faults and contents["amendments"]:
             held = part_reading.pieces_of(_read_tables(self._source, epochs))[:, ID]
             lines = np.frombuffer(contents["amendments"], tables.DTYPE).reshape(-1, 3)
             contents = contents | {"amendments": lines[np.isin(lines[:, 0], held)].tobytes()}
@@ -132,7 +129,6 @@ def _without_remedy(error: Exception) -> str:
 class Recovered(NamedTuple):
     survey: Survey
     engine: Engine
-    task: dict[str, Any] | None
 
 
 def verify(source: File) -> Survey:
@@ -142,7 +138,7 @@ def verify(source: File) -> Survey:
         survey = Survey(source)
         survey.n_files, survey.n_bytes = 1, len(data)
         if manifest.is_foreign(data):
-            trax.load(source, trax.Unsaved())
+            trax.load(source)
             survey.n_files = 0
             return survey
         survey.sound_of(contents := manifest.parse(source, data))
@@ -160,7 +156,7 @@ def recover(source: File) -> Recovered:
 
     def read(contents: Manifest) -> Recovered:
         sound = (survey := Survey(source)).sound_of(contents)
-        return Recovered(survey, loading.whole(source, sound, Access.SCAN), contents["task"])
+        return Recovered(survey, loading.whole(source, sound, Access.SCAN))
 
     damaged: dict[int, list[str]] = {}
     try:
@@ -200,7 +196,7 @@ def _described_parts(
                 continue
             try:
                 about = part_reading.read_about(file := source.beside(name[0]))
-            except (InvalidFile, MissingFile) as error:
+            except InvalidFile as error:
                 damaged.setdefault(int(name["epoch"]), []).append(_without_remedy(error))
                 continue
             if file.begins_with(signature):
@@ -224,7 +220,7 @@ def _newest_parts(described: list[dict[str, Any]]) -> listing.Epochs:
 
 def _read_tables(source: File, epochs: list[parts.Entry]) -> list[Part]:
     return [
-        part_reading.read_tables(source.beside(e["file"]), e, epoch["id"], pickles.FORMAT_VERSION)
+        part_reading.read_tables(source.beside(e["file"]), e, epoch["id"])
         for epoch in epochs
         for e in epoch["parts"]
     ]
@@ -246,7 +242,8 @@ def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
     lanes = np.arange(min(ends.max() // LANE_ROWS + 1, MAX_LANES)) * LANE_ROWS + 1
     np.maximum.at(lanes, ends // LANE_ROWS, ends)
     return {
-        "version": pickles.FORMAT_VERSION,
+        **dict.fromkeys(manifest.VALUE_FILES),
+        "catalogs": [],
         **{name: described[-1][name] for name in ("settings", "schema")},
         "generator": generators.seeded(0).bit_generator.state,
         "lanes": lanes.tolist(),

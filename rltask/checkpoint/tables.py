@@ -4,14 +4,14 @@ A piece is the steps of one trajectory that one save found new. It has an entry'
 columns, with FLOOR as the first row that the part holds for it.
 """
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rltask import stacks
 from rltask.fields import Array
 from rltask.store import arrivals
-from rltask.store.epochs import Epoch
 from rltask.store.layout import (
     ENDING,
     ENTRY_SIZE,
@@ -34,25 +34,33 @@ from rltask.store.layout import (
     START,
     STEPS,
 )
-from rltask.store.storage import Storage
+from rltask.store.snapshot import Snapshot
 from rltask.store.table import ranges_of
 
 PIECE_SIZE = 8
 DTYPE = np.dtype("<i8")
 
 
-def new_pieces(storage: Storage, epoch: Epoch, since: int) -> tuple[Array, Array]:
-    """Returns the pieces and the runs of an epoch's steps from a stamp on."""
-    table = storage.table
-    # Its oldest entry began no earlier than this, which spares looking at every older run.
-    runs = storage.arrivals.between(max(since, epoch.first_stamp), epoch.last_stamp + 1)
-    runs = runs[table.array[table.find_all(runs[:, RUN_ID]), EPOCH] == epoch.id]
+def runs_by_epoch(snapshot: Snapshot, since: int) -> Iterator[tuple[int, Array]]:
+    """Yields each epoch that has steps from a stamp on, with their runs."""
+    entries, first = snapshot.entries, np.searchsorted(snapshot.runs[:, RUN_STAMP], since, "right")
+    runs = arrivals.clipped(snapshot.runs[max(first - 1, 0) :], since, snapshot.clock)
+    epochs = entries[np.searchsorted(entries[:, ID], runs[:, RUN_ID]), EPOCH]
+    order = np.argsort(epochs, kind="stable")
+    ids, starts = np.unique(epochs[order], return_index=True)
+    return zip(ids.tolist(), (runs[own] for own in np.split(order, starts[1:])), strict=False)
+
+
+def pieces_of(snapshot: Snapshot, runs: Array) -> Array:
+    """Returns a piece for each trajectory of which these runs are the last."""
     ids, firsts = np.unique(runs[:, RUN_ID], return_index=True)
-    pieces = table.array[table.find_all(ids), :PIECE_SIZE]
+    known = snapshot.entries[:, ID]
+    start, stop = bisect.bisect_left(known, ids[0]), bisect.bisect_right(known, ids[-1])
+    pieces = snapshot.entries[start + np.searchsorted(known[start:stop], ids), :PIECE_SIZE]
     _skip_to(pieces, runs[firsts, RUN_ROW])
     # The frames that the store's stack needs must outlive the part of the epoch before a cut.
-    pieces[:, FLOOR] = np.maximum(pieces[:, FLOOR], pieces[:, ROW] - storage.history)
-    return pieces, runs
+    pieces[:, FLOOR] = np.maximum(pieces[:, FLOOR], pieces[:, ROW] - stacks.history(snapshot.stack))
+    return pieces
 
 
 def _skip_to(entries: Array, rows: Array) -> None:
@@ -62,15 +70,12 @@ def _skip_to(entries: Array, rows: Array) -> None:
     entries[:, START] += skipped
 
 
-def amendments(storage: Storage) -> bytes:
+def amendments(entries: Array) -> bytes:
     """Returns (ID, FLAGS, FLOOR) for the few entries whose pieces may no longer tell all."""
-    entries = storage.table.array[storage.table.lo : storage.table.hi]
     flags = entries[:, FLAGS]
     is_cut = flags & (LAZY | LIVE | ENDING) == LAZY
     is_amended = is_cut | (flags & HEADLESS > 0) | (entries[:, FLOOR] != entries[:, ROW])
-    return np.asarray(
-        entries[is_amended & (flags & GONE == 0)][:, [ID, FLAGS, FLOOR]], DTYPE
-    ).tobytes()
+    return np.asarray(entries[is_amended][:, [ID, FLAGS, FLOOR]], DTYPE).tobytes()
 
 
 def check(table: Array) -> None:
@@ -84,22 +89,6 @@ def check(table: Array) -> None:
         and (table[:, FLOOR] > 0).all()
     ):
         raise ValueError("its table is not valid")
-
-
-def from_version_1(tables: Sequence[Array]) -> tuple[list[Array], Array]:
-    """Returns each part's pieces, and all runs. Version 1 had whole trajectories, in one lane."""
-    rows, pieces = (
-        np.sort(np.concatenate([np.zeros(0, np.int64), *(t[:, ROW] for t in tables)])),
-        [],
-    )
-    for table in tables:
-        ids = np.searchsorted(rows, table[:, ROW]) + 1
-        pieces.append(np.column_stack([table, ids, ids, 0 * ids, table[:, ROW]]))
-    joined = np.concatenate([np.zeros((0, PIECE_SIZE), np.int64), *pieces])
-    runs = joined[np.argsort(joined[:, ID])][:, [ID, ROW, STEPS, STEPS]]
-    lengths = np.maximum(runs[:, RUN_COUNT], 1)
-    runs[:, RUN_STAMP] = lengths.cumsum() - lengths
-    return pieces, runs
 
 
 def assembled(

@@ -1,15 +1,15 @@
 """Arguments, exit codes, and errors without tracebacks."""
 
 import argparse
-import importlib.metadata
 import json
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn, TextIO
 
 import gin
 
-from rltask import checkpoint, gin_files
+from rltask import __version__, checkpoint, gin_files, urls
 from rltask.cli import convert, interrupts, picture, repair, summary
 from rltask.errors import Error
 from rltask.store import kernel
@@ -33,16 +33,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Error, OSError) as error:
-        print(f"rltask: error: {gin_files.without_gin_suffix(error)}", file=sys.stderr)
+        _say(f"rltask: error: {gin_files.without_gin_suffix(error)}", sys.stderr)
         return 1
     return 0
 
 
+def _say(text: str, file: TextIO | None = None) -> None:
+    print(urls.masked(text), file=file)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(urls.masked(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="rltask", description="Train agents, and inspect, check or convert saves."
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("rltask"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("train", help="train from a gin config, or resume")
@@ -70,12 +79,12 @@ def _parser() -> argparse.ArgumentParser:
 
     verify = commands.add_parser("verify", help="check every byte of a saved task")
     verify.add_argument("path", metavar="PATH", help=saved)
-    verify.set_defaults(run=lambda given: print(repair.verify(given.path)))
+    verify.set_defaults(run=lambda given: _say(repair.verify(given.path)))
 
     recover = commands.add_parser("recover", help="copy the sound epochs out of a damaged save")
     recover.add_argument("path", metavar="PATH", help=saved)
     recover.add_argument("new", metavar="NEW", help=new)
-    recover.set_defaults(run=lambda given: print(repair.recover(given.path, given.new)))
+    recover.set_defaults(run=lambda given: _say(repair.recover(given.path, given.new)))
 
     rewrite = commands.add_parser("convert", help="rewrite a saved task or a data set")
     rewrite.add_argument(
@@ -83,10 +92,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     rewrite.add_argument("new", metavar="NEW", help=f"{new}, or minari:ID")
     rewrite.add_argument("--compression", choices=["zstd"], help="for a NEW of ours")
-    rewrite.add_argument("--env", metavar="ID", help="the spaces of a NEW of Minari's")
+    rewrite.add_argument(
+        "--env",
+        metavar="ID",
+        help="has the time limit of an OLD of Trax's, and the spaces of a NEW of Minari's",
+    )
     rewrite.add_argument("--no-infos", action="store_true", help="leave out Minari's infos")
     rewrite.set_defaults(
-        run=lambda a: print(convert.convert(a.old, a.new, a.compression, a.env, not a.no_infos))
+        run=lambda a: _say(convert.convert(a.old, a.new, a.compression, a.env, not a.no_infos))
     )
     return parser
 
@@ -99,14 +112,15 @@ def _train(arguments: argparse.Namespace) -> None:
     bindings = gin_files.Bindings()
     bindings.read(path, arguments.gin + ["train.tensorboard = True"] * arguments.tensorboard)
     for notice in bindings.notices:
-        print(f"rltask: warning: {notice}", file=sys.stderr)
+        _say(f"rltask: warning: {notice}", sys.stderr)
     if "env" not in gin.get_bindings("RLTask", resolve_references=False):
         raise gin_files.ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
-    print(f"Training {path.stem} in {folder}, on the {kernel.name()} gather.", file=sys.stderr)
+    _say(f"Training {path.stem} in {folder}, on the {kernel.name()} gather.", sys.stderr)
+    bindings.check_learner()
     interrupts.unwind_first()
     with bindings.explaining_errors():
         last = learners.train(folder)[-1]
-    print(
+    _say(
         f"Epoch {last['epoch']}: mean return {last['mean_return']:.1f} after {last['steps']:,} "
         f"steps and {last['seconds']:.0f} s. The results are in {folder}."
     )
@@ -115,8 +129,8 @@ def _train(arguments: argparse.Namespace) -> None:
 def _inspect(arguments: argparse.Namespace) -> None:
     source = convert.saved_task(arguments.path)
     target = None if arguments.plot is None else picture.target_of(arguments.plot)
-    engine, task = checkpoint.load(source, access=checkpoint.Access.SCAN)
-    facts = summary.of(source, engine, task)
+    engine = checkpoint.load(source, checkpoint.Access.SCAN)
+    facts = summary.of(source, engine)
     if target:
         picture.draw(engine.storage, summary.Episodes.of(engine.storage), arguments.path, *target)
-    print(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))
+    _say(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))

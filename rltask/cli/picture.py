@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks
+from rltask import checks, urls
 from rltask.checkpoint import File, paths
 from rltask.cli import text
 from rltask.cli.summary import Episodes
@@ -48,7 +48,7 @@ def draw(storage: Storage, episodes: Episodes, title: str, target: File, suffix:
     # A file's text is not TeX, whatever dollar signs it has.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure(figsize=(13, 8.5), layout="constrained")
-        figure.suptitle(f"{text.cell(title)}\n{text.holding(storage)}")
+        figure.suptitle(f"{text.cell(urls.masked(title))}\n{text.holding(storage)}")
         (returns, lengths), (endings, ranges) = figure.subplots(2, 2)
         _draw_returns(returns, episodes)
         _draw_lengths(lengths, episodes)
@@ -56,7 +56,7 @@ def draw(storage: Storage, episodes: Episodes, title: str, target: File, suffix:
         _draw_ranges(ranges, _ranges(storage))
         figure.savefig(image := io.BytesIO(), format=suffix, dpi=110)
     target.make_folder()
-    target.publish([image.getvalue()])
+    target.as_private_as(target).publish([image.getvalue()])
 
 
 def _by_epoch(axes: Any, title: str, label: str) -> None:

@@ -23,9 +23,16 @@ def recover(path: str, new: str) -> str:
     """Returns what it has kept and what is lost, in words. It changes no file that is there."""
     source = convert.saved_task(path)
     target = convert.unused(new, source.name, paths.is_folder(path))
-    survey, engine, task = salvage.recover(source)
-    state = None if task is None else lambda: task
-    checkpoint.save(engine, target, state, compression=survey.compression)
+    survey, engine = salvage.recover(source)
+    is_in_vain = survey.faults and not engine.storage.n_trajectories
+    if is_in_vain and not engine.metadata:
+        raise InvalidFile("\n".join([*_losses(survey), "No epoch is sound. Nothing was written."]))
+    checkpoint.save(
+        engine, paths.resolve(target).as_private_as(source), compression=survey.compression
+    )
+    if is_in_vain:
+        problem = f"No epoch is sound. Wrote the metadata alone to {target}."
+        raise InvalidFile("\n".join([*_losses(survey), problem]))
     kept = (
         f"Wrote {text.holding(engine.storage)} to {target}: {_ranges(engine.storage.epochs.ids)}."
     )

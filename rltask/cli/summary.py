@@ -1,5 +1,6 @@
 """What `rltask inspect` says of a saved task."""
 
+import collections
 import math
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from rltask.cli.text import cell, counts, table
 from rltask.fields import Array
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
-from rltask.store.layout import ENDING, EPISODE, EPOCH, FLAGS, ROW, START, STEPS
+from rltask.store.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, START, STEPS
 from rltask.store.storage import Storage
 from rltask.trajectory import TERMINATED, TRUNCATED
 
@@ -22,7 +23,7 @@ class Episodes(NamedTuple):
     endings: Array
     lengths: Array
     returns: Array
-    is_whole: Array  # Whether it has ended, and none of its steps has left.
+    is_whole: Array  # Whether it had ended by the save, and none of its steps has left.
 
     @classmethod
     def of(cls, storage: Storage) -> "Episodes":
@@ -32,6 +33,7 @@ class Episodes(NamedTuple):
         returns = np.bincount(at, _total_returns(storage, entries))
         endings = entries[last, FLAGS] & ENDING
         is_whole = (endings > 0) & (entries[last, START] + entries[last, STEPS] == lengths)
+        is_whole &= ~np.isin(entries[last, ID], storage.left_open)
         return cls(entries[last, EPOCH], endings, lengths, returns, is_whole)
 
 
@@ -44,8 +46,15 @@ def _total_returns(storage: Storage, entries: Array) -> list[float]:
     return totals
 
 
-def of(path: object, engine: Engine, task: dict[str, Any] | None) -> dict[str, Any]:
-    storage = engine.storage
+def of(path: object, engine: Engine) -> dict[str, Any]:
+    storage, task = engine.storage, engine.saved_task
+    episodes, returns = Episodes.of(storage), collections.defaultdict(list)
+    for epoch, total in zip(
+        episodes.epochs[episodes.is_whole].tolist(),
+        episodes.returns[episodes.is_whole].tolist(),
+        strict=True,
+    ):
+        returns[epoch].append(total)
     with checkpoint.blaming(path):
         collected = task and {
             "env": str(task["env_name"]),
@@ -58,7 +67,9 @@ def of(path: object, engine: Engine, task: dict[str, Any] | None) -> dict[str, A
         "steps": storage.n_steps,
         "bytes": storage.nbytes,
         "collected": collected,
-        "epochs": [_epoch(storage, epoch) for epoch in storage.epochs.choose(())],
+        "epochs": [
+            _epoch(storage, epoch, returns[epoch.id]) for epoch in storage.epochs.choose(())
+        ],
         "fields": [
             {
                 "name": column.path,
@@ -72,9 +83,9 @@ def of(path: object, engine: Engine, task: dict[str, Any] | None) -> dict[str, A
     }
 
 
-def _epoch(storage: Storage, epoch: Epoch) -> dict[str, Any]:
-    entries = storage.entries_of(epoch)
-    returns, endings = _total_returns(storage, entries), entries[:, FLAGS] & ENDING
+def _epoch(storage: Storage, epoch: Epoch, returns: list[float]) -> dict[str, Any]:
+    """`returns` are those of the whole episodes that ended in it."""
+    endings = storage.entries_of(epoch)[:, FLAGS] & ENDING
     return {
         "epoch": epoch.id,
         "trajectories": epoch.n_trajectories,

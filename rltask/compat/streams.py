@@ -42,7 +42,7 @@ class Gathered(streams.ConvertedStream[TimeStepBatch]):
         return streams.padded_width(shortest, max(longest, self._min_width))
 
     def __next__(self) -> TimeStepBatch:
-        with self._engine.lock:
+        with self._engine.entered():
             (*members, is_step), positions = self._gather()
         widths = np.minimum(
             positions[:, POSITION_LEFT] + self._query.rule.margin, self._query.length
@@ -56,7 +56,7 @@ class Whole(streams.Stream[Trajectory]):
     """Whole trajectories, each as likely as it is that the query's next slice lies in it."""
 
     def __next__(self) -> Trajectory:
-        with self._engine.lock:
+        with self._engine.entered():
             at, storage = self._draw(1)[0][0, POSITION_ENTRY], self._engine.storage
             entry = storage.table.array[at].tolist()
             record = reading.record_of(

@@ -185,12 +185,12 @@ class RLTask:
         """Returns a saved task's trajectories, less those of its first so many epochs."""
         start = checks.integer("start_epoch_to_load", start_epoch_to_load, least=None)
         path = os.path.join(initial_trajectories_path, dictionary_file)
-        storage = checkpoint.load(path, self._task._unsaved())[0].storage
+        storage = self._task._read(path)._engine.storage
         held = storage.trajectories(storage.epochs.choose(())[start:])
         return [viewing(trajectory, is_shared=True) for trajectory in held]
 
     def init_from_file(self, file_name: checkpoint.StrPath) -> None:
-        """Replaces the trajectories, counters, gamma and max_steps by those that were saved."""
+        """Goes on from a save, as `rltask.RLTask.init_from_file` does."""
         self._task.init_from_file(file_name)
 
     def save_to_file(self, file_name: checkpoint.StrPath) -> None:

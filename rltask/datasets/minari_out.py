@@ -45,8 +45,6 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
         raise checks.refuse("dataset_id", dataset_id, f"{folder} is there already. Choose another.")
     if not (episodes := _episodes(store)):
         raise NotEnoughData("The store has no step to write. Collect or add some first.")
-    for mapped in store._engine.storage.unchecked:
-        mapped.check()
     saved = store.metadata.get(KEY) or {"about": "{}", "episodes": {}}
     about = json.loads(saved["about"]) | ({} if env is None else _about(minari, env))
     example = trajectory.record_of(episodes[0][0]).fields

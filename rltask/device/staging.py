@@ -1,10 +1,13 @@
 """Getting batches onto devices: ahead of time, and split among several."""
 
+import collections
+import contextlib
+import os
 import queue
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +15,10 @@ import numpy as np
 
 from rltask import checks
 from rltask.device import leaves
-from rltask.errors import InvalidData
-from rltask.queue import Queue
+from rltask.errors import InvalidArgument, InvalidData
+from rltask.queue import Offer, Queue, drawing_ahead
 from rltask.ragged import RaggedBatch
+from rltask.store.atomic import at_once, setting
 
 Batch = TypeVar("Batch")
 
@@ -25,7 +29,8 @@ def prefetch(stream: Iterable[Batch], size: int = 2, sharding: Any = None) -> "P
     """Returns the stream's batches in order, drawn and put on the device by a thread of its own.
 
     Args:
-        size: At most so many are drawn ahead, which is how stale one can be.
+        size: At most so many are drawn ahead, which is how stale one can be. Of a queue it is one,
+            whose steps stay in the store until you take it.
         sharding: A `jax.sharding.Sharding` or a device for every array. By default, JAX's own.
     """
     size = checks.integer("size", size, most=2**20)
@@ -36,30 +41,54 @@ def prefetch(stream: Iterable[Batch], size: int = 2, sharding: Any = None) -> "P
     return Prefetched(_Stage(iter(stream), size, sharding))
 
 
+class _Bell:
+    """Wakes a waiter, who then looks for itself. It has no Python lock for a Ctrl-C to break."""
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.wait = self._rings.get
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+
+class _Drawn(NamedTuple):
+    batch: Any
+    error: BaseException | None = None
+    offer: Offer | None = None
+
+
 class _Stage:
     """All that the thread uses. It does not refer to the iterator, which can then be dropped."""
 
     def __init__(self, stream: Iterator[Any], size: int, sharding: Any) -> None:
         self._stream, self._sharding = stream, sharding
-        self.ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self.free = threading.Semaphore(size)
-        self.retry = threading.Semaphore(0)
-        self.is_stopped = False
+        self.queue = stream if isinstance(stream, Queue) else None
+        self._size = 1 if self.queue else size
+        self.ready: collections.deque[_Drawn] = collections.deque()
+        self.has_room, self.has_news = _Bell(), _Bell()
+        self.has_failed = False  # A store's stream may work again, but not before it is asked.
+        self.is_stopped, self.process = False, os.getpid()
         self.thread = threading.Thread(target=self._run, name="rltask-prefetch", daemon=True)
 
     def _run(self) -> None:
-        while self.free.acquire() and not self.is_stopped:
-            try:
-                self.ready.put((self._placed(self._draw()), None))
+        drawing_ahead.is_set = True
+        while not self.is_stopped:
+            if len(self.ready) >= self._size or self.has_failed:
+                self.has_room.wait()
                 continue
+            try:
+                self.ready.append(self._draw())
             except BaseException as error:
-                self.ready.put((None, error))
-            self.retry.acquire()  # A store's stream may work again, but not before it is asked.
+                at_once([(self.ready.append, _Drawn(None, error)), *setting(self, has_failed=True)])
+            self.has_news.ring()
 
-    def _draw(self) -> Any:
-        if isinstance(self._stream, Queue):  # A batch that is taken from it after a stop is lost.
-            return self._stream._next_unless(lambda: self.is_stopped)
-        return next(self._stream)
+    def _draw(self) -> _Drawn:
+        if self.queue is None:
+            return _Drawn(self._placed(next(self._stream)))
+        offer = self.queue._offer(lambda: self.is_stopped)
+        return _Drawn(self._placed(offer.batch), offer=offer)
 
     def _placed(self, batch: Any) -> Any:
         leaves.check_integers_survive(batch, "batch")
@@ -74,33 +103,27 @@ class _Stage:
 
     def stop(self) -> None:
         self.is_stopped = True
-        self.ready.put((None, StopIteration()))
-        self.free.release()
-        self.retry.release()
-        if isinstance(self._stream, Queue):
-            self._stream._wake()
+        self.has_room.ring()
+        self.has_news.ring()
+        if self.queue:
+            self.queue._wake()
 
 
 class Prefetched(Iterator[Batch], Generic[Batch]):
     """What `prefetch` returns. An error of the stream's is raised here, in its turn."""
 
     def __init__(self, stage: _Stage) -> None:
-        self._stage, self._has_failed = stage, False
+        self._stage = stage
         self._stop = weakref.finalize(self, stage.stop)
         stage.thread.start()
 
     def __next__(self) -> Batch:
         stage = self._stage
-        if stage.is_stopped:
-            raise StopIteration
-        if self._has_failed:
-            self._has_failed = False
-            stage.retry.release()
-        batch, error = stage.ready.get()
-        stage.free.release()
+        if stage.process != os.getpid():
+            raise InvalidArgument("A fork has no prefetching thread. Call prefetch in the worker.")
+        batch, error, _ = self._take()
         if error is None:
             return batch  # type: ignore[no-any-return]
-        self._has_failed = True
         if isinstance(error, StopIteration):
             self._stop()
         try:
@@ -108,8 +131,29 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
         finally:
             del error  # Its traceback has this frame, and the cycle would keep the thread alive.
 
+    def _take(self) -> _Drawn:
+        """It goes by the stage's state alone, so wherever it is interrupted, the next goes on."""
+        stage = self._stage
+        while not stage.is_stopped:
+            drawn = None
+            with contextlib.suppress(IndexError):
+                drawn = stage.ready.popleft()
+            is_good = drawn and (
+                not (drawn.offer and stage.queue) or stage.queue._accept(drawn.offer)
+            )
+            if drawn is None and stage.has_failed and not stage.ready:
+                stage.has_failed = False
+            stage.has_room.ring()
+            if drawn is None:
+                stage.has_news.wait()
+            elif is_good:
+                stage.has_news.ring()  # For another thread that waits.
+                return drawn
+        stage.has_news.ring()
+        raise StopIteration
+
     def close(self) -> None:
-        """Stops the thread, and drops the batches that were drawn ahead."""
+        """Stops the thread, and drops the batches that were drawn ahead. A queue keeps theirs."""
         self._stop()
         self._stage.thread.join(_JOIN_SECONDS)  # A stream of the user's own may block.
 

@@ -130,7 +130,8 @@ class RayCollector:
     def _launch(self, runner: int, params: Any, n_steps: int) -> None:
         seed = int(self._task._player.generators[0].integers(2**63))
         recorded = self.version if self._max_staleness else None
-        call = runner, "play", self._recipe, params, n_steps, seed, recorded
+        statistics = self._task._player.normalizers.read()
+        call = runner, "play", self._recipe, params, n_steps, seed, recorded, statistics
         self._flights[self._runners.send(*call)] = _Flight(runner, self.version, call)
 
     def _land(self, answers: list[Any], epoch: int) -> list[float]:
@@ -144,6 +145,7 @@ class RayCollector:
             (self._store._write if self._store else task._engine.write)(epoch, records)
         task._n_interactions += sum(record.steps for record in records)
         task._n_trajectories += len(returns)
+        task._player.normalizers.write(hauls[0].statistics)  # For its saves, and for `play`.
         return returns
 
     def _adopted(self, runner: int, haul: Haul) -> list[Record]:

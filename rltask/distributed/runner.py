@@ -1,18 +1,18 @@
 """The actor that plays: a task of its own, which hands over each round's epoch."""
 
-import importlib
 import os
 import pickle
 import secrets
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import gin
 import numpy as np
 
-from rltask import checks, collect
+from rltask import collect
 from rltask.distributed import cluster
-from rltask.gin_files import registry
+from rltask.distributed.config import Config, pickled
+from rltask.envs.normalizers import Statistics
 from rltask.stepper import Context
 from rltask.store import generators
 from rltask.task import RLTask
@@ -21,36 +21,26 @@ from rltask.trajectory import Record
 Policy = Callable[[Any, Any, Context, np.random.Generator], tuple[Any, ...]]
 
 VERSION = "policy_version"
-_NOT_NEEDED = ("rltask", "gin", "__main__")
 
 
 class Recipe(NamedTuple):
     """All that a runner needs, also after a restart."""
 
-    gin_config: str
-    modules: list[str]  # Those of the user's that it binds.
+    config: Config
     pickled: bytes  # The task's arguments, the environment's spec and the policy.
 
     @classmethod
     def of(cls, task: RLTask, policy: Policy) -> "Recipe":
         import gymnasium
 
-        arguments, dumps = task._player.arguments(), cluster.ray().cloudpickle.dumps
+        arguments = task._player.arguments()
         arguments |= {"gamma": task.gamma, "timestep_to_np": None, "initial_trajectories": []}
         arguments |= {"n_replay_epochs": 1, "max_replay_steps": None, "seed": 0}
         # The program may have registered it, where a runner would not.
         spec = gymnasium.registry.get(env) if isinstance(env := arguments["env"], str) else None
-        for name, value in (("env", (env, spec)), ("policy", policy)):
-            try:
-                dumps(value)
-            except Exception as error:
-                remedy = (
-                    f"it cannot be sent to a runner ({error}). Give a function that refers to "
-                    "no lock, open file or running environment."
-                )
-                raise checks.refuse(name, env if name == "env" else value, remedy) from None
-        modules = [m for m in registry.bound_modules() if m.partition(".")[0] not in _NOT_NEEDED]
-        return cls(gin.config_str(), sorted(modules), dumps((arguments, spec, policy)))
+        for name, value in (("env", env), ("env", spec), ("policy", policy)):
+            pickled(name, value)
+        return cls(Config.here(), pickled("policy", (arguments, spec, policy)))
 
 
 class Haul(NamedTuple):
@@ -59,6 +49,7 @@ class Haul(NamedTuple):
     life: str  # Another after a restart.
     records: list[Record]
     returns: list[float]
+    statistics: Statistics  # Of its normalising wrappers.
 
 
 class Runner:
@@ -67,30 +58,42 @@ class Runner:
     def __init__(self) -> None:
         self._life, self._round = secrets.token_hex(8), 0
         self._task: RLTask | None = None
+        # JAX would take most of the learner's GPU, as soon as a call's arguments are unpickled.
+        if not cluster.ray().get_gpu_ids():
+            os.environ["JAX_PLATFORMS"] = "cpu"
+            if jax := sys.modules.get("jax"):
+                jax.config.update("jax_platforms", "cpu")
 
     def start(self, shared: list[Any]) -> str:
         if self._task is None:
             import gymnasium
 
-            if not cluster.ray().get_gpu_ids():  # JAX would take most of the learner's GPU.
-                os.environ["JAX_PLATFORMS"] = "cpu"
             recipe: Recipe = cluster.ray().get(shared[0])
             arguments, spec, self._policy = pickle.loads(recipe.pickled)
-            for module in recipe.modules:
-                importlib.import_module(module)
-            gin.parse_config(recipe.gin_config, skip_unknown=True)
+            recipe.config.apply()
             if spec:
                 gymnasium.registry.setdefault(spec.id, spec)
             self._task = RLTask(**arguments)
         return self._life
 
     def play(
-        self, shared: list[Any], params: Any, n_steps: int, seed: int, version: int | None
+        self,
+        shared: list[Any],
+        params: Any,
+        n_steps: int,
+        seed: int,
+        version: int | None,
+        statistics: Statistics,
     ) -> Haul:
-        """Goes on with its open episodes. What it does depends on nothing else that came before."""
+        """Goes on with its open episodes. What it does depends on nothing else that came before.
+
+        Its first round begins with the task's `statistics`, which may come from a save.
+        """
         self.start(shared)
         task, self._round = self._task, self._round + 1
         assert task is not None
+        if self._round == 1:
+            task._player.normalizers.write(statistics)
         task._player.generators[0], generator = generators.for_playing(seed)
 
         def policy(observations: Any, context: Context) -> tuple[Any, ...]:
@@ -103,4 +106,4 @@ class Runner:
         returns = task.collect_steps(policy, n_steps, self._round)
         storage = task._engine.storage
         records = storage.trajectories(storage.epochs.choose([self._round])).records()
-        return Haul(self._life, records, returns)
+        return Haul(self._life, records, returns, task._player.normalizers.read())

@@ -76,8 +76,8 @@ class Shard:
                     engine = restoring.restore(path, manifest.stores_of(contents)[at], Access.READ)
                 else:
                     engine = loading.share_of(path, contents, at, origin.n_shards)
-        engine.n_replay_epochs, engine.max_replay_steps, engine.storage.cap = None, None, 0
-        engine.metadata, self._held = {}, engine
+        engine.configure(None, None, origin.stack)
+        engine.metadata, engine.saved_task, self._held = {}, None, engine
         return self.report()
 
     def resume(
@@ -128,7 +128,7 @@ class Shard:
             engine.ensure_priorities().highest = highest
         removal.drop(storage, storage.epochs.choose(dropped) if dropped else [])
         if ids and storage.table.find(ids[-1]) < 0:
-            adding.prepare(storage, {epoch: records}, (), ids)()
+            adding.prepare(storage, {epoch: records}, (), ids).commit()
         self._evict(front)
 
     def _evict(self, front: Front) -> None:
@@ -167,5 +167,5 @@ class Shard:
         ReplayStore._around(self._engine).update_priorities(keys.copy(), values.copy())
         return self._engine.ensure_priorities().highest
 
-    def save(self, path: File, at: int, compression: str | None) -> tuple[Manifest, set[str]]:
-        return saving.write_shard(self._engine, path, at, compression)
+    def save(self, order: saving.Order, at: int) -> tuple[Manifest, set[str]]:
+        return saving.write_shard(self._engine, order, at)

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rltask.checkpoint import File
+from rltask.checkpoint.manifest import Manifest
+from rltask.checkpoint.saving import Order
 from rltask.distributed import cluster
 from rltask.distributed.register import ID, SHARD, STEPS, Register
 from rltask.distributed.shard import Origin, Report, Restarted, Shard
@@ -43,6 +46,7 @@ class Shards:
         self.version = 0  # It rises with every change.
         self.losses: list[ShardLost] = []
         self._reported = 0
+        self._unanswered: tuple[Mapping[int, tuple[Any, ...]], int] | None = None  # A write.
         self.actors = cluster.Actors(Shard, n, actor_options, timeout)
 
     def start(self, origin: Origin) -> None:
@@ -57,6 +61,28 @@ class Shards:
         self.highest, self.version = max(own.highest for own in reports.values()), self.version + 1
         epochs = sorted({epoch for own in reports.values() for epoch in own.epochs})
         self.head.replace({epoch: [] for epoch in epochs}, self.head.storage.epochs.choose(()))
+
+    def write_all(self, calls: Mapping[int, tuple[Any, ...]], sent_from: int = 2**62) -> None:
+        """Has the shards write. If that is interrupted, the next write or save completes it."""
+        self._complete_write()
+        self._unanswered = calls, sent_from
+        self._complete_write()
+
+    def _complete_write(self) -> None:
+        if unanswered := self._unanswered:
+            try:
+                self.ask("write", *unanswered)
+            except Exception:
+                self._unanswered = None
+                raise
+            self._unanswered = None
+
+    def save(self, order: Order) -> list[tuple[Manifest, set[str]]]:
+        self._complete_write()
+        return list(self.ask("save", {at: (order, at) for at in range(self.n)}).values())
+
+    def committed(self, path: File, contents: Manifest) -> None:
+        self.origin = self.origin._replace(path=path, contents=contents)
 
     def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
         return self.ask(method, dict.fromkeys(range(self.n), arguments))

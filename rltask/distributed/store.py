@@ -1,7 +1,7 @@
 """ShardedStore: one replay store, held by several actors."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import gin
@@ -9,9 +9,7 @@ import numpy as np
 
 from rltask import checkpoint, checks
 from rltask.batches import SliceBatch, TransitionBatch
-from rltask.checkpoint import File, StrPath, loading, manifest, paths, pickles, restoring
-from rltask.checkpoint.capture import TaskState
-from rltask.checkpoint.manifest import Manifest
+from rltask.checkpoint import File, StrPath, loading, manifest, paths
 from rltask.distributed import cluster
 from rltask.distributed.drawing import ShardedStream
 from rltask.distributed.register import EPOCH, SHARD
@@ -23,6 +21,7 @@ from rltask.samplers import Uniform
 from rltask.stacks import Stack
 from rltask.store import keys as row_keys
 from rltask.store import priorities as raw_priorities
+from rltask.store.engine import Engine
 from rltask.trajectory import Record, Trajectory
 
 _FROM_THE_TASK = ["gamma", "n_replay_epochs", "max_replay_steps", "stack", "seed"]
@@ -133,7 +132,7 @@ class ShardedStore:
             if dropped or epoch not in storage.epochs:
                 head.write(epoch, [])
             if dropped:
-                register.remove(lambda line: line[EPOCH] <= dropped[-1])
+                register.remove(lambda line: line[EPOCH] in dropped)
             storage.next_id += len(records)
             sent: dict[int, list[int]] = {at: [] for at in range(shards.n) if dropped}
             for number, record in enumerate(records):
@@ -151,7 +150,7 @@ class ShardedStore:
                 for at, own in sent.items()
             }
             try:
-                shards.ask("write", calls, sent_from=first_id)
+                shards.write_all(calls, sent_from=first_id)
             except (ClusterError, TimedOut):
                 raise
             except Exception:  # Such as a shard with no memory left.
@@ -169,10 +168,12 @@ class ShardedStore:
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch from every shard, if it is held."""
-        with self._changing() as shards:
-            self._head.remove_epoch(epoch)
+        epoch = checks.integer("epoch", epoch, least=0)
+        with self._engine.entered(), self._changing() as shards:
+            self._engine.remove_epoch(epoch)
             shards.register.remove(lambda line: line[EPOCH] == epoch)
-            shards.ask_all("write", 0, [], [], [int(epoch)], shards.register.front, shards.highest)
+            call: tuple[Any, ...] = 0, [], [], [epoch], shards.register.front, shards.highest
+            shards.write_all(dict.fromkeys(range(shards.n), call))
 
     def slices(self, batch_size: int, length: int, **options: Any) -> Iterator[SliceBatch]:
         """As `ReplayStore.slices`, with the odds and the weights that one store would give."""
@@ -198,27 +199,24 @@ class ShardedStore:
             calls = {at: (keys[homes == at], values[homes == at]) for at in held}
             shards.highest = max([*shards.ask("prioritize", calls).values(), shards.highest])
 
-    def save(self, path: StrPath, *, wait: bool = True, compression: str | None = None) -> None:
+    def save(
+        self,
+        path: StrPath | File,
+        *,
+        wait: bool = True,
+        compression: str | None = None,
+        overwrite: bool = False,
+    ) -> None:
         """The shards write side by side, and then one manifest commits them all.
 
         Every node must reach `path`: give a shared folder, or a URL.
         """
         if not checks.flag("wait", wait):
             raise checks.refuse("wait", wait, "a ShardedStore cannot save in the background.")
-        self._save(paths.resolve(path), None, compression)
-
-    def _save(self, path: File, task: TaskState | None, compression: str | None) -> None:
         with self._changing() as shards:
-            written: list[tuple[Manifest, set[str]]] = []
-
-            def write() -> list[tuple[Manifest, set[str]]]:
-                calls = {at: (path, at, compression) for at in range(shards.n)}
-                written.extend(shards.ask("save", calls).values())
-                return written
-
-            checkpoint.save(self._engine, path, task, compression=compression, shards=write)
-            contents = {"version": pickles.FORMAT_VERSION, "shards": [own for own, _ in written]}
-            shards.origin = shards.origin._replace(path=path, contents=contents)
+            checkpoint.save(
+                self._engine, path, compression=compression, overwrite=overwrite, shards=shards
+            )
 
     @classmethod
     def load(
@@ -236,32 +234,26 @@ class ShardedStore:
         source = paths.resolve(path)
         contents = manifest.parse(source, manifest.read(source))
         with checkpoint.blaming(source):
-            saved, n_saved = restoring.empty_engine(contents), len(manifest.stores_of(contents))
-        store = cls(
-            n_saved if n_shards is None else n_shards,
-            n_replay_epochs=saved.n_replay_epochs,
-            max_replay_steps=saved.max_replay_steps,
-            stack=saved.storage.stack,
-            seed=0,
-            actor_options=actor_options,
-            timeout=timeout,
-        )
+            n_saved = len(manifest.stores_of(contents))
+        n_shards = n_saved if n_shards is None else n_shards
+        store = cls(n_shards, seed=0, actor_options=actor_options, timeout=timeout)
         with store._closed_on_error():
             store._load(source)
         return store
 
-    def _load(self, source: File) -> dict[str, Any] | None:
-        """Replaces all but the limits, and returns the state of the task that saved it, if any."""
+    def _load(self, source: File, fit: Callable[[Engine], object] = lambda _: None) -> None:
+        """Replaces everything. `fit` may first refuse the loaded head, or change its settings."""
 
-        def read(data: bytes) -> dict[str, Any] | None:
+        def read(data: bytes) -> None:
             contents = manifest.parse(source, data)
-            self._engine.become(loading.head_of(source, contents))
-            storage = self._engine.storage
-            shards.start(Origin(storage.gamma, storage.stack, shards.n, source, contents))
-            return contents["task"]  # type: ignore[no-any-return]
+            head = loading.owning(loading.head_of(source, contents), source, data)
+            fit(head)
+            self._engine.become(head)
+            shards.start(Origin(head.storage.gamma, head.storage.stack, shards.n, source, contents))
 
+        checkpoint.wait(self._engine)
         with self._changing() as shards:
-            return loading.consistently(source, read)
+            loading.consistently(source, read)
 
     def close(self) -> None:
         """Ends the shards, and so drops whatever has not been saved."""

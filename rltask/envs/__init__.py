@@ -2,7 +2,17 @@
 
 from rltask.envs import spaces
 from rltask.envs.adapters import Environment, Outcome
-from rltask.envs.making import EnvSource, Options, can_make, make, make_vector, name_of
+from rltask.envs.making import (
+    EnvSource,
+    Options,
+    can_make,
+    id_of,
+    make,
+    make_vector,
+    name_of,
+    spec_of,
+    time_limit_of,
+)
 
 __all__ = [
     "EnvSource",
@@ -10,8 +20,11 @@ __all__ = [
     "Options",
     "Outcome",
     "can_make",
+    "id_of",
     "make",
     "make_vector",
     "name_of",
     "spaces",
+    "spec_of",
+    "time_limit_of",
 ]

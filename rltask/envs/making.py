@@ -53,7 +53,21 @@ def name_of(source: EnvSource, env: Any) -> str:
     """Returns the id that the environment was made from, or else the name of its class."""
     if isinstance(source, str):
         return source
-    return str(getattr(getattr(env, "spec", None), "id", None) or type(env).__name__)
+    return id_of(env) or type(env).__name__
+
+
+def id_of(env: Any) -> str | None:
+    """Returns the id under which it is registered, without any module's prefix."""
+    registered = getattr(spec_of(env), "id", None)
+    return str(registered) if registered else None
+
+
+def time_limit_of(env: Any) -> int | None:
+    return getattr(spec_of(env), "max_episode_steps", None)
+
+
+def spec_of(env: Any) -> Any:
+    return getattr(env, "spec", None)
 
 
 def import_gym() -> Any:

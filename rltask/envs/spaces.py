@@ -49,24 +49,39 @@ def zeros(space: Any) -> Any:
     return None if shape is None or dtype is None else np.zeros(shape, dtype)
 
 
+def outline(space: Any) -> str | None:
+    """Describes a space by its structure and sizes, alike in every process and package."""
+    parts = getattr(space, "spaces", None)
+    if isinstance(parts, Mapping):
+        return f"Dict({', '.join(f'{k}={outline(parts[k])}' for k in sorted(parts, key=str))})"
+    if isinstance(parts, list | tuple):
+        return f"Tuple({', '.join(str(outline(part)) for part in parts)})"
+    if is_a(space, "Discrete") or is_a(space, "MultiDiscrete"):
+        sizes = np.array(space.nvec if hasattr(space, "nvec") else space.n).tolist()
+        start = np.array(getattr(space, "start", 0))
+        return f"Discrete({sizes}, start={start.tolist()})" if start.any() else f"Discrete({sizes})"
+    shape = getattr(space, "shape", None)
+    return None if shape is None else f"Box{[int(n) for n in shape]}"
+
+
 def stacked(space: Any, stack: Stack) -> Any:
-    """Returns the space of stacks on a last axis, in the classes of the given space's package."""
+    """Returns the space of stacks, in the classes of the given space's package."""
     import gymnasium
 
-    k = stack.k
+    k, axis = stack.k, stack.axis
     if is_a(space, "Dict"):
         return type(space)({key: stacked(part, stack) for key, part in space.spaces.items()})
     if is_a(space, "Tuple"):
         return type(space)([stacked(part, stack) for part in space.spaces])
     if is_a(space, "Box"):
-        low, high = (np.stack([bound] * k, axis=-1) for bound in (space.low, space.high))
+        low, high = (np.stack([bound] * k, axis) for bound in (space.low, space.high))
         return type(space)(low, high, dtype=space.dtype)
     if is_a(space, "Discrete") or is_a(space, "MultiDiscrete"):
         sizes = space.nvec if hasattr(space, "nvec") else space.n
         sizes, starts = np.broadcast_arrays(sizes, getattr(space, "start", 0))
         return gymnasium.spaces.MultiDiscrete(
-            np.stack([sizes] * k, -1), start=np.stack([starts] * k, -1)
+            np.stack([sizes] * k, axis), start=np.stack([starts] * k, axis)
         )
     if is_a(space, "MultiBinary"):
-        return type(space)([*space.shape, k])
+        return type(space)([*space.shape, k] if axis else [k, *space.shape])
     return gymnasium.spaces.Tuple([space] * k) if isinstance(space, gymnasium.Space) else space

@@ -23,6 +23,11 @@ class Vector(abc.ABC):
     n: int
     can_reset_some = True
 
+    @property
+    @abc.abstractmethod
+    def envs(self) -> list[Any]:
+        """The user's objects."""
+
     @abc.abstractmethod
     def reset(self, next_seed: NextSeed) -> Any:
         """Starts an episode in every environment."""
@@ -55,6 +60,10 @@ class Serial(Vector):
         self._environments, self.n = environments, len(environments)
         self._observations: list[Any] = [None] * self.n
         self._infos: Sequence[Any] = ()
+
+    @property
+    def envs(self) -> list[Any]:
+        return [environment.env for environment in self._environments]
 
     def reset(self, next_seed: NextSeed) -> Any:
         return self.restart(np.ones(self.n, bool), None, next_seed)[0]
@@ -133,6 +142,10 @@ class Ready(Vector):
         self._space = env.single_observation_space
         self._is_discrete = spaces.is_a(env.single_action_space, "Discrete")
         self._info: Any = {}
+
+    @property
+    def envs(self) -> list[Any]:
+        return [self._env]
 
     def _nest(self, observations: Any) -> Any:
         return (

@@ -42,10 +42,12 @@ class _Names(config_parser.ParserDelegate):  # type: ignore[misc]
         self.macros: list[str] = []
         self.calls: list[str] = []
         self.scopes: set[str] = set()
+        self.last_reference = ""
         self._gin = gin.config.ParserDelegate()
 
     def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
         *scopes, selector = scoped_selector.split("/")
+        self.last_reference = selector
         if self.is_for_trax and not registry.matches(selector):
             self.unknown.append(selector)
             return None
@@ -100,6 +102,20 @@ class Bindings:
             if scope not in self._used_scopes:  # No error, since code can enter a scope as well.
                 self.notices.append(str(place.error(f"No reference enters the scope {scope}/.")))
 
+    def check_learner(self) -> None:
+        """Refuses a config that is for another agent of Trax's than AWR, and names none of ours."""
+        skipped = self._skipped
+        if skipped and not gin.get_bindings("rltask.train", resolve_references=False).get(
+            "learner"
+        ):
+            agents = {skipped.chosen} if skipped.chosen else skipped.agents
+            if others := sorted(agents - {"AWR"}):
+                ours = "DQN" if others[0] in ("DQN", "ExpectedSarsa") else "PPO"
+                raise ConfigError(
+                    f"This config is for Trax's {others[0]}, whose settings rltask does not read. "
+                    f"Choose one of rltask's learners, as with: --gin train.learner=@{ours}"
+                )
+
     def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
         data = path.read_bytes()
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -142,6 +158,8 @@ class Bindings:
                 continue
             try:
                 if self._skipped and names.is_for_trax:
+                    if getattr(statement, "arg_name", "") in trax_configs.AGENT_ARGUMENTS:
+                        self._skipped.chosen = names.last_reference.rpartition(".")[2]
                     statement = self._skipped.sift(statement)
                 if statement is not None:
                     self._macro_uses |= dict.fromkeys(macros, here)

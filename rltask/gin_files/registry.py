@@ -7,6 +7,7 @@ from typing import Any
 import gin
 
 from rltask import checks
+from rltask.gin_files import in_force
 
 
 def _registry() -> dict[str, Any]:
@@ -27,9 +28,20 @@ def configurable(selector: str) -> Any:
     raise ValueError(f"Nothing configurable is named {selector!r}.{hint or _listing(names)}")
 
 
-def bound_modules() -> set[str]:
-    """Returns the modules that must be imported for the present bindings to mean anything."""
-    return {configurable(selector).wrapped.__module__ for _, selector in gin.config._CONFIG}
+def find(scoped_name: str) -> Any:
+    """Returns a configurable by the name that gin's own texts give it, or None."""
+    found = matches(scoped_name.rpartition("/")[2])
+    return configurable(found[0]) if len(found) == 1 else None
+
+
+def bound() -> list[Any]:
+    """Returns each configurable that has bindings."""
+    found = map(find, in_force.configurables(gin.config_str()))
+    return list({entry.selector: entry for entry in found if entry}.values())
+
+
+def is_users(entry: Any) -> bool:
+    return str(entry.wrapped.__module__).partition(".")[0] not in ("rltask", "gin")
 
 
 def parameters(entry: Any) -> list[str]:

@@ -19,6 +19,9 @@ _SIGN = re.compile(
 )
 TASK = "trax.rl.task.RLTask"
 _TASK_NAMES = ("RLTask", "task.RLTask", "rl.task.RLTask", TASK)
+_AGENTS = {"A2C", "A2CJoint", "AWR", "AWRJoint", "DQN", "ExpectedSarsa", "LoopAWR", "PPO"}
+_AGENTS |= {"PPOJoint", "PolicyGradient", "SamplingAWR"}
+AGENT_ARGUMENTS = ("light_rl_trainer", "trainer_class")  # Of train_rl.
 _NEAR = 0.8  # "RLTsk" is nearer to "RLTask" than this, and Trax's "EvalTask" is not.
 
 
@@ -31,6 +34,8 @@ class Skipped:
 
     def __init__(self) -> None:
         self._names: dict[str, None] = {}
+        self.agents: set[str] = set()  # Those that it binds, ...
+        self.chosen: str | None = None  # ... and the one that it has Trax train.
 
     def sift(self, statement: Any) -> Any:
         """Returns the statement as it is to be applied, or None."""
@@ -43,6 +48,7 @@ class Skipped:
         argument = getattr(statement, "arg_name", None)  # None for a block, and "" for a macro.
         if argument == "":
             return statement
+        self.agents.update({statement.selector.rpartition(".")[2]} & _AGENTS)
         if selector := _meant_by(statement.selector, argument):
             return statement._replace(selector=selector)
         if argument:

@@ -102,6 +102,7 @@ class AWR:
     ) -> None:
         hidden = networks.checked_sizes(hidden_sizes)
         self._task = task
+        self._return_so_far = np.nan  # The random first trajectories may end in a cut.
         self._optimizer = optax.adam(checks.positive("learning_rate", learning_rate))
         self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, least=0)
         self._evaluations = checks.integer("evaluation_episodes", evaluation_episodes, least=0)
@@ -179,7 +180,7 @@ class AWR:
                 actor, left = self.state.params["actor"], goal - self._task.n_interactions()
                 totals += self._collector.collect(actor, left, epoch)
             else:
-                totals.append(self._task.collect_trajectories(self.policy, 1, epoch))
+                totals += self._play_on(epoch)
         history = []
         for _ in range(self._updates_per_epoch):
             batch, terminated = self._batches.next_with_terminated()
@@ -189,6 +190,14 @@ class AWR:
             totals = [self._task.play(self.policy).total_return for _ in range(self._evaluations)]
         actor_loss, critic_loss = np.mean(jax.device_get(history), axis=0).tolist()
         return totals, {"actor_loss": actor_loss, "critic_loss": critic_loss}
+
+    def _play_on(self, epoch: int) -> list[float]:
+        """Stores one trajectory. Returns its episode's total return, if it has played all of it."""
+        goes_on = self._task._player.is_within_episode
+        total = self._task.collect_trajectories(self.policy, 1, epoch)
+        self._return_so_far = total + (self._return_so_far if goes_on else 0)
+        is_whole = not (self._task._player.is_within_episode or np.isnan(self._return_so_far))
+        return [self._return_so_far] * is_whole
 
     def _update_step(
         self, state: State, batch: TrajectoryNp, terminated: jax.Array

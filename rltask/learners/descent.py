@@ -25,6 +25,14 @@ class AnnealedAdam:
         """From 0 to 1."""
         return float(min(steps / self._steps, 1))
 
+    def check_not_spent(self, steps: int) -> None:
+        if steps >= self._steps:
+            remedy = (
+                f"the run has played {steps:,} steps, so its learning rate has fallen to 0 and it "
+                "would learn nothing. Raise annealing_steps along with train.n_epochs."
+            )
+            raise checks.refuse("annealing_steps", self._steps, remedy)
+
     def rate(self, steps: int) -> np.float32:
         return np.float32(self._learning_rate * (1 - self.progress(steps)))
 

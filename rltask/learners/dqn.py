@@ -145,6 +145,7 @@ class DQN:
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Plays into `epoch` and learns. Returns the episodes' total returns, and mean metrics."""
         task, period = self._task, self._steps_per_epoch
+        self._optimizer.check_not_spent(task.n_interactions())
         generator = np.random.default_rng([task.seed, epoch])
 
         def explore(observations: Any, context: Any) -> tuple[Any, None]:
@@ -171,7 +172,7 @@ class DQN:
             since = max(before, self._learning_starts - 1)
             for _ in range(task.n_interactions() // interval - since // interval):
                 history += self._learn()
-        loss, q_value = np.mean(jax.device_get(history or [(0, 0)]), axis=0).tolist()
+        loss, q_value = np.mean(jax.device_get(history or [(np.nan,) * 2]), axis=0).tolist()
         return returns, {"loss": loss, "q_value": q_value, "epsilon": self._epsilon()}
 
     def _epsilon(self) -> float:

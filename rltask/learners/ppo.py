@@ -178,6 +178,7 @@ class PPO:
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Plays and learns from some rollouts. Returns the episodes' returns, and mean metrics."""
         task, key = self._task, self._key(epoch)
+        self._optimizer.check_not_spent(task.n_interactions())
 
         def act(observations: Any, context: Any) -> tuple[Any, ...]:
             nonlocal key
@@ -210,7 +211,7 @@ class PPO:
                 history.append(metrics)
             # Only now, so that the updates saw the observations as the policy had.
             self.state = self.state._replace(moments=moments)
-        means = np.mean(jax.device_get(history or [(0, 0, 0, 0)]), axis=0).tolist()
+        means = np.mean(jax.device_get(history or [(np.nan,) * 4]), axis=0).tolist()
         return totals, dict(zip(("actor_loss", "critic_loss", "entropy", "kl"), means, strict=True))
 
     def _annotate(self, rollout: int) -> Moments:

@@ -13,6 +13,7 @@ from rltask.distributed import RayCollector, ShardedStore, cluster
 from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.replay import ReplayStore
+from rltask.store.engine import Engine
 from rltask.task import RLTask
 
 # (params, key, observations) -> (what a batched policy returns, the next key)
@@ -94,6 +95,8 @@ class Team:
                 seed=task.seed,
             )
         )
+        self._shards._engine.storage.epochs.kept = engine.storage.epochs.kept
+        self._shards._engine.live_task = engine.live_task
         for epoch in task.store.epochs:
             self._shards.add(task.store.trajectories([epoch]), epoch)
             task.remove_epoch(epoch)
@@ -116,13 +119,25 @@ class Team:
 
     def save(self, path: checkpoint.File, compression: str | None) -> None:
         if self._shards:
-            self._shards._save(path, self._task._state, compression)
+            self._shards.save(path, compression=compression)
         else:
-            checkpoint.save(self._task._engine, path, self._task._state, compression=compression)
+            checkpoint.save(self._task._engine, path, compression=compression)
 
-    def load(self, path: checkpoint.File) -> None:
-        loaded = (None, self._shards._load(path)) if self._shards else checkpoint.load(path)
-        self._task._become(path, *loaded)
+    def load(self, path: checkpoint.File, check: Callable[[Engine], None]) -> None:
+        """`check` may refuse what was saved, before anything has changed."""
+        task = self._task
+
+        def fit(head: Engine) -> None:
+            check(head)
+            resumed, empty = task._fitted(path, head), ReplayStore(gamma=head.storage.gamma)._engine
+            empty.configure(head.n_replay_epochs, head.max_replay_steps, head.storage.stack)
+            task._take(resumed, empty)
+
+        if self._shards:
+            self._shards._load(path, fit)
+        else:
+            check(loaded := checkpoint.load(path))
+            task._take(task._fitted(path, loaded), loaded)
 
     def close(self) -> None:
         self._held.close()

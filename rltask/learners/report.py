@@ -6,8 +6,6 @@ import sys
 import time
 from collections.abc import Sequence
 
-import gin
-
 from rltask.checkpoint import File
 from rltask.errors import MissingExtra
 
@@ -18,8 +16,10 @@ def say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def write_config(saved: File) -> None:
-    saved.beside("operative_config.gin").publish([gin.operative_config_str().encode()])
+def write(saved: File, name: str, data: bytes) -> None:
+    """Writes a file beside the save. It keeps its permissions, or begins with the save's."""
+    file = saved.beside(name)
+    file.as_private_as(saved).as_private_as(file).publish([data])
 
 
 def write_metrics(saved: File, rows: list[Row]) -> None:
@@ -30,7 +30,7 @@ def write_metrics(saved: File, rows: list[Row]) -> None:
         writer = csv.DictWriter(text, list(names), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-        saved.beside("metrics.csv").publish([text.getvalue().encode()])
+        write(saved, "metrics.csv", text.getvalue().encode())
 
 
 def plot(saved: File, rows: list[Row], title: str) -> None:
@@ -52,7 +52,7 @@ def plot(saved: File, rows: list[Row], title: str) -> None:
     axes.grid(alpha=0.3)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=120)
-    saved.beside("learning_curve.png").publish([image.getvalue()])
+    write(saved, "learning_curve.png", image.getvalue())
 
 
 def x_axis(rows: Sequence[Row]) -> str:

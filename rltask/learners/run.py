@@ -5,25 +5,25 @@ import math
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol
 
 import gin
-import jax
 import numpy as np
 from tqdm import tqdm
 
-from rltask import checks
-from rltask.checkpoint import File, StrPath, local, paths
+from rltask import checkpoint, checks, urls
+from rltask.checkpoint import File, StrPath, local, paths, upgrade
 from rltask.checkpoint import compression as codecs
 from rltask.distributed import RayCollector, ShardedStore
-from rltask.errors import InvalidArgument, InvalidData, InvalidFile, MissingFile
-from rltask.learners import report
-from rltask.learners.awr import AWR
+from rltask.errors import InvalidData, InvalidFile, MissingFile
+from rltask.learners import leaves, report, setup
 from rltask.learners.remote import Team
+from rltask.store.engine import Engine
 from rltask.task import RLTask
 
-_RECENT_EPISODES = 20
+_RECENT_EPISODES, _CONFIG = 20, "operative_config.gin"
+_OWN_COLUMNS = {"epoch", "steps", "episodes", "mean_return", "seconds"}
+_OWN_COLUMNS |= {"policy_version", "lost_steps"}
 
 
 class Learner(Protocol):
@@ -37,7 +37,7 @@ class Learner(Protocol):
 def train(
     output_dir: StrPath,
     *,
-    learner: Callable[[RLTask], Learner] = AWR,
+    learner: Callable[[RLTask], Learner] | None = None,
     n_epochs: int = 100,
     target_return: float | None = None,
     compression: str | None = None,
@@ -51,7 +51,8 @@ def train(
     Each epoch ends in a save. If `output_dir` has one, the run goes on from there.
 
     Args:
-        learner: Makes the learner from the task.
+        learner: Makes the learner from the task. By default it is the one that has bindings, or
+            with none AWR.
         n_epochs: Stops after this epoch.
         target_return: Stops earlier, once the last 20 episodes average at least this.
         compression: Of the saves: "zstd", or None.
@@ -60,6 +61,10 @@ def train(
         store: ShardedStore, to have shards hold what the runners play.
         ray_address: Of a cluster to join. By default Ray starts one on this machine.
     """
+    inferred = {}
+    if learner is None:
+        learner = gin.get_configurable(name := setup.bound_learner())
+        inferred["train.learner"] = f"@{name.removeprefix('rltask.')}"
     checks.function("learner", learner, "task -> learner, such as @AWR")
     n_epochs = checks.integer("n_epochs", n_epochs)
     target = math.inf if target_return is None else checks.number("target_return", target_return)
@@ -69,50 +74,41 @@ def train(
     if saved.has_locks and os.path.isfile(saved.folder):
         raise checks.refuse("output_dir", folder, "that is a file. Name a directory.")
     with contextlib.ExitStack() as stack:
-        task = stack.enter_context(contextlib.closing(RLTask()))
+        task = stack.enter_context(contextlib.closing(setup.RunTask()))
+        fixed = setup.fixed_facts(task)
         team = stack.enter_context(contextlib.closing(Team(task, collector, store, ray_address)))
         agent = team.learner(learner)
         saved.make_folder()
         if saved.has_locks:
-            Path(lock := str(saved.beside(".lock"))).touch()
             refusal = f"Another run is using {folder}. Stop it, or choose another output directory."
-            stack.enter_context(local.locked(lock, 2, refusal))
-        run = _Run(saved, task, team, agent, compression)
+            stack.enter_context(local.locked(str(saved.beside(".lock")), 2, refusal))
+        stack.callback(checkpoint.wait, team.store._engine)  # A Ctrl-C does not stop a save.
+        run = _Run(saved, task, team, agent, compression, fixed, inferred)
         if tensorboard:
             place = saved.folder if saved.has_locks else folder
             run.board = stack.enter_context(contextlib.closing(report.Board(place)))
         return run.train(n_epochs, target)
 
 
-def _is_unseeded() -> bool:
-    return gin.get_bindings("RLTask", resolve_references=False).get("seed") is None
-
-
-def _outline(space: Any) -> str:
-    """Describes a space by what does not vary between processes, as its repr might."""
-    known = (f"{k}={getattr(space, k)}" for k in ("shape", "n", "start") if hasattr(space, k))
-    return f"{type(space).__name__}({', '.join(known)})"
-
-
 class _Run:
     def __init__(
-        self, path: File, task: RLTask, team: Team, learner: Learner, compression: str | None
+        self,
+        path: File,
+        task: RLTask,
+        team: Team,
+        learner: Learner,
+        compression: str | None,
+        fixed: setup.Facts,
+        inferred: dict[str, str],
     ) -> None:
         self._path, self._folder, self._task, self._learner = path, path.folder, task, learner
-        self._team, self._compression = team, compression
+        self._team, self._compression, self._fixed = team, compression, fixed
+        self._inferred = inferred  # The bindings that are in force though the config lacks them.
         self.board: report.Board | None = None
         self._rows: list[report.Row] = []
         self._recent_returns: list[float] = []
-        # What a save brings back with it, and so cannot change when a run resumes.
-        self._fixed = {
-            "env": task.env_name,
-            "action_space": _outline(task.action_space),
-            "observation_space": _outline(task.observation_space),
-            "gamma": task.gamma,
-            "max_steps": task.max_steps,
-            "time_limit": task.time_limit,
-            "seed": None if _is_unseeded() else task.seed,
-        }
+        self._configs: list[tuple[int, str]] = []  # Each with the first epoch that it trained.
+        self._infinite_at_first = leaves.infinite(learner.state)
         if self._path.exists():
             self._resume()
         elif path.beside("metrics.csv").exists():
@@ -123,8 +119,15 @@ class _Run:
             )
 
     def train(self, n_epochs: int, target: float) -> list[report.Row]:
-        rows = self._rows
-        report.write_config(self._path)
+        rows, config = self._rows, setup.config_text(self._inferred)
+        self._write_config(self._configs or [(1, config)])
+        if rows and (len(rows) >= n_epochs or self._has_reached(target)):
+            unused = setup.differences(config, self._configs[-1][1])
+            report.say(
+                "This run has finished, so nothing is trained"
+                f"{' with ' * bool(unused)}{', '.join(unused)}. To go on, raise train.n_epochs "
+                "and train.target_return. To start over, choose another output directory."
+            )
         self._report()  # A kill may have come just after a save.
         start = time.monotonic() - (rows[-1]["seconds"] if rows else 0)
         try:
@@ -139,6 +142,9 @@ class _Run:
             report.plot(self._path, rows, self._task.env_name)
         return rows
 
+    def _write_config(self, configs: list[tuple[int, str]]) -> None:
+        report.write(self._path, _CONFIG, setup.config_file(configs).encode())
+
     def _report(self) -> None:
         report.write_metrics(self._path, self._rows)
         if self.board:
@@ -149,11 +155,12 @@ class _Run:
         return is_full and self._rows[-1]["mean_return"] >= target
 
     def _train_epoch(self, epoch: int, start: float) -> None:
-        returns, metrics = self._learner.train_epoch(epoch)
-        if not all(map(math.isfinite, metrics.values())):
+        returns, metrics = _checked(self._learner.train_epoch(epoch))
+        if broken := leaves.diverged(self._learner.state, self._infinite_at_first):
             raise InvalidData(
-                f"Training diverged in epoch {epoch}: {metrics}. The last save is kept. "
-                "Lower the learning rate, or look for NaN in the observations."
+                f"Training diverged in epoch {epoch}: {broken[0]} is not finite, after {metrics}. "
+                "The last save is kept. Lower the learning rate, or look for NaN in the "
+                "observations."
             )
         self._recent_returns = (self._recent_returns + returns)[-_RECENT_EPISODES:]
         row = {
@@ -165,36 +172,72 @@ class _Run:
             **self._team.metrics(self._rows),
             "seconds": round(time.monotonic() - start, 3),
         }
+        configs, config = self._configs, setup.config_text(self._inferred)
+        if not configs or setup.differences(config, configs[-1][1]):
+            configs = [*configs, (epoch, config)]
         self._team.store.metadata["run"] = {
             "fixed": self._fixed,
+            "configs": configs,
             "metrics": [*self._rows, row],
             "recent_returns": self._recent_returns,
-            "learner": jax.tree_util.tree_leaves(self._learner.state),
+            "learner": leaves.saved(self._learner.state),
         }
         self._team.save(self._path, self._compression)
         self._rows.append(row)
+        if configs is not self._configs:
+            self._configs = configs
+            self._write_config(configs)
 
     def _resume(self) -> None:
-        self._team.load(self._path)
-        saved = self._team.store.metadata.get("run")
-        if not isinstance(saved, dict) or "learner" not in saved:
-            raise InvalidFile(
-                f"{self._path} holds a task, but no learner. Choose another output directory."
-            )
-        remedy = "Change it back to resume, or choose another output directory."
-        for name, value in self._fixed.items():
-            if (before := saved["fixed"].get(name)) != value:
-                message = f"{name}={value!r}, but the run in {self._folder} has {before!r}."
-                raise InvalidArgument(f"{message} {remedy}", name)
-        leaves, structure = jax.tree_util.tree_flatten(self._learner.state)
-        if [np.shape(leaf) for leaf in leaves] != [np.shape(leaf) for leaf in saved["learner"]]:
-            message = f"The learner's networks have other shapes than those in {self._folder}."
-            raise InvalidArgument(f"{message} {remedy}", "hidden_sizes")
-        restored = [jax.numpy.asarray(leaf) for leaf in saved["learner"]]
-        self._learner.state = jax.tree_util.tree_unflatten(structure, restored)
-        self._rows, self._recent_returns = saved["metrics"], saved["recent_returns"]
+        engine = self._task._engine
+        limits = engine.n_replay_epochs, engine.max_replay_steps
+        self._team.load(self._path, self._take_record)
+        if limits != (engine.n_replay_epochs, engine.max_replay_steps):
+            for name in ("n_replay_epochs", "max_replay_steps"):
+                self._inferred[f"RLTask.{name}"] = repr(getattr(engine, name))
         if self._team.collector:
             self._team.collector.version = int(
                 max(row.get("policy_version", 0) for row in self._rows)
             )
         report.say(f"Resuming {self._folder} after epoch {len(self._rows)}.")
+
+    def _take_record(self, loaded: Engine) -> None:
+        saved, fresh = loaded.metadata.get("run"), self._learner.state
+        if not isinstance(saved, dict) or "learner" not in saved:
+            raise InvalidFile(
+                f"{self._path} holds a task, but no learner. Choose another output directory."
+            )
+        saved = upgrade.run(saved, list(leaves.named(fresh)), self._read_config)
+        self._fixed = setup.check_same(self._fixed, saved["fixed"], self._folder)
+        self._learner.state, new = leaves.restored(fresh, saved["learner"], self._folder)
+        if new:
+            names = ", ".join(map(leaves.shown, new))
+            report.say(f"The save has no {names}, so that starts afresh.")
+        self._rows, self._recent_returns = saved["metrics"], saved["recent_returns"]
+        self._configs = saved["configs"]
+
+    def _read_config(self) -> str:
+        with contextlib.suppress(MissingFile):
+            return urls.masked(self._path.beside(_CONFIG).read(2**26).decode(errors="replace"))
+        return ""
+
+
+def _checked(result: Any) -> tuple[list[float], dict[str, float]]:
+    """Returns what `train_epoch` did in plain numbers. It may have used NumPy's or JAX's."""
+    try:
+        returns, metrics = result
+        totals = np.asarray(returns, np.float64).ravel().tolist()
+        numbers = {name: np.asarray(value).item() for name, value in metrics.items()}
+        if not all(isinstance(k, str) and isinstance(v, int | float) for k, v in numbers.items()):
+            raise TypeError
+    except (AttributeError, TypeError, ValueError):
+        raise InvalidData(
+            f"The learner's train_epoch returned {checks.brief(result)}, but it must return its "
+            "episodes' total returns, and a dict with one number for each name."
+        ) from None
+    if taken := sorted(_OWN_COLUMNS & numbers.keys()):
+        raise InvalidData(
+            f"The learner has a metric named {taken[0]!r}, as a column of the run's own is. "
+            f"Rename it, such as to 'learner_{taken[0]}'."
+        )
+    return totals, numbers

@@ -2,14 +2,25 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from rltask import cuts
+from rltask.store.atomic import at_once, putting, setting
 from rltask.store.epochs import Epoch
 from rltask.store.layout import ENTRY_SIZE, LANE_END, NO_DIST_INPUTS, STEPS
 from rltask.store.storage import Storage
+from rltask.store.tape import Tape
 from rltask.trajectory import Record
+
+
+class Addition(NamedTuple):
+    """A `snapshot.Change`."""
+
+    tape: Tape
+    epochs: Sequence[Epoch]
+    commit: Callable[[], None]
 
 
 def prepare(
@@ -17,10 +28,10 @@ def prepare(
     groups: Mapping[int, Sequence[Record]],
     replaced: Sequence[Epoch],
     ids: Iterable[int] | None = None,
-) -> Callable[[], None]:
-    """Returns an action that adds each group to its epoch, or to a new one if that is replaced.
+) -> Addition:
+    """Returns the change that adds each group to its epoch, or to a new one if that is replaced.
 
-    All that can be refused is refused here, and nothing is visible until the action runs.
+    All that can be refused is refused here, and nothing is visible until its commit.
     `ids` are for a shard's trajectories, and must be higher than any that it has.
     """
     table, arrivals = storage.table, storage.arrivals
@@ -32,7 +43,7 @@ def prepare(
     for epoch_id, records in groups.items():
         epoch = storage.epochs.get(epoch_id)
         if epoch is None or epoch in replaced:
-            epoch = Epoch(epoch_id, first_stamp=clock)
+            epoch = Epoch(epoch_id)
         first_id = epoch.first_id
         for record, next_id in zip(records, new_ids, strict=False):
             first_id = first_id or next_id
@@ -61,21 +72,25 @@ def prepare(
     arrivals.make_room(n)
     table.array[table.hi : table.hi + n] = new
     arrivals.array[arrivals.hi : arrivals.hi + n] = np.array(runs, np.int64).reshape(n, 4)
-    tops = table.hi + n, arrivals.hi + n
-    totals = storage.n_trajectories + n, storage.n_steps + sum(entry[STEPS] for entry in entries)
+    n_steps = storage.n_steps + sum(entry[STEPS] for entry in entries)
+    totals = {"n_trajectories": storage.n_trajectories + n, "n_steps": n_steps}
+    calls = [
+        *setting(storage, next_id=next_id, version=storage.version + 1, tape=tape, **totals),
+        *setting(table, hi=table.hi + n),
+        *setting(arrivals, hi=arrivals.hi + n, clock=clock, dense_from=dense_from),
+        putting(storage.lanes.array, (lane, LANE_END), row),
+    ]
+    for epoch, counts, (first_id, last_id, last_stamp) in grown:
+        calls += setting(epoch, first_id=first_id, last_id=last_id, last_stamp=last_stamp)
+        calls += setting(epoch, n_trajectories=counts[0], n_steps=counts[1])
+    epochs = [epoch for epoch, _, _ in grown]
 
     def commit() -> None:
-        storage.tape, storage.next_id, storage.lanes.array[lane, LANE_END] = tape, next_id, row
+        at_once(calls)
         if conversion and converted:
             conversion.tape = converted
-        table.hi, arrivals.hi = tops
         table.touch(np.arange(table.hi - n, table.hi))
-        arrivals.clock, arrivals.dense_from = clock, dense_from
-        for epoch, counts, extent in grown:
-            epoch.n_trajectories, epoch.n_steps = counts
-            epoch.first_id, epoch.last_id, epoch.last_stamp = extent
+        for epoch in epochs:
             storage.epochs.put(epoch)
-        storage.n_trajectories, storage.n_steps = totals
-        storage.version += 1
 
-    return commit
+    return Addition(tape, epochs, commit)

@@ -12,8 +12,10 @@ import numpy as np
 from rltask import fields, nest
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field
-from rltask.store.atomic import atomically
+from rltask.store.atomic import at_once, setting
+from rltask.store.snapshot import Snapshot
 from rltask.store.storage import Storage
+from rltask.store.table import ranges_of
 from rltask.store.tape import Tape
 
 
@@ -42,7 +44,7 @@ def _by_name(tape: Tape, field: str) -> dict[str, Any]:
     return dict(held.structure.build(iter(held.columns))) if held else {}
 
 
-def write(storage: Storage, rows: Array, given: Mapping[str, Field], is_being_saved: bool) -> None:
+def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
     """Annotates the steps that are held. A repeated row takes its last value."""
     is_held = storage.locate(rows) >= 0
     if not is_held.any():
@@ -59,18 +61,15 @@ def write(storage: Storage, rows: Array, given: Mapping[str, Field], is_being_sa
         if not values.keys() <= held.keys():
             tape = tape.annotated_with(fields.from_leaves("extras", values | held).rows(0, 0))
     tape, _ = tape.admitting([incoming], storage.ranges)
-    if is_being_saved and (first_time := overwritten.keys() - storage.overwritten):
-        # A save has its own copy of those that were overwritten before it began, but not of these.
+    if first_time := overwritten.keys() - storage.overwritten:
+        # A save that is under way has its own copy of the others, but not of these.
         tape = tape.with_copies(_columns_of(tape, first_time))
-
-    def commit() -> None:
-        storage.tape, storage.overwritten = tape, storage.overwritten | overwritten.keys()
-        for name, field in incoming.items():
-            for column, leaf in zip(tape.schema.spans[name], field.columns, strict=True):
-                if len(leaf):
-                    tape.put(column, rows[is_held], leaf)
-
-    atomically(commit)
+    calls = setting(storage, tape=tape, overwritten=storage.overwritten.union(overwritten))
+    for name, field in incoming.items():
+        for column, leaf in zip(tape.schema.spans[name], field.columns, strict=True):
+            if len(leaf):
+                calls += tape.putting(column, rows[is_held], leaf)
+    at_once(calls)
 
 
 def _columns_of(tape: Tape, names: Iterable[str]) -> list[int]:
@@ -79,20 +78,20 @@ def _columns_of(tape: Tape, names: Iterable[str]) -> list[int]:
     return nest.flatten({name: numbered[name] for name in names}, "extras")[1]
 
 
-def _changing_columns(storage: Storage) -> list[int]:
+def _changing_columns(storage: Storage | Snapshot) -> list[int]:
     overwritten = _columns_of(storage.tape, storage.overwritten) if storage.overwritten else []
     return [*storage.tape.schema.spans.get("annotations", ()), *overwritten]
 
 
-def saved(storage: Storage) -> tuple[Any, ...] | None:
+def saved(snapshot: Snapshot) -> tuple[Any, ...] | None:
     """Returns the overwritten names, some ranges of rows, and {column: a copy of those rows}."""
-    if not (columns := _changing_columns(storage)):
+    if not (columns := _changing_columns(snapshot)):
         return None
-    tape, ranges, copies = storage.tape, storage.ranges(), {}
+    tape, ranges, copies = snapshot.tape, ranges_of(snapshot.entries), {}
     for at in columns:
         nothing = np.zeros((0, *tape.schema.columns[at].shape), tape.schema.columns[at].dtype)
         copies[at] = np.concatenate([nothing, *(p for r in ranges for p in tape.pieces(at, *r))])
-    return sorted(storage.overwritten), np.array(ranges, np.int64).reshape(-1, 2), copies
+    return sorted(snapshot.overwritten), np.array(ranges, np.int64).reshape(-1, 2), copies
 
 
 def restore(storage: Storage, names: list[str], ranges: Array, copies: dict[int, Array]) -> None:

@@ -10,7 +10,7 @@ from rltask.trajectory import Trajectory
 def append(engine: Engine, given: Trajectory, epoch: int | None) -> bool:
     """Returns False, and changes nothing, unless the store takes it as it is and has the room."""
     held, steps, ending, gamma, first_step, _, _, _, lead = trajectory.as_held(given)
-    with engine.lock:
+    with engine.entered():
         storage, cap = engine.storage, engine.max_replay_steps
         schema, epochs = storage.tape.schema, storage.epochs
         epoch = epochs.newest if epoch is None else epoch

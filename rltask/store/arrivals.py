@@ -2,12 +2,11 @@
 
 import array
 import bisect
-from collections.abc import Callable
 
 import numpy as np
 
 from rltask.fields import Array
-from rltask.store.atomic import atomically
+from rltask.store.atomic import Call, at_once, putting, setting
 from rltask.store.counters import Counter
 from rltask.store.layout import RUN_COUNT, RUN_ID, RUN_ROW, RUN_STAMP, Count
 from rltask.store.ledger import Ledger
@@ -34,14 +33,7 @@ class Arrivals(Ledger):
             super().make_room(n, spare)
             return
         flat, moved = self.array.reshape(-1), self.array[self.lo : self.hi].reshape(-1)
-        last_stamp = self.keys[self.hi - 1]
-
-        def commit() -> None:
-            if self.keys[held - 1] != last_stamp:  # Or they have moved already.
-                flat[: len(moved)] = moved
-            self.lo, self.hi = 0, held
-
-        atomically(commit)
+        at_once([putting(flat, slice(len(moved)), moved), *setting(self, lo=0, hi=held)])
 
     def _holding(self, stamp: int) -> int:
         """Returns the index of the last run that begins at or before a stamp, or of the first."""
@@ -80,21 +72,17 @@ class Arrivals(Ledger):
         last = np.searchsorted(totals, n)
         return int(runs[last, RUN_STAMP] + totals[last] - n) if last < len(runs) else self.oldest
 
-    def removal(self, ids: Array, last_stamp: int) -> Callable[[], None]:
-        """Returns an action that removes the runs of these entries, none later than a stamp."""
+    def removal(self, ids: Array, last_stamp: int) -> list[Call]:
+        """Returns the calls that remove the runs of these entries, none later than a stamp."""
         stop = bisect.bisect_right(self.keys, last_stamp, self.lo, self.hi)
         runs = self.array[self.lo : stop]
         return self.replacement(len(runs), runs[~np.isin(runs[:, RUN_ID], ids)], last_stamp)
 
-    def replacement(self, n: int, kept: Array, last_stamp: int) -> Callable[[], None]:
-        """Returns an action that leaves only `kept` of the first n runs. None later goes."""
-        stop = self.lo + n
-
-        def replace() -> None:
-            self.array[stop - len(kept) : stop] = kept
-            self.lo, self.dense_from = stop - len(kept), max(self.dense_from, last_stamp + 1)
-
-        return replace
+    def replacement(self, n: int, kept: Array, last_stamp: int) -> list[Call]:
+        """Returns the calls that leave only `kept` of the first n runs. None later goes."""
+        start, dense_from = self.lo + n - len(kept), max(self.dense_from, last_stamp + 1)
+        moved = putting(self.array, slice(start, self.lo + n), kept)
+        return [moved, *setting(self, lo=start, dense_from=dense_from)]
 
 
 def ends_of(runs: Array) -> Array:

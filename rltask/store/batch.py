@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import cells, nest
+from rltask import cells, nest, stacks
 from rltask.errors import BatchTooLarge
 from rltask.fields import Array
 from rltask.stacks import Stack
@@ -133,6 +133,8 @@ class Plan:
         """Returns the recipe's members. Their numbers are fresh, and share one allocation."""
         if self._peak > memory.SURELY_FITS:
             check_fits(self._peak, self._batch_size, self._width)
+        if tape.unchecked:
+            tape.check(positions, stacks.history(self._recipe.stack))
         buffer, outputs = np.empty(self._size + ALIGNMENT, np.uint8), self._packed_outputs
         shift = kernel.gather(
             tape.attached or tape.handle(kernel),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,12 +20,32 @@ _LARGEST_BLOCK = 64 << 20
 Allocate = Callable[[int], Array]
 
 
-class Block:
-    __slots__ = ("attached", "columns", "end", "first")
+class MappedFile(Protocol):
+    def check(self, view: Array) -> None:
+        """Raises unless those of a contiguous array's bytes that lie in the file are as saved."""
 
-    def __init__(self, first: int, end: int, columns: Sequence[Array]) -> None:
+
+class Block:
+    __slots__ = ("attached", "columns", "end", "file", "first")
+
+    def __init__(
+        self, first: int, end: int, columns: Sequence[Array], file: MappedFile | None = None
+    ) -> None:
         self.first, self.end, self.columns = first, end, tuple(columns)
+        self.file = file  # Of which some columns are views. Read those through `rows` alone.
         self.attached: Any = None  # The handle, once it is made.
+
+    def rows(self, column: int, start: int | None = None, stop: int | None = None) -> Array:
+        """Returns a view of a column, from one row number up to another. By default, of all."""
+        view = self.columns[column]
+        if start is not None and stop is not None:
+            view = view[start - self.first : stop - self.first]
+        if self.file:
+            self.file.check(view)
+        return view
+
+    def with_columns(self, columns: Sequence[Array]) -> "Block":
+        return Block(self.first, self.end, columns, self.file)
 
     def handle(self, kernel: ModuleType, row_bytes: Array) -> Any:
         """Cells are not the gather's business."""
@@ -35,7 +55,7 @@ class Block:
         return self.attached
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.first, self.end, self.columns)
+        return _unpickled, (self.first, self.end, tuple(map(self.rows, range(len(self.columns)))))
 
 
 def _unpickled(first: int, end: int, columns: Sequence[Array]) -> Block:

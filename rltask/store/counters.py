@@ -16,10 +16,10 @@ class Counter:
     """An attribute that stands for `counters[index]`."""
 
     def __init__(self, index: int) -> None:
-        self._index = int(index)
+        self.index = int(index)
 
     def __get__(self, owner: Counting, _: Any = None) -> int:
-        return owner.counters[self._index]
+        return owner.counters[self.index]
 
     def __set__(self, owner: Counting, value: int) -> None:
-        owner.counters[self._index] = value
+        owner.counters[self.index] = value

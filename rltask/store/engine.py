@@ -1,25 +1,26 @@
 """The state that a ReplayStore, its streams and its task share."""
 
 import math
-import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent import futures
-from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from rltask import checks, fields, trajectory
+from rltask import checks, fields, stacks, trajectory
 from rltask.errors import InvalidData
 from rltask.fields import Array
-from rltask.store import adding, generators, kernel, removal
-from rltask.store.atomic import atomically
+from rltask.stacks import Stack
+from rltask.store import adding, generators, kernel, locks, removal
+from rltask.store.atomic import Call, at_once, atomically, setting
 from rltask.store.epochs import Epoch
 from rltask.store.gate import Gate
 from rltask.store.priorities import Priorities
-from rltask.store.snapshot import Snapshot
+from rltask.store.snapshot import Change, Snapshot
 from rltask.store.storage import Storage
 from rltask.trajectory import Record, Trajectory
+
+TaskState = dict[str, Any]  # A task's counters and settings, in plain values.
 
 
 class Engine:
@@ -37,28 +38,53 @@ class Engine:
         self.generator = generator
         self.metadata: dict[Any, Any] = {}
         self.priorities: Priorities | None = None
+        self.saved_task: TaskState | None = None  # From a load. Its saves pass it on.
         self._start()
 
     def _start(self) -> None:
         self.storage.cap = self.max_replay_steps or 0
-        self.lock = threading.RLock()
-        self.save_lock = threading.RLock()  # Take it before `lock`. It guards the next three.
-        self.is_saving = False
-        self.background_save: Future[None] | None = None  # Until a later save has seen its end.
-        self.last_save: Any = None  # What the checkpoint remembers of it.
+        self.lock = locks.new()
+        self.is_held: Callable[[], bool] = self.lock._is_owned  # By this thread.
+        self.live_task: weakref.WeakMethod[Callable[[], TaskState]] | None = None
+        # The version before a change that has begun, that change, and the epochs that go with it.
+        self._unfinished: tuple[int, Change | None, Sequence[Epoch]] | None = None
         self.kernel = kernel.select()
         self.gate: Gate | None = None  # Of the store's last queue.
         self.indexes: dict[Any, Any] = {}  # The samplers' recently used indexes.
 
     @property
-    def is_being_saved(self) -> bool:
-        background = self.background_save
-        return self.is_saving or not (background is None or background.done())
+    def task(self) -> TaskState | None:
+        """The state of the task whose store this is, or else of the one that it was loaded from."""
+        state = self.live_task and self.live_task()
+        return state() if state else self.saved_task
 
-    def wait_for_save(self) -> None:
-        futures.wait(filter(None, [self.background_save]))
+    def entered(self) -> Any:
+        """Returns the lock, for a write or a draw that begins here."""
+        if self.is_held():
+            locks.refuse_reentry()
+        return self.lock
+
+    def snapshot(self) -> Snapshot:
+        """Returns the steps as before or after any change that this call has interrupted.
+
+        Only an eviction may be left to do, which `configure` does on the other side.
+        """
+        if self._unfinished and self._unfinished[0] != self.storage.version:
+            return Snapshot.of(self.storage, *self._unfinished[1:])
+        return Snapshot.of(self.storage)
+
+    def configure(
+        self, n_replay_epochs: int | None, max_replay_steps: int | None, stack: Stack | None
+    ) -> None:
+        """Sets the limits and the stack of an engine that is not in use yet."""
+        self.n_replay_epochs, self.max_replay_steps = n_replay_epochs, max_replay_steps
+        storage = self.storage
+        storage.stack, storage.history = stack, stacks.history(stack)
+        storage.cap = max_replay_steps or 0
+        removal.evict(self.kernel, storage, max_replay_steps)
 
     def records(self, trajectories: Trajectory | Iterable[Trajectory]) -> list[Record]:
+        self.entered()
         given = [trajectories] if isinstance(trajectories, Trajectory) else trajectories
         is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes)
         records = []
@@ -87,14 +113,27 @@ class Engine:
     def outdated_by(self, epoch: int) -> list[Epoch]:
         """Returns the epochs that a write to this one prunes."""
         keep = self.n_replay_epochs
-        ids = self.storage.epochs.ids
-        if keep is None or not ids or ids[0] > epoch - keep:
+        if keep is None or self.storage.epochs.ends[0] > epoch - keep:
             return []
         return self.storage.epochs.up_to(epoch - keep)
 
-    def apply(self, commit: Callable[[], None], dropped: Sequence[Epoch]) -> None:
+    def apply(self, change: Change | None, dropped: Sequence[Epoch]) -> None:
         """Makes a write visible, removes some epochs, and evicts what then does not fit."""
-        atomically(commit, lambda: removal.drop(self.storage, dropped), self.follow_write)
+        storage = self.storage
+        unfinished = storage.version if change else -1, change, dropped
+
+        def begin() -> None:
+            self._unfinished = unfinished
+            if change:
+                change.commit()
+
+        def end() -> None:
+            self._unfinished = None
+
+        try:
+            atomically(begin, lambda: removal.drop(storage, dropped), end, self.follow_write)
+        finally:
+            end()
 
     def follow_write(self) -> None:
         """Evicts what no longer fits, and wakes a queue that may have a batch."""
@@ -126,7 +165,7 @@ class Engine:
 
     def remove_epoch(self, epoch: int) -> None:
         with self.lock:
-            removal.drop(self.storage, self.storage.epochs.choose([epoch]))
+            self.apply(None, self.storage.epochs.choose([epoch]))
             self.wake()
 
     def ensure_priorities(self) -> Priorities:
@@ -134,24 +173,15 @@ class Engine:
             self.priorities = Priorities()
         return self.priorities
 
-    def become(self, other: "Engine") -> None:
-        """Takes over a loaded engine's steps, priorities, generator and metadata."""
+    def become(self, other: "Engine", along: Iterable[Call] = ()) -> None:
+        """Takes over all of a loaded engine, at once with some other calls."""
         with self.lock:
-            loaded = other.storage
-            if loaded.stack != self.storage.stack:  # Its parts keep the frames for another stack.
-                loaded.stack, loaded.history = self.storage.stack, self.storage.history
-                for epoch in loaded.epochs.values():
-                    epoch.saved.clear()
-            loaded.cap = self.storage.cap
-            loaded.set_converter(self.storage.converter)
-            removal.evict(self.kernel, loaded, self.max_replay_steps)
-            self.storage, self.priorities, self.generator = (
-                loaded,
-                other.priorities,
-                other.generator,
-            )
-            self.metadata.clear()
-            self.metadata.update(other.metadata)
+            other.storage.set_converter(self.storage.converter)
+            names = ("n_replay_epochs", "max_replay_steps", "generator", "priorities", "storage")
+            own = setting(self, **{name: getattr(other, name) for name in (*names, "saved_task")})
+            old = dict(self.metadata)  # Freeing it may run bytecode.
+            at_once([*own, (self.metadata.clear,), (self.metadata.update, other.metadata), *along])
+            del old
             self.wake()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,16 +189,19 @@ class Engine:
             return {
                 "limits": (self.n_replay_epochs, self.max_replay_steps),
                 "metadata": self.metadata,
-                "generator": self.generator.bit_generator.state,
-                "storage": Snapshot.of(self.storage),
+                "generator": self.generator,
+                "storage": self.snapshot(),
                 "priorities": self.priorities and self.priorities.saved(),
                 "converter": self.storage.converter,
+                "task": self.task,
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.n_replay_epochs, self.max_replay_steps = state["limits"]
-        self.metadata, self.generator = state["metadata"], generators.restored(state["generator"])
+        self.metadata, self.saved_task = state["metadata"], state.get("task")
+        self.generator = generators.restored(state["generator"])
         self.storage = state["storage"].restored()
-        self.storage.set_converter(state["converter"])
         self.priorities = state["priorities"] and Priorities(state["priorities"])
         self._start()
+        self.follow_write()
+        self.storage.set_converter(state["converter"])

@@ -21,7 +21,7 @@ class Gate:
         max_steps: int,
         timeout: float | None,
     ) -> None:
-        self.changed = threading.Condition(lock)
+        self._lock, self.changed = lock, threading.Condition(lock)
         self.batch_size, self.length = batch_size, length
         self._max_steps, self._timeout = max_steps, timeout
         self.is_closed = False
@@ -49,6 +49,6 @@ class Gate:
         return storage.n_steps // self.length + storage.n_trajectories >= self.batch_size
 
     def close(self) -> None:
-        with self.changed:
+        with self._lock:
             self.is_closed = True
             self.changed.notify_all()

@@ -1,13 +1,11 @@
 """Lines of integers that are added at one end and mostly leave from the other."""
 
-import array
-import copy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from rltask.fields import Array
-from rltask.store.atomic import atomically
+from rltask.store.atomic import at_once, setting
 from rltask.store.counters import Counter
 
 
@@ -16,30 +14,21 @@ class Ledger:
 
     lo: Counter
     hi: Counter
+    array: Array
+    # `cells[line, column]` is several times as quick as NumPy's indexing, for one number.
+    cells: Any
+    keys: Any
+    generation: object  # Replaced whenever a line moves to another index.
 
-    def __init__(self, counters: "array.array[int]", width: int, key: int) -> None:
+    def __init__(self, counters: Any, width: int, key: int) -> None:
         self.counters, self._key = counters, key
         self._hold(np.zeros((0, width), np.int64), 1)
 
-    def _hold(self, lines: Array, spare: int, growth: float = 1.5) -> None:
-        room = np.zeros((int(growth * (len(lines) + spare)) + 4, lines.shape[1]), np.int64)
+    def _hold(self, lines: Array, spare: int) -> None:
+        room = np.zeros((int(1.5 * (len(lines) + spare)) + 4, lines.shape[1]), np.int64)
         room[: len(lines)] = lines
-
-        def commit() -> None:
-            self.array, self.lo, self.hi = room, 0, len(lines)
-            # `cells[line, column]` is several times as quick as NumPy's indexing, for one number.
-            self.cells: Any = room.data
-            self.keys: Any = room[:, self._key].data
-            self.generation = object()  # Replaced whenever a line moves to another index.
-
-        atomically(commit)
-
-    def frozen(self, counters: "array.array[int]") -> Self:
-        """Returns a copy that counts in other counters."""
-        other = copy.copy(self)
-        other.counters = counters
-        other._hold(self.held(), 1, growth=1)
-        return other
+        views = {"array": room, "cells": room.data, "keys": room[:, self._key].data}
+        at_once(setting(self, **views, lo=0, hi=len(lines), generation=object()))
 
     def held(self) -> Array:
         return self.array[self.lo : self.hi]

@@ -36,7 +36,7 @@ def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
     ):
         chosen = list(group)
         records = [sources[homes[i]].storage.view(entries[i : i + 1]).records()[0] for i in chosen]
-        adding.prepare(target.storage, {epoch: records}, (), entries[chosen, ID].tolist())()
+        adding.prepare(target.storage, {epoch: records}, (), entries[chosen, ID].tolist()).commit()
     empty = {epoch for source in sources for epoch in source.storage.epochs} - {*entries[:, EPOCH]}
     target.replace({epoch: [] for epoch in sorted(empty)}, ())
     target.storage.next_id = next_id

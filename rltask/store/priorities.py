@@ -11,7 +11,7 @@ from rltask.errors import InvalidArgument
 from rltask.fields import Array
 from rltask.store import keys as row_keys
 from rltask.store import memory
-from rltask.store.atomic import atomically
+from rltask.store.atomic import at_once, atomically, setting
 from rltask.store.layout import ROW, RUN_COUNT, RUN_ROW, SLOT, STEPS, Count
 from rltask.store.ledger import expand
 from rltask.store.storage import Storage
@@ -40,20 +40,26 @@ class Saved(NamedTuple):
 class Priorities:
     """Holds them in slots, which a sum tree can lie over however far apart the lanes are."""
 
+    pages: Array  # The page that each run of slots is for, or _FREE.
+    values: Array
+    owners: Array
+    for_kernel: tuple[int, Array, Array]
+    _order: Array  # The pages sorted, and where each is.
+
     def __init__(self, saved: Saved | None = None) -> None:
         saved = saved or Saved(np.zeros(0, np.int64), np.zeros(0), 1.0, 0)
-        self.pages = saved.pages  # The page that each run of slots is for, or _FREE.
-        self._hold(_slots(saved.values, len(saved.values)))
+        self._hold(saved.pages, _slots(saved.values, len(saved.values)))
         self.highest = saved.highest
         self._clock = saved.clock  # Steps with earlier stamps have their slots.
-        self._sort_pages()
         self._table_generation: object = None
         self.generation = object()  # Replaced whenever a slot changes hands.
         self.watchers: list[weakref.ref[Watcher]] = []
 
-    def _hold(self, slots: Array) -> None:
-        self.values, self.owners = slots["value"], slots["owner"]
-        self.for_kernel = PAGE_BITS, self.pages, slots
+    def _hold(self, pages: Array, slots: Array) -> None:
+        at = np.argsort(pages, kind="stable")[np.count_nonzero(pages == _FREE) :]
+        order = np.stack([np.append(pages[at], 2**62), np.append(at, -1)])
+        views = {"pages": pages, "values": slots["value"], "owners": slots["owner"]}
+        at_once(setting(self, **views, for_kernel=(PAGE_BITS, pages, slots), _order=order))
 
     def watch(self, watcher: Watcher) -> None:
         others = [other for other in self.watchers if other() not in (None, watcher)]
@@ -61,11 +67,8 @@ class Priorities:
 
     def saved(self, copy: bool = True) -> Saved:
         values = self.values.copy() if copy else self.values
-        return Saved(self.pages.copy(), values, self.highest, self._clock)
-
-    def _sort_pages(self) -> None:
-        order = np.argsort(self.pages, kind="stable")[np.count_nonzero(self.pages == _FREE) :]
-        self._order = np.stack([np.append(self.pages[order], 2**62), np.append(order, -1)])
+        highest = float(values.max(initial=self.highest))  # An update raises it last.
+        return Saved(self.pages.copy(), values, highest, self._clock)
 
     def slots_of(self, rows: Array) -> Array:
         """Returns each row's slot, or -1."""
@@ -109,13 +112,7 @@ class Priorities:
                 pages = np.append(pages, np.full(more, _FREE))
                 slots = _slots(self.values, len(pages) << PAGE_BITS)
         pages[np.flatnonzero(pages == _FREE)[: len(new)]] = new
-
-        def commit() -> None:
-            self.pages = pages
-            self._hold(slots)
-            self._sort_pages()
-
-        atomically(commit)
+        self._hold(pages, slots)
 
     def update(self, kernel: ModuleType, storage: Storage, keys: Array, given: Array) -> None:
         """Sets the priorities of the steps that are held. A repeated key takes its last value."""

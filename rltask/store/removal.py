@@ -8,8 +8,8 @@ import numpy as np
 from rltask import stacks
 from rltask.fields import Array
 from rltask.store import blocks
-from rltask.store.atomic import atomically
-from rltask.store.epochs import Epoch
+from rltask.store.atomic import at_once, atomically, putting, setting
+from rltask.store.epochs import Epoch, new_edition
 from rltask.store.layout import (
     ENDING,
     EPISODE,
@@ -50,8 +50,10 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
     entries = table.array[at]
     unended = entries[entries[:, FLAGS] & (LAZY | ENDING) == LAZY].tolist()
     totals = storage.n_trajectories - len(at), storage.n_steps - int(entries[:, STEPS].sum())
+    removal = storage.arrivals.removal(entries[:, ID], max(e.last_stamp for e in epochs))
 
     def commit() -> None:
+        at_once(removal)
         table.array[at, FLAGS] |= GONE
         table.touch(at)
         table.skip_gone()
@@ -65,8 +67,7 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
         storage.n_trajectories, storage.n_steps = totals
         storage.version += 1
 
-    atomically(storage.arrivals.removal(entries[:, ID], max(e.last_stamp for e in epochs)), commit)
-    storage.forget_spent_files()
+    atomically(commit)
     if len(storage.lanes.array) == 1 and at.max(initial=0) < table.lo < table.hi:
         # The usual case, which need not look at every entry.
         first = table.array[table.lo].tolist()
@@ -83,8 +84,6 @@ def _kept_from(storage: Storage, row: int) -> int:
 
 def _release(storage: Storage, trimmed: Callable[[Tape], Tape]) -> None:
     storage.tape, storage.unreleased = trimmed(storage.tape), 0
-    if storage.unchecked:
-        storage.forget_spent_files()
     if conversion := storage.conversion:
         conversion.tape = trimmed(conversion.tape)
         conversion.pending = {i for i in conversion.pending if storage.table.find(i) >= 0}
@@ -112,17 +111,6 @@ def _remove_if_empty(storage: Storage, epoch: Epoch) -> None:
     if not epoch.n_trajectories:
         epoch.remains = storage.view(storage.table.array[:0].copy(), storage.tape.only([]))
         storage.epochs.remove(epoch)
-
-
-def _shrink(storage: Storage, epoch: Epoch, trajectories: int, steps: int) -> Callable[[], None]:
-    """Returns an action that counts what an epoch has lost."""
-    own = epoch.n_trajectories - trajectories, epoch.n_steps - steps
-
-    def commit() -> None:
-        epoch.n_trajectories, epoch.n_steps = own
-        _remove_if_empty(storage, epoch)
-
-    return commit
 
 
 def evict(kernel: ModuleType, storage: Storage, max_steps: int | None) -> None:
@@ -173,26 +161,29 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
     taken = np.clip(rows[own] - runs[:, RUN_ROW], 0, runs[:, RUN_COUNT]) * (at[own] == owners)
     last_stamp = int((runs[:, RUN_STAMP] + taken).max())
     runs += taken[:, None] * np.array([0, 1, -1, 1])
-    actions = [arrivals.replacement(len(runs), runs[runs[:, RUN_COUNT] > 0], last_stamp)]
+    calls = arrivals.replacement(len(runs), runs[runs[:, RUN_COUNT] > 0], last_stamp)
+    calls.append(putting(table.array, at, new))
     epochs = [storage.epochs[epoch] for epoch in np.unique(old[:, EPOCH]).tolist()]
-    for epoch in epochs:
-        is_own = old[:, EPOCH] == epoch.id
-        actions.append(_shrink(storage, epoch, int(is_gone[is_own].sum()), int(lost[is_own].sum())))
-    totals = storage.n_trajectories - int(is_gone.sum()), storage.n_steps - int(lost.sum())
+    shares: list[tuple[Storage | Epoch, Array]] = [(e, old[:, EPOCH] == e.id) for e in epochs]
+    for owner, is_own in [*shares, (storage, np.ones(len(old), bool))]:
+        left = owner.n_trajectories - int(is_gone[is_own].sum())
+        calls += setting(
+            owner, n_trajectories=left, n_steps=owner.n_steps - int(lost[is_own].sum())
+        )
+    for epoch in epochs:  # Its parts have steps that a load must not bring back.
+        calls += setting(epoch, edition=new_edition())
 
     def commit() -> None:
-        table.array[at] = new
+        at_once(calls)
         table.touch(at)
         table.skip_gone()
         for entry in new.tolist():
             table.raise_floors(entry[NEXT], entry[FLOOR])
             lanes.raise_floor(entry[ROW], entry[EPISODE], entry[FLOOR])
-        for epoch in epochs:  # Its parts have steps that a load must not bring back.
-            epoch.saved = set()
-            storage.epochs.note_change(epoch)
-        storage.n_trajectories, storage.n_steps = totals
+        for epoch in epochs:
+            _remove_if_empty(storage, epoch)
         storage.version += 1
 
-    atomically(commit, *actions)
+    atomically(commit)
     if _is_time_to_release(storage, int(lost.sum())):
         _release_all_unused(storage)

@@ -1,7 +1,7 @@
-"""Building a Storage from its entries and runs, for a load or an unpickled copy."""
+"""A store's steps at one moment: what a save or a pickle takes, and what a load builds on."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,7 +27,23 @@ from rltask.store.tape import Tape
 from rltask.trajectory import TRUNCATED
 
 
+class Change(Protocol):
+    """A write. Its commit is harmless to repeat.
+
+    That brings in its steps and raises the storage's version at once. Its tape and its epochs may
+    follow a little later.
+    """
+
+    @property
+    def tape(self) -> Tape: ...
+    @property
+    def epochs(self) -> Sequence[Epoch]: ...
+    def commit(self) -> None: ...
+
+
 class Snapshot(NamedTuple):
+    """It copies no steps. Those never change, and its tape keeps them even once they are pruned."""
+
     gamma: float
     stack: Stack | None
     tape: Tape
@@ -38,25 +54,42 @@ class Snapshot(NamedTuple):
     next_id: int
     clock: int
     overwritten: frozenset[str] = frozenset()
+    kept: frozenset[int] = frozenset()
+    editions: Sequence[int] = ()  # Of the epochs.
 
     @classmethod
-    def of(cls, storage: Storage) -> "Snapshot":
-        held = storage.tape, storage.table.held(), storage.arrivals.held().copy()
-        ids, counters = list(storage.epochs.ids), (storage.next_id, storage.arrivals.clock)
-        return cls(
-            storage.gamma,
-            storage.stack,
-            *held,
-            ids,
-            storage.lanes.ends,
-            *counters,
-            storage.overwritten,
-        )
+    def of(
+        cls, storage: Storage, change: Change | None = None, dropped: Sequence[Epoch] = ()
+    ) -> "Snapshot":
+        """Takes it as it will be once a change that has begun is done, and some epochs are gone."""
+        entries, runs = storage.table.held(), storage.arrivals.held().copy()
+        for epoch in dropped:
+            entries = entries[(entries[:, EPOCH] != epoch.id) | (entries[:, ID] > epoch.last_id)]
+        if dropped:
+            runs = runs[np.isin(runs[:, RUN_ID], entries[:, ID])]
+        gone = set(dropped)
+        editions = {
+            epoch.id: epoch.edition
+            for epoch in [*storage.epochs.values(), *(change.epochs if change else ())]
+            # An epoch that has lost its last trajectory is about to go.
+            if epoch not in gone and (epoch.n_trajectories or not epoch.last_id)
+        }
+        ids, tape = sorted(editions), change.tape if change else storage.tape
+        counters = storage.lanes.ends, storage.next_id, storage.arrivals.clock
+        rest = storage.overwritten, storage.epochs.kept, [editions[epoch] for epoch in ids]
+        return cls(storage.gamma, storage.stack, tape, entries, runs, ids, *counters, *rest)
+
+    @property
+    def oldest(self) -> int:
+        """The first stamp that is held."""
+        return int(self.runs[0, RUN_STAMP]) if len(self.runs) else self.clock
 
     def restored(self) -> Storage:
         """Returns the storage. Its writers are not there, so open episodes are truncated."""
         storage, entries, runs = Storage(self.gamma, self.stack), self.entries.copy(), self.runs
-        entries[entries[:, FLAGS] & LIVE > 0, FLAGS] ^= LIVE | TRUNCATED
+        is_open = entries[:, FLAGS] & LIVE > 0
+        entries[is_open, FLAGS] ^= LIVE | TRUNCATED
+        storage.left_open = entries[is_open, ID]
         entries[:, FRESH] = 0
         for ledger, lines in ((storage.table, entries), (storage.arrivals, runs)):
             ledger.make_room(len(lines))
@@ -86,9 +119,9 @@ class Snapshot(NamedTuple):
             epoch.n_trajectories, epoch.n_steps = len(own), int(own[:, STEPS].sum())
             if len(own):
                 epoch.first_id, epoch.last_id = own[[0, -1], ID].tolist()
-                epoch.first_stamp = int(own_runs[0, RUN_STAMP])
                 epoch.last_stamp = int(arrivals.ends_of(own_runs[-1:])[0]) - 1
             storage.epochs.put(epoch)
+        storage.epochs.kept = self.kept.intersection(self.epoch_ids)
         return storage
 
 

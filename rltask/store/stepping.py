@@ -12,6 +12,7 @@ import numpy as np
 from rltask.errors import InvalidData
 from rltask.fields import Array
 from rltask.store import blocks
+from rltask.store.atomic import at_once
 from rltask.store.epochs import Epoch
 from rltask.store.layout import LANE_END, LANE_ENTRY, LANE_STATE, Mode, State, Status
 from rltask.store.sources import Sources
@@ -59,7 +60,7 @@ def attempt(
 
 
 class Write:
-    """One write. Calling it again does no harm, and it changes nothing if it refuses."""
+    """One write, as a `snapshot.Change`. It changes nothing if it refuses."""
 
     def __init__(
         self,
@@ -73,18 +74,22 @@ class Write:
         epoch: int = 0,
     ) -> None:
         self._kernel, self._storage, self._own, self._mode = kernel, storage, own, mode
-        self._tape, self._sources, self._signals = tape, sources, signals
-        self._epoch = storage.epochs.get(epoch) or Epoch(epoch, first_stamp=storage.arrivals.clock)
+        self.tape, self._sources, self._signals = tape, sources, signals
+        self._epoch = storage.epochs.get(epoch) or Epoch(epoch)
         self._version = storage.version
         self.written: Written = 0, []
 
-    def __call__(self) -> None:
+    @property
+    def epochs(self) -> list[Epoch]:
+        return [self._epoch] if self._epoch.n_trajectories else []
+
+    def commit(self) -> None:
         storage = self._storage
         while storage.version == self._version:
             self._try()
-        storage.tape, storage.has_lazy_returns = self._tape, True
-        if self._epoch.n_trajectories:
-            storage.epochs.put(self._epoch)
+        storage.tape, storage.has_lazy_returns = self.tape, True
+        for epoch in self.epochs:
+            storage.epochs.put(epoch)
         if storage.conversion and self._mode >= Mode.STEP:
             storage.conversion.pending.update(
                 storage.lanes.array[self._own.lanes, LANE_ENTRY].tolist()
@@ -93,13 +98,13 @@ class Write:
     def _try(self) -> None:
         sources, n = self._sources, len(self._own.lanes)
         self._storage.make_room(n)
-        if self._tape.schema.cells and self._mode != Mode.CLOSE:
+        if self.tape.schema.cells and self._mode != Mode.CLOSE:
             self._reserve()
             sources = self._write_cells()
         status, env, self.written = attempt(
             self._kernel,
             self._storage,
-            self._tape,
+            self.tape,
             self._epoch,
             self._own,
             self._mode,
@@ -115,15 +120,15 @@ class Write:
     def _reserve(self, ahead: bool = False) -> None:
         """Lanes that fill together get their blocks together, since each new tape has a cost."""
         lane_rows = self._storage.lane_rows
-        n = 1 + ahead * (blocks.rows_for(self._tape.schema, lane_rows) // 2)
+        n = 1 + ahead * (blocks.rows_for(self.tape.schema, lane_rows) // 2)
         ends = self._storage.lanes.array[self._own.lanes, LANE_END].tolist()
-        self._tape = self._tape.reserving(
+        self.tape = self.tape.reserving(
             [(end, end + n) for end in ends], lane_rows, self._storage.recycler.zeros
         )
 
     def _write_cells(self) -> Sources:
         """Writes text and lists, where nothing reads them yet. Returns the other sources."""
-        schema, sources = self._tape.schema, list(self._sources)
+        schema, sources = self.tape.schema, list(self._sources)
         lanes = self._storage.lanes.array[self._own.lanes]
         is_stepping = (lanes[:, LANE_STATE] != State.CLOSED) & (self._mode != Mode.RESET)
         for at in schema.cells:
@@ -132,7 +137,7 @@ class Write:
             cells = np.zeros(shape, column.dtype) if source is None else source.reshape(shape)
             sources[at] = None if source is None else np.zeros(0)  # It still counts as given.
             if column.field == "observations":
-                self._tape.put(at, lanes[:, LANE_END], cells)
+                at_once(self.tape.putting(at, lanes[:, LANE_END], cells))
             else:
-                self._tape.put(at, lanes[is_stepping, LANE_END] - 1, cells[is_stepping])
+                at_once(self.tape.putting(at, lanes[is_stepping, LANE_END] - 1, cells[is_stepping]))
         return sources

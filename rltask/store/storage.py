@@ -4,7 +4,6 @@
 first, and then assigns them atomically. None of this is thread-safe: `Engine` holds the lock.
 """
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,7 +45,8 @@ class Storage:
         self.cap = 0  # The engine's max_replay_steps, if any.
         self.release_at = 0  # No blocks are freed before so many steps are unreleased.
         self.recycler = memory.Recycler()
-        self.unchecked: list[Any] = []  # The mapped files that some of its steps came from.
+        self.saves: dict[str, Any] = {}  # By path, what the saver knows of this history's saves.
+        self.left_open: Array = np.zeros(0, np.int64)  # The IDs that its load has truncated.
         self._by_row: tuple[object, Array, Array] | None = None
 
     @property
@@ -62,23 +62,6 @@ class Storage:
     @property
     def nbytes(self) -> int:
         return self.n_rows * self.tape.schema.row_bytes
-
-    def frozen(self) -> "Storage":
-        """Returns a copy of the books on the same tape, for reading while this one changes."""
-        other = copy.copy(self)
-        other.counters, other.epochs = self.counters[:], self.epochs.frozen()
-        other.table, other.arrivals = (
-            self.table.frozen(other.counters),
-            self.arrivals.frozen(other.counters),
-        )
-        return other
-
-    def forget_spent_files(self) -> None:
-        """It may still have copies of a file's steps, so the tape's blocks do not tell which."""
-        oldest = self.arrivals.oldest
-        self.unchecked = [
-            f for f in self.unchecked if f.epoch in self.epochs and f.last_stamp > oldest
-        ]
 
     def make_room(self, n: int) -> None:
         """Sees to it that n environments can write a step."""

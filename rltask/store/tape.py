@@ -15,9 +15,11 @@ import numpy as np
 from rltask import joining
 from rltask.fields import Array, Field, Fields
 from rltask.store import blocks, memory
+from rltask.store.atomic import Call, putting
 from rltask.store.blocks import Block
-from rltask.store.layout import LANE_ROWS
+from rltask.store.layout import LANE_ROWS, POSITION_NUMBER, POSITION_ROW, POSITION_STEPS
 from rltask.store.schema import Schema
+from rltask.store.unchecked import Unchecked
 
 _LARGEST_GAP = 16 << 10  # A gap of up to so many bytes costs less than another block.
 
@@ -27,14 +29,27 @@ Range = tuple[int, int]  # The rows from the first up to, but not including, the
 class Tape:
     """A schema and its blocks, in order. Whatever would change those returns another Tape."""
 
-    def __init__(self, schema: Schema, held: Sequence[Block] = ()) -> None:
+    def __init__(
+        self, schema: Schema, held: Sequence[Block] = (), unchecked: Unchecked | None = None
+    ) -> None:
         self.schema = schema
         self.blocks = tuple(held)
         self._firsts = [block.first for block in held]
         self.attached: Any = None  # The handle, once it is made.
+        self.unchecked = unchecked  # If any, call `check` before each gather.
+
+    def _of(self, schema: Schema, held: Sequence[Block]) -> "Tape":
+        return Tape(schema, held, self.unchecked)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tape, (self.schema, self.blocks)
+        return Tape.mapped, (self.schema, self.blocks)
+
+    @classmethod
+    def mapped(cls, schema: Schema, held: Sequence[Block]) -> "Tape":
+        """Returns a tape of blocks of which some may lie in files."""
+        in_files = [block for block in held if block.file]
+        widest = max((column.gathered_bytes for column in schema.columns), default=0)
+        return cls(schema, held, Unchecked(in_files, widest) if in_files else None)
 
     @classmethod
     def covering(cls, schema: Schema, ranges: Sequence[Range]) -> "Tape":
@@ -91,9 +106,9 @@ class Tape:
             return self
         n, held = len(old.columns), []
         for block in self.blocks:
-            new = joining.completed(Field(old.structure, block.columns[:n]), example)
-            held.append(Block(block.first, block.end, new.columns + block.columns[n:]))
-        return Tape(Schema(self.schema.fields | {"observations": example}), held)
+            new = joining.completed(Field(old.structure, tuple(map(block.rows, range(n)))), example)
+            held.append(block.with_columns(new.columns + block.columns[n:]))
+        return self._of(Schema(self.schema.fields | {"observations": example}), held)
 
     def annotated_with(self, example: Field) -> "Tape":
         """Gives the annotations the new names that the example has."""
@@ -104,12 +119,12 @@ class Tape:
     def with_copies(self, columns: Sequence[int]) -> "Tape":
         """Returns a tape in which these columns can change, and leave this one's as they are."""
         held = [
-            Block(
-                b.first, b.end, [c.copy() if i in columns else c for i, c in enumerate(b.columns)]
+            b.with_columns(
+                [b.rows(i).copy() if i in columns else c for i, c in enumerate(b.columns)]
             )
             for b in self.blocks
         ]
-        return Tape(self.schema, held)
+        return self._of(self.schema, held)
 
     def _recast(self, schema: Schema) -> "Tape":
         """A new field costs untouched zeros. Only a column that widens makes a copy."""
@@ -127,14 +142,14 @@ class Tape:
                 held.append(blocks.zeros(schema, old.first, old.end))
                 for target, source in zip(held[-1].columns, sources, strict=True):
                     if source is not None:
-                        joining.assign(target, slice(None), old.columns[source])
+                        joining.assign(target, slice(None), old.rows(source))
                 continue
             columns = [
                 np.zeros((old.end - old.first, *c.shape), c.dtype) if i is None else old.columns[i]
                 for i, c in zip(sources, schema.columns, strict=True)
             ]
-            held.append(Block(old.first, old.end, columns))
-        return Tape(schema, held)
+            held.append(old.with_columns(columns))
+        return self._of(schema, held)
 
     def reserving(
         self, ranges: Iterable[Range], lane_rows: int, allocate: blocks.Allocate = memory.zeros
@@ -154,7 +169,7 @@ class Tape:
                     new.append(blocks.zeros(self.schema, row, min(row + rows, limit), allocate))
         if not new:
             return self
-        return Tape(self.schema, sorted([*self.blocks, *new], key=lambda block: block.first))
+        return self._of(self.schema, sorted([*self.blocks, *new], key=lambda block: block.first))
 
     def write(self, row: int, given: Fields, steps: int) -> None:
         """Writes a trajectory to reserved rows. What it lacks becomes zero."""
@@ -183,7 +198,7 @@ class Tape:
             return last >= 0 and ranges[last][1] > block.first
 
         held = [block for block in self.blocks if is_used(block)]
-        return self if len(held) == len(self.blocks) else Tape(self.schema, held)
+        return self if len(held) == len(self.blocks) else self._of(self.schema, held)
 
     def without(self, spent: Sequence[int]) -> "Tape":
         """Returns the tape without the blocks that lie wholly before `spent[their lane]`."""
@@ -194,7 +209,7 @@ class Tape:
             while start < stop and self.blocks[start].end <= row:
                 start += 1
             held += self.blocks[start:stop]
-        return self if len(held) == len(self.blocks) else Tape(self.schema, held)
+        return self if len(held) == len(self.blocks) else self._of(self.schema, held)
 
     def split(self, start: int, stop: int) -> Iterator[tuple[Block | None, int, int]]:
         """Yields the parts of a range, each with its block, or with None if it has none."""
@@ -211,16 +226,13 @@ class Tape:
         """Yields views of as much of a range of one column as the tape has."""
         for block, a, b in self.split(start, stop):
             if block is not None:
-                yield block.columns[column][a - block.first : b - block.first]
+                yield block.rows(column, a, b)
 
     def places(self, column: int, ranges: Iterable[Range]) -> Iterator[tuple[Array | None, int]]:
         """Yields each stretch of some ranges, or None where the tape lacks it, with its length."""
         for start, stop in ranges:
             for block, a, b in self.split(start, stop):
-                yield (
-                    block.columns[column][a - block.first : b - block.first] if block else None,
-                    b - a,
-                )
+                yield (block.rows(column, a, b) if block else None), b - a
 
     def field(self, name: str, start: int, stop: int) -> Field:
         """Returns some rows of a field. Do not write to them."""
@@ -231,7 +243,10 @@ class Tape:
         return Field(empty.structure, tuple(columns))
 
     def take(self, column: int, rows: Array) -> Array:
-        """Returns a column's values at row numbers of any shape. Row 0 gives zeros."""
+        """Returns a column's values at row numbers of any shape. Row 0 gives zeros.
+
+        It is for text and lists, which are never mapped.
+        """
         kind = self.schema.columns[column]
         values = np.zeros((*rows.shape, *kind.shape), kind.dtype)
         flat = values.reshape(rows.size, *kind.shape)
@@ -239,10 +254,23 @@ class Tape:
             flat[where] = block.columns[column][offsets]
         return values
 
-    def put(self, column: int, rows: Array, values: Array) -> None:
-        """Writes values that a column's dtype holds. A repeated row takes the last."""
+    def putting(self, column: int, rows: Array, values: Array) -> Iterator[Call]:
+        """Yields the calls that write values which the dtype holds. A row takes its last."""
         for block, where, offsets in self._by_block(rows):
-            joining.assign(block.columns[column], offsets, values[where])
+            target = block.columns[column]
+            yield putting(target, offsets, joining.assignable(target, values[where]))
+
+    def check(self, positions: Array, history: int) -> None:
+        """Raises unless the mapped bytes that a gather of these positions reads are as saved."""
+
+        def read(start: int, stop: int) -> None:
+            for column in range(len(self.schema.columns)):
+                list(self.pieces(column, start, stop))
+
+        if self.unchecked and self.unchecked.n_left:
+            rows, before = positions[:, POSITION_ROW], positions[:, POSITION_NUMBER]
+            firsts = rows - np.minimum(before, history) if history else rows
+            self.unchecked.check(firsts, rows + positions[:, POSITION_STEPS], read)
 
     def _by_block(self, rows: Array) -> Iterator[tuple[Block, Array, Array]]:
         """Yields blocks, each with which of the rows it holds, and where. Row 0 is in none."""

@@ -52,7 +52,7 @@ class Writer:
             mask: With `n_envs`, which environments start one. By default all do.
         """
         chosen = self._all if mask is None else self._flags("mask", mask)
-        with self._engine.lock:
+        with self._engine.entered():
             storage = self._engine.storage
             if (
                 self._lanes is not storage.lanes
@@ -141,7 +141,7 @@ class Writer:
         # The usual step is one call to the kernel. A call of a Python function would add a tenth
         # to its cost, so this makes none. What is not usual declines, and takes the long way.
         engine, written = self._engine, None
-        with engine.lock:
+        with engine.entered() if engine.is_held() else engine.lock:
             storage, keep = engine.storage, engine.n_replay_epochs
             tape, table, (lowest, oldest, at, tally) = (
                 storage.tape,

@@ -13,13 +13,14 @@ import pytest
 
 import rltask
 from rltask import ReplayStore
-from rltask.checkpoint import local, part_reading
+from rltask.checkpoint import part_reading, paths
 from rltask.samplers import Prioritized
 from tests.helpers import (
     assert_same,
     contents,
     episode,
     everything,
+    names_in,
     numbers,
     run_python,
     task_of,
@@ -42,7 +43,7 @@ def test_a_snapshot_has_nothing_of_what_happens_while_it_is_written(gather, path
     store.metadata["weights"] = weights = np.zeros(2)
     store.update_priorities(keys := everything(store).keys, 2.0)
     then = pickle.loads(pickle.dumps(store))
-    with local.locked(path.parent, 0, ""):  # So that no byte is written before all this is done.
+    with paths.resolve(path).locked():  # So that no byte is written before all this is done.
         future = store.save(path, wait=False, compression=compression)
         store.annotate(keys, state=np.full(4, 5.0), new=np.ones(4))
         store.update_priorities(keys[0], 9.0)
@@ -66,7 +67,7 @@ def test_saves_in_the_background_land_in_order_and_write_only_what_is_new(path):
         task.save_to_file(path, wait=False)
     task.init_from_file(path)
     assert numbers(task.store.trajectories()) == [3, 4, 5]
-    assert sorted(os.listdir(path.parent))[1:] == [f"task_epoch{e}.pkl" for e in (3, 4, 5)]
+    assert sorted(names_in(path.parent))[1:] == [f"task_epoch{e}.pkl" for e in (3, 4, 5)]
 
 
 @pytest.mark.parametrize("wait", [True, False])
@@ -129,7 +130,7 @@ def keep_saving(path, number, saves):
     for epoch in range(saves):
         store.add(episode(number, 1 + epoch % 5), epoch)
         store.metadata["holds"] = number, store.epochs
-        store.save(path)
+        store.save(path, overwrite=True)
 
 
 def assert_one_version(path):
@@ -148,10 +149,11 @@ def test_two_processes_that_save_to_one_path_never_mix_nor_trouble_a_reader(path
     while any(saver.poll() is None for saver in savers):
         seen.add(assert_one_version(path))
     assert ([saver.returncode for saver in savers], len(seen) > 3) == ([0, 0], True)
-    assert len(os.listdir(path.parent)) == 5
+    keep_saving(path, 0, 3)
+    assert len(names_in(path.parent)) == 5
 
 
-def test_a_save_from_a_handler_that_interrupts_one_is_refused_and_does_not_hang(path, monkeypatch):
+def test_a_save_from_within_the_thread_that_saves_is_refused_and_does_not_hang(path, monkeypatch):
     store = task_of([episode(1, 2)]).store
     monkeypatch.setattr(os, "fsync", lambda _: store.save(path))
     with pytest.raises(rltask.Error, match="signal handler"):

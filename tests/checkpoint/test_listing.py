@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from rltask import ReplayStore
 from rltask.checkpoint import listing, paths
-from tests.helpers import assert_same, contents, episode, numbers, task_of, write
+from tests.checkpoint.test_saving import written_by
+from tests.helpers import assert_same, contents, episode, names_in, numbers, task_of, write
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +34,10 @@ def task_with(n_epochs, **options):
 
 def assert_saved(store, path):
     assert_same(contents(ReplayStore.load(path)), contents(store))
-    saved = listing.Listing.read(paths.resolve(path), path.read_bytes())
-    assert set(os.listdir(path.parent)) == saved.all_names() | saved.retired | {path.name}
+    saved = pickle.loads(path.read_bytes())
+    epochs = listing.epochs_of(paths.resolve(path), saved)
+    entries = [*saved["catalogs"], *(entry for epoch in epochs for entry in epoch["parts"])]
+    assert names_in(path.parent) == {path.name, *(entry["file"] for entry in entries)}
 
 
 def emptied(file):
@@ -69,39 +72,53 @@ def test_every_save_holds_what_the_store_does_and_no_more(tmp_path_factory, chan
             assert_saved(pickle.loads(pickle.dumps(task.store)), target)
 
 
-def test_a_save_looks_at_no_more_files_in_a_larger_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(listing, "CHECKED_FILES", 9)
-    counts, stat = [], os.stat
+def test_a_save_writes_no_more_files_in_a_larger_store(tmp_path):
+    counts = []
     for n in (20, 200):
-        task, path, seen = task_with(n), tmp_path / str(n) / "task.pkl", []
-        for _ in range(2):
-            task.save_to_file(path)
+        task, path = task_with(n), tmp_path / str(n) / "task.pkl"
+        task.save_to_file(path)
         task.store.add(episode(n, 2), n)
         task.remove_epoch(0)
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "stat", lambda *a, seen=seen, **k: seen.append(a) or stat(*a, **k))
-            patch.setattr(os, "listdir", None)
-            task.save_to_file(path)
-        counts.append(len(seen))
+        counts.append(len(written_by(task, path)))
         assert_saved(task.store, path)
     assert counts[0] == counts[1]
 
 
+def overwritten_in_secret(file):
+    """Leaves its size and its time as they were, as `cp -p` or `rsync -t` may."""
+    status = file.stat()
+    file.write_bytes(bytes(status.st_size))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 @pytest.mark.parametrize("name", ["task_epoch9.pkl", "task_catalog8.pkl"])
-@pytest.mark.parametrize(
-    ("damage", "checked", "saves"),
-    [(Path.unlink, 1, 1), (emptied, 1024, 1), (emptied, 1, 5)],
-)
-def test_a_lost_or_damaged_file_is_written_again(path, monkeypatch, name, damage, checked, saves):
-    monkeypatch.setattr(listing, "CHECKED_FILES", checked)
+@pytest.mark.parametrize("damage", [Path.unlink, emptied, overwritten_in_secret])
+def test_a_lost_or_damaged_file_is_written_again(path, name, damage):
     task = task_with(13)
     task.save_to_file(path)
     time.sleep(0.02)  # A file's time may be no finer than the kernel's tick.
     damage(path.with_name(name))
-    for _ in range(saves):
-        task.save_to_file(path)
+    task.save_to_file(path)
     assert_saved(task.store, path)
     assert not path.with_name(name).exists()
+
+
+def test_a_save_of_1300_parts_that_returns_can_be_loaded(path, monkeypatch):
+    monkeypatch.setattr(listing, "CATALOG_EPOCHS", 64)
+    task = task_with(1300)
+    task.save_to_file(path)
+    for epoch in (70, 640, 1200):
+        emptied(path.with_name(f"task_epoch{epoch}.pkl"))
+    task.save_to_file(path)
+    assert numbers(ReplayStore.load(path).trajectories()) == list(range(1300))
+
+
+def test_a_file_that_was_only_touched_is_not_written_again(path):
+    task = task_with(13)
+    task.save_to_file(path)
+    for file in path.parent.glob("task_*"):
+        file.chmod(0o600)
+    assert written_by(task, path) == {"task.pkl"}
 
 
 def test_a_store_notices_that_another_has_saved_to_its_path(path):

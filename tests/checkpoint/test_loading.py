@@ -4,6 +4,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import rltask
 from rltask import ReplayStore, RLTask, Trajectory
 from rltask.checkpoint import manifest
 from rltask.store import memory
-from tests.helpers import assert_same, contents, episode, numbers, task_of
+from tests.helpers import Counter, assert_same, contents, episode, numbers, task_of
 
 Pose = collections.namedtuple("Pose", "x y")
 
@@ -172,7 +173,7 @@ def test_a_save_over_format_1_replaces_all_its_files(tmp_path):
     path = shutil.copytree(Path(__file__).parents[1] / "data/format_1", tmp_path / "a") / "task.pkl"
     store = ReplayStore.load(path)
     store.save(path)
-    assert {pickle.loads(file.read_bytes())["version"] for file in path.parent.iterdir()} == {4}
+    assert {pickle.loads(file.read_bytes())["version"] for file in path.parent.glob("*.pkl")} == {5}
     assert_same(*(next(each.slices(9, 2)) for each in (store, ReplayStore.load(path))))
 
 
@@ -181,6 +182,7 @@ def assert_refused(path, name, message=""):
     with pytest.raises(rltask.Error, match=f"{name}.*{message}") as raised:
         task.init_from_file(path)
     assert isinstance(raised.value, OSError)
+    assert isinstance(raised.value, FileNotFoundError) == (not path.exists())
     assert (numbers(task.store.trajectories()), task.gamma, task.store.metadata) == ([9], 0.25, {})
 
 
@@ -204,8 +206,8 @@ def rewrite(path, change):
 
 
 def test_a_newer_format_is_refused_by_name(path):
-    rewrite(path, lambda contents: contents.update(version=5))
-    assert_refused(path, "task.pkl", "format version 5.*Upgrade")
+    rewrite(path, lambda contents: contents.update(version=6))
+    assert_refused(path, "task.pkl", "format version 6.*Upgrade")
 
 
 @pytest.mark.parametrize(
@@ -228,6 +230,9 @@ def test_a_newer_format_is_refused_by_name(path):
         lambda m: m.update(amendments=np.int64([7, 0, 1]).tobytes()),
         lambda m: m["settings"].update(stack={"k": 0}),
         lambda m: m.update(priorities=m["metadata"]),
+        lambda m: m["settings"].update(kept_epochs="all"),
+        lambda m: m["task"].update(statistics=("dict", [("obs_rms", 1)])),
+        lambda m: m.pop("task"),
     ],
 )
 def test_a_manifest_that_makes_no_sense_is_refused(path, change):
@@ -257,3 +262,18 @@ def test_loading_runs_no_code(path):
     rewrite(path, lambda contents: contents.update(task=Payload()))
     assert_refused(path, "task.pkl", "refused")
     assert not path.with_name("ran").exists()
+
+
+def test_a_task_saved_in_format_5_still_opens():
+    path = Path(__file__).parents[1] / "data/format_5/task.pkl"
+    task = RLTask(lambda: gymnasium.wrappers.NormalizeObservation(Counter()), [])
+    task.init_from_file(path)
+    task.store.add(task.trajectories[2], 3)
+    assert (task.store.epochs, task.n_interactions(), task.observation_space.shape) == (
+        [0, 3],
+        6,
+        (1, 2),
+    )
+    assert (round(task.env.obs_rms.count), task.env.obs_rms.mean.round(2).tolist()) == (8, [1.5])
+    mapped = ReplayStore.load(path, mmap=True)
+    assert mapped.trajectories()[0].to_np().actions.tolist() == list(range(3400))

@@ -1,6 +1,8 @@
 import gc
 import os
+import pickle
 import resource
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,8 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import ReplayStore, Trajectory
-from rltask.checkpoint import mapping
-from rltask.checkpoint.part_reading import Part
-from rltask.samplers import Prioritized
+from rltask.checkpoint import mapped_file, mapping, paths
+from rltask.samplers import Keys, Passes, Prioritized
 from tests.helpers import assert_same, contents, episode, everything, numbers, task_of, write
 
 DATA = Path(__file__).parents[1] / "data"
@@ -61,7 +62,7 @@ def test_a_mapped_store_does_all_that_a_read_one_does(gather, tmp_path_factory, 
     assert_same(*(use(ReplayStore.load(path, mmap=mmap)) for mmap in (True, False)))
 
 
-@pytest.mark.parametrize("name", ["1/task", "2/task", "3/task", "4/plain"])
+@pytest.mark.parametrize("name", ["1/task", "2/task", "3/task", "4/plain", "5/task"])
 def test_every_format_can_be_mapped(name):
     stores = (ReplayStore.load(DATA / f"format_{name}.pkl", mmap=mmap) for mmap in (True, False))
     assert_same(*(next(store.slices(20, 2, ragged_size=9)) for store in stores))
@@ -75,7 +76,7 @@ def mappings(path):
 def test_steps_stay_in_their_files_until_they_are_pruned_even_if_those_are_deleted(path):
     store = ReplayStore.load(path, mmap=True)
     before = mappings(path)
-    task_of([]).save_to_file(path)
+    task_of([]).save_to_file(path, overwrite=True)
     assert everything(store).actions.tolist() == [*range(100, 150), *range(200, 250)]
     store.save(path)
     assert numbers(ReplayStore.load(path).trajectories()) == [1, 2]
@@ -103,17 +104,73 @@ def test_drawing_and_annotating_leave_the_files_as_they_are(path):
     ]
 
 
-@pytest.mark.parametrize("action", [0, 0.5])  # One that widens a column has all steps copied.
-def test_damage_that_mapping_does_not_look_for_is_never_saved_as_sound(path, action):
-    part = path.with_name("task_epoch1.pkl")
-    part.write_bytes(part.read_bytes().replace(np.float32(107).tobytes(), b"\0" * 4))
-    store = ReplayStore.load(path, mmap=True)
-    store.add(Trajectory.from_arrays([0, 1], [action], [1]))
-    with pytest.raises(rltask.Error, match="task_epoch1.pkl is damaged"):
-        store.save(path.with_name("copy.pkl"))
+def damaged(path, steps=100_000):
+    """Saves two epochs of many chunks each, and makes one observation late in the first 777."""
+    store = ReplayStore(seed=0)
+    for epoch in (1, 2):
+        frames = np.full(steps + 1, epoch, np.float32)
+        store.add(Trajectory.from_arrays(frames, np.arange(steps), np.ones(steps)), epoch)
+    store.save(path, overwrite=True)
+    [entry] = pickle.loads(path.read_bytes())["epochs"][0]["parts"]
+    with open(path.with_name(entry["file"]), "r+b") as file:
+        file.seek(entry["columns"][0][3] + 4 * (steps - 10))
+        file.write(np.float32(777).tobytes())
+    return ReplayStore.load(path, mmap=True)
+
+
+READS = {
+    "transitions": lambda store, _: list(store.transitions(4096, sampler=Passes())),
+    "slices": lambda store, _: next(store.slices(1, 100_000, epochs=[1])),
+    "trajectory": lambda store, _: store.trajectories()[0],
+    "add": lambda store, _: ReplayStore().add(store.trajectories()),
+    "widen": lambda store, _: store.add(Trajectory.from_arrays([0, 1], [0.5], [1])),
+    "pickle": lambda store, _: pickle.dumps(store),
+    "save": lambda store, path: store.save(path),
+    "copy": lambda store, path: store.save(path.with_name("copy.pkl")),
+}
+
+
+@pytest.mark.parametrize("steps", [100_000, 100])
+@pytest.mark.parametrize("read", READS)
+def test_damage_is_found_when_it_is_first_read_in_any_way(gather, path, read, steps):
+    store = damaged(path, steps)
+    for _ in range(2):
+        with pytest.raises(rltask.Error, match=r"task_epoch1.*pkl is damaged"):
+            READS[read](store, path)
     assert not list(path.parent.glob("copy*"))
+    assert set(everything(store, epochs=[2]).observations) == {2}
     store.remove_epoch(1)
     store.save(path.with_name("copy.pkl"))
+
+
+def test_only_the_chunks_that_a_draw_reads_are_checked(gather, path):
+    store = damaged(path)
+
+    def drawn(step, **options):
+        sampler = Keys([[1 + step, 0]])
+        return next(store.transitions(1, sampler=sampler, **options)).observations.max()
+
+    assert drawn(30_000) == drawn(50_000, stack=4) == drawn(50_000, n_step=9) == 1
+    with pytest.raises(rltask.Error, match="damaged"):
+        drawn(30_000, n_step=69_990)
+
+
+def test_a_part_of_an_earlier_format_is_checked_whole(tmp_path):
+    part = shutil.copytree(DATA / "format_3", tmp_path / "old") / "task_epoch3.pkl"
+    part.write_bytes(part.read_bytes()[:-1] + b"?")
+    store = ReplayStore.load(part.with_name("task.pkl"), mmap=True)
+    assert next(store.transitions(9, epochs=[2])).mask.all()
+    with pytest.raises(rltask.Error, match="task_epoch3.pkl is damaged"):
+        next(store.transitions(9, epochs=[3]))
+
+
+def test_each_part_takes_one_mapping_and_those_beyond_the_limit_are_read(path, monkeypatch):
+    task_of({e: [episode(e, 1 + e)] for e in range(9)}).save_to_file(path, overwrite=True)
+    gc.collect()
+    monkeypatch.setattr(mapping, "MOST_MAPPED", len(mapped_file.alive) + 12)
+    stores = [ReplayStore.load(path, mmap=True) for _ in range(2)]
+    assert mappings(path) == 12
+    assert_same(*map(contents, stores))
 
 
 @pytest.mark.parametrize(
@@ -136,8 +193,9 @@ def test_a_file_may_be_larger_than_memory(tmp_path):
     size = 4 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with open(tmp_path / "sparse", "wb+") as file:
         os.pwrite(file.fileno(), b"\7", size - 1)
-        part = Part(None, {"size": size}, 0, None, None)
-        assert np.asarray(mapping.Mapped(part, file.fileno(), is_random=True))[-1] == 7
+    entry = {"size": size, "chunks": None}
+    mapped = mapped_file.MappedFile(paths.resolve(tmp_path / "sparse"), entry, is_random=True)
+    assert np.asarray(mapped)[-1] == 7
 
 
 def test_there_may_be_more_parts_than_open_files(path):

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import itertools
 import sys
+import traceback
 import uuid
 
 import fsspec
@@ -149,3 +150,80 @@ def test_what_cannot_be_done_at_a_url_is_said(url, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(ImportError, match="extra 'cloud'"):
         ReplayStore.load(url)
+
+
+ODD_NAMES = ["hidden=[64,64]/task.pkl", "a*b/t?.pkl", "[a]/[a].pkl", "no\u00a0break/a\u00a0b.pkl"]
+ODD_NAMES += ["a b+c%20d/é😀.pkl", "a/no_suffix", "a/.hidden", "a/{x}.tar.gz", "a::b/c::d.pkl"]
+
+
+@pytest.mark.parametrize("name", ODD_NAMES)
+def test_any_name_saves_and_loads(folder, tmp_path, name):
+    for path in (f"{folder}/{name}", tmp_path / name):
+        for number in (1, 2):  # The second sets the first aside.
+            store = task_of([episode(number, 2)]).store
+            store.save(path)
+            store.add(episode(3, 2), 1)
+            store.save(path)
+            assert numbers(ReplayStore.load(path).trajectories()) == [number, 3]
+        assert name.partition("/")[2] in names(path)
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+def test_a_load_through_a_cache_gives_the_newest_save(url, cache):
+    store = ReplayStore()
+    for number in (1, 2):
+        store.add(episode(number, 2))
+        store.save(url)
+        assert ReplayStore.load(f"{cache}::{url}").n_steps == 2 * number
+    ReplayStore.load(f"{cache}::{url}").save(url)
+    assert not [name for name in names(url) if "replaced" in name]
+
+
+def test_a_commit_that_the_client_repeats_is_a_success(url, monkeypatch):
+    task, replace = changed_task(url), remote.RemoteFile._replace
+    monkeypatch.setattr(remote.RemoteFile, "_replace", lambda *a: [replace(*a) for _ in range(2)])
+    task.save_to_file(url)
+    assert (whole_version(url), len(names(url))) == ("new", 7)
+
+
+class Refusing(fsspec.AbstractFileSystem):
+    """Quotes the path, and the password alone, as clients do."""
+
+    protocol = "refusing"
+
+    def ls(self, path, *_, **__):
+        raise RuntimeError(f"Bad host in {path}: {path.partition(':')[2].partition('@')[0]!r}")
+
+
+@pytest.mark.parametrize(
+    "password", ["hunter2", "hunter2@hunter3", "hunter2/+hunter3", "hunter2 hunter3"]
+)
+def test_a_password_is_in_nothing_that_is_printed(tmp_path, capsys, caplog, password):
+    fsspec.register_implementation("refusing", Refusing, clobber=True)
+    said = []
+    for scheme in ("refusing", "unknown", "simplecache::refusing", "memory"):
+        url = f"{scheme}://{'someone' * 6}:{password}@host/{uuid.uuid4().hex}/task.pkl"
+        calls = [ReplayStore.load, lambda url: RLTask("CartPole-v1", url)]
+        calls += [lambda url: ReplayStore().save(url + "/"), lambda url: ReplayStore(seed=url)]
+        for call in calls:
+            with pytest.raises(rltask.Error) as raised:
+                call(url)
+            said += [*traceback.format_exception(raised.value), repr(raised.value)]
+        for command in (["inspect"], ["verify"], ["train"], ["convert", "absent.pkl"]):
+            assert main([*command, url]) == 1
+        with pytest.raises(SystemExit):
+            main(["verify", "a", url])
+    for _ in range(2):
+        task_of([episode(1, 2)]).save_to_file(url)
+    run = url.replace("task.pkl", "run")
+    binding = f"--gin=RLTask.initial_trajectories='{url}'"
+    arguments = ["train", "cartpole_awr", *QUICK, "--output-dir", run]
+    assert main([*arguments, f"{binding}["]) == 1
+    assert main(["inspect", url, "--plot", str(tmp_path / "a.svg")]) == 0
+    RLTask("CartPole-v1").save_to_file(url)
+    assert main([*arguments, binding]) == main([*arguments, binding]) == main(["verify", run]) == 0
+    files = (paths.inside(run, name) for name in paths.inside(run, "a").names())
+    said += [file.read(10**7).decode("latin-1") for file in files]
+    said += [*capsys.readouterr(), caplog.text, (tmp_path / "a.svg").read_text()]
+    assert "someone:***@host" in paths.inside(run, "operative_config.gin").read(10**6).decode()
+    assert not [text for text in said if "hunter" in text]

@@ -1,8 +1,10 @@
 import errno
+import fcntl
 import itertools
 import os
 import pickle
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +14,9 @@ import pytest
 
 import rltask
 from rltask import ReplayStore
-from rltask.checkpoint import drafting, local
-from tests.helpers import assert_same, contents, episode, numbers, task_of, write
+from rltask.checkpoint import drafting, local, paths
+from rltask.cli import main
+from tests.helpers import assert_same, contents, episode, names_in, numbers, task_of, write
 
 
 @pytest.fixture
@@ -22,9 +25,8 @@ def path(tmp_path):
 
 
 def listing(path):
-    return {
-        file.name: (file.stat().st_ino, file.stat().st_mtime_ns) for file in path.parent.iterdir()
-    }
+    files = (file for file in path.parent.iterdir() if file.suffix != ".lock")
+    return {file.name: (file.stat().st_ino, file.stat().st_mtime_ns) for file in files}
 
 
 def written_by(task, path):
@@ -104,7 +106,7 @@ def test_a_save_mends_a_file_that_was_harmed_since_the_last(path, harm, name):
     harm(path.with_name(name))
     task.save_to_file(path)
     assert numbers(ReplayStore.load(path).trajectories()) == [1]
-    assert len(listing(path)) == 3
+    assert len(names_in(path.parent)) == 3
 
 
 def test_any_python_reads_the_files_and_their_columns_can_be_mapped(path):
@@ -165,8 +167,14 @@ def test_a_kill_at_any_moment_leaves_a_whole_save_and_the_next_clears_up(path, t
     versions = [whole_version(moment) for moment in moments]
     assert [version for version, _ in itertools.groupby(versions)] == ["old", "new"]
     for moment in moments:
-        task_of([]).save_to_file(moment)
-        assert list(listing(moment)) == ["task.pkl"]
+        (heir := task_of([])).init_from_file(moment)
+        heir.trajectories, heir.store.metadata = {}, {}
+        heir.save_to_file(moment)
+        assert {
+            name
+            for name in listing(moment)
+            if "priorities" not in name and "annotations" not in name
+        } == {"task.pkl"}
 
 
 FILLING = """
@@ -245,7 +253,7 @@ def test_parts_are_synced_before_the_commit_and_the_commit_before_any_delete(pat
 def test_a_save_does_not_wait_for_ever_for_another(path, monkeypatch):
     task = changed_task(path)
     monkeypatch.setattr(local, "LOCK_SECONDS", 0.05)
-    with local.locked(path.parent, 0, ""), pytest.raises(rltask.Error, match="Another save"):
+    with paths.resolve(path).locked(), pytest.raises(rltask.Error, match="Another save"):
         task.save_to_file(path)
 
 
@@ -304,3 +312,49 @@ def test_a_part_that_another_history_evicted_is_written_again(path):
     for store in (first, second):
         store.save(path)
         assert_same(contents(ReplayStore.load(path)), contents(store))
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_new_files_have_the_old_manifests_mode_and_so_do_copies(path, mode):
+    task = changed_task(path)
+    path.chmod(mode)
+    new = written_by(task, path)
+    for command in ("convert", "recover"):
+        assert main([command, str(path), str(path.with_name(f"{command}.pkl"))]) == 0
+    files = [*map(path.with_name, new), *path.parent.glob("[cr]*.pkl")]
+    assert (len(files), {file.stat().st_mode & 0o777 for file in files}) == (18, {mode})
+
+
+def test_a_folder_that_cannot_be_synced_is_saved_to(path, monkeypatch):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    changed_task(path).save_to_file(path)
+    assert whole_version(path) == "new"
+
+
+def test_the_lock_holds_where_it_needs_a_file_open_for_writing_as_on_nfs(path, monkeypatch):
+    task, flock = changed_task(path), fcntl.flock
+
+    def as_on_nfs(descriptor, operation):
+        if not fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_RDWR | os.O_WRONLY):
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", as_on_nfs)
+    monkeypatch.setattr(local, "LOCK_SECONDS", 0.05)
+    with paths.resolve(path).locked(), pytest.raises(rltask.Error, match="Another save"):
+        task.save_to_file(path)
+
+
+def test_a_folder_that_is_read_only_loads_also_on_a_second_try(path, monkeypatch):
+    changed_task(path)
+
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(os, "open", refuse)
+    with paths.resolve(path).undisturbed():
+        assert whole_version(path) == "old"

@@ -23,7 +23,9 @@ FOLDERS = sorted(folder.name for folder in DATA.iterdir())
 
 
 def files_of(folder):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+    return {
+        path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("*.pkl")
+    }
 
 
 @pytest.fixture
@@ -264,3 +266,29 @@ def test_a_folder_of_traxs_serves_inspect_and_initial_trajectories(saved, capsys
         RLTask(Counter()).init_from_file(saved.parent)
     with pytest.raises(ValueError, match="initial_trajectories='20', but there is no such path"):
         RLTask(Counter(), "20")
+
+
+def test_a_converted_save_gives_a_task_the_endings_that_the_original_does(trax, tmp_path):
+    path = write(tmp_path, {1: [trax(np.zeros((n, 3))) for n in (201, 8)]}, max_steps=None)
+    new = tmp_path / "new.pkl"
+    assert main(["convert", str(path), str(new)]) == 0
+    ReplayStore.load(new).save(new)
+    for source in (path, new):
+        (task := RLTask("Pendulum-v1", [])).init_from_file(source)
+        task.save_to_file(source)
+        for store in (task.store, RLTask("Pendulum-v1", source).store, ReplayStore.load(source)):
+            assert [t.truncated for t in store.trajectories()] == [True, False]
+
+
+def test_convert_takes_the_time_limit_from_env_and_needs_that_for_minari(trax, tmp_path, capsys):
+    path = write(tmp_path, {1: [trax(np.zeros((201, 3)))]}, max_steps=None)
+    assert main(["convert", str(path), str(tmp_path / "new.pkl"), "--env", "Pendulum-v1"]) == 0
+    assert ReplayStore.load(tmp_path / "new.pkl").trajectories()[0].truncated
+    assert main(["convert", str(path), "minari:pendulum/trax-v0"]) == 1
+    assert "--env" in capsys.readouterr().err
+
+
+def test_inspect_sums_the_pieces_of_an_episode(trax, tmp_path, capsys):
+    path = write(tmp_path, {1: [trax([0, 1, 2], False), trax([2, 3])]})
+    assert main(["inspect", str(path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["epochs"][0]["mean_return"] == 3

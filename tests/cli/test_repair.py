@@ -8,7 +8,16 @@ import pytest
 from rltask import ReplayStore
 from rltask.checkpoint import listing
 from rltask.cli import main
-from tests.helpers import assert_same, contents, episode, everything, numbers, task_of, write
+from tests.helpers import (
+    assert_same,
+    contents,
+    episode,
+    everything,
+    names_in,
+    numbers,
+    task_of,
+    write,
+)
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -48,7 +57,7 @@ def test_each_damaged_file_is_named_and_all_else_is_recovered(
     whole = saved(tmp_path / "sound", compression)
     assert main(["verify", str(tmp_path / "sound")]) == 0
     assert "in 16 files" in capsys.readouterr().out
-    for name in os.listdir(tmp_path / "sound"):
+    for name in names_in(tmp_path / "sound"):
         folder = shutil.copytree(tmp_path / "sound", tmp_path / name)
         harm(folder / name)
         assert main(["verify", str(folder)]) == 1
@@ -101,3 +110,15 @@ def test_recover_replaces_nothing_and_says_when_there_is_nothing_to_get(tmp_path
     assert main(["recover", str(tmp_path / "absent.pkl"), str(tmp_path / "new.pkl")]) == 1
     said = capsys.readouterr().err
     assert ("is there already" in said, "absent.pkl is missing" in said) == (True, True)
+
+
+@pytest.mark.parametrize("metadata", [{}, {"a": 1}])
+def test_recover_fails_if_no_epoch_is_sound(tmp_path, capsys, metadata):
+    task = task_of([episode(1, 2)])
+    task.store.metadata = metadata
+    task.save_to_file(tmp_path / "task.pkl")
+    flip(tmp_path / "task_epoch0.pkl")
+    new = tmp_path / "new.pkl"
+    assert main(["recover", str(tmp_path), str(new)]) == 1
+    assert "No epoch is sound" in capsys.readouterr().err
+    assert (ReplayStore.load(new).metadata if new.exists() else {}) == metadata

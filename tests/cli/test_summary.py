@@ -2,7 +2,7 @@ import json
 
 from rltask import ReplayStore, Trajectory
 from rltask.cli import main
-from tests.helpers import episode, task_of
+from tests.helpers import episode, task_of, write
 
 
 def test_inspect_lists_epochs_steps_returns_fields_and_bytes(tmp_path, capsys):
@@ -35,3 +35,15 @@ def test_a_files_text_cannot_drive_the_terminal(tmp_path, capsys):
 def test_inspect_names_a_file_that_is_not_a_saved_task(capsys):
     assert main(["inspect", __file__ + ".absent"]) == 1
     assert "absent is missing" in capsys.readouterr().err
+
+
+def test_returns_are_those_of_whole_episodes_in_the_epoch_where_they_ended(tmp_path, capsys):
+    store = ReplayStore()
+    writer = write(store, range(4), epoch=1)
+    for t in range(3):
+        writer.step(0, 1, t, terminated=t == 2, epoch=2)
+    write(store, range(2), epoch=2)  # It is open at the save.
+    store.save(tmp_path / "task.pkl")
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    epochs = json.loads(capsys.readouterr().out)["epochs"]
+    assert [(e["mean_return"], e["min_return"]) for e in epochs] == [(None, None), (6, 6)]

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 import os
@@ -11,7 +12,7 @@ import pytest
 import rltask
 from rltask import ReplayStore
 from rltask.device import prefetch, shard
-from tests.helpers import run_python, write
+from tests.helpers import at_every_bytecode, everything, run_python, write
 
 
 def wait_for(condition):
@@ -137,3 +138,72 @@ def test_once_closed_it_takes_nothing_more_from_a_queue():
 
 def test_text_is_padded_with_text():
     assert shard(np.array(["a"], object), 2, "pad").tolist() == [["a"], [""]]
+
+
+def test_what_it_has_drawn_ahead_from_a_queue_is_still_held_and_saved(tmp_path):
+    write(store := ReplayStore(), range(11), "terminated")
+    queue = store.queue(1, 2, max_steps=20)
+    with prefetch(queue) as batches:
+        assert next(batches).actions.tolist() == [[0, 1]]
+        wait_for(lambda: batches._stage.ready)
+        store.save(tmp_path / "task.pkl")
+        assert next(queue).actions.tolist() == [[2, 3]]  # The very batch that it has drawn.
+        assert next(batches).actions.tolist() == [[4, 5]]
+        wait_for(lambda: batches._stage.ready)
+    assert everything(ReplayStore.load(tmp_path / "task.pkl")).actions.tolist() == [*range(2, 10)]
+    assert everything(store).actions.tolist() == [6, 7, 8, 9]
+
+
+def test_it_gives_every_step_of_a_busy_queue_once_however_often_it_is_closed():
+    store, found = ReplayStore(), []
+    queue = store.queue(2, 3, max_steps=12, timeout=60)
+
+    def act(start):
+        writer = store.writer()
+        for first in range(start, start + 400, 5):  # Each reset ends a slice after the fact.
+            write(store, range(first, first + 6), writer=writer)
+
+    actors = [threading.Thread(target=act, args=[start]) for start in (0, 400)]
+    closer = threading.Thread(target=lambda: [*map(threading.Thread.join, actors), queue.close()])
+    for thread in [*actors, closer]:
+        thread.start()
+    while closer.is_alive() or store.n_steps:
+        with prefetch(queue) as batches:
+            for batch in itertools.islice(batches, 3):
+                found += np.asarray(batch.actions)[np.asarray(batch.mask) > 0].tolist()
+    assert sorted(found) == list(range(800))
+
+
+def test_a_queue_behind_another_iterator_is_refused():
+    write(store := ReplayStore(), range(9))
+    queue = store.queue(1, 2, max_steps=20)
+    with (
+        prefetch(b.actions for b in queue) as batches,
+        pytest.raises(ValueError, match="queue itself"),
+    ):
+        next(batches)
+    assert store.n_steps == 8
+
+
+def test_it_goes_on_after_a_ctrl_c_at_any_bytecode():
+    numbers = itertools.count()
+
+    def failing_at_times():
+        if (number := next(numbers)) % 5 == 4:
+            raise KeyError(number)
+        return np.int32(number)
+
+    gc.collect()  # An earlier test's finalizer would take the interrupt.
+    batches, last = prefetch(iter(failing_at_times, None)), -1
+    for at in [*range(150)] * 3:
+        bytecodes = itertools.count()
+
+        def interrupt(bytecodes=bytecodes, at=at):
+            if next(bytecodes) == at:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt, KeyError):
+            at_every_bytecode(batches.__next__, interrupt)
+        with contextlib.suppress(KeyError):
+            assert last < (last := int(next(batches)))
+    assert last > 450

@@ -50,7 +50,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 )
 def test_a_mistake_is_reported_with_its_file_and_line(capsys, line, message):
     Path("bad.gin").write_text(GOOD + line, "utf-8")
-    assert main(["train", "bad.gin", *QUICK]) == 1
+    assert main(["train", "bad.gin", *QUICK[:3]]) == 1
     errors = capsys.readouterr().err
     assert "bad.gin, line 3: " in errors
     assert message in errors

@@ -96,3 +96,17 @@ def test_a_comment_or_a_text_that_mentions_trax_makes_no_config_traxs():
     Path("c.gin").write_text("# import trax, @trax.rl\nRLTask.env = '@trax.x'\nPolicy.body = 1")
     with pytest.raises(rltask.Error, match="line 3: Nothing configurable"):
         compat.parse_config_file("c.gin")
+
+
+@pytest.mark.parametrize(
+    ("lines", "status"),
+    [
+        ("", 0),
+        ("train_rl.light_rl_trainer = @trax.rl.DQN", 1),
+        ("train_rl.light_rl_trainer = @trax.rl.DQN\ntrain.learner = @rltask.AWR", 0),
+    ],
+)
+def test_a_config_for_another_agent_than_awr_must_name_a_learner(capsys, lines, status):
+    Path("c.gin").write_text(CONFIG + lines, "utf-8")
+    assert main(["train", "c.gin", *QUICK[:3]]) == status
+    assert ("train.learner=@DQN" in capsys.readouterr().err) == bool(status)

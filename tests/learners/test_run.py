@@ -85,7 +85,7 @@ class Scripted:
         self.state, self.loss = {"w": 0.0}, loss
 
     def train_epoch(self, epoch):
-        self.state = {"w": float(self.state["w"]) + 1}
+        self.state = {"w": float(self.state["w"]) + 1 + self.loss}
         return [10.0 * epoch] * 8, {"w": self.state["w"], "loss": self.loss}
 
 
@@ -136,7 +136,6 @@ class TestLoop:
         assert len(train(tmp_path, learner=Scripted, n_epochs=1)) == 1
 
     def test_a_second_run_in_the_same_directory_is_refused(self, tmp_path):
-        (tmp_path / ".lock").touch()
         with local.locked(tmp_path / ".lock", 0, ""), pytest.raises(OSError, match="Another run"):
             train(tmp_path, learner=Scripted)
 

@@ -52,3 +52,14 @@ def node_of(actor):
     import ray
 
     return ask(actor, lambda: ray.get_runtime_context().get_node_id())
+
+
+def normalized():
+    return gymnasium.wrappers.NormalizeObservation(Walk())
+
+
+class Witness:
+    """Notes where JAX may run in the process that unpickles it."""
+
+    def __reduce__(self):
+        return os.getenv, ("JAX_PLATFORMS",)

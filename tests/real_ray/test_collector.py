@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import os
 import threading
 
@@ -11,7 +12,7 @@ import rltask
 from rltask import RLTask
 from rltask.distributed import RayCollector, ShardedStore
 from tests.helpers import assert_same, contents, everything
-from tests.real_ray.helpers import Walk, ask, node_of, obeying
+from tests.real_ray.helpers import Walk, Witness, ask, kill, node_of, normalized, obeying
 
 GO = {"action": 1}
 
@@ -136,12 +137,21 @@ def test_a_bad_argument_is_named(given):
         RayCollector(walk_task(), **{"policy": obeying} | given)
 
 
+@contextlib.contextmanager
+def on_both_nodes(task, nodes):
+    """Gives shards, runners, and which of them are on the second node. Ray only tries to spread."""
+    for _ in range(10):
+        with ShardedStore(4) as store, RayCollector(task, obeying, 4, store=store) as collector:
+            actors = [*store._shards.actors.handles, *collector._runners.handles]
+            is_doomed = [node_of(actor) == nodes.second.node_id for actor in actors]
+            if set(is_doomed[:4]) == set(is_doomed[4:]) == {False, True}:
+                yield store, collector, is_doomed
+                return
+    pytest.fail("The actors were never spread over both nodes.")
+
+
 def test_the_death_of_a_node_loses_only_what_its_shards_had_not_saved(nodes, tmp_path):
-    task = walk_task()
-    with ShardedStore(4) as store, RayCollector(task, obeying, 4, store=store) as collector:
-        actors = [*store._shards.actors.handles, *collector._runners.handles]
-        is_doomed = [node_of(actor) == nodes.second.node_id for actor in actors]
-        assert set(is_doomed[:4]) == set(is_doomed[4:]) == {False, True}
+    with on_both_nodes(task := walk_task(), nodes) as (store, collector, is_doomed):
         collector.collect(GO, 84, 1)
         store.save(tmp_path / "task.pkl")
         saved = np.array(store.shard_steps)
@@ -161,3 +171,46 @@ def test_the_death_of_a_node_loses_only_what_its_shards_had_not_saved(nodes, tmp
             84,
         ]
     assert task.store.n_steps == 0
+
+
+@pytest.mark.parametrize("key", ["Walk.length", "%length"])
+def test_a_binding_that_is_no_literal_reaches_the_runners(key):
+    gin.parse_config("Walk.length = %length\nlength = 9")
+    gin.bind_parameter(key, np.float64(2))
+    with RayCollector(walk_task(), obeying, 1) as collector:
+        assert collector.collect(GO, 4) == [2, 2]
+
+
+def test_a_binding_that_cannot_be_sent_is_refused():
+    task = walk_task()
+    gin.bind_parameter("Walk.length", threading.Lock())
+    with pytest.raises(rltask.Error, match="Walk.length=.*cannot be sent"):
+        RayCollector(task, obeying, 1)
+
+
+def test_a_constant_of_the_programs_reaches_the_runners():
+    gin.constant("SHORT_WALK", 3)
+    gin.parse_config("Walk.length = %SHORT_WALK")
+    with RayCollector(walk_task(), obeying, 1) as collector:
+        assert collector.collect(GO, 6) == [3, 3]
+
+
+def test_a_restarted_runner_keeps_jax_off_the_gpu_before_it_unpickles_anything():
+    def policy(params, observations, context, generator):
+        return np.full(len(observations), params == "cpu"), None
+
+    with RayCollector(task := walk_task(), policy, 1) as collector:
+        kill(collector._runners[0])
+        collector.collect(Witness(), 1)
+    assert (collector.restarts, everything(task.store).actions.tolist()) == (1, [True])
+
+
+def test_the_runners_normalising_statistics_are_saved_and_resumed(tmp_path):
+    for turn in (1, 2):
+        task = walk_task(normalized)
+        if turn == 2:
+            task.init_from_file(tmp_path / "task.pkl")
+        with RayCollector(task, obeying, 1) as collector:
+            collector.collect(GO, 70, turn)
+        task.save_to_file(tmp_path / "task.pkl")
+        assert round(task.env.obs_rms.count) == 80 * turn

@@ -1,4 +1,6 @@
 import os
+import random
+import signal
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from rltask.checkpoint import paths
 from rltask.cli import main
 from rltask.distributed import ShardedStore, ShardLost
 from rltask.samplers import Keys, Passes, Prioritized, Uniform
-from tests.helpers import assert_same, contents, episode, everything, numbers
+from tests.checkpoint.test_interrupts import on_alarm
+from tests.helpers import Counter, assert_same, contents, episode, everything, numbers
 from tests.real_ray.helpers import ask, kill
 
 
@@ -27,10 +30,7 @@ def fresh(actors, tmp_path):
     """Gives an empty store with some settings, on actors that are running already."""
 
     def make(**options):
-        (model := ReplayStore(seed=0, **options)).save(tmp_path / "empty.pkl")
-        engine, own = actors._engine, model._engine
-        engine.n_replay_epochs, engine.max_replay_steps = own.n_replay_epochs, own.max_replay_steps
-        engine.storage = ReplayStore(**options)._engine.storage
+        ReplayStore(seed=0, **options).save(tmp_path / "empty.pkl", overwrite=True)
         actors._load(paths.resolve(tmp_path / "empty.pkl"))
         return actors
 
@@ -196,10 +196,12 @@ def test_a_save_draws_the_same_next_batch_and_loads_on_any_number_of_shards(fres
         same.save(path, compression="zstd")
         [new] = (name for name in set(os.listdir(path.parent)) ^ before if "epoch" in name)
         assert new.startswith("task_shard0_epoch1.")
-        other.save(path)
+        other.save(path, overwrite=True)
     assert main(["verify", str(path)]) == 0
     plain.save(path)
     assert not list(path.parent.glob("*shard*"))
+    [aside] = path.parent.glob("*replaced*/task.pkl")
+    assert ReplayStore.load(aside).n_steps == 200
 
 
 def test_a_shard_that_cannot_write_leaves_the_last_save(fresh, tmp_path):
@@ -240,3 +242,33 @@ def test_a_killed_shard_comes_back_from_its_save_and_says_what_it_lost(fresh, tm
     with pytest.warns(ShardLost, match="Shard 0.*is empty.*missing.*lost 4 steps"):
         store.save(tmp_path / "task.pkl")
     assert numbers(ReplayStore.load(tmp_path / "task.pkl").trajectories()) == [3, 7]
+
+
+def test_a_save_from_a_handler_in_mid_add_has_all_of_it_or_none(fresh, tmp_path):
+    store, path, chance, sizes = fresh(), tmp_path / "task.pkl", random.Random(0), []
+
+    def handle(*_):
+        store.save(path)
+        sizes.append(len(ReplayStore.load(path).trajectories()))
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 5e-3) * (len(sizes) < 60))
+
+    with on_alarm(handle):
+        signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        while len(sizes) < 60:
+            store.add([episode(1, 2), episode(2, 2)])
+    store.save(path)
+    assert ({size % 2 for size in sizes}, ReplayStore.load(path).n_steps) == ({0}, store.n_steps)
+
+
+def test_a_tasks_counters_and_given_epochs_survive_shards(tmp_path):
+    task = rltask.RLTask(Counter(), [episode(1, 2)], max_steps=5)
+    task.save_to_file(path := tmp_path / "task.pkl")
+    with ShardedStore.load(path, 2) as store:
+        for epoch in (1, 2):
+            store.add(episode(1 + epoch, 2), epoch)
+        assert (store.epochs, store.n_steps) == ([0, 2], 4)
+        store.save(path)
+    (task := rltask.RLTask(Counter())).init_from_file(path)
+    task.store.add(episode(9, 2), 3)
+    assert (task.max_steps, numbers(task.store.trajectories())) == (5, [1, 9])
+    assert not list(tmp_path.glob("*replaced*"))

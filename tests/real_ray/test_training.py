@@ -6,9 +6,10 @@ import sys
 import gin
 import pytest
 
-from rltask import ReplayStore
+from rltask import ReplayStore, RLTask
 from rltask.cli import main
 from tests.helpers import QUICK, everything
+from tests.release.test_release import assert_keeps_working
 from tests.test_docs import ON_RAY, assert_keeps_its_promises
 
 
@@ -69,3 +70,19 @@ def test_awr_runs_on_runners_and_refuses_shards(tmp_path, capsys):
 def test_the_examples_in_the_docs_run(nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", nodes.cluster.address)
     assert_keeps_its_promises(ON_RAY, tmp_path)
+
+
+def test_given_trajectories_stay_on_shards_also_after_a_resume(tmp_path):
+    RLTask("CartPole-v1", 2, seed=0).save_to_file(given := tmp_path / "given.pkl")
+    bindings = [f"RLTask.initial_trajectories='{given}'", "RLTask.max_replay_steps=None"]
+    bindings += ["DQN.steps_per_round=64"]
+    for n_epochs in (1, 3):
+        gin.clear_config()
+        more = [f"--gin={own}" for own in [*bindings, f"train.n_epochs={n_epochs}"]]
+        assert main(["train", "cartpole_dqn_ray", *QUICK, *more, f"--output-dir={tmp_path}"]) == 0
+        assert ReplayStore.load(tmp_path / "task.pkl").epochs == [0, n_epochs]
+
+
+def test_the_program_of_the_last_releases_docs_keeps_working(nodes, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", nodes.cluster.address)
+    assert_keeps_working("distributed", tmp_path)

@@ -9,8 +9,9 @@ import pytest
 
 import rltask
 from rltask import ReplayStore, Trajectory
-from rltask.checkpoint import remote
+from rltask.checkpoint import paths, remote
 from tests.checkpoint.test_background import ROOT, assert_one_version, keep_saving
+from tests.checkpoint.test_ownership import asides
 from tests.checkpoint.test_remote import *  # noqa: F403
 from tests.checkpoint.test_remote import names
 from tests.checkpoint.test_saving import changed_task, whole_version
@@ -88,3 +89,31 @@ def test_a_server_that_dies_within_an_upload_leaves_the_last_save(server, url, m
     store.save(url)
     assert_same(contents(ReplayStore.load(url)), contents(store))
     assert len(names(url)) == 3
+
+
+def test_a_conditional_request_that_is_sent_twice_is_a_success(url, monkeypatch):
+    task, call = changed_task(url), remote.RemoteFile._call
+
+    def twice(*arguments, **options):
+        if "IfMatch" in options or options.get("mode") == "create":
+            call(*arguments, **options)
+        return call(*arguments, **options)
+
+    monkeypatch.setattr(remote.RemoteFile, "_call", twice)
+    task.save_to_file(url)
+    assert whole_version(url) == "new"
+
+
+def test_another_save_and_an_empty_object_are_set_aside(url):
+    paths.resolve(url).publish([])
+    changed_task(url)
+    ReplayStore().save(url)
+    held = {paths.resolve(aside).read(1) and whole_version(aside) for aside in asides(url)}
+    assert held == {b"", "old"}
+
+
+def test_a_save_in_the_background_is_finished_though_the_program_has_ended(url):
+    code = "import sys; from tests.helpers import *; "
+    code += "task_of({e: [episode(e, 2)] for e in range(9)}).save_to_file(sys.argv[1], wait=False)"
+    subprocess.run([sys.executable, "-c", code, url], cwd=ROOT, check=True, timeout=120)
+    assert ReplayStore.load(url).n_steps == 18

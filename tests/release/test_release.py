@@ -85,8 +85,12 @@ def test_a_run_resumes_with_its_learner_and_its_metrics(name, tmp_path):
 
 @pytest.mark.parametrize("page", [page for page in PROGRAMS if page != "distributed"])
 def test_the_programs_of_its_docs_keep_working(page, tmp_path):
+    assert_keeps_working(page, tmp_path)
+
+
+def assert_keeps_working(page, folder):
     """`tests/test_docs.py` runs those that are still the docs' own."""
     code = PROGRAMS[page]
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.M)
     is_current = code == "\n".join(BLOCKS.get(f"{page}.md", ()))
-    assert is_current or run_python(code, cwd=tmp_path).splitlines() == promised
+    assert is_current or run_python(code, cwd=folder).splitlines() == promised

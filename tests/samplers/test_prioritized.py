@@ -6,7 +6,7 @@ import rltask
 from rltask import ReplayStore
 from rltask.samplers import Prioritized
 from rltask.store.tree import SumTree
-from tests.helpers import assert_same, distinct, everything, write
+from tests.helpers import assert_same, distinct, everything, names_in, write
 
 pytestmark = pytest.mark.usefixtures("gather")
 
@@ -131,7 +131,7 @@ def test_priorities_are_saved_in_a_file_of_their_own(tmp_path):
     store.save(tmp_path / "s.pkl")
     store.update_priorities(keys[:9], 900)
     store.save(tmp_path / "s.pkl")
-    assert {p.name for p in tmp_path.iterdir()} == {"s.pkl", "s_epoch0.pkl", "s_priorities.1.pkl"}
+    assert names_in(tmp_path) == {"s.pkl", "s_epoch0.pkl", "s_priorities.1.pkl"}
     stores = [store, ReplayStore.load(tmp_path / "s.pkl")]
     for each in stores:
         write(each, range(400))

@@ -5,7 +5,7 @@ import pytest
 
 import rltask
 from rltask import ReplayStore, Stack
-from tests.helpers import assert_same, everything, write
+from tests.helpers import assert_same, everything, names_in, write
 
 pytestmark = pytest.mark.usefixtures("gather")
 
@@ -37,7 +37,7 @@ def test_a_name_of_the_extras_is_overwritten_and_saved_without_writing_steps_aga
     store.save(path)
     store.annotate(keys[1:], h=[1, 2], new=np.int8([3, 4]))
     store.save(path)
-    assert {p.name for p in tmp_path.iterdir()} == {"s.pkl", "s_epoch0.pkl", "s_annotations.pkl"}
+    assert names_in(tmp_path) == {"s.pkl", "s_epoch0.pkl", "s_annotations.pkl"}
     write(store, [5, 6], extras={"h": 7, "other": 8})
     store.annotate(keys, new=[99, 0.5, 4])  # The first has left, and the column widens.
     store.save(path)

@@ -66,6 +66,7 @@ store.add(rltask.Trajectory.from_arrays(np.arange(99e4).reshape(99, -1), [0] * 9
 stream = store.slices(16, 8)
 next(stream)
 child = os.fork()
+stream = store.slices(16, 8, seed=1)
 os.write(1, b"%d " % sum(next(stream).observations.sum() for _ in range(9)))
 os.waitpid(child, 0) if child else os._exit(0)
 """

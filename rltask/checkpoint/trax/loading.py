@@ -6,30 +6,25 @@ import os
 import pickle
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltask import checks, fields, trajectory, trax_masks
-from rltask.checkpoint import files
+from rltask.checkpoint import files, parts
 from rltask.checkpoint.trax import unpickling
 from rltask.checkpoint.trax.unpickling import Budget, Call, Refused
 from rltask.checkpoint.trax.values import built
 from rltask.errors import CheckpointError, InvalidFile
 from rltask.store import generators
 from rltask.store.engine import Engine
+from rltask.store.epochs import new_edition
+from rltask.store.layout import ENDING, EPOCH, FLAGS, GONE, ID, START, STEPS
 from rltask.store.storage import Storage
 from rltask.trajectory import OPEN, TERMINATED, TRUNCATED, Record, Trajectory
 
 _GZIP = b"\x1f\x8b"
-
-
-class Unsaved(NamedTuple):
-    """What Trax did not save, as far as the task that loads its files knows it."""
-
-    seed: int = 0
-    time_limits: tuple[int | None, ...] = ()
 
 
 class _Step(NamedTuple):
@@ -41,11 +36,11 @@ class _Step(NamedTuple):
     extras: Any = None
 
 
-def load(path: files.File, unsaved: Unsaved) -> tuple[Engine, dict[str, Any]]:
-    """Returns what `checkpoint.load` does."""
+def load(path: files.File, seed: int = 0) -> Engine:
+    """Trax saved no seed, and no limit on epochs."""
     budget = Budget()
     with _opened(path, "is not a saved task, of rltask's or of Trax's") as file:
-        if file.peek(2).startswith(_GZIP):
+        if path.begins_with(_GZIP):
             raise Refused(f"it is at most one epoch of a task. Give its {files.TRAX_FILE}")
         header = built(unpickling.load(file, budget), budget)
         if not isinstance(header, dict) or "all_epochs" not in header:
@@ -53,25 +48,44 @@ def load(path: files.File, unsaved: Unsaved) -> tuple[Engine, dict[str, Any]]:
         gamma = checks.fraction("gamma", header["gamma"])
         state: dict[str, Any] = {
             "env_name": "an environment of Trax's",
+            **dict.fromkeys(["env_id", "time_limit", "info_keys", "spaces", "statistics"]),
             "max_steps": checks.optional_integer("max_steps", header["max_steps"]),
-            "seed": unsaved.seed,
+            "seed": seed,
             **{k: checks.integer(k, header[k], 0) for k in ("n_trajectories", "n_interactions")},
-            "generators": [g.bit_generator.state for g in generators.for_playing(unsaved.seed)],
+            "generators": [g.bit_generator.state for g in generators.for_playing(seed)],
         }
         epochs = sorted({checks.integer("epoch", epoch, 0) for epoch in header["all_epochs"]})
-    engine = Engine(Storage(gamma), None, None, generators.seeded(unsaved.seed))
+    engine = Engine(Storage(gamma), None, None, generators.seeded(seed))
     stem, suffix = os.path.splitext(path.name)
-    episodes = _Episodes(state["max_steps"], unsaved.time_limits)
+    episodes = _Episodes(engine, state["max_steps"])
     for epoch in epochs:
         with _opened(path.beside(f"{stem}_epoch{epoch}{suffix}"), "is damaged") as file:
             if records := [episodes.placed(*read) for read in _read_epoch(file, gamma)]:
                 engine.write(epoch, records)
-    return engine, state
+    engine.saved_task = state | {"guessed_below": engine.storage.next_id}
+    return engine
+
+
+def apply_time_limits(engine: Engine, limits: Iterable[int | None]) -> None:
+    """Truncates those of a loaded engine's episodes from Trax that ended at one of these lengths.
+
+    Trax did not record why an episode ended, and only a task knows its environment's limit.
+    """
+    storage, state = engine.storage, engine.saved_task
+    if state and (guessed := checks.integer("guessed_below", state["guessed_below"], 0)):
+        entries = storage.table.array[: storage.table.hi]
+        is_at_limit = np.isin(entries[:, START] + entries[:, STEPS], list(filter(None, limits)))
+        is_at_limit &= (entries[:, ID] < guessed) & (
+            entries[:, FLAGS] & (ENDING | GONE) == TERMINATED
+        )
+        entries[is_at_limit, FLAGS] ^= TERMINATED | TRUNCATED
+        for epoch in set(entries[is_at_limit, EPOCH].tolist()):
+            storage.epochs[epoch].edition = new_edition()
 
 
 @contextlib.contextmanager
 def _opened(path: files.File, verdict: str) -> Iterator[Any]:
-    with path.reading("bulk") as file:
+    with parts.reading(path, is_bulk=True) as file:
         try:
             yield file
         except CheckpointError:
@@ -160,15 +174,18 @@ def _record(steps: list[_Step], last_observation: Any, gamma: float) -> Record:
 class _Episodes:
     """Guesses which trajectories go on from the one before, and why each episode ended."""
 
-    def __init__(self, max_steps: int | None, time_limits: tuple[int | None, ...]) -> None:
-        self._max_steps, self._limits = max_steps, (max_steps, *time_limits)
-        self._open: tuple[list[Any], int] | None = None  # A last observation, and its number.
+    def __init__(self, engine: Engine, max_steps: int | None) -> None:
+        self._engine, self._max_steps = engine, max_steps
+        # Of an episode that was cut: its last observation, that one's number, and its id.
+        self._open: tuple[list[Any], int, int | None] | None = None
 
     def placed(self, record: Record, has_ended: bool) -> Record:
         first, last = (record.fields["observations"].row(t).columns for t in (0, record.steps))
         goes_on = self._open and all(map(np.array_equal, self._open[0], first))
-        length = record.steps + (self._open[1] if self._open and goes_on else 0)
-        self._open = None if has_ended else (list(last), length)
-        is_at_limit = length in self._limits or record.steps == self._max_steps
+        start, episode = self._open[1:] if self._open and goes_on else (0, None)
+        if not has_ended:
+            episode = episode or self._engine.new_episode_id()
+        self._open = None if has_ended else (list(last), start + record.steps, episode)
+        is_at_limit = self._max_steps in (start + record.steps, record.steps)
         ending = OPEN if not has_ended else TRUNCATED if is_at_limit else TERMINATED
-        return record._replace(ending=ending)
+        return record._replace(ending=ending, first_step=start, episode_id=episode)

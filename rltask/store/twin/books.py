@@ -13,7 +13,7 @@ import numpy as np
 from rltask.fields import Array
 from rltask.stacks import MAX_FRAMES
 from rltask.store import layout
-from rltask.store.atomic import atomically
+from rltask.store.atomic import at_once, putting
 from rltask.store.layout import (
     EPISODE,
     EPOCH,
@@ -103,12 +103,7 @@ class _Books:
 
     def close(self) -> None:
         self.take(Count.VERSION)
-
-        def commit() -> None:
-            for array, at, line in self._copies.values():
-                array[at] = line
-
-        atomically(commit)
+        at_once(putting(*copy) for copy in self._copies.values())
 
 
 def write(

@@ -1,0 +1,108 @@
+"""The bindings in force, read back from gin. Its own texts leave out every value but a literal."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import gin
+import numpy as np
+import xxhash
+
+_SECTION = re.compile(r"^# Parameters for (\S+):$", re.MULTILINE)
+_BINDING = re.compile(r"^([\w./]+) = (?:\\\n)?(.*(?:\n .*)*)", re.MULTILINE)
+_REFERENCE = re.compile(r"(?<![\w'\"])([@%])([\w./]+)")
+
+
+def operative() -> str:
+    """Returns gin's operative config, with each long text in one piece, so that masks find it."""
+    return re.sub(r"'\n +'", "", gin.operative_config_str())
+
+
+def configurables(config: str) -> list[str]:
+    """Returns the scoped name of each that one of gin's texts has a section for."""
+    return _SECTION.findall(config)
+
+
+def owner(key: str) -> str:
+    """Returns the configurable of a binding such as "scope/name.argument"."""
+    return key.rpartition(".")[0]
+
+
+def written(config: str) -> dict[str, str]:
+    """Returns the bindings and macros in one of gin's texts, each value on one line."""
+    return {key: re.sub(r"\n +", " ", value).strip() for key, value in _BINDING.findall(config)}
+
+
+def without(config: str, keys: Iterable[str]) -> str:
+    unwanted = set(keys)
+    return _BINDING.sub(lambda found: "\0" if found[1] in unwanted else found[0], config).replace(
+        "\0\n", ""
+    )
+
+
+def unwritten() -> dict[str, Any]:
+    """Returns the bindings whose values are no literals, such as `np.float64(2)` or a function."""
+    config, found = gin.config_str(), dict[str, Any]()
+    known = written(config)
+    for name in configurables(config):
+        with contextlib.suppress(ValueError):  # Dynamic registration has names of its own.
+            own = gin.get_bindings(name, resolve_references=False, inherit_scopes=False)
+            found |= {f"{name}.{k}": v for k, v in own.items() if f"{name}.{k}" not in known}
+    return found
+
+
+def named_values(config: str) -> dict[str, Any]:
+    """Returns the value of each constant and each macro that a text defines or uses."""
+    texts, found = written(config), {}
+    used = (
+        name for text in texts.values() for sign, name in _REFERENCE.findall(text) if sign == "%"
+    )
+    for name in {*used, *(key for key in texts if "." not in key)}:
+        with contextlib.suppress(ValueError):
+            found[name] = gin.query_parameter(f"%{name}" if name in texts else name)
+    return found
+
+
+def used() -> dict[str, str]:
+    """Returns, as text, every binding of the configurables that have been called."""
+    config = operative()
+    called, others = set(configurables(config)), unwritten() | named_values(config)
+    is_used = (key for key in others if "." not in key or owner(key) in called)
+    return written(config) | {key: described(others[key]) for key in is_used}
+
+
+def referred_to(config: str) -> list[str]:
+    """Returns the name after each @ in a text's values."""
+    found = _REFERENCE.findall(" ".join(written(config).values()))
+    return [name for sign, name in found if sign == "@"]
+
+
+def reached(bindings: dict[str, str], keys: Iterable[str]) -> set[str]:
+    """Returns these keys, and those of all that their values refer to, directly or not."""
+    found, left = set[str](), list(keys)
+    while left:
+        found.add(key := left.pop())
+        for _, name in _REFERENCE.findall(bindings.get(key, "")):
+            own = (k for k in bindings if k == name or _base(owner(k)) == _base(name))
+            left += set(own) - found
+    return found
+
+
+def _base(name: str) -> str:
+    return re.split(r"[./]", name)[-1]
+
+
+def described(value: Any) -> str:
+    """Returns a text that is the same for an equal value in another process."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{k!r}: {described(v)}' for k, v in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(described, value))}]"
+    if hasattr(value, "__array__") and hasattr(value, "shape"):
+        if (array := np.asarray(value)).size <= 16 or array.dtype.hasobject:
+            return described(array.tolist())
+        return f"<{array.dtype}{list(array.shape)} {xxhash.xxh3_64_hexdigest(array.tobytes())}>"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(described, value)))}}}"
+    return " ".join(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)).split("\n"))

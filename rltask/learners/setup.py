@@ -1,0 +1,165 @@
+"""What a run is: the facts that may not change when it resumes, and the bindings that it used."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import gin
+import numpy as np
+import xxhash
+
+from rltask import envs, nest, urls
+from rltask.errors import InvalidArgument
+from rltask.gin_files import in_force, registry
+from rltask.task import RLTask
+from rltask.trajectory import Trajectory
+
+Facts = dict[str, Any]
+
+_DATA = "initial_trajectories"
+_UNSPELT = "# From Python: "  # Before a binding that a gin file cannot hold.
+_NOT_DYNAMICS = ("render_mode", "num_envs", "vectorization_mode")
+
+
+class RunTask(RLTask):
+    """Notes what its given trajectories hold, before any limit removes some."""
+
+    data: str | None = None
+
+    def _store_given(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
+        listed = {epoch: list(own) for epoch, own in epochs.items()}
+        super()._store_given(listed)
+        self.data = _digest([each for epoch in sorted(listed) for each in listed[epoch]])
+
+
+def _digest(given: list[Trajectory]) -> str | None:
+    digest = xxhash.xxh3_64()
+    for trajectory in given:
+        arrays = trajectory.to_np()
+        held = arrays.observations, arrays.actions, arrays.rewards, trajectory.terminated
+        for leaf in map(np.asarray, nest.flatten(held, _DATA)[1]):
+            digest.update(repr(leaf.shape).encode())
+            digest.update(ascii(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
+    steps = sum(len(trajectory) - 1 for trajectory in given)
+    return f"{steps:,} steps with the checksum {digest.hexdigest()}" if given else None
+
+
+def fixed_facts(task: RunTask) -> Facts:
+    """Call it once the task has been made, and before anything else of gin's is called."""
+    is_seeded = gin.get_bindings("RLTask", resolve_references=False).get("seed") is not None
+    arguments = task._player.arguments()
+    return {
+        "env": task.env_name,
+        "action_space": _outline(task.action_space),
+        "observation_space": _outline(task.observation_space),
+        "gamma": task.gamma,
+        "max_steps": task.max_steps,
+        "time_limit": task.time_limit,
+        "seed": task.seed if is_seeded else None,
+        **{name: arguments[name] for name in ("random_starts", "info_keys")},
+        _DATA: task.data,
+        **_bindings_of_environment(),
+        "env's arguments": _arguments_of(task.env),
+    }
+
+
+def _outline(space: Any) -> str:
+    """Describes a space by what does not vary between processes, as its repr might."""
+    known = (f"{k}={getattr(space, k)}" for k in ("shape", "n", "start") if hasattr(space, k))
+    return f"{type(space).__name__}({', '.join(known)})"
+
+
+def _arguments_of(env: Any) -> dict[str, Any]:
+    """Returns the plain ones with which a registered environment was made."""
+    spec = envs.spec_of(getattr(env, "unwrapped", env))
+    given = dict(getattr(spec, "kwargs", None) or {}, max_episode_steps=envs.time_limit_of(env))
+    return {
+        name: urls.masked(in_force.described(value))
+        for name, value in sorted(given.items())
+        if name not in _NOT_DYNAMICS and isinstance(value, int | float | str | np.generic)
+    }
+
+
+def _bindings_of_environment() -> Facts:
+    """Returns those of the user's configurables that making the environment may have called."""
+    used = {key: urls.masked(text) for key, text in in_force.used().items()}
+    called = in_force.configurables(in_force.operative())
+    theirs = {
+        name: entry
+        for name, entry in zip(called, map(registry.find, called), strict=True)
+        if entry and registry.is_users(entry) and not _is_learner(entry)
+    }
+    own = {key for key in used if in_force.owner(key) in theirs} | {"RLTask.env"}
+    elsewhere = in_force.reached(used, (key for key in used.keys() - own if "." in key))
+    keys = in_force.reached(used, own - elsewhere) & used.keys()
+    # An id is a fact already, and an object has no name to go by.
+    facts: Facts = {key: used[key] for key in keys if key != "RLTask.env" or used[key][0] == "@"}
+    for name, entry in theirs.items():  # What goes to **kwargs has no default to differ from.
+        named = {f"{name}.{argument}" for argument in registry.parameters(entry)}
+        given = sorted(key for key in used if in_force.owner(key) == name)
+        if keys.issuperset(given):
+            facts[f"{name}'s keywords"] = [key for key in given if key not in named]
+    return dict(sorted(facts.items()))
+
+
+def check_same(now: Facts, saved: Facts, folder: str) -> Facts:
+    """Refuses a change to what both tell. Returns the facts to keep."""
+    for name, value in now.items():
+        if (before := saved.get(name, value)) != value:
+            raise InvalidArgument(
+                f"{name}={value!r}, but the run in {folder} has {before!r}. "
+                "Change it back to resume, or choose another output directory.",
+                name.rpartition(".")[2],
+            )
+    return {name: value for name, value in now.items() if name != _DATA} | saved
+
+
+def _is_learner(entry: Any) -> bool:
+    is_traxs = str(entry.wrapped.__module__).startswith("trax.")
+    return hasattr(entry.wrapped, "train_epoch") and not is_traxs
+
+
+def bound_learner() -> str:
+    """Returns the name of the one learner that the config has bindings for. With none, AWR's."""
+    found = {entry.selector: entry.name for entry in registry.bound() if _is_learner(entry)}
+    if len(found) > 1:
+        names = sorted(found.values())
+        raise InvalidArgument(
+            f"The config binds {', '.join(names[:-1])} and {names[-1]}, and does not say which is "
+            f"to train. Add a line such as: train.learner = @{names[0]}",
+            "learner",
+        )
+    return next(iter(found), "rltask.AWR")
+
+
+def config_text(also: Mapping[str, str]) -> str:
+    """Returns gin's operative config, with some further bindings and without any password."""
+    text = in_force.operative()
+    unspelt = {k: v for k, v in in_force.used().items() if k not in in_force.written(text)}
+    lines = [f"{key} = {value}" for key, value in also.items()]
+    lines += [f"{_UNSPELT}{key} = {value}" for key, value in unspelt.items() if key not in also]
+    more = "".join(f"{line}\n" for line in ["", "# Also in force:", *lines]) if lines else ""
+    return urls.masked(in_force.without(text, also) + more)
+
+
+def differences(text: str, other: str) -> list[str]:
+    """Returns a line for each binding of a config that another has otherwise."""
+    ours, theirs = (in_force.written(own.replace(_UNSPELT, "")) for own in (text, other))
+    return [
+        f"{key} = {ours[key]}" if key in ours else f"{key} was not bound"
+        for key in sorted(ours.keys() | theirs.keys())
+        if ours.get(key) != theirs.get(key)
+    ]
+
+
+def config_file(configs: list[tuple[int, str]]) -> str:
+    """Returns the last of a run's configs, each with its first epoch, under what the others had."""
+    (start, text), lines = configs[-1], []
+    for (first, own), (stop, _) in itertools.pairwise(configs):
+        epochs = f"Epochs {first} to {stop - 1} were" if stop - first > 1 else f"Epoch {first} was"
+        lines += [
+            f"# {epochs} trained with:",
+            *(f"#     {line}" for line in differences(own, text)),
+        ]
+    lines += [f"# From epoch {start} on, with the bindings below.", ""] * bool(lines)
+    return "\n".join([*lines, text])

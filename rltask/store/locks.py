@@ -1,0 +1,46 @@
+"""A store's lock, and the two ways round a lock: a fork, and a signal handler."""
+
+import itertools
+import sys
+import threading
+import traceback
+from typing import Any
+
+from rltask.errors import Reentered
+from rltask.store.alive import Alive, at_fork
+
+_locks: Alive[Any] = Alive()
+_forking = threading.local()
+
+
+def new() -> Any:
+    """Returns a reentrant lock for which a fork waits, so that its child gets a whole store."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _take_all() -> None:
+    _forking.held = []
+    for lock in sorted(_locks.all(), key=id):  # In one order, for two threads that fork.
+        lock.acquire()
+        _forking.held.append(lock)
+
+
+def _release_all() -> None:
+    while _forking.held:
+        _forking.held.pop().release()
+
+
+at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
+
+
+def refuse_reentry() -> None:
+    """Call it if this thread holds a store's lock already as it begins a write or a draw."""
+    modules = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe()))
+    is_ours = (name.startswith("rltask.") for name in modules)
+    if sum(ours for ours, _ in itertools.groupby(is_ours)) > 1:  # The user's code lies between.
+        raise Reentered(
+            "This call has interrupted another on the same store, as a signal handler does. "
+            "There you can save the store and read its trajectories, but not write or draw. "
+            "Set a flag, and do that once the handler has returned."
+        )
