@@ -1,6 +1,7 @@
 """What a save takes from a store at one moment."""
 
 import dataclasses
+import os
 from typing import Any, NamedTuple
 
 from rltask.checkpoint import manifest, metadata
@@ -15,6 +16,7 @@ class Capture(NamedTuple):
     contents: Manifest
     values: dict[str, Any]  # Encoded, by the name of their file.
     saves: dict[str, Any]  # The storage's own, which only its saver's thread changes.
+    is_forked: bool  # Whether the store is a copy of another process's.
 
     @classmethod
     def of(cls, engine: Engine) -> "Capture":
@@ -41,5 +43,7 @@ class Capture(NamedTuple):
                 "stamps": (snapshot.oldest, snapshot.clock),
                 "schema": manifest.schema_to_plain(snapshot.tape.schema),
                 "task": engine.task,
+                "writer": engine.storage.token,
             }
-            return cls(snapshot, contents, values, engine.storage.saves)
+            is_forked = engine.storage.process != os.getpid()
+            return cls(snapshot, contents, values, engine.storage.saves, is_forked)

@@ -120,6 +120,11 @@ class LocalFile(File):
 @contextlib.contextmanager
 def locked(path: StrPath, seconds: float, refusal: str) -> Iterator[None]:
     """Keeps out other threads and processes that lock the same file. A kill releases the lock."""
+    if not os.path.exists(path):  # Whoever may write in the folder must be able to lock it.
+        writers = os.stat(os.path.dirname(path)).st_mode & 0o022
+        with contextlib.suppress(OSError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+            os.chmod(path, 0o600 | writers | writers << 1)
     lock = filelock.FileLock(path)
     try:
         lock.acquire(seconds, poll_interval=0.005)

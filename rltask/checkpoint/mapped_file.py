@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import operator
 import os
 import sys
 import weakref
@@ -60,12 +61,16 @@ class MappedFile:
             )
         data = self._start, False
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
-        # A part that lists no chunks is one chunk.
-        self._chunk, self._end = (entry["chunks"] or (size, size))[:2]
-        if not (0 < self._end <= size and self._chunk >= min(size, 4096)):
-            raise ValueError("its chunks are not valid")
+        self._sums: Array | None = None  # They are read when first needed.
+        if entry["chunks"] is None:  # It is all one chunk.
+            self._chunk = self._end = size
+            self._sums = np.array([int(entry["checksum"], 16)], np.uint64)
+        else:
+            self._chunk, self._end, offset = map(operator.index, entry["chunks"][:3])
+            self._list = offset, entry["chunks"][3]
+            if not (0 < self._end <= offset <= size and 4096 <= self._chunk <= size):
+                raise ValueError("its chunks are not valid")
         self._is_sound = bytearray(-(-self._end // self._chunk))
-        self._sums: Array | None = None
         alive.add(self)
 
     def offset_of(self, view: Array) -> int | None:
@@ -82,7 +87,10 @@ class MappedFile:
             chunk = np.asarray(self)[: self._end][at * self._chunk :][: self._chunk]
             is_right = xxhash.xxh3_64_intdigest(chunk.data) == int(self._checksums()[at])
             if not (is_right or self._is_sound[at]):  # Another thread may have been quicker.
-                raise manifest.damaged(self._arguments[0], "its checksum is wrong")
+                raise manifest.damaged(
+                    self._arguments[0],
+                    "its checksum is wrong, so a store that maps it must remove that epoch",
+                )
             self._is_sound[at] = 1
 
     def check_all(self) -> None:
@@ -96,10 +104,7 @@ class MappedFile:
 
     def _checksums(self) -> Array:
         if self._sums is None:
-            path, entry, _ = self._arguments
-            if entry["chunks"] is None:
-                return np.array([int(entry["checksum"], 16)], np.uint64)
-            offset, checksum = entry["chunks"][2:]
+            path, (offset, checksum) = self._arguments[0], self._list
             data = np.asarray(self)[offset:][: 8 * len(self._is_sound)].tobytes()
             if (len(data), xxhash.xxh3_64_hexdigest(data)) != (8 * len(self._is_sound), checksum):
                 raise manifest.damaged(path, "the checksum of its list of chunks is wrong")

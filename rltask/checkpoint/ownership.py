@@ -10,7 +10,7 @@ import xxhash
 from rltask.checkpoint import files, listing, manifest, parts
 from rltask.checkpoint.files import File
 from rltask.checkpoint.listing import Listing
-from rltask.errors import CheckpointError
+from rltask.errors import CheckpointError, InvalidFile
 
 _LISTED_PATHS = 8  # A save to a path that was used longer ago writes everything anew.
 
@@ -89,6 +89,17 @@ class Replacement:
                 aside.delete_folder()
             raise
         return aside
+
+
+def check_not_outdated(path: File, before: bytes | None, contents: manifest.Manifest) -> None:
+    """Refuses a fork's copy of a store whose original has gone on, and has saved here since."""
+    with contextlib.suppress(InvalidFile):
+        present = manifest.parse(path, before or b"")
+        if present["writer"] == contents["writer"] and present["stamps"][1] > contents["stamps"][1]:
+            raise CheckpointError(
+                f"This process has a forked copy of the store, and {path} holds a later state of "
+                "it. A worker inherits its parent's signal handlers: have them check os.getpid()."
+            )
 
 
 def _named_by(path: File, data: bytes | None) -> set[str]:

@@ -42,7 +42,7 @@ class _Job:
 class _Pending(Future[None]):
     """Notes whether anyone has asked how the save ended."""
 
-    def __init__(self, key: object) -> None:
+    def __init__(self, key: tuple[object, str]) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
         self.key, self.has_ended = key, False
@@ -64,7 +64,6 @@ class Saver:
     def __init__(self) -> None:
         self._jobs: collections.deque[_Job] = collections.deque()  # The first may be running.
         self._numbers = itertools.count()
-        self._untold: BaseException | None = None  # Of a save in the background, for the next.
         # Only its threads take this, and change the rest.
         self._turn, self._worker = threading.Lock(), 0
         self._newest: dict[str, int] = {}  # The number of the last save to each path.
@@ -72,23 +71,19 @@ class Saver:
     def save(self, path: str, prepare: Callable[[], Action], wait: bool) -> Future[None] | None:
         """Calls `prepare` once the earlier saves have ended, and has its action done."""
         self.wait()
-        if error := self._untold:
-            self._untold = None
-            for key in [key for key in list(threads.unheard) if key[0] is self]:  # type: ignore[index]
-                threads.unheard.pop(key, None)
-            raise CheckpointError(
-                f"The last save, in the background, failed: {error} "
-                "This call has saved nothing, and the next will try again."
-            ) from error
+        failed = {key: text for key, text in list(threads.unheard.items()) if key[0] is self}
         job = _Job(next(self._numbers), path, prepare())
-        if not wait:
+        if not wait and not failed:
             job.future, job.is_awaited = _Pending((self, path)), False
             threads.start(self._work, (self._jobs.append, job))
             return job.future
-        self._await(job)
+        self._await(job)  # Also after a failure: this may be a preempted job's last chance.
+        for key in [*failed, (self, path)]:
+            threads.unheard.pop(key, None)
         if job.error:
-            threads.unheard.pop((self, path), None)
             raise job.error
+        if failed:
+            raise CheckpointError(f"{' '.join(failed.values())} This later save has succeeded.")
         return None
 
     def wait(self) -> None:
@@ -136,9 +131,9 @@ class Saver:
                 threads.unheard.pop((self, job.path), None)
         except BaseException as error:
             job.error = error
-            threads.unheard[self, job.path] = f"A save failed, and nothing asked: {error}"
+            threads.unheard[self, job.path] = f"A save in the background failed: {error}"
         if job.future:
-            job.future.has_ended, self._untold = True, job.error or self._untold
+            job.future.has_ended = True
 
 
 def of(engine: Engine) -> Saver:

@@ -114,6 +114,8 @@ def _save(
 ) -> None:
     with _reporting(path), path.locked():
         before, path = _read_old(path), path.as_private_as(path)
+        if capture.is_forked and not overwrite:
+            ownership.check_not_outdated(path, before, capture.contents)
         claim = ownership.claim_on(capture.saves, path, before)
         old = Replacement(path, before, claim, overwrite)
         # With no lock, whoever has saved here meanwhile may be deleting this store's files.
@@ -141,7 +143,9 @@ def _save(
                 aside = None
             raise
         finally:
-            if aside:
+            if aside and before is None:
+                say(f"Parts of another save lay beside {path}. They are now in {aside.folder}.")
+            elif aside:
                 say(f"What was at {path} was not this store's. It is now at {aside}.")
         if written:
             written.shards.committed(path, contents)

@@ -10,14 +10,16 @@ import concurrent.futures.thread  # noqa: F401  A URL's client needs it, so it m
 import multiprocessing
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from rltask.store.alive import at_fork
 from rltask.store.atomic import Call, at_once
 
+_QUIET_SECONDS = 0.2
+
 _running: set[Any] = set()  # A lock for each thread, which it holds until it ends.
-unheard: dict[Hashable, str] = {}  # The failures of which no caller has learned.
+unheard: dict[tuple[object, str], str] = {}  # Failures that no caller knows of, by saver and path.
 
 
 def held_lock() -> Any:
@@ -65,8 +67,10 @@ def share(jobs: list[Callable[[], None]], n_threads: int) -> None:
 
 def _wait_for_all() -> None:
     while running := list(_running):
-        with running[0]:
-            pass
+        if not running[0].acquire(timeout=_QUIET_SECONDS):
+            print("rltask: Finishing a save. If you interrupt this, it is lost.", file=sys.stderr)
+            running[0].acquire()
+        running[0].release()
 
 
 class _FailingStream:

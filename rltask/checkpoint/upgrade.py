@@ -25,7 +25,7 @@ _REGISTERED_ID = re.compile(r"(?:[\w.]+:)?([\w./-]+-v\d+)")
 
 
 def manifest(old: Plain) -> Plain:
-    new = _store(old)
+    new = {"writer": None} | _store(old)
     if "shards" in old:
         new["shards"] = [_store(own) for own in old["shards"]]
     if task := old["task"]:

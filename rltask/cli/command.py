@@ -116,7 +116,6 @@ def _train(arguments: argparse.Namespace) -> None:
     if "env" not in gin.get_bindings("RLTask", resolve_references=False):
         raise gin_files.ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
     _say(f"Training {path.stem} in {folder}, on the {kernel.name()} gather.", sys.stderr)
-    bindings.check_learner()
     interrupts.unwind_first()
     with bindings.explaining_errors():
         last = learners.train(folder)[-1]

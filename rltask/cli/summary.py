@@ -107,7 +107,8 @@ def as_text(facts: dict[str, Any]) -> str:
     if collected := facts["collected"]:
         lines.append(
             f"Ever collected by a policy in {cell(collected['env'])}: "
-            f"{collected['steps']:,} steps in {collected['trajectories']:,} trajectories"
+            f"{collected['steps']:,} steps in {collected['trajectories']:,} "
+            f"trajector{'y' if collected['trajectories'] == 1 else 'ies'}"
         )
     if facts["metadata"]:
         lines.append("Metadata: " + ", ".join(map(cell, facts["metadata"])))

@@ -61,7 +61,7 @@ def outline(space: Any) -> str | None:
         start = np.array(getattr(space, "start", 0))
         return f"Discrete({sizes}, start={start.tolist()})" if start.any() else f"Discrete({sizes})"
     shape = getattr(space, "shape", None)
-    return None if shape is None else f"Box{[int(n) for n in shape]}"
+    return None if shape is None else f"Box{np.ravel(shape).tolist()}"
 
 
 def stacked(space: Any, stack: Stack) -> Any:

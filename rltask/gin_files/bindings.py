@@ -88,6 +88,7 @@ class Bindings:
         if self._skipped:
             self._macro_uses = trax_configs.check_needs(self._needs)
             self.notices += self._skipped.notices(path)
+            self._skipped.note_agent()
         for name, place in self._macro_uses.items():
             if name not in self._macro_places:
                 hint = checks.did_you_mean(name, self._macro_places)
@@ -101,20 +102,6 @@ class Bindings:
         for scope, place in self._scope_places.items():
             if scope not in self._used_scopes:  # No error, since code can enter a scope as well.
                 self.notices.append(str(place.error(f"No reference enters the scope {scope}/.")))
-
-    def check_learner(self) -> None:
-        """Refuses a config that is for another agent of Trax's than AWR, and names none of ours."""
-        skipped = self._skipped
-        if skipped and not gin.get_bindings("rltask.train", resolve_references=False).get(
-            "learner"
-        ):
-            agents = {skipped.chosen} if skipped.chosen else skipped.agents
-            if others := sorted(agents - {"AWR"}):
-                ours = "DQN" if others[0] in ("DQN", "ExpectedSarsa") else "PPO"
-                raise ConfigError(
-                    f"This config is for Trax's {others[0]}, whose settings rltask does not read. "
-                    f"Choose one of rltask's learners, as with: --gin train.learner=@{ours}"
-                )
 
     def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
         data = path.read_bytes()

@@ -1,5 +1,6 @@
 """Telling a config that was written for Trax, and the statements in it that are not for us."""
 
+import contextlib
 import difflib
 import re
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gin
 from gin import config_parser
 
 from rltask.gin_files import registry
@@ -22,7 +24,15 @@ _TASK_NAMES = ("RLTask", "task.RLTask", "rl.task.RLTask", TASK)
 _AGENTS = {"A2C", "A2CJoint", "AWR", "AWRJoint", "DQN", "ExpectedSarsa", "LoopAWR", "PPO"}
 _AGENTS |= {"PPOJoint", "PolicyGradient", "SamplingAWR"}
 AGENT_ARGUMENTS = ("light_rl_trainer", "trainer_class")  # Of train_rl.
+_OTHER_AGENT = "%agent_of_trax"
 _NEAR = 0.8  # "RLTsk" is nearer to "RLTask" than this, and Trax's "EvalTask" is not.
+
+
+def other_agent() -> str | None:
+    """Returns the agent of Trax's that the present config is for, unless that is AWR."""
+    with contextlib.suppress(ValueError):
+        return str(gin.query_parameter(_OTHER_AGENT))
+    return None
 
 
 def is_for_trax(text: str) -> bool:
@@ -54,6 +64,11 @@ class Skipped:
         if argument:
             self._names[statement.selector] = None
         return None
+
+    def note_agent(self) -> None:
+        """Leaves for `other_agent` which one the config is for. Gin forgets it with the rest."""
+        if others := sorted(({self.chosen} if self.chosen else self.agents) - {"AWR"}):
+            gin.bind_parameter(_OTHER_AGENT, others[0])
 
     def notices(self, path: Path) -> list[str]:
         if not self._names:

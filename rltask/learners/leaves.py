@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rltask.checkpoint import metadata
 from rltask.errors import InvalidArgument
 
 Name = tuple[str, ...]  # The path to a leaf.
@@ -47,6 +48,11 @@ def saved(state: Any) -> Saved:
     }
 
 
+def check_can_be_saved(state: Any) -> None:
+    for name, leaf in saved(state).items():
+        metadata.encode(leaf["value"], f"The learner's {shown(name)}")
+
+
 def restored(fresh: Any, held: Saved, folder: str) -> tuple[Any, list[Name]]:
     """Returns a state with the saved leaves, and the names of those that the save lacks."""
     leaves = named(fresh)
@@ -56,8 +62,8 @@ def restored(fresh: Any, held: Saved, folder: str) -> tuple[Any, list[Name]]:
             now = f"has the shape {np.shape(leaves[name])}" if name in leaves else "is not there"
             raise InvalidArgument(
                 f"The learner's networks have other shapes than those in {folder}: {shown(name)} "
-                f"was {np.shape(leaf)}, and {now}. Change it back to resume, or choose another "
-                "output directory.",
+                f"was {np.shape(leaf)}, and {now}. To resume, begin with a state that has every "
+                "saved leaf in its shape. Or choose another output directory.",
                 "hidden_sizes",
             )
     state = jax.tree_util.tree_unflatten(

@@ -108,6 +108,7 @@ class _Run:
         self._rows: list[report.Row] = []
         self._recent_returns: list[float] = []
         self._configs: list[tuple[int, str]] = []  # Each with the first epoch that it trained.
+        leaves.check_can_be_saved(learner.state)
         self._infinite_at_first = leaves.infinite(learner.state)
         if self._path.exists():
             self._resume()

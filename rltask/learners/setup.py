@@ -1,5 +1,7 @@
 """What a run is: the facts that may not change when it resumes, and the bindings that it used."""
 
+import ast
+import contextlib
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +12,7 @@ import xxhash
 
 from rltask import envs, nest, urls
 from rltask.errors import InvalidArgument
-from rltask.gin_files import in_force, registry
+from rltask.gin_files import in_force, registry, trax_configs
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory
 
@@ -18,7 +20,7 @@ Facts = dict[str, Any]
 
 _DATA = "initial_trajectories"
 _UNSPELT = "# From Python: "  # Before a binding that a gin file cannot hold.
-_NOT_DYNAMICS = ("render_mode", "num_envs", "vectorization_mode")
+_NOT_DYNAMICS = ("render_mode", "num_envs", "vectorization_mode", "wrappers")
 
 
 class RunTask(RLTask):
@@ -74,10 +76,24 @@ def _arguments_of(env: Any) -> dict[str, Any]:
     spec = envs.spec_of(getattr(env, "unwrapped", env))
     given = dict(getattr(spec, "kwargs", None) or {}, max_episode_steps=envs.time_limit_of(env))
     return {
-        name: urls.masked(in_force.described(value))
+        name: _literal(urls.masked(in_force.described(value)))
         for name, value in sorted(given.items())
-        if name not in _NOT_DYNAMICS and isinstance(value, int | float | str | np.generic)
+        if name not in _NOT_DYNAMICS and _is_plain(value)
     }
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | np.generic | np.ndarray)
+
+
+def _literal(text: str) -> Any:
+    """Returns the value that a text spells, so that 10 equals 10.0, or else the text."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        if _is_plain(value := ast.literal_eval(text)) or value is None:
+            return value
+    return text
 
 
 def _bindings_of_environment() -> Facts:
@@ -93,7 +109,7 @@ def _bindings_of_environment() -> Facts:
     elsewhere = in_force.reached(used, (key for key in used.keys() - own if "." in key))
     keys = in_force.reached(used, own - elsewhere) & used.keys()
     # An id is a fact already, and an object has no name to go by.
-    facts: Facts = {key: used[key] for key in keys if key != "RLTask.env" or used[key][0] == "@"}
+    facts: Facts = {k: _literal(used[k]) for k in keys if k != "RLTask.env" or used[k][0] == "@"}
     for name, entry in theirs.items():  # What goes to **kwargs has no default to differ from.
         named = {f"{name}.{argument}" for argument in registry.parameters(entry)}
         given = sorted(key for key in used if in_force.owner(key) == name)
@@ -122,6 +138,13 @@ def _is_learner(entry: Any) -> bool:
 def bound_learner() -> str:
     """Returns the name of the one learner that the config has bindings for. With none, AWR's."""
     found = {entry.selector: entry.name for entry in registry.bound() if _is_learner(entry)}
+    if (agent := trax_configs.other_agent()) and set(found.values()) <= {"AWR"}:
+        ours = "DQN" if agent in ("DQN", "ExpectedSarsa") else "PPO"
+        raise InvalidArgument(
+            f"This config is for Trax's {agent}, whose settings rltask does not read. "
+            f"Choose one of rltask's learners, as with: --gin train.learner=@{ours}",
+            "learner",
+        )
     if len(found) > 1:
         names = sorted(found.values())
         raise InvalidArgument(

@@ -4,6 +4,8 @@
 first, and then assigns them atomically. None of this is thread-safe: `Engine` holds the lock.
 """
 
+import os
+import secrets
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,6 +48,7 @@ class Storage:
         self.release_at = 0  # No blocks are freed before so many steps are unreleased.
         self.recycler = memory.Recycler()
         self.saves: dict[str, Any] = {}  # By path, what the saver knows of this history's saves.
+        self.token, self.process = secrets.token_hex(8), os.getpid()  # A fork's copy has them too.
         self.left_open: Array = np.zeros(0, np.int64)  # The IDs that its load has truncated.
         self._by_row: tuple[object, Array, Array] | None = None
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,7 +23,6 @@ from tests.helpers import (
     everything,
     names_in,
     numbers,
-    run_python,
     task_of,
     write,
 )
@@ -71,22 +71,21 @@ def test_saves_in_the_background_land_in_order_and_write_only_what_is_new(path):
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_an_error_is_raised_by_the_future_and_once_by_the_next_save(path, caplog, wait):
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_an_error_is_raised_once_and_never_costs_the_next_save(path, caplog, wait, is_asked):
     store = task_of([episode(1, 2)]).store
-    store.save(path)
-    store.add(episode(2, 2))
     with pytest.MonkeyPatch.context() as patch:
 
         def fail(_):
             raise OSError(errno.EIO, "Input/output error")
 
         patch.setattr(os, "fsync", fail)
-        with pytest.raises(rltask.Error, match="task.pkl: Input/output"):
-            store.save(path, wait=False).result(60)
+        futures.wait([future := store.save(path, wait=False)], 60)
     assert "Input/output" in caplog.text
-    with pytest.raises(rltask.Error, match="background.*Input/output"):
-        store.save(path, wait=wait)
-    assert numbers(ReplayStore.load(path).trajectories()) == [1]
+    store.add(episode(2, 2))
+    with pytest.raises(rltask.Error, match="task.pkl: Input/output"):
+        future.result() if is_asked else store.save(path, wait=wait)
+    assert is_asked or numbers(ReplayStore.load(path).trajectories()) == [1, 2]
     store.save(path)
     assert numbers(ReplayStore.load(path).trajectories()) == [1, 2]
 
@@ -100,12 +99,13 @@ def test_a_bad_option_is_refused_at_once(path, options):
 def test_a_program_that_ends_first_finishes_its_save(path):
     code = """
 import os, sys, time, rltask
-os.fsync = lambda _: time.sleep(0.1)
+os.fsync = lambda _: time.sleep(0.3)
 store = rltask.ReplayStore()
 store.add(rltask.Trajectory.from_arrays([1, 2], [0], [1]))
 store.save(sys.argv[1], wait=False)
 """
-    run_python(code, path)
+    result = subprocess.run([sys.executable, "-c", code, path], capture_output=True, timeout=120)
+    assert (result.returncode, result.stderr.count(b"Finishing a save")) == (0, 1)
     assert ReplayStore.load(path).n_steps == 1
 
 

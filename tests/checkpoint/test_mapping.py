@@ -14,6 +14,7 @@ import rltask
 from rltask import ReplayStore, Trajectory
 from rltask.checkpoint import mapped_file, mapping, paths
 from rltask.samplers import Keys, Passes, Prioritized
+from tests.checkpoint.test_loading import rewrite
 from tests.helpers import assert_same, contents, episode, everything, numbers, task_of, write
 
 DATA = Path(__file__).parents[1] / "data"
@@ -155,6 +156,15 @@ def test_only_the_chunks_that_a_draw_reads_are_checked(gather, path):
         drawn(30_000, n_step=69_990)
 
 
+@pytest.mark.parametrize(
+    "change", [{"checksum": "?", "chunks": None}, {"chunks": (0.5, 1, 1, "")}, {"chunks": (1,) * 4}]
+)
+def test_checksums_that_make_no_sense_are_refused_on_opening(path, change):
+    rewrite(path, lambda contents: contents["epochs"][0]["parts"][0].update(change))
+    with pytest.raises(rltask.Error, match="damaged"):
+        ReplayStore.load(path, mmap=True)
+
+
 def test_a_part_of_an_earlier_format_is_checked_whole(tmp_path):
     part = shutil.copytree(DATA / "format_3", tmp_path / "old") / "task_epoch3.pkl"
     part.write_bytes(part.read_bytes()[:-1] + b"?")
@@ -193,7 +203,7 @@ def test_a_file_may_be_larger_than_memory(tmp_path):
     size = 4 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with open(tmp_path / "sparse", "wb+") as file:
         os.pwrite(file.fileno(), b"\7", size - 1)
-    entry = {"size": size, "chunks": None}
+    entry = {"size": size, "chunks": None, "checksum": "0"}
     mapped = mapped_file.MappedFile(paths.resolve(tmp_path / "sparse"), entry, is_random=True)
     assert np.asarray(mapped)[-1] == 7
 

@@ -358,3 +358,11 @@ def test_a_folder_that_is_read_only_loads_also_on_a_second_try(path, monkeypatch
     monkeypatch.setattr(os, "open", refuse)
     with paths.resolve(path).undisturbed():
         assert whole_version(path) == "old"
+
+
+@pytest.mark.parametrize(("folder", "lock"), [(0o755, 0o600), (0o775, 0o660), (0o777, 0o666)])
+def test_whoever_may_write_in_the_folder_may_take_the_lock(tmp_path, folder, lock):
+    tmp_path.chmod(folder)
+    for _ in range(2):
+        ReplayStore().save(tmp_path / "task.pkl", overwrite=True)
+    assert (tmp_path / ".task.pkl.lock").stat().st_mode & 0o777 == lock

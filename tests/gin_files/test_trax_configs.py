@@ -110,3 +110,11 @@ def test_a_config_for_another_agent_than_awr_must_name_a_learner(capsys, lines, 
     Path("c.gin").write_text(CONFIG + lines, "utf-8")
     assert main(["train", "c.gin", *QUICK[:3]]) == status
     assert ("train.learner=@DQN" in capsys.readouterr().err) == bool(status)
+
+
+def test_so_must_one_that_is_parsed_in_python():
+    Path("c.gin").write_text(CONFIG + "train_rl.light_rl_trainer = @trax.rl.DQN", "utf-8")
+    with pytest.warns(UserWarning, match="Trax's own"):
+        compat.parse_config_file("c.gin")
+    with pytest.raises(rltask.Error, match="Trax's DQN.*train.learner"):
+        rltask.learners.train("run")

@@ -117,7 +117,7 @@ def load_data(path):
     ("factory", "first", "second", "named"),
     [
         ("make_pendulum", "", "make_pendulum.gravity = 2.0", "gravity"),
-        ("make_counter", "make_counter.length = %n\nn = 2", "n = 4", "n='4'"),
+        ("make_counter", "make_counter.length = %n\nn = 2", "n = 4", "n=4"),
         ("make_counter", "", "stretch.factor = 2", "stretch.factor"),
         ("make_counter", "", "make_counter.wind = 1", "wind"),
         ("a/make_counter", "a/make_counter.length = 2", "a/make_counter.length = 5", "length"),
@@ -127,7 +127,7 @@ def load_data(path):
 def test_another_argument_for_the_environment_is_refused(tmp_path, factory, first, second, named):
     gin.parse_config(f"RLTask.env = @{factory}\n{first}")
     train(tmp_path, learner=Own, n_epochs=1)
-    gin.parse_config("Own.rate = 3")
+    gin.parse_config("Own.rate = 3\nmake_pendulum.gravity = 10")
     assert len(train(tmp_path, learner=Own, n_epochs=2)) == 2
     before = record(tmp_path)
     gin.parse_config(second)
@@ -137,17 +137,23 @@ def test_another_argument_for_the_environment_is_refused(tmp_path, factory, firs
 
 
 def test_so_is_one_that_is_no_literal_or_that_gin_does_not_see(tmp_path):
-    for key, values in [
-        ("make_counter.length", [np.int64(2), np.int64(3)]),
-        ("RLTask.env", [lambda g=g: gymnasium.make("Pendulum-v1", g=g) for g in (1.0, 2.0)]),
-    ]:
+    for at, (key, values) in enumerate(
+        [
+            ("make_counter.length", [np.int64(2), np.int64(3)]),
+            (
+                "RLTask.env",
+                [lambda d=d: gymnasium.make("FrozenLake-v1", desc=[d]) for d in ("SFG", "SHG")],
+            ),
+            ("RLTask.env", [lambda g=g: gymnasium.make("Pendulum-v1", g=g) for g in (1.0, 2.0)]),
+        ]
+    ):
         gin.parse_config("RLTask.env = @make_counter")
         gin.bind_parameter(key, values[0])
         for n_epochs in (1, 2):
-            train(tmp_path / key, learner=Scripted, n_epochs=n_epochs)
+            train(tmp_path / str(at), learner=Scripted, n_epochs=n_epochs)
         gin.bind_parameter(key, values[1])
         with pytest.raises(rltask.Error, match="another output"):
-            train(tmp_path / key, learner=Scripted)
+            train(tmp_path / str(at), learner=Scripted)
 
 
 @pytest.mark.parametrize("value", ["'{}.pkl'", "@load_data()"])
@@ -254,3 +260,8 @@ def test_awrs_mean_return_is_of_whole_episodes_though_they_are_cut(tmp_path):
     gin.parse_config("RLTask.max_steps = 4\nRLTask.time_limit = 9\nAWR.steps_per_epoch = 9")
     gin.parse_config("AWR.updates_per_epoch = 1\nAWR.slice_length = 4")
     assert [row["mean_return"] for row in train(tmp_path, n_epochs=2)] == [6, 6]
+
+
+def test_a_leaf_that_cannot_be_saved_is_named_before_any_training(tmp_path):
+    with pytest.raises(rltask.Error, match="state/rng is.*cannot be saved"):
+        train(tmp_path, learner=Giving({"rng": np.random.default_rng()}, result=None))

@@ -103,3 +103,22 @@ is_done = True
 print(statuses)
 """
     assert run_python(code, cwd=tmp_path) == "{0}\n"
+
+
+def test_a_worker_that_inherits_a_handler_does_not_replace_a_later_save(tmp_path):
+    code = """
+import multiprocessing, signal, sys, time, rltask
+task, context = rltask.RLTask("CartPole-v1", n_replay_epochs=9), multiprocessing.get_context("fork")
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(task.save_to_file("task.pkl")))
+is_up = context.Event()
+(worker := context.Process(target=lambda: is_up.set() or time.sleep(60))).start()
+is_up.wait()
+for epoch in (1, 2):  # Each of these saves in a fork of its own, and is the newest.
+    task.collect_trajectories(lambda _: (0, None), 1, epoch)
+    (saver := context.Process(target=task.save_to_file, args=["task.pkl"])).start()
+    saver.join()
+worker.terminate()
+worker.join()
+print(saver.exitcode, worker.exitcode, rltask.ReplayStore.load("task.pkl").epochs)
+"""
+    assert run_python(code, cwd=tmp_path) == "0 1 [0, 1, 2]\n"
