@@ -60,11 +60,14 @@ def _summing(pieces: Iterable[Any], sums: list[int]) -> Iterator[Any]:
     digest, room = xxhash.xxh3_64(), CHECKED_CHUNK
     for piece in pieces:
         left = memoryview(piece)
-        while len(left) >= room:
+        if len(left) >= room:
             digest.update(left[:room])
             sums.append(digest.intdigest())
             digest.reset()
             left, room = left[room:], CHECKED_CHUNK
+        while len(left) >= room:  # One call is quicker than those three.
+            sums.append(xxhash.xxh3_64_intdigest(left[:room]))
+            left = left[room:]
         digest.update(left)
         room -= len(left)
         yield piece
