@@ -127,11 +127,11 @@ def names_in(folder):
     return {file.name for file in folder.iterdir() if file.is_file() and file.suffix != ".lock"}
 
 
-def at_every_bytecode(action, call):
-    """Runs an action, and makes a call before each bytecode of ours, as a handler could."""
+def at_every_bytecode(action, call, modules="rltask."):
+    """Runs an action, and makes a call before each bytecode of some modules, as a handler could."""
 
     def trace(frame, event, _):
-        if not frame.f_globals["__name__"].startswith("rltask."):
+        if not frame.f_globals["__name__"].startswith(modules):
             return None
         frame.f_trace_opcodes = True
         if event == "opcode":

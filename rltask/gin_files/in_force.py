@@ -9,6 +9,7 @@ import gin
 import numpy as np
 import xxhash
 
+_MOST_SHOWN = 16  # Of a list's or an array's items. More are told by a checksum.
 _SECTION = re.compile(r"^# Parameters for (\S+):$", re.MULTILINE)
 _BINDING = re.compile(r"^([\w./]+) = (?:\\\n)?(.*(?:\n .*)*)", re.MULTILINE)
 _REFERENCE = re.compile(r"(?<![\w'\"])([@%])([\w./]+)")
@@ -98,9 +99,15 @@ def described(value: Any) -> str:
     if isinstance(value, dict):
         return f"{{{', '.join(f'{k!r}: {described(v)}' for k, v in value.items())}}}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(described, value))}]"
+        text = f"[{', '.join(map(described, value))}]"
+        is_short = len(value) <= _MOST_SHOWN
+        return (
+            text
+            if is_short
+            else f"<{len(value)} items {xxhash.xxh3_64_hexdigest(ascii(text).encode())}>"
+        )
     if hasattr(value, "__array__") and hasattr(value, "shape"):
-        if (array := np.asarray(value)).size <= 16 or array.dtype.hasobject:
+        if (array := np.asarray(value)).size <= _MOST_SHOWN or array.dtype.hasobject:
             return described(array.tolist())
         return f"<{array.dtype}{list(array.shape)} {xxhash.xxh3_64_hexdigest(array.tobytes())}>"
     if isinstance(value, set | frozenset):

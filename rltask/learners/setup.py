@@ -158,9 +158,9 @@ def bound_learner() -> str:
 def config_text(also: Mapping[str, str]) -> str:
     """Returns gin's operative config, with some further bindings and without any password."""
     text = in_force.operative()
-    unspelt = {k: v for k, v in in_force.used().items() if k not in in_force.written(text)}
+    spelt = in_force.written(text).keys() | also.keys()
     lines = [f"{key} = {value}" for key, value in also.items()]
-    lines += [f"{_UNSPELT}{key} = {value}" for key, value in unspelt.items() if key not in also]
+    lines += [f"{_UNSPELT}{k} = {value}" for k, value in in_force.used().items() if k not in spelt]
     more = "".join(f"{line}\n" for line in ["", "# Also in force:", *lines]) if lines else ""
     return urls.masked(in_force.without(text, also) + more)
 

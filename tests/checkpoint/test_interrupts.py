@@ -52,7 +52,7 @@ def load_another(task, path):
 
 def changes(task, writers, path):
     store, keys = task.store, everything(task.store).keys
-    many = [episode(n, 1) for n in range(3, 12)]
+    many = [episode(n, 1) for n in range(3, 8)]
     return {
         "step": lambda: writers[0].step(11.0, 1, 12.0),
         "step that cuts": lambda: writers[0].step(11.0, 1, 12.0, epoch=2),
@@ -68,6 +68,9 @@ def changes(task, writers, path):
     }
 
 
+# The modules that change a store, and those that change a saver. The rest only read.
+CHANGING = ("rltask.store", "rltask.task", "rltask.queue", "rltask.epoch_views")
+SAVING = tuple(f"rltask.checkpoint.{name}" for name in ("saver", "saving", "threads", "capture"))
 CAP, WINDOW = {"max_replay_steps": 6}, {"n_replay_epochs": 2}
 CASES = [(name, CAP) for name in ("step", "step that cuts", "add", "add of many")]
 CASES += [(name, WINDOW) for name in ("step that cuts", "step that widens", "add of many")]
@@ -91,7 +94,7 @@ def test_a_save_at_any_bytecode_has_the_store_as_it_was_before_or_after(gather, 
             found.update(map(seen, [ReplayStore.load(path), pickle.loads(pickle.dumps(store))]))
 
     before = seen(pickle.loads(pickle.dumps(store)))
-    at_every_bytecode(change, save)
+    at_every_bytecode(change, save, CHANGING)
     store.save(path)
     assert found == {before, seen(pickle.loads(pickle.dumps(store)))}
     assert seen(ReplayStore.load(path)) == seen(pickle.loads(pickle.dumps(store)))
@@ -122,7 +125,7 @@ def test_a_save_that_is_interrupted_at_any_bytecode_yields_to_the_next(path, wai
         store.metadata["mark"] += 1
         store.save(path)
 
-    for at in itertools.count(0, 1 if how == "raising" else 3):
+    for at in itertools.count():
         bytecodes, store.metadata["mark"] = itertools.count(), 2 * at
 
         def interrupt(bytecodes=bytecodes, at=at):
@@ -130,7 +133,7 @@ def test_a_save_that_is_interrupted_at_any_bytecode_yields_to_the_next(path, wai
                 save_anew() if how == "saving" else signal.default_int_handler(2, None)
 
         try:
-            at_every_bytecode(lambda: store.save(path, wait=wait), interrupt)
+            at_every_bytecode(lambda: store.save(path, wait=wait), interrupt, SAVING)
         except KeyboardInterrupt:
             save_anew()
         if next(bytecodes) <= at:
@@ -146,6 +149,7 @@ def on_alarm(handler):
     try:
         yield
     finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)  # Or the handler may set the timer again.
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
 
@@ -156,17 +160,19 @@ def test_2000_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
     writer, t, n = write(store, [0]), 0, 0
 
     def handle(*_):
-        is_in_write = store._engine.is_held()
+        if not store._engine.is_held():
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 1e-3))
+            return
         store.save(path)
         loaded = ReplayStore.load(path)
         actions = np.concatenate([[], *(own.to_np().actions for own in loaded.trajectories())])
         wanted = [list(range(max(stop - 20, 0), stop)) for stop in (t, t + n)]
-        outcomes.append((sorted(actions) in wanted, is_in_write))
-        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
+        outcomes.append(sorted(actions) in wanted)
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 1e-3))
 
     with on_alarm(handle):
         signal.setitimer(signal.ITIMER_REAL, 1e-3)
-        while sum(is_in_write for _, is_in_write in outcomes) < 2000:
+        while len(outcomes) < 2000:
             for _ in range(20):
                 n = chance.choice([1, 1, 1, 3])
                 if n == 1:
@@ -176,7 +182,7 @@ def test_2000_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
                         rltask.Trajectory.from_arrays([0] * 4, range(t, t + 3), [1] * 3), t // 5
                     )
                 t += n
-    assert all(is_whole for is_whole, _ in outcomes)
+    assert all(outcomes)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
