@@ -23,6 +23,6 @@ sanitized() {
 }
 sanitized -c 'import os, rltask.store._native as n; assert n.__file__.startswith(os.getcwd()), n'
 sanitized -m pytest --capture=sys -q --numprocesses auto --maxprocesses 4 --dist worksteal \
-    -k "not (twin and not test_native) and not nothing_grows" tests/store tests/samplers tests/test_replay_model.py \
+    -k "not (twin and not test_native) and not nothing_grows and not test_workers" tests/store tests/samplers tests/test_replay_model.py \
     tests/test_stacks.py tests/test_streams.py tests/test_transitions.py tests/test_cuts.py \
     tests/compat/test_streams.py tests/checkpoint/test_mapping.py

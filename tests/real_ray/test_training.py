@@ -18,6 +18,7 @@ def rows_of(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["cartpole_ppo_ray", "cartpole_dqn_ray"])
 def test_a_shipped_config_reaches_475(name, tmp_path):
     assert main(["train", name, f"--output-dir={tmp_path}"]) == 0
@@ -86,3 +87,8 @@ def test_given_trajectories_stay_on_shards_also_after_a_resume(tmp_path):
 def test_the_program_of_the_last_releases_docs_keeps_working(nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", nodes.cluster.address)
     assert_keeps_working("distributed", tmp_path)
+
+
+def test_ppo_runs_on_runners(tmp_path):
+    assert main(["train", "cartpole_ppo_ray", *QUICK, f"--output-dir={tmp_path}"]) == 0
+    assert [(row["steps"], row["policy_version"]) for row in rows_of(tmp_path)] == [("64", "1")]
