@@ -103,7 +103,7 @@ class Queue(SliceStream):
     def __next__(self) -> SliceBatch:
         _check_is_used()
         with self._engine.entered():
-            batch = self._offer(lambda: False).batch
+            batch = self._await_batch(lambda: False)
             self._consume()
             return batch
 
@@ -111,18 +111,21 @@ class Queue(SliceStream):
         with self._engine.lock:
             self._gate.changed.notify_all()
 
+    def _await_batch(self, is_cancelled: Callable[[], bool]) -> SliceBatch:
+        """Waits for a batch, unless it is cancelled and then woken. Hold the engine's lock."""
+        gate = self._gate
+        gate.wait(
+            lambda: is_cancelled() or self._has_batch(),
+            "The queue has had no whole batch",
+            "Write to the store",
+        )
+        if is_cancelled() or (gate.is_closed and not self._has_batch()):
+            raise StopIteration
+        return SliceBatch._make(self._gather()[0])
+
     def _offer(self, is_cancelled: Callable[[], bool]) -> Offer:
-        """Waits for a batch, unless it is cancelled and then woken."""
-        engine, gate = self._engine, self._gate
-        with engine.lock:
-            gate.wait(
-                lambda: is_cancelled() or self._has_batch(),
-                "The queue has had no whole batch",
-                "Write to the store",
-            )
-            if is_cancelled() or (gate.is_closed and not self._has_batch()):
-                raise StopIteration
-            return Offer(SliceBatch._make(self._gather()[0]), engine.storage, self._found())
+        with self._engine.lock:
+            return Offer(self._await_batch(is_cancelled), self._engine.storage, self._found())
 
     def _accept(self, offer: Offer) -> bool:
         """Takes an offer's steps, unless the store has changed so that they are not the next."""

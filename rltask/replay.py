@@ -262,7 +262,8 @@ class ReplayStore:
         Args:
             path: A file, or an fsspec URL such as "s3://bucket/run/task.pkl".
             wait: False takes a snapshot, writes it in the background, and returns a future.
-                If that fails, both the future and the next save raise its error.
+                If that fails, the future raises its error. If nothing asks the future, the next
+                save raises it, once it has saved.
             compression: "zstd", or None.
             overwrite: What is at `path`, unless this store has loaded or written it, is set aside
                 in a folder beside it. True deletes it instead.

@@ -22,14 +22,14 @@ def convert(old: str, new: str, compression: str | None, env: str | None, infos:
         if compression:
             raise checks.refuse("--compression", compression, "Minari has none that is exact.")
         store = _read(old, infos)
-        if env and _has_guessed_endings(store):
+        if _has_guessed_endings(store):
+            if not env:
+                remedy = (
+                    "Trax did not record which episodes a time limit ended. Name their "
+                    "environment, or load them into an RLTask and call rltask.datasets.to_minari."
+                )
+                raise checks.refuse("--env", env, remedy)
             _settle_endings(store, env)
-        elif _has_guessed_endings(store):
-            remedy = (
-                "Trax did not record which episodes a time limit ended. Name their environment, "
-                "or load them into an RLTask and call rltask.datasets.to_minari."
-            )
-            raise checks.refuse("--env", env, remedy)
         data_set = datasets.to_minari(
             store, new.removeprefix(MINARI), env=env or _env_of(store._engine.saved_task)
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltask import cells, checkpoint
-from rltask.cli.text import cell, counts, table
+from rltask.cli.text import cell, count_trajectories, counts, table
 from rltask.fields import Array
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
@@ -46,9 +46,9 @@ def _total_returns(storage: Storage, entries: Array) -> list[float]:
     return totals
 
 
-def of(path: object, engine: Engine) -> dict[str, Any]:
+def of(path: object, engine: Engine, episodes: Episodes) -> dict[str, Any]:
     storage, task = engine.storage, engine.saved_task
-    episodes, returns = Episodes.of(storage), collections.defaultdict(list)
+    returns = collections.defaultdict(list)
     for epoch, total in zip(
         episodes.epochs[episodes.is_whole].tolist(),
         episodes.returns[episodes.is_whole].tolist(),
@@ -107,8 +107,7 @@ def as_text(facts: dict[str, Any]) -> str:
     if collected := facts["collected"]:
         lines.append(
             f"Ever collected by a policy in {cell(collected['env'])}: "
-            f"{collected['steps']:,} steps in {collected['trajectories']:,} "
-            f"trajector{'y' if collected['trajectories'] == 1 else 'ies'}"
+            f"{collected['steps']:,} steps in {count_trajectories(collected['trajectories'])}"
         )
     if facts["metadata"]:
         lines.append("Metadata: " + ", ".join(map(cell, facts["metadata"])))

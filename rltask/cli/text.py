@@ -12,9 +12,13 @@ def holding(storage: Storage) -> str:
 
 def counts(steps: int, trajectories: int, epochs: int) -> str:
     return (
-        f"{steps:,} step{'s' * (steps != 1)} in {trajectories:,} "
-        f"trajector{'y' if trajectories == 1 else 'ies'} and {epochs:,} epoch{'s' * (epochs != 1)}"
+        f"{steps:,} step{'s' * (steps != 1)} in {count_trajectories(trajectories)} "
+        f"and {epochs:,} epoch{'s' * (epochs != 1)}"
     )
+
+
+def count_trajectories(n: int) -> str:
+    return f"{n:,} trajector{'y' if n == 1 else 'ies'}"
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:

@@ -33,6 +33,24 @@ def names(url):
     return paths.resolve(url).names()
 
 
+def assert_late_commit_is_refused(url, condition, monkeypatch):
+    """Returns the refused task. `condition` is the option that makes a server's put conditional."""
+    monkeypatch.setattr(remote, "COMMIT_SECONDS", 0.2)
+    task, other, call = changed_task(url), ReplayStore.load(url), remote.RemoteFile._call
+
+    def stall(*arguments, **options):
+        if condition in options:
+            monkeypatch.setattr(remote.RemoteFile, "_call", call)
+            other.save(url)
+        return call(*arguments, **options)
+
+    monkeypatch.setattr(remote.RemoteFile, "_call", stall)
+    with pytest.raises(rltask.Error, match="Another process saved"):
+        task.save_to_file(url)
+    assert whole_version(url) == "old"
+    return task
+
+
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_a_save_writes_what_is_new_deletes_what_is_old_and_loads(url, monkeypatch, compression):
     monkeypatch.setattr(listing, "CATALOG_EPOCHS", 2)

@@ -9,10 +9,8 @@ import urllib.parse
 import fsspec
 import pytest
 
-import rltask
-from rltask import ReplayStore
-from rltask.checkpoint import remote
-from tests.checkpoint.test_saving import changed_task, whole_version
+from tests.checkpoint.test_remote import assert_late_commit_is_refused
+from tests.checkpoint.test_saving import whole_version
 
 URL = "gs://bucket/run/task.pkl"
 
@@ -91,18 +89,6 @@ def bucket(monkeypatch):
 
 
 def test_the_server_refuses_a_commit_that_comes_late(monkeypatch):
-    monkeypatch.setattr(remote, "COMMIT_SECONDS", 0.2)
-    task, other, call = changed_task(URL), ReplayStore.load(URL), remote.RemoteFile._call
-
-    def stall(*arguments, **options):
-        if "if_generation_match" in options:
-            monkeypatch.setattr(remote.RemoteFile, "_call", call)
-            other.save(URL)
-        return call(*arguments, **options)
-
-    monkeypatch.setattr(remote.RemoteFile, "_call", stall)
-    with pytest.raises(rltask.Error, match="Another process saved"):
-        task.save_to_file(URL)
-    assert whole_version(URL) == "old"
+    task = assert_late_commit_is_refused(URL, "if_generation_match", monkeypatch)
     task.save_to_file(URL, overwrite=True)
     assert whole_version(URL) == "new"

@@ -13,7 +13,7 @@ from rltask.checkpoint import paths, remote
 from tests.checkpoint.test_background import ROOT, assert_one_version, keep_saving
 from tests.checkpoint.test_ownership import asides
 from tests.checkpoint.test_remote import *  # noqa: F403
-from tests.checkpoint.test_remote import names
+from tests.checkpoint.test_remote import assert_late_commit_is_refused, names
 from tests.checkpoint.test_saving import changed_task, whole_version
 from tests.helpers import assert_same, contents
 
@@ -45,19 +45,7 @@ def test_two_processes_that_save_to_one_url_never_mix_nor_trouble_a_reader(url):
 
 
 def test_the_server_refuses_a_commit_that_comes_late(url, monkeypatch):
-    monkeypatch.setattr(remote, "COMMIT_SECONDS", 0.2)
-    task, other, call = changed_task(url), ReplayStore.load(url), remote.RemoteFile._call
-
-    def stall(*arguments, **options):
-        if "IfMatch" in options:
-            monkeypatch.setattr(remote.RemoteFile, "_call", call)
-            other.save(url)
-        return call(*arguments, **options)
-
-    monkeypatch.setattr(remote.RemoteFile, "_call", stall)
-    with pytest.raises(rltask.Error, match="Another process saved"):
-        task.save_to_file(url)
-    assert whole_version(url) == "old"
+    assert_late_commit_is_refused(url, "IfMatch", monkeypatch)
 
 
 def test_a_bucket_that_is_not_there_is_named(server):
