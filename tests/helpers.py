@@ -1,5 +1,6 @@
 """Environments and trajectories whose values spell out where they came from."""
 
+import ast
 import itertools
 import subprocess
 import sys
@@ -144,3 +145,33 @@ def at_every_bytecode(action, call, modules="rltask."):
         action()
     finally:
         sys.settrace(before)
+
+
+_CAPPED = """
+import resource, sys, time
+import numpy as np
+import rltask
+exec(sys.argv[1])
+pages = open("/proc/self/statm").read().split()[:2]
+size, resident = (int(n) * resource.getpagesize() for n in pages)
+resource.setrlimit(resource.RLIMIT_AS, (size + 600 * 10**6 - resident,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 4,) * 2)
+for statement in sys.argv[2:]:
+    try:
+        exec(statement)
+    except rltask.Error as error:
+        print(ascii(str(error)))
+    else:
+        sys.exit(f"Not refused: {statement}")
+"""
+
+
+def refusals_under_caps(*statements, setup="", **options):
+    """Returns the message of the rltask.Error that each statement raises.
+
+    They run in one new process, after `setup`, with 600 MB and 3 to 4 seconds of CPU for them all.
+    """
+    lines = run_python(_CAPPED, setup, *statements, **options).splitlines()
+    messages = list(map(ast.literal_eval, lines))
+    assert all(len(message) < 1000 for message in messages), messages
+    return messages

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from rltask import terminal
 from rltask.checkpoint import threads
 from rltask.errors import CheckpointError
 from rltask.store.alive import at_fork
@@ -36,7 +37,7 @@ class _Job:
 
     def log(self) -> None:
         while self.notes:
-            _log.warning("%s", self.notes.popleft())
+            _log.warning("%s", terminal.safe(self.notes.popleft()))
 
 
 class _Pending(Future[None]):

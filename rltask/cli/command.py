@@ -5,14 +5,15 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
 import gin
 
-from rltask import __version__, checkpoint, gin_files, urls
+from rltask import __version__, checkpoint, gin_files
 from rltask.cli import convert, interrupts, picture, repair, summary
 from rltask.errors import Error
 from rltask.store import kernel
+from rltask.terminal import safe, say
 
 
 def run() -> None:
@@ -33,18 +34,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Error, OSError) as error:
-        _say(f"rltask: error: {gin_files.without_gin_suffix(error)}", sys.stderr)
+        say(f"rltask: error: {gin_files.without_gin_suffix(error)}", sys.stderr)
         return 1
     return 0
 
 
-def _say(text: str, file: TextIO | None = None) -> None:
-    print(urls.masked(text), file=file)
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(urls.masked(message))
+        super().error(safe(message))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,12 +76,12 @@ def _parser() -> argparse.ArgumentParser:
 
     verify = commands.add_parser("verify", help="check every byte of a saved task")
     verify.add_argument("path", metavar="PATH", help=saved)
-    verify.set_defaults(run=lambda given: _say(repair.verify(given.path)))
+    verify.set_defaults(run=lambda given: say(repair.verify(given.path)))
 
     recover = commands.add_parser("recover", help="copy the sound epochs out of a damaged save")
     recover.add_argument("path", metavar="PATH", help=saved)
     recover.add_argument("new", metavar="NEW", help=new)
-    recover.set_defaults(run=lambda given: _say(repair.recover(given.path, given.new)))
+    recover.set_defaults(run=lambda given: say(repair.recover(given.path, given.new)))
 
     rewrite = commands.add_parser("convert", help="rewrite a saved task or a data set")
     rewrite.add_argument(
@@ -99,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     rewrite.add_argument("--no-infos", action="store_true", help="leave out Minari's infos")
     rewrite.set_defaults(
-        run=lambda a: _say(convert.convert(a.old, a.new, a.compression, a.env, not a.no_infos))
+        run=lambda a: say(convert.convert(a.old, a.new, a.compression, a.env, not a.no_infos))
     )
     return parser
 
@@ -112,14 +109,14 @@ def _train(arguments: argparse.Namespace) -> None:
     bindings = gin_files.Bindings()
     bindings.read(path, arguments.gin + ["train.tensorboard = True"] * arguments.tensorboard)
     for notice in bindings.notices:
-        _say(f"rltask: warning: {notice}", sys.stderr)
+        say(f"rltask: warning: {notice}", sys.stderr)
     if "env" not in gin.get_bindings("RLTask", resolve_references=False):
         raise gin_files.ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
-    _say(f"Training {path.stem} in {folder}, on the {kernel.name()} gather.", sys.stderr)
+    say(f"Training {path.stem} in {folder}, on the {kernel.name()} gather.", sys.stderr)
     interrupts.unwind_first()
     with bindings.explaining_errors():
         last = learners.train(folder)[-1]
-    _say(
+    say(
         f"Epoch {last['epoch']}: mean return {last['mean_return']:.1f} after {last['steps']:,} "
         f"steps and {last['seconds']:.0f} s. The results are in {folder}."
     )
@@ -129,7 +126,8 @@ def _inspect(arguments: argparse.Namespace) -> None:
     source = convert.saved_task(arguments.path)
     target = None if arguments.plot is None else picture.target_of(arguments.plot)
     engine = checkpoint.load(source, checkpoint.Access.SCAN)
-    facts = summary.of(source, engine)
+    episodes = summary.Episodes.of(engine.storage)
+    facts = summary.of(source, engine, episodes)
     if target:
-        picture.draw(engine.storage, summary.Episodes.of(engine.storage), arguments.path, *target)
-    _say(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))
+        picture.draw(engine.storage, episodes, arguments.path, *target)
+    say(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))

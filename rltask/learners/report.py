@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from rltask import terminal
 from rltask.checkpoint import File
 from rltask.errors import MissingExtra
 
@@ -13,7 +14,7 @@ Row = dict[str, float]
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr)
+    terminal.say(message, sys.stderr)
 
 
 def write(saved: File, name: str, data: bytes) -> None:
