@@ -86,7 +86,8 @@ def _give_back(owner: "weakref.ref[Recycler]", size: int, mapping: mmap.mmap) ->
 def check_room(size: int) -> None:
     """Raises MemoryError in time: too large an allocation often succeeds, and kills when filled."""
     if size > SURELY_FITS:
-        room = available() + _read_number("/proc/meminfo", r"SwapFree:\s+(\d+)", 1024, 0)
+        swap = _read_number("/proc/meminfo", r"SwapFree:\s+(\d+)", 1024, 0)
+        room = min(available() + swap, _below_ulimit())
         if size > room:
             raise MemoryError(f"it needs {size / 2**30:,.1f} GiB, and {room / 2**30:,.1f} are free")
 
@@ -98,9 +99,19 @@ def _read_number(path: str, pattern: str, unit: int, default: int) -> int:
     return default
 
 
+def _below_ulimit() -> int:
+    """Returns how many more bytes `ulimit -v` and `ulimit -d` let this process map."""
+    rooms = (
+        _read_number("/proc/self/limits", rf"Max {limit}\s+(\d+)", 1, sys.maxsize)
+        - _read_number("/proc/self/status", rf"{used}:\s+(\d+)", 1024, 0)
+        for limit, used in (("address space", "VmSize"), ("data size", "VmData"))
+    )
+    return max(min(rooms), 0)
+
+
 def available() -> int:
     """Returns at most how many more bytes this process can fill."""
-    limits = [sys.maxsize]
+    limits = [_below_ulimit()]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     for path, pattern, unit in (
