@@ -85,7 +85,9 @@ def _parser() -> argparse.ArgumentParser:
 
     rewrite = commands.add_parser("convert", help="rewrite a saved task or a data set")
     rewrite.add_argument(
-        "old", metavar="OLD", help="a save of ours or Trax's, minari:ID, or D4RL's .hdf5 or .npz"
+        "old",
+        metavar="OLD",
+        help="a save of ours or Trax's, minari:ID or its folder, or D4RL's .hdf5 or .npz",
     )
     rewrite.add_argument("new", metavar="NEW", help=f"{new}, or minari:ID")
     rewrite.add_argument("--compression", choices=["zstd"], help="for a NEW of ours")
@@ -94,10 +96,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ID",
         help="has the time limit of an OLD of Trax's, and the spaces of a NEW of Minari's",
     )
-    rewrite.add_argument("--no-infos", action="store_true", help="leave out Minari's infos")
-    rewrite.set_defaults(
-        run=lambda a: say(convert.convert(a.old, a.new, a.compression, a.env, not a.no_infos))
+    rewrite.add_argument("--no-infos", action="store_true", help="leave out a data set's infos")
+    rewrite.add_argument(
+        "--max-episode-steps",
+        type=int,
+        metavar="N",
+        help="the time limit of an OLD of flat arrays that does not mark its timeouts",
     )
+    rewrite.set_defaults(run=_convert)
     return parser
 
 
@@ -120,6 +126,18 @@ def _train(arguments: argparse.Namespace) -> None:
         f"Epoch {last['epoch']}: mean return {last['mean_return']:.1f} after {last['steps']:,} "
         f"steps and {last['seconds']:.0f} s. The results are in {folder}."
     )
+
+
+def _convert(given: argparse.Namespace) -> None:
+    done = convert.convert(
+        given.old,
+        given.new,
+        compression=given.compression,
+        env=given.env,
+        infos=not given.no_infos,
+        max_episode_steps=given.max_episode_steps,
+    )
+    say(done)
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

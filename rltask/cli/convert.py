@@ -9,19 +9,30 @@ from typing import Any
 from rltask import checkpoint, checks, datasets, envs
 from rltask.checkpoint import paths, trax
 from rltask.cli.text import holding
-from rltask.datasets import d4rl
+from rltask.datasets import array_files, minari_files
 from rltask.replay import ReplayStore
 
 MINARI = "minari:"
 
 
-def convert(old: str, new: str, compression: str | None, env: str | None, infos: bool) -> str:
+def convert(
+    old: str,
+    new: str,
+    *,
+    compression: str | None,
+    env: str | None,
+    infos: bool,
+    max_episode_steps: int | None,
+) -> str:
     """Returns what it has done, in words. It changes no file that is there."""
     is_data_set = _is_data_set(old)
+    if max_episode_steps is not None and (old.startswith(MINARI) or not is_data_set):
+        remedy = "it is only for an OLD of flat arrays, in an .npz or HDF5 file."
+        raise checks.refuse("--max-episode-steps", max_episode_steps, remedy)
     if new.startswith(MINARI):
         if compression:
             raise checks.refuse("--compression", compression, "Minari has none that is exact.")
-        store = _read(old, infos)
+        store = _read(old, infos, max_episode_steps)
         if _has_guessed_endings(store):
             if not env:
                 remedy = (
@@ -35,35 +46,47 @@ def convert(old: str, new: str, compression: str | None, env: str | None, infos:
         )
         steps, episodes = data_set.total_steps, data_set.total_episodes
         return f"Wrote {steps:,} steps in {episodes:,} episodes to {new}."
-    if new.endswith(d4rl.SUFFIXES):
+    if new.lower().endswith(array_files.SUFFIXES):
         raise checks.refuse("NEW", new, f"D4RL's files are only read. Give a .pkl, or {MINARI}ID.")
     name = "task.pkl" if is_data_set else checkpoint.find(old).name
     target = unused(new, name, is_data_set or paths.is_folder(old))
-    store = _read(old, infos)
+    store = _read(old, infos, max_episode_steps)
     if env and not _has_guessed_endings(store):
         remedy = f"it is only for an OLD of Trax's, or a NEW that begins with {MINARI}"
         raise checks.refuse("--env", env, remedy)
     if env:
         _settle_endings(store, env)
     file = paths.resolve(target)
-    file = file if old.startswith(MINARI) else file.as_private_as(checkpoint.find(old))
+    if not old.startswith(MINARI):
+        folder = minari_files.data_folder(old) if is_data_set else None
+        file = file.as_private_as(checkpoint.find(folder / minari_files.ABOUT if folder else old))
     checkpoint.save(store._engine, file, compression=compression)
     return f"Wrote {holding(store._engine.storage)} to {target}."
 
 
 def _is_data_set(path: str) -> bool:
-    return path.startswith(MINARI) or path.endswith(d4rl.SUFFIXES)
+    """Goes by what is there, and by the name if that is neither a save nor a data set."""
+    if path.startswith(MINARI):
+        return True
+    is_named_so, start = path.lower().endswith(array_files.SUFFIXES), b""
+    if is_named_so or not paths.is_url(path):
+        with contextlib.suppress(OSError):
+            start = checkpoint.find(path).read(4)
+    return not start.startswith(pickle.PROTO) and (
+        is_named_so
+        or start in (array_files.ZIP, array_files.HDF5)
+        or minari_files.data_folder(path) is not None
+    )
 
 
 def saved_task(path: str) -> checkpoint.File:
     """Returns the save that a command's PATH names."""
-    source = checkpoint.find(path)
-    if _is_data_set(path) and not source.begins_with(pickle.PROTO):
+    if _is_data_set(path):
         remedy = (
             f"that is a data set. First make a save of it: rltask convert {shlex.quote(path)} NEW"
         )
         raise checks.refuse("PATH", path, remedy)
-    return source
+    return checkpoint.find(path)
 
 
 def unused(new: str, name: str, may_be_folder: bool) -> str:
@@ -75,13 +98,12 @@ def unused(new: str, name: str, may_be_folder: bool) -> str:
     return target
 
 
-def _read(old: str, infos: bool) -> Any:
+def _read(old: str, infos: bool, max_episode_steps: int | None) -> Any:
     if old.startswith(MINARI):
         return datasets.from_minari(old.removeprefix(MINARI), infos=infos)
-    source = checkpoint.find(old)
-    if old.endswith(d4rl.SUFFIXES) and not source.begins_with(pickle.PROTO):
-        return datasets.from_d4rl(old, infos=infos)
-    return ReplayStore._around(checkpoint.load(source, checkpoint.Access.SCAN))
+    if _is_data_set(old):
+        return datasets.from_d4rl(old, infos=infos, max_episode_steps=max_episode_steps)
+    return ReplayStore._around(checkpoint.load(checkpoint.find(old), checkpoint.Access.SCAN))
 
 
 def _has_guessed_endings(store: ReplayStore) -> bool:

@@ -2,25 +2,29 @@
 
 import contextlib
 import os
-import zipfile
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import gin
 import numpy as np
 
-from rltask import checks, fields, joining
+from rltask import checks, fields, joining, nest
 from rltask.checkpoint import StrPath, paths
-from rltask.errors import Error, InvalidData, InvalidFile, MissingExtra, MissingFile
+from rltask.datasets import array_files, boundaries, jumps, marks, minari_files, sizes
+from rltask.datasets.minari_in import from_minari
+from rltask.errors import InvalidData
 from rltask.fields import Array, Field
 from rltask.replay import ReplayStore
-from rltask.store import memory
 from rltask.trajectory import Trajectory
 
-SUFFIXES = (".npz", ".h5", ".hdf5")
-
 _NEEDED = ("observations", "actions", "rewards", "terminals")
-_KNOWN = (*_NEEDED, "timeouts", "next_observations")
+_OF_STEPS = ("observations", "actions", "rewards", "next_observations")
+_NO_EXTRAS = (*_OF_STEPS, "terminals", "timeouts", "episode_terminals", "metadata")
+_OTHER_NAMES = {
+    "terminals": "terminals?|terminations?|terminateds?",
+    "next_observations": "(next|new)obs(ervations?)?|obs(ervations?)?next",
+}
 
 
 @gin.configurable(module="rltask")
@@ -29,6 +33,7 @@ def from_d4rl(
     *,
     gamma: float = 0.99,
     infos: bool = True,
+    max_episode_steps: int | None = None,
     seed: int | None = None,
 ) -> ReplayStore:
     """Returns a store with the episodes of N steps that lie end to end, all in epoch 0.
@@ -40,69 +45,117 @@ def from_d4rl(
     Args:
         data: A dict, or an .npz or HDF5 file, of `observations`, `actions`, `rewards` and
             `terminals`, and optionally `timeouts` and `next_observations`. Each has N rows.
+            Any other entry that marks episodes, such as `dones`, is used or refused.
         infos: Whether other entries of N rows become extras. Any others are left out.
+        max_episode_steps: The time limit. So many rows after the last end are a timeout.
     """
-    store = ReplayStore(gamma=gamma, seed=seed)
-    if isinstance(data, str | os.PathLike):
-        data = _read(data)
-    if not isinstance(data, Mapping):
-        raise checks.refuse("data", data, "it must be a dict of arrays, or the path of one.")
-    data = _nested(data)
+    infos = checks.flag("infos", infos)
+    limit = checks.optional_integer("max_episode_steps", max_episode_steps)
+    if minari_files.data_folder(data):
+        if limit:
+            remedy = "a Minari data set says where its episodes end. Leave it out."
+            raise checks.refuse("max_episode_steps", limit, remedy)
+        return cast(ReplayStore, from_minari(data, gamma=gamma, infos=infos, seed=seed))
+    store, file_size = ReplayStore(gamma=gamma, seed=seed), 0
+    with sizes.fitting(data if isinstance(data, str | os.PathLike) else "The data"):
+        if isinstance(data, str | os.PathLike):
+            if paths.is_folder(data):
+                raise checks.refuse("data", data, "that is a folder. Name an .npz or HDF5 file.")
+            data, file_size = array_files.read(paths.resolve(data), _is_needed, infos)
+        if not isinstance(data, Mapping):
+            raise checks.refuse("data", data, "it must be a dict of arrays, or the path of one.")
+        data = _renamed(_nested(data))
+        steps = _steps(data)
+        n, following = len(steps["rewards"].columns[0]), steps.get("next_observations")
+        others = {k: v for k, v in data.items() if k not in (*_OF_STEPS, "terminals")}
+        stops, terminated = boundaries.find(
+            marks.flags("terminals", data["terminals"], n),
+            list(marks.among(others | _checked_timeouts(data, n), n)),
+            following and jumps.find(steps["observations"], following),
+            limit,
+        )
+        if file_size:
+            sizes.check_episodes(len(stops), file_size)
+        extras = _of_length(n, {k: v for k, v in others.items() if infos and k not in _NO_EXTRAS})
+        if kept := fields.split("extras", extras):
+            steps["extras"] = kept
+        _fill(store, steps, stops, terminated)
+    return store
+
+
+def _is_needed(name: str) -> bool:
+    group = name.partition("/")[0]
+    is_renamed = any(re.fullmatch(own, marks.squashed(group)) for own in _OTHER_NAMES.values())
+    return group in _OF_STEPS or is_renamed or marks.kind_of(name) is not None
+
+
+def _renamed(data: dict[str, Any]) -> dict[str, Any]:
+    """Takes Gymnasium's `terminations` for `terminals`, and so on, where those are missing."""
+    for name, pattern in _OTHER_NAMES.items():
+        for key in list(data):
+            if data.get(name) is None and re.fullmatch(pattern, marks.squashed(key)):
+                data[name] = data.pop(key)
+    return data
+
+
+def _checked_timeouts(data: Mapping[str, Any], n: int) -> dict[str, Array]:
+    given = data.get("timeouts")
+    return {} if given is None else {"timeouts": marks.flags("timeouts", given, n)}
+
+
+def _steps(data: Mapping[str, Any]) -> dict[str, Field]:
+    """Returns the fields of the steps, checked to have one row for each reward."""
     if missing := [name for name in _NEEDED if data.get(name) is None]:
-        raise InvalidData(f"The data lacks {missing}. It has {checks.brief(list(data))}.")
-    given = {n: fields.required(n, data[n]) for n in _KNOWN if data.get(n) is not None}
-    n = given["rewards"].columns[0].size
-    for name, field in given.items():
+        remedy = array_files.FLAT_ONLY
+        if missing == ["terminals"]:
+            remedy = "Set it on each step that terminates, and timeouts on any other last step."
+        raise InvalidData(f"The data lacks {missing}. It has {checks.brief(list(data))}. {remedy}")
+    rewards = fields.as_float32("rewards", data["rewards"])
+    steps = {n: fields.required(n, data[n]) for n in _OF_STEPS if data.get(n) is not None}
+    n = len(rewards) if rewards.ndim else 0
+    if rewards.size != n:
+        raise InvalidData(f"rewards has shape {rewards.shape}, but it must be one to a row.")
+    steps["rewards"] = fields.plain(rewards.reshape(n))
+    for name, field in steps.items():
         for path, column in zip(field.structure.paths(name), field.columns, strict=True):
-            is_flat = name in ("rewards", "terminals", "timeouts")
-            if column.shape[:1] != (n,) or (is_flat and column.size != n):
+            if column.shape[:1] != (n,):
                 raise InvalidData(f"{path} has shape {column.shape}, but there are {n} rewards.")
-    rewards = fields.as_float32("rewards", given["rewards"].columns[0].reshape(n))
-    terminals, ends = _flags(given, "terminals", n), _flags(given, "timeouts", n)
-    observations, following = given["observations"], given.get("next_observations")
-    if following:  # Some data sets drop the step at a time limit, and so its flag.
-        shapes = [(f.structure, [c.shape for c in f.columns]) for f in (following, observations)]
+    if following := steps.get("next_observations"):
+        pair = (following, steps["observations"])
+        shapes = [(f.structure, [c.shape for c in f.columns]) for f in pair]
         if shapes[0] != shapes[1]:
             raise InvalidData(
                 f"next_observations has shapes {shapes[0][1]} and observations {shapes[1][1]}, "
                 "but both must have the same structure and shapes."
             )
-        ends[:-1] |= _differ(observations.rows(1, n), following.rows(0, n - 1))
-    ends[-1:] = True
-    others = {name: value for name, value in data.items() if name not in (*_KNOWN, "metadata")}
-    extras = _of_length(n, others) if checks.flag("infos", infos) else None
-    kept, start = fields.split("extras", extras), 0
-    for stop in (np.flatnonzero(ends | terminals) + 1).tolist():
-        is_terminal = bool(terminals[stop - 1])
+        joining.check_layout("next_observations", steps["observations"], following)
+    return steps
+
+
+def _fill(store: ReplayStore, steps: dict[str, Field], stops: Array, terminated: Array) -> None:
+    observations, following = steps["observations"], steps.get("next_observations")
+    finals, extras = following or observations, steps.get("extras")
+    seen = zip(observations.columns, finals.columns, strict=True)
+    rest = (c for name in ("actions", "extras") if name in steps for c in steps[name].columns)
+    width = sum(max(a[:1].nbytes, b[:1].nbytes) for a, b in seen) + sum(c[:1].nbytes for c in rest)
+    lengths = np.diff(stops, prepend=0)
+    sizes.check_room(width * (lengths + 1), lengths)
+    start = 0
+    for stop, is_terminal in zip(map(int, stops), map(bool, terminated), strict=True):
         end = stop if following or is_terminal else stop - 1
-        seen = [observations.rows(start, end), (following or observations).rows(stop - 1, stop)]
         if end > start:
+            parts = [observations.rows(start, end), finals.rows(stop - 1, stop)]
             episode = Trajectory.from_arrays(
-                joining.concatenated("observations", seen).as_nest(),
-                given["actions"].rows(start, end).as_nest(),
-                rewards[start:end],
-                extras=kept and kept.rows(start, end).as_nest(),
+                joining.concatenated("observations", parts).as_nest(),
+                steps["actions"].rows(start, end).as_nest(),
+                steps["rewards"].columns[0][start:end],
+                extras=extras and extras.rows(start, end).as_nest(),
                 terminated=is_terminal,
                 truncated=not is_terminal,
             )
             store.add(episode)
+            del episode  # Or it would be held beside the next.
         start = stop
-    return store
-
-
-def _flags(given: dict[str, Field], name: str, n: int) -> Array:
-    values = given[name].columns[0].reshape(n) if name in given else np.zeros(n)
-    if values.dtype.hasobject or not np.isin(values, (0, 1)).all():
-        raise InvalidData(f"{name} is {checks.brief(values)}, but it must hold only 0 and 1.")
-    return values.astype(bool)
-
-
-def _differ(first: Field, second: Field) -> Array:
-    """Says for each row whether any value differs. NaN equals NaN."""
-    differ = np.zeros(len(first.columns[0]), bool)
-    for a, b in zip(first.columns, second.columns, strict=True):
-        differ |= ((a != b) & ((a == a) | (b == b))).any(axis=tuple(range(1, a.ndim)))
-    return differ
 
 
 def _of_length(n: int, value: Any) -> Any:
@@ -115,7 +168,7 @@ def _of_length(n: int, value: Any) -> Any:
     return None
 
 
-def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+def _nested(flat: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     """A name such as "infos/qpos" becomes a dict within a dict."""
     groups: dict[str, Any] = {}
     for name, value in flat.items():
@@ -123,45 +176,9 @@ def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
         if slash and group not in flat:
             groups.setdefault(group, {})[rest] = value
     whole = {k: v for k, v in flat.items() if str(k).partition("/")[0] not in groups}
-    return whole | {group: _nested(own) for group, own in groups.items()}
-
-
-def _read(path: StrPath) -> dict[str, Array]:
-    if not (source := paths.resolve(path)).exists():
-        raise MissingFile(f"{source} is missing. Give the path of an .npz or HDF5 file.")
-    with source.reading() as file:
-        try:
-            is_zip = file.read(2) == b"PK"
-            file.seek(0)
-            return (_from_npz if is_zip else _from_hdf5)(file)
-        except Error:
-            raise
-        except Exception as error:  # Neither reader documents a closed list.
-            raise InvalidFile(
-                f"{source} cannot be read as an .npz or HDF5 file of numbers: {error}."
-            ) from None
-
-
-def _from_npz(file: Any) -> dict[str, Array]:
-    memory.check_room(sum(member.file_size for member in zipfile.ZipFile(file).infolist()))
-    file.seek(0)
-    with np.load(file, allow_pickle=False) as arrays:
-        return dict(arrays)
-
-
-def _from_hdf5(file: Any) -> dict[str, Array]:
-    try:
-        import h5py
-    except ImportError:
-        raise MissingExtra.of("minari", "Reading HDF5") from None
-    found = {}
-
-    def note(name: str, item: Any) -> None:
-        is_own = isinstance(item, h5py.Dataset) and not (item.external or item.is_virtual)
-        if is_own and fields.is_numeric(item.dtype):
-            found[name] = item
-
-    with h5py.File(file, "r") as opened:
-        opened.visititems(note)
-        memory.check_room(sum(item.nbytes for item in found.values()))
-        return {name: item[()] for name, item in found.items()}
+    if groups and depth + 1 == nest.MAX_DEPTH:
+        raise InvalidData(f"The data has a name over {nest.MAX_DEPTH} levels deep. Rename it.")
+    for name, value in whole.items():
+        if isinstance(value, Mapping):
+            nest.flatten(value, checks.brief(name))  # Refuses one that is too deep.
+    return whole | {group: _nested(own, depth + 1) for group, own in groups.items()}

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from rltask import checks
 from rltask.errors import MissingExtra
@@ -20,11 +20,14 @@ def import_minari() -> Any:
     return minari
 
 
+def is_id(given: object) -> TypeGuard[str]:
+    pattern = r"([\w-]{2,}/([\w-]+/)*)?[\w-]+-v\d+"
+    return isinstance(given, str) and re.fullmatch(pattern, given) is not None
+
+
 def folder_of(name: str, dataset_id: object) -> Path:
     """Returns where a data set lies, or would. `name` is the argument's."""
-    if not isinstance(dataset_id, str) or not re.fullmatch(
-        r"([\w-]{2,}/([\w-]+/)*)?[\w-]+-v\d+", dataset_id
-    ):
+    if not is_id(dataset_id):
         remedy = (
             "a Minari id looks like 'name-v0' or 'namespace/name-v0', with no one-letter namespace."
         )

@@ -1,16 +1,17 @@
 """From a Minari data set to a store."""
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gin
 import numpy as np
 
 from rltask import checks, nest
-from rltask.datasets.minari_ids import KEY, folder_of, import_minari
-from rltask.errors import Error, InvalidData, InvalidFile
+from rltask.datasets import array_files, marks, minari_files, sizes
+from rltask.datasets.minari_ids import KEY, folder_of, import_minari, is_id
+from rltask.errors import InvalidData
 from rltask.replay import ReplayStore
 from rltask.trajectory import Trajectory
 
@@ -26,14 +27,16 @@ def from_minari(
     """Returns a store with a data set's episodes in epoch 0. `to_minari` gives it back equal.
 
     Args:
-        dataset: The id of one that is on this machine, or a MinariDataset.
+        dataset: The id of one that is on this machine, the path of its folder or of its
+            `main_data.hdf5`, or a MinariDataset.
         infos: Whether the info that follows each step becomes its extras.
     """
     store, infos = ReplayStore(gamma=gamma, seed=seed), checks.flag("infos", infos)
     minari = import_minari()
     name = dataset.id if isinstance(dataset, minari.MinariDataset) else dataset
-    with _blaming(name):
+    with sizes.fitting(name), array_files.blaming(name, "a Minari data set"):
         dataset = _opened(minari, name) if name is dataset else dataset
+        minari_files.check_episodes(dataset)
         about = dataset.storage.read_raw_metadata(dataset.storage.data_path)
         about["observation_space"], about["action_space"] = map(
             minari.serialization.serialize_space, (dataset.observation_space, dataset.action_space)
@@ -53,44 +56,47 @@ def from_minari(
     return store
 
 
-def _opened(minari: Any, dataset_id: str) -> Any:
-    if not (folder := folder_of("dataset", dataset_id) / "data").is_dir():
+def _data_folder(given: Any) -> Path:
+    """An id that Minari has comes before a relative path of the same spelling."""
+    if is_id(given) and (folder := folder_of("dataset", given) / "data").is_dir():
+        return folder
+    if found := minari_files.data_folder(given):
+        return found
+    remedy = (
+        "no Minari data set is there. Give an id such as 'namespace/name-v0', or the path of a "
+        f"folder whose `data` holds {minari_files.ABOUT} beside the episodes."
+    )
+    if is_id(given):
         remedy = (
-            f"there is none at {folder.parent}. Fetch it with `minari download {dataset_id}`, "
-            f"write it with `rltask convert SAVED minari:{dataset_id}`, "
+            f"there is none at {folder_of('dataset', given)}. Fetch it with `minari download "
+            f"{given}`, write it with `rltask convert SAVED minari:{given}`, "
             "or set MINARI_DATASETS_PATH."
         )
-        raise checks.refuse("dataset", dataset_id, remedy)
-    about = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
-    if not {"observation_space", "action_space"} <= about.keys():
+    raise checks.refuse("dataset", given, remedy)
+
+
+def _opened(minari: Any, given: Any) -> Any:
+    about = minari_files.read_about(folder := _data_folder(given))
+    if not (about.get("observation_space") and about.get("action_space")):
         remedy = (
             "it lists no spaces, so Minari would run the environment's code that it names. "
             "If you trust it, pass minari.load_dataset(id)."
         )
-        raise checks.refuse("dataset", dataset_id, remedy)
-    return minari.load_dataset(dataset_id)
-
-
-@contextlib.contextmanager
-def _blaming(name: object) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:  # Minari asserts, and its storage libraries raise what they like.
-        raise InvalidFile(f"Minari cannot read {name}: {error!r}. Fetch it again.") from error
+        raise checks.refuse("dataset", given, remedy)
+    return minari.MinariDataset(folder.absolute())
 
 
 def _converted(episode: Any, with_infos: bool) -> tuple[Trajectory, dict[str, Any]]:
     """Returns the trajectory, and what else it takes to write the episode again."""
     rewards = np.asarray(episode.rewards)
-    flags = [np.asarray(each) for each in (episode.terminations, episode.truncations)]
+    rewards, n = rewards[:, 0] if rewards.shape[1:] == (1,) else rewards, len(rewards)
+    flags = [marks.flags(key, getattr(episode, key), n) for key in ("terminations", "truncations")]
     if any(each[:-1].any() for each in flags):
         step = int(np.argmax(flags[0] | flags[1]))
         raise InvalidData(
             f"step {step} is terminated or truncated, yet more follow. Split it there."
         )
-    own: dict[str, Any] = {"steps": len(rewards), "ending": [bool(f[-1:].any()) for f in flags]}
+    own: dict[str, Any] = {"steps": n, "ending": [bool(f[-1:].any()) for f in flags]}
     with np.errstate(over="ignore"):
         is_exact = np.array_equal(rewards.astype(np.float32), rewards)
     own["rewards"] = rewards[:0] if is_exact else rewards  # Their dtype, or all of them.
@@ -98,12 +104,14 @@ def _converted(episode: Any, with_infos: bool) -> tuple[Trajectory, dict[str, An
     if with_infos and isinstance(episode.infos, Mapping):
         structure, leaves = nest.flatten(episode.infos, "infos")
         leaves = [_as_text(np.asarray(leaf)) for leaf in leaves]
-        has_first = all(leaf.shape[:1] == (len(rewards) + 1,) for leaf in leaves)
-        extras = structure.build(leaf[1:] if has_first else leaf for leaf in leaves)
-        if has_first:
-            own["first_info"] = [
-                leaf[:1].tolist() if leaf.dtype.kind in "OU" else leaf[:1].copy() for leaf in leaves
-            ]
+        for path, leaf in zip(structure.paths("infos"), leaves, strict=True):
+            if leaf.shape[:1] not in ((n,), (n + 1,)):
+                raise InvalidData(
+                    f"{path} has shape {leaf.shape}, but extras of {n} steps need {n} rows, "
+                    "or one more for the reset."
+                )
+        extras = structure.build(leaf[len(leaf) - n :] for leaf in leaves)
+        own["first_info"] = [None if len(leaf) == n else _first_row(leaf) for leaf in leaves]
         own["has_infos"] = True
     trajectory = Trajectory.from_arrays(
         episode.observations,
@@ -114,6 +122,10 @@ def _converted(episode: Any, with_infos: bool) -> tuple[Trajectory, dict[str, An
         truncated=own["ending"][1],
     )
     return trajectory, own
+
+
+def _first_row(leaf: Any) -> Any:
+    return leaf[:1].tolist() if leaf.dtype.kind in "OU" else leaf[:1].copy()
 
 
 def _as_text(leaf: Any) -> Any:

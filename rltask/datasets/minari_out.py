@@ -1,11 +1,11 @@
 """From a store to a Minari data set."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
-import string
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,17 @@ import numpy as np
 
 from rltask import checks, envs, fields, joining, trajectory
 from rltask.checkpoint import files
+from rltask.datasets import minari_spaces
 from rltask.datasets.minari_ids import KEY, folder_of, import_minari
-from rltask.errors import InvalidData, NotEnoughData
+from rltask.datasets.minari_spaces import plain
+from rltask.errors import NotEnoughData
 from rltask.fields import Field
 from rltask.replay import ReplayStore
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory
 
-_SPACES = ("observation_space", "action_space")
+_SPACES = {"observation_space": "observations", "action_space": "actions"}
+_OF_VECTORS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")  # make_vec's.
 _MADE_ANEW = {*_SPACES, "total_episodes", "total_steps", "data_format", "jpeg_encoding"}
 
 
@@ -34,6 +37,7 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
         store: A store, or a task, whose environment is then the default `env`.
         env: An id or an environment, to take the spaces from. Without one they are those of the
             data set that the store came from, or else boxes of the steps' shapes and dtypes.
+            Values get their space's dtype. A box that does not hold them exactly is widened.
     """
     minari, folder = import_minari(), folder_of("dataset_id", dataset_id)
     if isinstance(store, RLTask):
@@ -47,27 +51,33 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
         raise NotEnoughData("The store has no step to write. Collect or add some first.")
     saved = store.metadata.get(KEY) or {"about": "{}", "episodes": {}}
     about = json.loads(saved["about"]) | ({} if env is None else _about(minari, env))
-    example = trajectory.record_of(episodes[0][0]).fields
-    spaces = [
-        _checked(
-            name,
-            example[name],
-            about.get(space) and minari.serialization.deserialize_space(about[space]),
-        )
-        for name, space in zip(("observations", "actions"), _SPACES, strict=True)
-    ]
+    records = [trajectory.record_of(piece).fields for pieces in episodes for piece in pieces]
+    # What came from a data set goes back as it was, even if that one strays from its spaces.
+    is_as_read = env is None and all(p[0].episode_id in saved["episodes"] for p in episodes)
+    spaces = {}
+    for key, name in _SPACES.items():
+        given = about.get(key) and minari.serialization.deserialize_space(about[key])
+        spaces[name] = minari_spaces.checked(name, records[0][name], given)
+        if given is not None and not is_as_read:
+            values = [plain(record[name].as_nest()) for record in records]
+            spaces[name] = minari_spaces.holding(name, given, values)
     about = {
         k: set(v) if k.startswith("author") else v for k, v in about.items() if k not in _MADE_ANEW
     }
     about |= {"dataset_id": dataset_id, "minari_version": minari.__version__}
     with _staged(folder) as staging:
         storage = minari.dataset.minari_storage.MinariStorage.new(
-            staging / "data", *spaces, jpeg_encoding=False
+            staging / "data", *spaces.values(), jpeg_encoding=False
         )
         storage.update_metadata(about)
         notes: list[dict[str, Any]] = []
         rests = (saved["episodes"].get(pieces[0].episode_id, {}) for pieces in episodes)
         buffers = (_buffer(*pair, notes) for pair in zip(episodes, rests, strict=True))
+        if not is_as_read:
+            buffers = (
+                own | {name: minari_spaces.cast(space, own[name]) for name, space in spaces.items()}
+                for own in buffers
+            )
         storage.update_episodes(minari.data_collector.EpisodeBuffer(**own) for own in buffers)
         storage.update_episode_metadata(notes)
         namespace = dataset_id.rpartition("/")[0]
@@ -116,65 +126,29 @@ def _about(minari: Any, env: Any) -> dict[str, str]:
         with contextlib.suppress(NotImplementedError):  # A space that Minari has no form for.
             about[name] = minari.serialization.serialize_space(getattr(environment, name))
     with contextlib.suppress(AttributeError, TypeError, ValueError):
-        about["env_spec"] = environment.env.spec.to_json()
+        about["env_spec"] = _single_spec(environment.env).to_json()
     if not is_made and envs.can_make(env):
         environment.close()
     return about
 
 
-def _checked(name: str, field: Field, space: Any) -> Any:
-    """Returns a space for a field: the one that is given, if the field fits it."""
-    if space is None:
-        return _space_of(_plain(field.as_nest()))
-    zeros = fields.split(name, envs.spaces.zeros(space))
-    ours = fields.required(name, _plain(field.as_nest()))
-    if (
-        zeros is None
-        or zeros.structure != ours.structure
-        or any(
-            zero.shape != column.shape[1:]
-            for zero, column in zip(zeros.columns, ours.columns, strict=True)
-        )
-    ):
-        raise InvalidData(
-            f"The {name}, of shapes {[c.shape[1:] for c in ours.columns]}, do not fit the space "
-            f"{space}. Give the right env, or a store without one."
-        )
-    return space
+def _single_spec(env: Any) -> Any:
+    """Returns the spec that makes one environment, or None if a vector has none with its spaces."""
+    import gymnasium
 
-
-def _plain(value: Any) -> Any:
-    """Returns a nest in the types that Minari writes."""
-    if isinstance(value, Mapping):
-        parts = {str(key): _plain(part) for key, part in value.items() if part is not None}
-        if bad := [key for key in parts if "/" in key or key in ("", ".")]:
-            raise InvalidData(f"Minari cannot keep the key {bad[0]!r}. Rename it.")
-        return parts
-    if isinstance(value, tuple):
-        return tuple(_plain(part) for part in value if part is not None)
-    if value.dtype.kind in "biuf":
-        return value
-    if not all(isinstance(item, str) for item in value):
-        raise InvalidData(
-            f"Minari keeps real numbers and one text to a step, but not {checks.brief(value[0])}."
-        )
-    return value.tolist()
-
-
-def _space_of(value: Any) -> Any:
-    from gymnasium import spaces
-
-    if isinstance(value, dict):
-        return spaces.Dict({key: _space_of(part) for key, part in value.items()})
-    if isinstance(value, tuple):
-        return spaces.Tuple(map(_space_of, value))
-    if isinstance(value, list):
-        return spaces.Text(2**16, min_length=0, charset=string.printable)
-    kind, shape = value.dtype.kind, value.shape[1:]
-    low, high = (0, 1) if kind == "b" else (-np.inf, np.inf)
-    if kind in "iu":
-        low, high = np.iinfo(value.dtype).min, np.iinfo(value.dtype).max
-    return spaces.Box(low, high, shape, value.dtype)
+    if not isinstance(env, gymnasium.vector.VectorEnv):
+        return env.spec
+    with contextlib.suppress(Exception):  # Whatever an environment raises when it is made so.
+        spec = env.spec
+        if spec is None or "wrappers" in spec.kwargs:
+            spec = env.unwrapped.get_attr("spec")[0]  # type: ignore[attr-defined]
+        kwargs = {k: v for k, v in spec.kwargs.items() if k not in _OF_VECTORS}
+        limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
+        spec = dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit)
+        with contextlib.closing(gymnasium.make(spec)) as single:
+            if all(getattr(single, key) == getattr(env, f"single_{key}") for key in _SPACES):
+                return spec
+    return None
 
 
 def _buffer(
@@ -197,14 +171,14 @@ def _buffer(
     infos: Any = {} if rest.get("has_infos") else None
     if "extras" in records[0].fields:
         extras = joined("extras")
-        infos = _plain(_with_first_info(extras, rest if is_whole else {}))
+        infos = plain(_with_first_info(extras, rest if is_whole else {}))
     own = dict(rest["notes"]) if is_whole else {}
     notes.append(own)
     return {
         "seed": own.pop("seed", None),
         "options": own.pop("options", None),
-        "observations": _plain(joined("observations").as_nest()),
-        "actions": _plain(joined("actions").as_nest()),
+        "observations": plain(joined("observations").as_nest()),
+        "actions": plain(joined("actions").as_nest()),
         "rewards": rewards,
         "terminations": flags[0],
         "truncations": flags[1],
@@ -213,10 +187,14 @@ def _buffer(
 
 
 def _with_first_info(extras: Field, rest: dict[str, Any]) -> Any:
-    """Minari has an info for the reset too. It is zero unless the data set had one."""
-    if rest and rest["first_info"] is None:
-        return extras.as_nest()
-    first = [np.zeros((1, *column.shape[1:]), column.dtype) for column in extras.columns]
-    if rest:
-        first = [fields.as_leaf(leaf, "infos") for leaf in rest["first_info"]]
-    return joining.concatenated("extras", [Field(extras.structure, tuple(first)), extras]).as_nest()
+    """Minari has an info for the reset too: zero, unless a data set had one or left it out."""
+    firsts: list[Any] = [
+        np.zeros((1, *column.shape[1:]), column.dtype) for column in extras.columns
+    ]
+    if rest:  # None stands for a leaf that had no such row, or for all of them.
+        firsts = rest["first_info"] or [None] * len(firsts)
+    columns: list[fields.Array] = []
+    for first, column in zip(firsts, extras.columns, strict=True):
+        parts = [column] if first is None else [fields.as_leaf(first, "infos"), column]
+        columns += joining.concatenated("extras", [*map(fields.plain, parts)]).columns
+    return Field(extras.structure, tuple(columns)).as_nest()

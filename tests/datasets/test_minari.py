@@ -2,19 +2,22 @@ import csv
 import dataclasses
 import json
 import os
+import shutil
 
 import gymnasium
+import h5py
 import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
+from PIL import Image
 
 import rltask
 from rltask import ReplayStore, RLTask
 from rltask.cli import main
-from rltask.datasets import from_minari, to_minari
-from tests.helpers import assert_same, episode, task_of, write
+from rltask.datasets import from_d4rl, from_minari, to_minari
+from tests.helpers import assert_same, contents, episode, task_of, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author.
 
@@ -131,7 +134,9 @@ def test_awr_learns_offline_from_a_data_set():
 def test_offline_data_of_another_environment_is_refused(capsys):
     to_minari(RLTask("Acrobot-v1", max_steps=3), "cartpole/awr-v0")
     assert main(["train", "cartpole_awr_offline"]) == 1
-    assert "shapes [(4,)], and the data's [(6,)]" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "(4,)" in message
+    assert "(6,)" in message
 
 
 def test_infos_that_differ_between_episodes_can_be_left_out():
@@ -139,6 +144,138 @@ def test_infos_that_differ_between_episodes_can_be_left_out():
     with pytest.raises(rltask.Error, match="episode 1 of a-v0.*infos=False"):
         from_minari("a-v0")
     assert from_minari("a-v0", infos=False).n_steps == 4
+
+
+def test_each_info_is_aligned_by_its_own_length():
+    infos = {"reset_too": np.arange(4), "steps_only": np.arange(3) + 11}
+    theirs = create("a-v0", [buffer(3, True, False, infos=infos)])
+    store = from_minari("a-v0")
+    assert_same(store.trajectories()[0].extras, infos | {"reset_too": np.arange(1, 4)})
+    assert_equal(to_minari(store, "b-v0"), theirs)
+
+
+def test_metadata_that_says_once_that_no_info_had_a_reset_row_is_understood():
+    theirs = create("a-v0", [buffer(3, True, False, infos={"x": np.ones(3), "y": np.ones(3)})])
+    store = from_minari("a-v0")
+    [rest] = store.metadata["minari"]["episodes"].values()
+    rest["first_info"] = None
+    assert_equal(to_minari(store, "b-v0"), theirs)
+
+
+@pytest.mark.parametrize("inside", ["", "data", "data/main_data.hdf5"])
+def test_a_data_set_is_read_by_its_path(inside, tmp_path, capsys):
+    theirs = create("a-v0", [buffer(2, True, False), buffer(1, False, True)])
+    path = os.path.join(shutil.copytree("minari/a-v0", "copy-v0"), inside)
+    assert main(["convert", path, "saved"]) == 0
+    saved = ReplayStore.load("saved/task.pkl")
+    assert_equal(to_minari(saved, "b-v0"), theirs)
+    for store in (from_minari(path), from_minari(tmp_path / path), from_d4rl(path)):
+        assert_same(contents(store), contents(saved))
+    assert main(["inspect", path]) == 1
+    assert f"rltask convert {path} NEW" in capsys.readouterr().err
+
+
+def test_a_main_file_without_its_metadata_is_named(capsys):
+    create("a-v0", [buffer(2, True, False)])
+    shutil.copy("minari/a-v0/data/main_data.hdf5", ".")
+    assert main(["convert", "main_data.hdf5", "saved"]) == 1
+    assert "metadata.json" in capsys.readouterr().err
+    with pytest.raises(rltask.Error, match="metadata.json"):
+        from_minari("main_data.hdf5")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        (
+            "episode_1",
+            np.zeros(1),
+            "holds 2 episodes, but total_episodes in its metadata.json is 1",
+        ),
+        ("episode_0/terminations", [0, 1, 0], r"terminations has shape \(3,\)"),
+        ("episode_0/truncations", [0, np.nan], "only 0 and 1"),
+        ("episode_0/observations/pair/_index_0", [0, 0], "need 3 rows"),
+        ("episode_0/infos/lives", np.ones(4), r"infos\['lives'\] has shape.*infos=False"),
+        ("episode_0/rewards", h5py.ExternalLink("other.h5", "x"), "lies in another file"),
+    ],
+)
+def test_episodes_that_do_not_add_up_are_named(name, value, message):
+    create("a-v0", [buffer(2, True, False)])
+    with h5py.File("minari/a-v0/data/main_data.hdf5", "a") as file:
+        file.pop(name, None)
+        file[name] = value
+    with pytest.raises(rltask.Error, match=message):
+        from_minari("a-v0")
+
+
+@pytest.mark.parametrize(
+    ("size", "form", "message"), [(40, "PNG", "not a JPEG"), (99, "JPEG", r"frame of \(99, 99\)")]
+)
+def test_only_jpeg_frames_of_the_declared_size_are_decoded(size, form, message):
+    create("a-v0", [buffer(1, True, False)], jpeg_encoding=True)
+    Image.new("RGB", (size, size)).save("frame", form)
+    with h5py.File("minari/a-v0/data/main_data.hdf5", "a") as file:
+        del file["episode_0/observations/image"]
+        file["episode_0/observations/image"] = [np.fromfile("frame", np.uint8)] * 2
+    with pytest.raises(rltask.Error, match=message):
+        from_minari("a-v0")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"vectorization_mode": "sync", "vector_kwargs": {"copy": True}},
+        {"vectorization_mode": "sync", "wrappers": [gymnasium.wrappers.TimeAwareObservation]},
+    ],
+)
+def test_one_environment_is_recovered_from_a_vector(options):
+    task = RLTask(gymnasium.make_vec("CartPole-v1", 2, max_episode_steps=7, **options), 1, seed=0)
+    written = to_minari(task, "a-v0")
+    env = written.recover_environment()
+    assert (env.observation_space, env.spec.max_episode_steps) == (written.observation_space, 7)
+    assert env.reset()[0] in written.observation_space
+
+
+def store_of(actions, width):
+    store = ReplayStore()
+    store.add(rltask.Trajectory.from_arrays(np.zeros((3, width)), np.array(actions), [0, 0]))
+    return store
+
+
+@pytest.mark.parametrize(
+    ("actions", "space"),
+    [
+        ([[0.5], [-2.0]], spaces.Box(-2, 2, (1,), np.float32)),
+        ([[0.1], [-2.0]], spaces.Box(-2, 2, (1,), np.float64)),
+        ([[0.5], [-3.0]], spaces.Box(-3, 2, (1,), np.float32)),
+    ],
+)
+def test_values_are_written_exactly_and_within_their_spaces(actions, space):
+    written = to_minari(store_of(actions, 3), "a-v0", env="Pendulum-v1")
+    assert (written.action_space, written.action_space.dtype) == (space, space.dtype)
+    assert_same(written[0].actions, np.array(actions, space.dtype))
+    assert all(action in written.action_space for action in written[0].actions)
+    assert written[0].observations[0] in written.recover_environment().observation_space
+
+
+@pytest.mark.parametrize("actions", [[0.0, 1.0], [0, 2], [0, 0.5]])
+def test_discrete_values_are_written_as_integers_or_refused(actions):
+    store = store_of(actions, 4)
+    if actions[1] == 1:
+        assert_same(to_minari(store, "a-v0", env="CartPole-v1")[0].actions, np.arange(2))
+    else:
+        with pytest.raises(rltask.Error, match=r"not all lie in the space Discrete\(2\)"):
+            to_minari(store, "a-v0", env="CartPole-v1")
+
+
+def test_a_data_set_that_strays_from_its_spaces_comes_back_equal():
+    theirs = create(
+        "a-v0",
+        [buffer(2, True, False)],
+        action_space=spaces.Dict(keys=spaces.Box(5, 6, (3,)), move=DONE["move"]),
+    )
+    assert_equal(to_minari(from_minari("a-v0"), "b-v0"), theirs)
 
 
 def test_an_episode_that_goes_on_after_its_end_is_refused():
@@ -151,8 +288,9 @@ def test_a_data_set_that_would_have_minari_run_its_code_is_refused():
     file = create("a-v0", [buffer(1, True, False)]).storage.data_path / "metadata.json"
     about = json.loads(file.read_text())
     file.write_text(json.dumps({k: v for k, v in about.items() if k != "action_space"}))
-    with pytest.raises(rltask.Error, match="would run"):
-        from_minari("a-v0")
+    for given in ("a-v0", file.parent):
+        with pytest.raises(rltask.Error, match="would run"):
+            from_minari(given)
 
 
 @pytest.mark.parametrize(
