@@ -132,7 +132,7 @@ def test_awr_learns_offline_from_a_data_set():
 
 
 def test_offline_data_of_another_environment_is_refused(capsys):
-    to_minari(RLTask("Acrobot-v1", max_steps=3), "cartpole/awr-v0")
+    to_minari(store_of([0, 1], 6), "cartpole/awr-v0", env="Acrobot-v1")
     assert main(["train", "cartpole_awr_offline"]) == 1
     message = capsys.readouterr().err
     assert "(4,)" in message
