@@ -23,25 +23,30 @@ class Config(NamedTuple):
         text = gin.config_str()
         named = {k: v for k, v in in_force.named_values(text).items() if not _is_spelt(k, text)}
         values = {f"%{name}": pickled(name, value) for name, value in named.items()}
+        entries = in_force.configurables(text, in_force.referred_to(text, "@"))
         for key, value in in_force.unwritten().items():
-            if _is_needed(registry.find(in_force.owner(key))):
+            if _is_needed(entries[in_force.owner(key)]):
                 values[key] = pickled(key, value)
-        entries = [*registry.bound(), *map(registry.find, in_force.referred_to(text))]
-        modules = {own.wrapped.__module__ for own in filter(_is_needed, entries)}
+        modules = {own.wrapped.__module__ for own in filter(_is_needed, entries.values())}
         return cls(in_force.without(text, named), sorted(modules), values)
 
     def apply(self) -> None:
         for module in self.modules:
             importlib.import_module(module)
-        gin.parse_config(self.text, skip_unknown=True)
+        # Gin would take for unknown what dynamic registration has yet to register.
+        gin.parse_config(self.text, skip_unknown=in_force.DYNAMIC not in self.text)
+        entries = in_force.configurables(self.text)
         for key, data in self.values.items():
-            if key.startswith("%") or registry.find(in_force.owner(key)):
+            if key.startswith("%"):
                 gin.bind_parameter(key, pickle.loads(data))
+            elif entry := entries.get(in_force.owner(key)):
+                scope, _, argument = gin.config_parser.parse_binding_key(key)
+                gin.bind_parameter((scope, entry.selector, argument), pickle.loads(data))
 
 
 def _is_needed(entry: Any) -> bool:
     """A script's own configurables cannot be pickled, so no environment or policy holds one."""
-    return bool(entry) and registry.is_users(entry) and entry.wrapped.__module__ != "__main__"
+    return registry.is_users(entry) and entry.wrapped.__module__ != "__main__"
 
 
 def _is_spelt(macro: str, text: str) -> bool:

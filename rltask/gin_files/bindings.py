@@ -1,23 +1,35 @@
-"""Reads gin files, remembering where each binding stands so that errors can point at it."""
+"""Binds what gin's parser reads, remembering each binding's line so that errors can point at it."""
 
-import codecs
+import collections
 import contextlib
+import io
 import os
 import re
 import sys
 import tokenize
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
+import webencodings
 from gin import config_parser
 
 from rltask import checks
 from rltask.errors import BatchTooLarge, InvalidArgument
-from rltask.gin_files import registry, trax_configs
-from rltask.gin_files.files import ConfigError, Place, find, without_gin_suffix
+from rltask.gin_files import files, registry, trax_configs
+from rltask.gin_files.files import ConfigError, Place
+
+_LIMITS = {"files": 200, "bytes": 2**20, "tokens": 50_000, "values": 100_000}
+_DEEPEST, _MOST_JOINED, _MACRO = 50, 200, "gin.macro"
+_TOO_DEEP = f"This value is nested more than {_DEEPEST} deep. Make it in Python."
+_MISTAKES = ValueError, KeyError, ImportError, SyntaxError, OSError, RecursionError
+_MISREAD = {  # Pairs of tokens that gin takes for something else.
+    ("-", "%"): "Gin would drop the minus sign before this macro. Put it in the macro's value.",
+    ("-", "@"): "Gin would drop the minus sign before this reference. Remove it.",
+    (",", "000"): "Gin would read a number such as 1,000 as two. Write 1000, or 1, 0.",
+}
 
 
 def parse_config_file(path: str | os.PathLike[str], bindings: Sequence[str] | None = None) -> None:
@@ -27,167 +39,205 @@ def parse_config_file(path: str | os.PathLike[str], bindings: Sequence[str] | No
     """
     if isinstance(bindings, str):
         raise checks.refuse("bindings", bindings, "it must be a list, such as ['RLTask.seed=1'].")
-    parsed = Bindings(overrides_name="bindings")
-    parsed.read(find(os.fspath(path)), bindings or ())
+    parsed = Bindings(is_command=False)
+    parsed.read(path, bindings or ())
     for notice in parsed.notices:
         warnings.warn(notice, stacklevel=2)
 
 
-class _Names(config_parser.ParserDelegate):  # type: ignore[misc]
-    """Notes each @reference and %macro for checking, and then lets gin make it."""
+class _Names(gin.config.ParserDelegate):  # type: ignore[misc]
+    """Looks up the @references of one file, after its imports."""
 
-    def __init__(self, is_for_trax: bool) -> None:
-        self.is_for_trax = is_for_trax
-        self.unknown: list[str] = []  # Only a config of Trax's may have such references.
-        self.macros: list[str] = []
-        self.calls: list[str] = []
-        self.scopes: set[str] = set()
-        self.last_reference = ""
-        self._gin = gin.config.ParserDelegate()
+    def __init__(self) -> None:
+        super().__init__()
+        self.context = gin.config.ParseContext()
+        self.trax: trax_configs.Sieve | None = None
 
-    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
-        *scopes, selector = scoped_selector.split("/")
-        self.last_reference = selector
-        if self.is_for_trax and not registry.matches(selector):
-            self.unknown.append(selector)
-            return None
-        configurable = registry.configurable(selector)
-        self.scopes.update(scopes)
-        if evaluate:
-            self.calls.append(configurable.name)
-        return self._gin.configurable_reference(scoped_selector, evaluate)
-
-    def macro(self, name: str) -> Any:
-        reference = self._gin.macro(name)
-        if reference.selector == "gin.macro":  # Not a constant, so the config must define it.
-            self.macros.append(name)
-        return reference
+    def configurable_reference(self, scoped_name: str, evaluate: bool) -> Any:
+        *scopes, name = scoped_name.split("/")
+        if self.trax and not registry.matches(name, self.context):
+            return trax_configs.Unknown(name)
+        entry = registry.configurable(name, self.context)
+        name = entry.selector if registry.is_dynamic(self.context) else name
+        return super().configurable_reference("/".join([*scopes, name]), evaluate)
 
 
 class Bindings:
-    """Binds configs into gin, one statement at a time."""
+    """Binds a config into gin, one statement at a time."""
 
-    def __init__(self, overrides_name: str = "--gin") -> None:
-        self._overrides_name = overrides_name
-        self._places: dict[str, dict[str, Place]] = {}  # By argument, then by configurable.
-        self._macro_uses: dict[str, Place] = {}
-        self._macro_places: dict[str, Place] = {}
-        self._used_scopes: set[str] = set()
-        self._scope_places: dict[str, Place] = {}
-        self._calls: dict[str, Place] = {}  # Where a reference such as @name() stands.
-        self._skipped: trax_configs.Skipped | None = None  # None unless the config is Trax's.
-        self._needs: dict[tuple[str, str, str], trax_configs.Needs] = {}  # By binding.
+    def __init__(self, is_command: bool = True) -> None:
+        self._overrides = "--gin" if is_command else "bindings"
+        self._runs_users_code = not is_command
+        self._bound: dict[tuple[str, str, str], tuple[Place, Any]] = {}  # Scope, name, argument.
+        self._reached: dict[tuple[str, str], Place] = {}  # The references in use: scope, name.
+        self._unplaced = gin.config_str()  # What gin has bound without us.
+        self._spent = collections.Counter[str]()
+        self._trax: trax_configs.Sieve | None = None  # None unless the config is Trax's.
         self.notices: list[str] = []
 
-    def read(self, path: Path, overrides: Sequence[str]) -> None:
+    def read(self, path: str | os.PathLike[str], overrides: Sequence[str]) -> None:
         if os.getcwd() not in sys.path:  # So that `import my_envs` works as under `python -m`.
             sys.path.append(os.getcwd())
-        self._read_file(path, including=())
-        for override in overrides:
-            self._read_text(override.strip(), self._overrides_name, Path(), including=())
-        if self._skipped:
-            self._macro_uses = trax_configs.check_needs(self._needs)
-            self.notices += self._skipped.notices(path)
-            self._skipped.note_agent()
-        for name, place in self._macro_uses.items():
-            if name not in self._macro_places:
-                hint = checks.did_you_mean(name, self._macro_places)
-                raise place.error(f"The macro %{name} is not defined.{hint}")
-        for name, place in self._macro_places.items():
-            # A file may keep spare macros, but not one that looks like a binding without its class.
-            hint = registry.hint_at_binding(name, exact=place.line > 0)
-            is_suspect = not place.line or (hint and not self._skipped)
-            if name not in self._macro_uses and is_suspect:
-                raise place.error(f"This defines a macro, but nothing uses %{name}.{hint}")
-        for scope, place in self._scope_places.items():
-            if scope not in self._used_scopes:  # No error, since code can enter a scope as well.
-                self.notices.append(str(place.error(f"No reference enters the scope {scope}/.")))
+        self._read_file(source := os.fspath(path), Place(source), including=[])
+        self._read_text("\n".join(map(str.strip, overrides)), including=[])
+        self.notices += self._trax.finish(source) if self._trax else []
+        for (scope, name, _), (place, value) in self._bound.items():
+            self._expand(value, place, scope, trail=[], used=name != _MACRO)
+        self._check_effects()
 
-    def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    def _spend(self, what: str, count: int, place: Place) -> None:
+        self._spent[what] += count
+        if self._spent[what] > _LIMITS[what]:
+            raise place.error(
+                f"The config has more than {_LIMITS[what]:,} {what}, where an include or a macro "
+                "counts each time that it is used. Repeat less, or make large values in Python."
+            )
+
+    def _read_file(self, name: str, here: Place, including: list[Path]) -> None:
+        self._spend("files", 1, here)
+        try:
+            path = files.find(name, including[-1] if including else None)
+        except ConfigError as missing:
+            if not files.quietly(gin.parse_config_file, name):  # With the program's own readers.
+                raise here.error(str(missing)) if including else missing from None
+            self._unplaced += gin.config_str()
+            return
+        if any(map(path.samefile, including)):
+            raise here.error(f"{path} includes itself. Remove this line.")
+        if not path.is_file():
+            raise here.error(f"{path} is a pipe or a device. Save the config in a file.")
+        with path.open("rb") as file:
+            self._spend("bytes", len(data := file.read(_LIMITS["bytes"] + 1)), here)
         # Bytes of another encoding do no harm in a comment, and are refused anywhere else.
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-        if trax_configs.is_for_trax(text):
-            self._skipped = self._skipped or trax_configs.Skipped()
-        self._read_text(text, str(path), path.parent, (*including, path.resolve()))
+        self._read_text(webencodings.decode(data, "utf-8")[0], [*including, path])
 
-    def _read_text(self, text: str, source: str, folder: Path, including: tuple[Path, ...]) -> None:
-        lines = re.split(r"\r\n|\r|\n", text)
+    def _read_text(self, text: str, including: list[Path]) -> None:
+        """Binds the text of the last of these files, or with none the overrides."""
+        text = io.StringIO(text, newline=None).read()
+        lines, names, parser = text.removesuffix("\n").split("\n"), _Names(), None
 
         def place(line: int) -> Place:
             line = min(line, len(lines))
-            return Place(source, line if including else 0, lines[line - 1])
+            source = (str(including[-1]), line) if including else (self._overrides, 0)
+            return Place(*source, lines[line - 1])
 
-        names = _Names(is_for_trax=bool(including and self._skipped))
-        parser = None
+        if trax_configs.SIGN.search(self._checked_code(text, place)) and including:
+            self._trax = self._trax or trax_configs.Sieve()
         while True:
+            names.trax = self._trax if including else None
             try:
-                parser = parser or config_parser.ConfigParser("\n".join([*lines, ""]), names)
-                statement = parser.parse_statement()
+                parser = parser or config_parser.ConfigParser(f"{text}\n", names)
+                if (statement := parser.parse_statement()) is None:
+                    return
             except (SyntaxError, tokenize.TokenError) as error:
-                line = getattr(error, "lineno", None) or error.args[1][0]
-                raise place(line).error(_syntax_advice(error, in_shell=source == "--gin")) from None
-            except (ValueError, KeyError, TypeError) as error:
-                problem, _, where = str(error).partition("\n  In ")
-                found = re.search(r"line (\d+)", where)
-                line = int(found[1]) if found else parser.current_token.start[0] if parser else 1
-                raise place(line).error(problem) from None
-            if statement is None:
-                self._used_scopes |= names.scopes
-                return
+                here = place(getattr(error, "lineno", None) or error.args[1][0])
+                raise here.error(_syntax_advice(error, here)) from None
+            except (ValueError, TypeError) as error:  # Of a reference, or of a dict's key.
+                problem, _, where = str(error).partition("\n  In bindings string line ")
+                line = where.split()[0] if where else parser.current_token.start[0] if parser else 1
+                raise place(int(line)).error(problem) from None
             here = place(statement.location.line_num)
-            macros, calls, unknown = names.macros, names.calls, names.unknown
-            names.macros, names.calls, names.unknown = [], [], []
-            if isinstance(statement, config_parser.IncludeStatement):
-                self._include(statement.filename, here, folder, including)
-                names.is_for_trax = bool(including and self._skipped)
-                continue
             try:
-                if self._skipped and names.is_for_trax:
-                    if getattr(statement, "arg_name", "") in trax_configs.AGENT_ARGUMENTS:
-                        self._skipped.chosen = names.last_reference.rpartition(".")[2]
-                    statement = self._skipped.sift(statement)
-                if statement is not None:
-                    self._macro_uses |= dict.fromkeys(macros, here)
-                    self._calls |= dict.fromkeys(calls, here)
-                    self._apply(statement, here)
-                    self._note_needs(statement, trax_configs.Needs(here, macros, unknown))
-            except (ValueError, KeyError, ImportError) as error:
-                raise here.error(str(error).split("\n  In ")[0]) from None
+                self._apply(statement, here, names, including)
+            except ConfigError:
+                raise
+            except _MISTAKES as error:
+                raise here.error(str(error)) from None
 
-    def _include(self, name: str, here: Place, folder: Path, including: tuple[Path, ...]) -> None:
+    def _checked_code(self, text: str, place: Callable[[int], Place]) -> str:
+        """Refuses what gin's parser would misread or not finish. Returns its tokens."""
+        code, depth, joined = [""], 0, 0
+        with contextlib.suppress(SyntaxError, tokenize.TokenError):  # Left to gin's parser.
+            for kind, word, (line, _), _, _ in tokenize.generate_tokens(io.StringIO(text).readline):
+                self._spend("tokens", 1, here := place(line))
+                if kind == tokenize.ERRORTOKEN:
+                    break
+                if kind not in (tokenize.COMMENT, tokenize.NL):
+                    depth += (word in ("(", "[", "{")) - (word in (")", "]", "}"))
+                    joined = joined + 1 if kind == tokenize.STRING else 0
+                    if joined > _MOST_JOINED:
+                        raise here.error(f"Over {_MOST_JOINED} strings adjoin. Write them as one.")
+                    if problem := _TOO_DEEP if depth > _DEEPEST else _MISREAD.get((code[-1], word)):
+                        raise here.error(problem)
+                    code.append("''" if joined else word)
+        return " ".join(code)
+
+    def _apply(self, statement: Any, here: Place, names: _Names, including: list[Path]) -> None:
+        if isinstance(statement, config_parser.IncludeStatement):
+            self._read_file(statement.filename, here, including)
+        elif isinstance(statement, config_parser.ImportStatement):
+            if not (names.trax and names.trax.skips_import(statement.module)):
+                names.context.process_import(statement)
+                gin.parse_config(statement.format())  # For gin's texts to have it.
+                self._runs_users_code |= statement.module.split(".")[0] not in ("rltask", "__gin__")
+        elif isinstance(statement, config_parser.BindingStatement):
+            self._bind(statement, here, names)
+        elif not names.trax:  # A block's first line.
+            registry.configurable(statement.selector, names.context)
+
+    def _bind(self, statement: Any, here: Place, names: _Names) -> None:
+        scope, name, argument, value, _ = statement
+        if not argument:
+            scope, argument = f"{scope}/{name}".strip("/"), "value"
+            [entry] = registry.matches(_MACRO)
+        elif not names.trax:
+            entry = registry.configurable(name, names.context)
+        elif not (entry := names.trax.meant_by(name, argument, value, names.context)):
+            return
+        if "\ufffd" in repr(value):
+            raise ValueError("This value is not UTF-8 text.")
         try:
-            path = find(name, folder)
-        except ConfigError as error:
-            raise here.error(str(error)) from None
-        if path.resolve() in including:
-            raise here.error(f"{path} includes itself. Remove this line.")
-        self._read_file(path, including)
+            gin.bind_parameter(key := (scope, entry.selector, argument), value)
+        except ValueError:
+            raise ValueError(registry.no_parameter(name, entry, argument)) from None
+        self._bound[key] = here, value
 
-    def _apply(self, statement: Any, here: Place) -> None:
-        if isinstance(statement, config_parser.ImportStatement):
-            gin.parse_config(statement.format())
-        elif isinstance(statement, config_parser.BlockDeclaration):
-            registry.configurable(statement.selector)
-        else:
-            scope, selector, argument, value, _ = statement
-            if "\ufffd" in repr(value):
-                raise ValueError("This value is not UTF-8 text. Save the file as UTF-8.")
-            if argument:
-                registry.check_parameter(selector, argument)
-                gin.bind_parameter((scope, selector, argument), value)
-                self._places.setdefault(argument, {})[registry.configurable(selector).name] = here
-                if scope:
-                    self._scope_places |= dict.fromkeys(scope.split("/"), here)
-            else:
-                name = f"{scope}/{selector}" if scope else selector
-                gin.bind_parameter((name, "gin.macro", "value"), value)
-                self._macro_places[name] = here
+    def _expand(self, value: Any, place: Place, scope: str, trail: list[Any], used: bool) -> None:
+        """Goes through a value as gin will, but calls nothing. `trail` is the way to it."""
+        self._spend("values", 1, place)
+        if max(len(trail), scope.count("/"), len(getattr(value, "scopes", ()))) > _DEEPEST:
+            raise place.error(_TOO_DEEP)
+        if isinstance(value, trax_configs.Unknown) and used:
+            raise place.error(value.problem())
+        if isinstance(value, list | tuple | dict):
+            for item in [*value, *value.values()] if isinstance(value, dict) else value:
+                self._expand(item, place, scope, [*trail, None], used)
+        elif isinstance(value, gin.config.ConfigurableReference):
+            key = scope, name = value.config_key[0] or scope, value.config_key[1]
+            if used:
+                self._reached[key] = place
+            if not value.evaluate:
+                return
+            if key in trail:
+                raise place.error(f"{value!r} is defined by itself. Give it a value of its own.")
+            bound = gin.get_bindings(f"{scope}/{name}".strip("/"), False, name != _MACRO)
+            if name == _MACRO and used and not bound:
+                hint = checks.did_you_mean(scope, (k[0] for k in self._bound if k[1] == _MACRO))
+                raise place.error(f"The macro %{scope} is not defined.{hint}")
+            for argument, own in bound.items():
+                there = self._bound.get((*key, argument), (place,))[0]
+                self._expand(own, there, scope, [*trail, key], used)
 
-    def _note_needs(self, statement: Any, needs: trax_configs.Needs) -> None:
-        if isinstance(statement, config_parser.BindingStatement):
-            self._needs[statement[:3]] = needs
+    def _check_effects(self) -> None:
+        """Refuses a macro or a scoped binding that is meant to have an effect, and has none."""
+        unplaced = re.findall(r"[%@]([\w./]+)", self._unplaced)
+        scopes = [scope.split("/") for scope in [*unplaced, *(key[0] for key in self._reached)]]
+        entered = {"/".join(own[:n]) for own in scopes for n in range(len(own) + 1)}
+        ours = registry.our_bindings()
+        for (scope, name, _), (place, _) in self._bound.items():
+            if name == _MACRO and scope not in entered:
+                # A file may keep spare ones, unless they look like our bindings.
+                word = scope.split("/")[-1]
+                meant = ours.get(word if place.line else checks.nearest(word, ours))
+                if not place.line or (meant and not self._trax):
+                    hint = f" Did you mean {meant!r}?" if meant else ""
+                    raise place.error(f"This defines a macro, but nothing uses %{scope}.{hint}")
+            elif scope and scope not in entered:
+                problem = f"No reference enters the scope {scope}/. Add one, or remove this line."
+                if not self._runs_users_code:  # Which may enter it.
+                    raise place.error(problem)
+                self.notices.append(str(place.error(problem)))
+                entered.add(scope)
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -196,27 +246,27 @@ class Bindings:
             yield
         except (InvalidArgument, BatchTooLarge) as error:
             # Learners share names such as batch_size. Only the one that was called is to blame.
-            places, operative = self._places.get(error.argument, {}), gin.operative_config_str()
-            called_places = [
-                p for name, p in places.items() if f"{name}.{error.argument} =" in operative
-            ]
-            if blamed := called_places or list(places.values()):
-                raise blamed[-1].error(without_gin_suffix(error)) from None
+            called = gin.operative_config_str()
+            keys = [key for key in self._bound if key[2] == error.argument and key[1] != _MACRO]
+            keys.sort(key=lambda key: f"{key[1].split('.')[-1]}.{key[2]} =" in called)
+            if keys:
+                raise self._bound[keys[-1]][0].error(files.without_gin_suffix(error)) from None
             raise
         except TypeError as error:
-            called = re.search(
-                r"No values supplied by Gin.*?configurable '(\w+)'", str(error), re.S
-            )
-            if not called or called[1] not in self._calls:
-                raise
-            problem = str(error).split("\n")[0]
-            remedy = "Bind that, or leave out the parentheses so that rltask makes the call."
-            raise self._calls[called[1]].error(f"{problem}. {remedy}") from None
+            name = re.search(r"missing \d+ required.*?configurable '(\w+)'", str(error), re.S)
+            for place in self._reached.values():
+                if name and f"{name[1]}()" in place.text:
+                    remedy = "Bind that, or leave out the parentheses to have rltask make the call."
+                    raise place.error(f"{str(error).splitlines()[0]}. {remedy}") from None
+            raise
 
 
-def _syntax_advice(error: Exception, in_shell: bool) -> str:
+def _syntax_advice(error: Exception, place: Place) -> str:
     problem = str(error.args[0]).split("\n")[0].rstrip(".")
     problem = "This is not a value" if "malformed node" in problem else problem
+    if re.search(r"= *-?[\d.]+[, '_]\d", place.text):
+        problem = "A number has a point for its decimals, and no comma or space: 0.99, or 1000"
+    in_shell = place.source == "--gin"
     example = """--gin "RLTask.env='CartPole-v1'\"""" if in_shell else "RLTask.env = 'CartPole-v1'"
     return (
         f"{problem}. A binding looks like {example}, with text in quotes, a configurable after @ "

@@ -8,7 +8,11 @@ from typing import Any
 import gin
 import numpy as np
 import xxhash
+from gin import config_parser
 
+from rltask.gin_files import registry
+
+DYNAMIC = "from __gin__ import dynamic_registration\n"
 _MOST_SHOWN = 16  # Of a list's or an array's items. More are told by a checksum.
 _SECTION = re.compile(r"^# Parameters for (\S+):$", re.MULTILINE)
 _BINDING = re.compile(r"^([\w./]+) = (?:\\\n)?(.*(?:\n .*)*)", re.MULTILINE)
@@ -20,9 +24,14 @@ def operative() -> str:
     return re.sub(r"'\n +'", "", gin.operative_config_str())
 
 
-def configurables(config: str) -> list[str]:
-    """Returns the scoped name of each that one of gin's texts has a section for."""
-    return _SECTION.findall(config)
+def configurables(config: str, names: Iterable[str] = ()) -> dict[str, Any]:
+    """Returns those that one of gin's texts has a section for, and these, by its scoped names."""
+    context = gin.config.ParseContext()
+    if DYNAMIC in config:  # Then its imports, which come first, give the names.
+        for statement in config_parser.ConfigParser(config.partition("\n\n")[0], None):
+            context.process_import(statement)
+    found = {name: registry.matches(name, context) for name in [*_SECTION.findall(config), *names]}
+    return {name: entries[0] for name, entries in found.items() if len(entries) == 1}
 
 
 def owner(key: str) -> str:
@@ -46,20 +55,17 @@ def unwritten() -> dict[str, Any]:
     """Returns the bindings whose values are no literals, such as `np.float64(2)` or a function."""
     config, found = gin.config_str(), dict[str, Any]()
     known = written(config)
-    for name in configurables(config):
-        with contextlib.suppress(ValueError):  # Dynamic registration has names of its own.
-            own = gin.get_bindings(name, resolve_references=False, inherit_scopes=False)
-            found |= {f"{name}.{k}": v for k, v in own.items() if f"{name}.{k}" not in known}
+    for name, entry in configurables(config).items():
+        selector = "/".join([*name.split("/")[:-1], entry.selector])
+        own = gin.get_bindings(selector, resolve_references=False, inherit_scopes=False)
+        found |= {f"{name}.{k}": v for k, v in own.items() if f"{name}.{k}" not in known}
     return found
 
 
 def named_values(config: str) -> dict[str, Any]:
     """Returns the value of each constant and each macro that a text defines or uses."""
     texts, found = written(config), {}
-    used = (
-        name for text in texts.values() for sign, name in _REFERENCE.findall(text) if sign == "%"
-    )
-    for name in {*used, *(key for key in texts if "." not in key)}:
+    for name in {*referred_to(config, "%"), *(key for key in texts if "." not in key)}:
         with contextlib.suppress(ValueError):
             found[name] = gin.query_parameter(f"%{name}" if name in texts else name)
     return found
@@ -73,10 +79,10 @@ def used() -> dict[str, str]:
     return written(config) | {key: described(others[key]) for key in is_used}
 
 
-def referred_to(config: str) -> list[str]:
-    """Returns the name after each @ in a text's values."""
+def referred_to(config: str, signs: str) -> list[str]:
+    """Returns the name after each @, or each %, in a text's values."""
     found = _REFERENCE.findall(" ".join(written(config).values()))
-    return [name for sign, name in found if sign == "@"]
+    return [name for sign, name in found if sign in signs]
 
 
 def reached(bindings: dict[str, str], keys: Iterable[str]) -> set[str]:

@@ -1,43 +1,57 @@
-"""What gin knows of its configurables, and hints at the ones that a mistake may mean."""
+"""Looking up gin's configurables, and hints at the ones that a mistake may mean."""
 
 import inspect
+import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import gin
 
 from rltask import checks
-from rltask.gin_files import in_force
+
+_OURS = ("AWR", "DQN", "PPO", "RayCollector", "ShardedStore", "from_d4rl", "from_minari", "train")
 
 
-def _registry() -> dict[str, Any]:
-    """Gin has no public list of its configurables."""
-    return {k: v for k, v in gin.config._REGISTRY.items() if not k.startswith("gin.")}
+def matches(name: str, context: Any = None) -> list[Any]:
+    """Returns each configurable that a name could mean, after the imports of a `ParseContext`."""
+    try:
+        entry = (context or gin.config.ParseContext()).get_configurable(name.split("/")[-1])
+    except KeyError as ambiguous:  # Its message lists them.
+        return [matches(full)[0] for full in re.findall(r"'([\w.]+)'", str(ambiguous))[1:]]
+    except (NameError, AttributeError):  # Under dynamic registration.
+        return []
+    return [entry] if entry else []
 
 
-def matches(selector: str) -> list[str]:
-    """Returns the full name of each configurable that a selector could mean."""
-    return list(gin.config._REGISTRY.matching_selectors(selector))
+def ours() -> list[Any]:
+    """Returns those of rltask's configurables that are imported."""
+    return [e for name in _OURS for e in matches(f"rltask.{name}")] + matches("RLTask")
 
 
-def configurable(selector: str) -> Any:
-    if found := gin.config._REGISTRY.get_match(selector):
-        return found
-    names = sorted({entry.name for entry in _registry().values()})
-    hint = checks.did_you_mean(selector.rsplit(".", 1)[-1], names)
-    raise ValueError(f"Nothing configurable is named {selector!r}.{hint or _listing(names)}")
+def configurable(name: str, context: Any) -> Any:
+    """Returns the one configurable of this name, or raises a ValueError with the nearest name."""
+    if len(found := matches(name, context)) == 1:
+        return found[0]
+    if found:
+        raise ValueError(f"{name!r} is ambiguous.{hint('', (e.selector for e in found))}")
+    # Gin does not list its configurables. The imported modules' names stand in for the user's.
+    imported = [own for i in context.imports for own in dir(sys.modules.get(i.module))]
+    names = [entry.name for entry in ours()] + list(filter(matches, imported))
+    advice = hint(last := name.split(".")[-1], names + imported * is_dynamic(context))
+    if last in names + imported:
+        advice = " Check its module's name, and that the module is imported and registers it."
+    raise ValueError(f"Nothing configurable is named {name!r}.{advice}")
 
 
-def find(scoped_name: str) -> Any:
-    """Returns a configurable by the name that gin's own texts give it, or None."""
-    found = matches(scoped_name.rpartition("/")[2])
-    return configurable(found[0]) if len(found) == 1 else None
+def no_parameter(name: str, entry: Any, argument: str) -> str:
+    other = our_bindings().get(argument)
+    advice = f" Did you mean {other!r}?" if other else hint(argument, parameters(entry))
+    return f"{'RLTask' if entry.name == 'RLTask' else name} has no parameter {argument!r}.{advice}"
 
 
-def bound() -> list[Any]:
-    """Returns each configurable that has bindings."""
-    found = map(find, in_force.configurables(gin.config_str()))
-    return list({entry.selector: entry for entry in found if entry}.values())
+def is_dynamic(context: Any) -> bool:
+    return any(statement.module.startswith("__gin__.") for statement in context.imports)
 
 
 def is_users(entry: Any) -> bool:
@@ -45,26 +59,15 @@ def is_users(entry: Any) -> bool:
 
 
 def parameters(entry: Any) -> list[str]:
-    names = inspect.signature(entry.wrapped).parameters
+    names = entry.allowlist or inspect.signature(entry.wrapped).parameters
     return [name for name in names if name not in (entry.denylist or ())]
 
 
-def check_parameter(selector: str, argument: str) -> None:
-    entry = configurable(selector)
-    names = parameters(entry)
-    kinds = [p.kind for p in inspect.signature(entry.wrapped).parameters.values()]
-    if argument not in names and inspect.Parameter.VAR_KEYWORD not in kinds:
-        hint = hint_at_binding(argument, exact=True) or checks.did_you_mean(argument, names)
-        raise ValueError(f"{selector} has no parameter {argument!r}.{hint or _listing(names)}")
+def our_bindings() -> dict[str, str]:
+    """Returns a binding for each parameter of rltask's, such as "RLTask.gamma" for "gamma"."""
+    return {name: f"{entry.name}.{name}" for entry in ours() for name in parameters(entry)}
 
 
-def hint_at_binding(argument: str, exact: bool = False) -> str:
-    """Names a binding, of any configurable, that takes this argument or a similar one."""
-    entries = sorted(_registry().values(), key=lambda c: c.name == "RLTask")
-    bindings = {p: f"{c.name}.{p}" for c in entries for p in parameters(c)}  # The last one counts.
-    near = argument if exact else checks.nearest(argument, bindings)
-    return f" Did you mean {bindings[near]!r}?" if near in bindings else ""
-
-
-def _listing(names: Iterable[str]) -> str:
-    return f" Choose from: {', '.join(names)}."
+def hint(word: str, names: Iterable[str]) -> str:
+    choices = list(dict.fromkeys(names))
+    return checks.did_you_mean(word, choices) or f" Choose from: {', '.join(choices)}."

@@ -4,28 +4,20 @@ import contextlib
 import difflib
 import re
 import sys
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import gin
-from gin import config_parser
 
 from rltask.gin_files import registry
-from rltask.gin_files.files import Place
 
-_SIGN = re.compile(
-    r"""^[ \t]*(?:(?:import|from)[ \t]+trax\b | (?:\w+/)*trax\. | train_rl[.:])
-    | ^[^\#'"\n]*@(?:\w+/)*trax\.""",
-    re.MULTILINE | re.VERBOSE,
+SIGN = re.compile(  # In tokens, with a space between them.
+    r"(?m)^ *((import|from) trax\b|(\w+ / )*trax \.|train_rl [.:])|@ (\w+ / )*trax \."
 )
 TASK = "trax.rl.task.RLTask"
-_TASK_NAMES = ("RLTask", "task.RLTask", "rl.task.RLTask", TASK)
 _AGENTS = {"A2C", "A2CJoint", "AWR", "AWRJoint", "DQN", "ExpectedSarsa", "LoopAWR", "PPO"}
 _AGENTS |= {"PPOJoint", "PolicyGradient", "SamplingAWR"}
-AGENT_ARGUMENTS = ("light_rl_trainer", "trainer_class")  # Of train_rl.
 _OTHER_AGENT = "%agent_of_trax"
-_NEAR = 0.8  # "RLTsk" is nearer to "RLTask" than this, and Trax's "EvalTask" is not.
 
 
 def other_agent() -> str | None:
@@ -35,95 +27,63 @@ def other_agent() -> str | None:
     return None
 
 
-def is_for_trax(text: str) -> bool:
-    return bool(_SIGN.search(text.replace("\r", "\n")))
+class Unknown(str):
+    """Stands for a reference to a part of Trax that is not imported."""
+
+    def problem(self) -> str:
+        remedy = "Bind another value, or import Trax and call rltask.compat.parse_config_file."
+        if "trax" in sys.modules:
+            remedy = "Check its spelling, and that the config imports its module."
+        return f"Nothing configurable is named {self!r}. {remedy}"
 
 
-class Skipped:
+class Sieve:
     """Sifts a config of Trax's, and keeps the names of what it leaves out."""
 
     def __init__(self) -> None:
-        self._names: dict[str, None] = {}
-        self.agents: set[str] = set()  # Those that it binds, ...
-        self.chosen: str | None = None  # ... and the one that it has Trax train.
+        self._skipped: dict[str, None] = {}
+        self._chosen: Any = None  # The agent that it has Trax train.
+        self._agents: set[str] = set()  # Those that it binds.
 
-    def sift(self, statement: Any) -> Any:
-        """Returns the statement as it is to be applied, or None."""
-        if isinstance(statement, config_parser.ImportStatement):
-            # Trax takes long to import, so it is left alone unless the program uses it anyway.
-            if statement.module.split(".")[0] != "trax" or "trax" in sys.modules:
-                return statement
-            self._names["the imports of trax"] = None
-            return None
-        argument = getattr(statement, "arg_name", None)  # None for a block, and "" for a macro.
-        if argument == "":
-            return statement
-        self.agents.update({statement.selector.rpartition(".")[2]} & _AGENTS)
-        if selector := _meant_by(statement.selector, argument):
-            return statement._replace(selector=selector)
-        if argument:
-            self._names[statement.selector] = None
+    def skips_import(self, module: str) -> bool:
+        """Trax takes long to import, so it is left alone unless the program uses it anyway."""
+        if is_skipped := module.split(".")[0] == "trax" and "trax" not in sys.modules:
+            self._skipped["the imports of trax"] = None
+        return is_skipped
+
+    def meant_by(self, name: str, argument: str, value: Any, context: Any) -> Any:
+        """Returns the configurable that a binding is for, or None if it is to be skipped."""
+        if f".{TASK}".endswith(f".{name}"):
+            return registry.matches("RLTask")[0]
+        self._agents |= {last := name.split(".")[-1]} & _AGENTS
+        if argument in ("light_rl_trainer", "trainer_class"):
+            self._chosen = value
+        found = registry.matches(name, context)
+        ours = {entry.name.lower(): entry for entry in registry.ours()}
+        if name == "train" and name in ours and _is_near(argument, registry.parameters(ours[name])):
+            return ours[name]  # Trax's `train` has none of our parameters. Its agents have some.
+        if len(theirs := [e for e in found if not e.selector.startswith("rltask.")]) == 1:
+            return theirs[0]
+        ours_alone = ours.keys() - {"awr", "dqn", "ppo", "train"}
+        if theirs or name.startswith("rltask.") or _is_near(last.lower(), ours_alone):
+            return registry.configurable(name, context)
+        self._skipped[name] = None
         return None
 
-    def note_agent(self) -> None:
-        """Leaves for `other_agent` which one the config is for. Gin forgets it with the rest."""
-        if others := sorted(({self.chosen} if self.chosen else self.agents) - {"AWR"}):
+    def finish(self, source: str) -> list[str]:
+        """Leaves for `other_agent` which one the config is for. Returns the notice, if any."""
+        chosen = str(self._chosen or "")
+        with contextlib.suppress(ValueError):
+            chosen = str(gin.query_parameter(chosen)) if chosen.startswith("%") else chosen
+        if others := sorted(set(re.findall(r"\w+", chosen)[-1:] or self._agents) - {"AWR"}):
             gin.bind_parameter(_OTHER_AGENT, others[0])
-
-    def notices(self, path: Path) -> list[str]:
-        if not self._names:
-            return []
-        notice = f"{path} is a config of Trax's. Skipped as Trax's own: {', '.join(self._names)}."
-        if shared := [name for name in self._names if registry.matches(f"rltask.{name}")]:
+        notice = (
+            f"{source} is a config of Trax's. Skipped as Trax's own: {', '.join(self._skipped)}."
+        )
+        if shared := [name for name in self._skipped if registry.matches(f"rltask.{name}")]:
             notice += f" To bind rltask's {shared[0]} there, write rltask.{shared[0]}."
-        return [notice]
+        return [notice] if self._skipped else []
 
 
-def _meant_by(selector: str, argument: str | None) -> str:
-    """Returns the configurable that Trax's name for it stands for here, or ""."""
-    if selector in _TASK_NAMES:
-        return "RLTask"
-    matches = registry.matches(selector)
-    if selector.startswith("rltask."):
-        return selector
-    if foreign := [name for name in matches if not name.startswith("rltask.")]:
-        return foreign[0] if len(foreign) == 1 else selector
-    if matches == ["rltask.train"] and argument in registry.parameters(
-        registry.configurable("train")
-    ):
-        return selector  # Trax's `train` has none of our parameters. Its learners have some.
-    name = selector.rsplit(".", 1)[-1].lower()
-    if difflib.SequenceMatcher(None, name, "rltask").ratio() >= _NEAR:
-        raise ValueError(f"Nothing configurable is named {selector!r}. Did you mean 'RLTask'?")
-    return ""
-
-
-class Needs(NamedTuple):
-    """What a binding's value refers to."""
-
-    place: Place
-    macros: list[str]
-    unknown: list[str]
-
-
-def check_needs(bindings: Mapping[tuple[str, str, str], Needs]) -> dict[str, Place]:
-    """Refuses a binding that needs what was skipped. Returns where each needed macro is used.
-
-    The keys are (scope, selector, argument), where a macro has no argument.
-    """
-    macros = {"/".join(filter(None, key)): v for key, v in bindings.items() if not key[2]}
-    left, used = [needs for key, needs in bindings.items() if key[2]], {}
-    while left:
-        place, names, unknown = left.pop()
-        if unknown:
-            remedy = (
-                "Check its spelling, and that the config imports its module."
-                if "trax" in sys.modules
-                else "Bind another value, or import Trax and call rltask.compat.parse_config_file."
-            )
-            raise place.error(f"Nothing configurable is named {unknown[0]!r}. {remedy}")
-        for name in names:
-            if name not in used:
-                used[name] = place
-                left += [macros[name]] if name in macros else []
-    return used
+def _is_near(word: str, names: Iterable[str]) -> bool:
+    return bool(difflib.get_close_matches(word, names, 1, 0.8))  # "rltsk" is, "evaltask" is not.

@@ -100,22 +100,28 @@ def _bindings_of_environment() -> Facts:
     """Returns those of the user's configurables that making the environment may have called."""
     used = {key: urls.masked(text) for key, text in in_force.used().items()}
     called = in_force.configurables(in_force.operative())
-    theirs = {
-        name: entry
-        for name, entry in zip(called, map(registry.find, called), strict=True)
-        if entry and registry.is_users(entry) and not _is_learner(entry)
-    }
-    own = {key for key in used if in_force.owner(key) in theirs} | {"RLTask.env"}
+    theirs = {name: e for name, e in called.items() if registry.is_users(e) and not _is_learner(e)}
+    env = _as_spelt("RLTask.env", called)
+    own = {key for key in used if in_force.owner(key) in theirs} | {env}
     elsewhere = in_force.reached(used, (key for key in used.keys() - own if "." in key))
     keys = in_force.reached(used, own - elsewhere) & used.keys()
     # An id is a fact already, and an object has no name to go by.
-    facts: Facts = {k: _literal(used[k]) for k in keys if k != "RLTask.env" or used[k][0] == "@"}
+    facts: Facts = {k: _literal(used[k]) for k in keys if k != env or used[k][0] == "@"}
     for name, entry in theirs.items():  # What goes to **kwargs has no default to differ from.
         named = {f"{name}.{argument}" for argument in registry.parameters(entry)}
         given = sorted(key for key in used if in_force.owner(key) == name)
         if keys.issuperset(given):
             facts[f"{name}'s keywords"] = [key for key in given if key not in named]
     return dict(sorted(facts.items()))
+
+
+def _as_spelt(text: str, called: Mapping[str, Any]) -> str:
+    """Returns a binding or a reference with the name that gin's text has for its configurable."""
+    names = {
+        e.selector.removeprefix("rltask."): name for name, e in called.items() if "/" not in name
+    }
+    name = text[1:] if text[0] == "@" else in_force.owner(text)
+    return text.replace(name, names.get(name, name), 1)
 
 
 def check_same(now: Facts, saved: Facts, folder: str) -> Facts:
@@ -137,7 +143,8 @@ def _is_learner(entry: Any) -> bool:
 
 def bound_learner() -> str:
     """Returns the name of the one learner that the config has bindings for. With none, AWR's."""
-    found = {entry.selector: entry.name for entry in registry.bound() if _is_learner(entry)}
+    bound = in_force.configurables(gin.config_str()).values()
+    found = {entry.selector: entry.name for entry in bound if _is_learner(entry)}
     if (agent := trax_configs.other_agent()) and set(found.values()) <= {"AWR"}:
         ours = "DQN" if agent in ("DQN", "ExpectedSarsa") else "PPO"
         raise InvalidArgument(
@@ -157,7 +164,9 @@ def bound_learner() -> str:
 
 def config_text(also: Mapping[str, str]) -> str:
     """Returns gin's operative config, with some further bindings and without any password."""
-    text = in_force.operative()
+    if in_force.DYNAMIC in (text := in_force.operative()):
+        called = in_force.configurables(text)
+        also = {_as_spelt(key, called): _as_spelt(value, called) for key, value in also.items()}
     spelt = in_force.written(text).keys() | also.keys()
     lines = [f"{key} = {value}" for key, value in also.items()]
     lines += [f"{_UNSPELT}{k} = {value}" for k, value in in_force.used().items() if k not in spelt]

@@ -7,7 +7,7 @@ import pytest
 import rltask.learners
 from rltask import compat
 from rltask.cli import main
-from tests.helpers import QUICK
+from tests.helpers import QUICK, run_python
 
 CONFIG = """# Réglages
 import trax.models
@@ -75,6 +75,9 @@ def test_our_learners_train_on_it_and_take_their_full_names(capsys):
         ("RLTask.env = @trax.rl.envs.SequenceDataEnv()", "line 23: Nothing configurable"),
         ("RLTask.timestep_to_np = %body", "line 5: Nothing configurable is named 'trax.models"),
         ("rltask.AWR.value_model = 1", "line 23: rltask.AWR has no parameter"),
+        ("train.n_epoch = 1", "line 23: train has no parameter 'n_epoch'. Did you mean"),
+        ("RayColector.n_runners = 1", "Did you mean 'RayCollector'?"),
+        ("RLTask:\n  timestep_to_np = @trax.f", "line 24: Nothing configurable is named 'trax.f'"),
         ("import no_such_module", "line 23: No module"),
     ],
 )
@@ -92,9 +95,29 @@ def test_an_override_can_replace_what_needs_trax_and_is_never_skipped():
         compat.parse_config_file("c.gin", ["train_rl.n_epochs = 1"])
 
 
+def test_what_only_rltask_has_is_never_taken_for_traxs():
+    Path("c.gin").write_text("train_rl.n_epochs = 1\nfrom_minari.infos = False")
+    with pytest.warns(UserWarning, match="Trax's own: train_rl.$"):
+        compat.parse_config_file("c.gin")
+    assert gin.get_bindings("from_minari") == {"infos": False}
+
+
+def test_a_name_that_we_share_with_an_imported_trax_means_traxs(tmp_path):
+    Path("trax.py").write_text("import gin\ngin.register('DQN', 'trax.rl')(lambda beta: 0)")
+    Path("c.gin").write_text("import trax\nDQN.beta = 2\nrltask.DQN.beta = 3")
+    program = f"""
+import os, sys; os.chdir({str(tmp_path)!r}); sys.path.insert(0, os.getcwd())
+import gin, trax, rltask.learners, rltask.compat
+rltask.compat.parse_config_file("c.gin")
+print(gin.query_parameter("trax.rl.DQN.beta"), gin.query_parameter("rltask.DQN.beta"))
+"""
+    assert run_python(program).split() == ["2", "3"]
+
+
 def test_a_comment_or_a_text_that_mentions_trax_makes_no_config_traxs():
-    Path("c.gin").write_text("# import trax, @trax.rl\nRLTask.env = '@trax.x'\nPolicy.body = 1")
-    with pytest.raises(rltask.Error, match="line 3: Nothing configurable"):
+    lines = "# import trax, @trax.rl\nRLTask.env = '''@trax.x\nimport trax'''\nPolicy.body = 1"
+    Path("c.gin").write_text(lines)
+    with pytest.raises(rltask.Error, match="line 4: Nothing configurable"):
         compat.parse_config_file("c.gin")
 
 
@@ -102,6 +125,7 @@ def test_a_comment_or_a_text_that_mentions_trax_makes_no_config_traxs():
     ("lines", "status"),
     [
         ("", 0),
+        ("train_rl.light_rl_trainer = %agent\nagent = @trax.rl.DQN", 1),
         ("train_rl.light_rl_trainer = @trax.rl.DQN", 1),
         ("train_rl.light_rl_trainer = @trax.rl.DQN\ntrain.learner = @rltask.AWR", 0),
     ],
