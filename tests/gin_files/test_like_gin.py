@@ -79,7 +79,7 @@ def in_empty_folder(library, tmp_path, monkeypatch):
         "import like_gin.parts\nDQN.beta = @s/gin.singleton()\ns/singleton.constructor = @part",
         "a/b = 1\nc/macro.value = 2\nAWR.hidden_sizes = [%a/b, %c, @c/gin.macro()]",
         "DQN.beta = \\\n {'a': (1,), 2: [-1e-9, 1j, 0x10, 1_000, b'x', None], (): ('é' #\n'b')}",
-        "  RLTask.gamma = 0.5\n\x0c\n\tRLTask.env = '''a\xa0\n#b -%c''' # \u201c",
+        "  RLTask.gamma = 0.5\n\x0c\n  RLTask.env = '''a\xa0\n#b -%c''' # \u201c",
         DYNAMIC + "import rltask\nrltask.RLTask.gamma = 0.5",
         DYNAMIC
         + "from like_gin import parts as p\np.Plain.x = @p.pendulum\np.pendulum.gravity = 2",
