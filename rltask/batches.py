@@ -10,7 +10,7 @@ Members = dict[str, Member | None]
 
 
 class SliceBatch(NamedTuple):
-    """B slices of width L. Every member is [B, L, ...] but the last two, which are [B, ...]."""
+    """B slices of width L. Every member is [B, L, ...] but two, which are [B, ...]."""
 
     observations: Any
     actions: Any
@@ -22,8 +22,10 @@ class SliceBatch(NamedTuple):
     truncated: Any
     extras: Any
     keys: Any
-    weights: Any
-    last_observations: Any
+    weights: Any  # [B]
+    last_observations: Any  # [B, ...]
+    has_dist_inputs: Any = None  # False where zeros stand in. None if no step has any.
+    has_extras: Any = None
 
 
 class TransitionBatch(NamedTuple):
@@ -48,6 +50,9 @@ class TransitionBatch(NamedTuple):
     next_extras: Any
     next_mask: Any  # 1 if a step is taken in the next observation.
     stacked_rewards: Any  # None unless the stack names "rewards".
+    has_dist_inputs: Any = None  # False where zeros stand in. None if no step has any.
+    has_extras: Any = None
+    next_has_extras: Any = None
 
 
 def _columns(window: Window, *names: str) -> Members:
@@ -68,6 +73,7 @@ SLICE: Members = {
     "keys": Member(Kind.KEYS, Window.STEPS),
     "weights": Member(Kind.MASK, Window.FIRST),
     "last_observations": Member(Kind.COLUMN, Window.AFTER, "observations"),
+    **_columns(Window.STEPS, "has_dist_inputs", "has_extras"),
 }
 
 
@@ -91,4 +97,8 @@ def transition(next_step: bool, stack: Stack | None) -> Members:
         "discounts": Member(Kind.DISCOUNT, Window.FIRST),
         **(following if next_step else dict.fromkeys(following)),
         "stacked_rewards": Member(Kind.COLUMN, Window.FIRST, "rewards") if stacks_rewards else None,
+        **_columns(Window.FIRST, "has_dist_inputs", "has_extras"),
+        "next_has_extras": Member(Kind.COLUMN, Window.NEXT_STEP, "has_extras")
+        if next_step
+        else None,
     }

@@ -1,19 +1,21 @@
 """Argument checks. Each returns the value in its plain Python type, or says what is wrong."""
 
 import difflib
-import math
+import itertools
 import numbers
 import os
 import reprlib
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rltask import urls
-from rltask.errors import InvalidArgument
+from rltask.errors import InvalidArgument, InvalidData
 
-_LARGEST = 2**62
+MAX_EPOCHS = 2**20  # In one choice of them.
+_LARGEST, _MOST_LISTED = 2**62, 2**28
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 
@@ -22,7 +24,8 @@ def brief(value: object) -> str:
     """Returns a repr that is short enough for a message."""
     if isinstance(value, str | os.PathLike) and urls.has_secret(str(value)):
         value = urls.masked(str(value))  # Once it is cut short, it may not look like a URL.
-    return _BRIEF.repr(value)
+    is_huge = isinstance(value, int) and value.bit_length() > 4096  # Python refuses its repr.
+    return "<a huge integer>" if is_huge else _BRIEF.repr(value)
 
 
 def refuse(name: str, value: object, remedy: str) -> InvalidArgument:
@@ -53,9 +56,13 @@ def _scalar(value: Any) -> Any:
 
 
 def integer(name: str, value: object, least: int | None = 1, most: int = _LARGEST) -> int:
+    """Takes any whole number, such as 1e6."""
     plain = _scalar(value)
-    if isinstance(plain, bool) or not isinstance(plain, int):
-        raise refuse(name, value, "it must be an integer.")
+    if type(plain) is not int:
+        is_real = isinstance(plain, numbers.Real) and not isinstance(plain, bool)
+        if not is_real or plain % 1 != 0:
+            raise refuse(name, value, "it must be an integer.")
+        plain = int(plain)
     if least is not None and plain < least:
         raise refuse(name, value, f"it must be {least} or more.")
     if abs(plain) > most:
@@ -76,7 +83,8 @@ def seed(value: object) -> int:
 
 def number(name: str, value: object) -> float:
     plain = _scalar(value)
-    if isinstance(plain, bool) or not isinstance(plain, numbers.Real) or not math.isfinite(plain):
+    is_real = isinstance(plain, numbers.Real) and not isinstance(plain, bool)
+    if not (is_real and abs(plain) <= sys.float_info.max):
         raise refuse(name, value, "it must be a finite number.")
     return float(plain)
 
@@ -111,10 +119,26 @@ def function(name: str, value: object, signature: str) -> None:
         raise refuse(name, value, f"it must be a function: {signature}.")
 
 
-def epochs(value: object) -> tuple[int, ...]:
-    """Returns a choice of epochs as a tuple, which is empty for all of them."""
+def listed_size(name: str, value: object) -> None:
+    """Refuses a list or a range that would take NumPy minutes and all memory to read."""
+    size, inner = 1, value
+    for _ in range(64):
+        if not isinstance(inner, list | tuple | range) or not inner:
+            break
+        size, inner = (
+            size * len(inner[: _MOST_LISTED + 1] if type(inner) is range else inner),
+            inner[0],
+        )
+    if size > _MOST_LISTED:
+        raise InvalidData(f"{name} lists more than {_MOST_LISTED:,} values. Give NumPy arrays.")
+
+
+def epochs(value: object) -> tuple[int, ...] | None:
+    """Returns a choice of epochs as a tuple, or None for all of them."""
     if value is None:
-        return ()
+        return None
     if not isinstance(_scalar(value), Iterable) or isinstance(value, str | bytes | Mapping):
         raise refuse("epochs", value, "it must be a list of epoch ids, such as [-1], or None.")
-    return tuple(integer("epochs", epoch, least=None) for epoch in _scalar(value))
+    if len(given := list(itertools.islice(_scalar(value), MAX_EPOCHS + 1))) > MAX_EPOCHS:
+        raise refuse("epochs", value, f"it may list at most {MAX_EPOCHS:,} ids. None is all.")
+    return tuple(integer("epochs", epoch, least=None) for epoch in given)

@@ -10,7 +10,7 @@ import numpy as np
 from rltask import checks, envs, fields
 from rltask.errors import InvalidData
 from rltask.stacks import Stack
-from rltask.trajectory import Trajectory, show_stacks
+from rltask.trajectory import Trajectory, add_step, ending_of, show_stacks, split_step
 
 Policy = Callable[[Trajectory], tuple[Any, ...]]
 
@@ -21,6 +21,7 @@ class Game(NamedTuple):
     """An environment, and how it is played."""
 
     environment: envs.Environment
+    observer: envs.Observer
     time_limit: int | None = None  # Truncates an episode after so many steps.
     cut_after: int | None = None  # Stops a trajectory after so many, and leaves its episode open.
     stack: Stack | None = None
@@ -43,7 +44,7 @@ def play(
     check_policy(policy)
     max_steps = checks.optional_integer("max_steps", max_steps)
     with opened(env, dm_suite) as (environment, seed):
-        game = Game(environment, max_steps)
+        game = Game(environment, envs.Observer(environment.observation_space), max_steps)
         return play_from(begin(game, seed), game, policy)
 
 
@@ -80,7 +81,7 @@ def next_seed(generator: np.random.Generator, action_space: Any) -> int:
 
 
 def begin(game: Game, seed: int | None) -> Trajectory:
-    trajectory = Trajectory(envs.spaces.first_observation(game.environment, seed))
+    trajectory = Trajectory(game.observer(envs.spaces.first_observation(game.environment, seed)))
     show_stacks(trajectory, game.stack)
     return trajectory
 
@@ -95,15 +96,14 @@ def play_from(trajectory: Trajectory, game: Game, policy: Policy) -> Trajectory:
         action = fields.required("action", chosen)
         outcome = game.environment.act(action)
         try:
-            trajectory.extend(
-                action.as_nest(),
-                dist_inputs,
-                outcome.reward,
-                outcome.observation,
-                terminated=outcome.terminated,
-                truncated=steps + 1 == game.time_limit or outcome.truncated,
-                extras=joined_extras(extras, _recorded(game, outcome.info)),
+            extras = joined_extras(extras, _recorded(game, outcome.info))
+            step = split_step(
+                game.observer(outcome.observation), action.as_nest(), dist_inputs, extras
             )
+            ending = ending_of(
+                outcome.terminated, steps + 1 == game.time_limit or outcome.truncated
+            )
+            add_step(trajectory, step, outcome.reward, ending, game.observer.narrowed)
         except InvalidData as error:
             raise at_step(steps, error) from None
         if steps + 1 == _SUSPICIOUSLY_LONG and not (game.time_limit or game.cut_after):

@@ -7,7 +7,7 @@ from rltask import checks
 from rltask.errors import MissingEpoch, ReadOnly
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
-from rltask.trajectory import Record, Trajectory
+from rltask.trajectory import Record, Trajectory, listed
 
 
 class Translation(NamedTuple):
@@ -148,14 +148,15 @@ class EpochDict(MutableMapping[int, EpochList]):
 
     def _replace_all(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
         """Replaces every epoch at once, and prunes none of the new ones."""
-        groups = {
-            checks.integer("epoch", epoch, least=0): self._records(trajectories)
+        given = {
+            checks.integer("epoch", epoch, least=0): listed(self._translation.stored(trajectories))
             for epoch, trajectories in epochs.items()
         }
+        # In one call, since an episode's pieces may lie in several epochs.
+        records = iter(self._engine.records([each for own in given.values() for each in own]))
+        groups = {epoch: [next(records) for _ in own] for epoch, own in given.items()}
         with self._engine.lock:
-            self._engine.replace(
-                dict(sorted(groups.items())), self._engine.storage.epochs.choose(())
-            )
+            self._engine.replace(dict(sorted(groups.items())), self._engine.storage.epochs.choose())
 
     def copy(self) -> dict[int, EpochList]:
         return dict(self)

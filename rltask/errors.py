@@ -38,6 +38,10 @@ class ReadOnly(Error, TypeError, ValueError):
     """A change to something that cannot change."""
 
 
+class FixedSetting(Error, AttributeError):
+    """An assignment to a setting that is given once."""
+
+
 class BatchTooLarge(Error, MemoryError, ValueError):
     """A batch would not fit in memory."""
 

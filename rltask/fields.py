@@ -1,19 +1,33 @@
 """Fields: nests of arrays with one row per step, made from the values that users give."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rltask import cells, nest
-from rltask.checks import brief
+from rltask.checks import brief, listed_size
 from rltask.errors import InvalidData
 from rltask.ragged import Ragged
 
 Array = NDArray[Any]
 
-NAMES = ("observations", "actions", "dist_inputs", "rewards", "returns", "extras", "annotations")
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+# A step may lack these two fields. So each comes with a boolean one that says which have it.
+MARKS = {"dist_inputs": "has_dist_inputs", "extras": "has_extras"}
+NAMES = (
+    "observations",
+    "actions",
+    "dist_inputs",
+    "rewards",
+    "returns",
+    "extras",
+    "annotations",
+    *MARKS.values(),
+)
+VARYING = "Give a list of ids whose length varies as a rltask.Ragged, or pad it to an array."
+ONE_AGENT = "Several agents need a writer each: call store.writer() once for every agent."
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Field(NamedTuple):
@@ -53,6 +67,12 @@ def plain(column: Array) -> Field:
     return Field(nest.LEAF, (column,))
 
 
+def marked(given: Fields) -> Fields:
+    """Returns fields with the MARKS that they lack, for steps that all have what is given."""
+    lacking = (name for name, mark in MARKS.items() if name in given and mark not in given)
+    return given | {MARKS[n]: plain(np.ones(len(given[n].columns[0]), bool)) for n in lacking}
+
+
 def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"  # JAX's bfloat16
 
@@ -65,7 +85,8 @@ def as_leaf(value: Any, path: str) -> Array:
     except _NotNumeric as error:
         if (column := cells.column_of(value)) is None:
             remedy = (
-                "Give numbers, arrays, text or rltask.Ragged, alone or in dicts and tuples. "
+                "Give numbers, arrays, text or rltask.Ragged, alone or in dicts, tuples and "
+                "dataclasses. "
                 "A list is an array: for a list of dicts, give a dict of lists."
             )
             raise InvalidData(f"{error} {remedy}") from None
@@ -81,6 +102,7 @@ def as_array(value: Any, path: str) -> Array:
     """Returns numbers as a NumPy array, without a copy where they already are one."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
         return value
+    listed_size(path, value)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -101,7 +123,7 @@ def split(name: str, value: Any) -> Field | None:
     """Returns a nest's leaves as arrays, or None if it has no leaves."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
         return Field(nest.LEAF, (value,))
-    if not isinstance(value, tuple) and value is not None and not hasattr(value, "keys"):
+    if value is not None and not nest.is_nest(value):
         return plain(as_leaf(value, name))
     structure, leaves = nest.flatten(value, name)
     if not leaves:
@@ -111,7 +133,8 @@ def split(name: str, value: Any) -> Field | None:
 
 def required(name: str, value: Any) -> Field:
     if (field := split(name, value)) is None:
-        raise InvalidData(f"{name} is {brief(value)}, but it must hold a number or array.")
+        hint = f" {VARYING}" * isinstance(value, tuple)
+        raise InvalidData(f"{name} is {brief(value)}, but it must hold a number or array.{hint}")
     return field
 
 
@@ -144,7 +167,7 @@ def as_float32(name: str, values: Any) -> Array:
         raise InvalidData(f"{name} is {brief(values)}, but it must be real.")
     if array.dtype == np.float32 and np.isfinite(array).all():
         return array.copy()
-    finite = np.abs(array.astype(np.float64)) <= _FLOAT32_MAX
+    finite = np.abs(array.astype(np.float64)) <= FLOAT32_MAX
     if not finite.all():
         step = int(np.argmin(finite))
         raise _not_finite(f"{name}[{step}]" if array.ndim else name, array.flat[step])
@@ -154,11 +177,13 @@ def as_float32(name: str, values: Any) -> Array:
 def as_scalar(name: str, value: Any) -> float:
     """Returns one reward or return, refusing it if it is not finite in float32."""
     if not isinstance(value, float | int):
+        if isinstance(value, Mapping):
+            raise InvalidData(f"{name} is {brief(value)}, but it must be one number. {ONE_AGENT}")
         array = as_array(value, name)
         if array.size != 1 or array.dtype.kind == "c":
             raise InvalidData(f"{name} is {brief(value)}, but it must be one real number.")
         value = array.item()
-    if not abs(value) <= _FLOAT32_MAX:
+    if not abs(value) <= FLOAT32_MAX:
         raise _not_finite(name, value)
     return float(value)
 
@@ -166,10 +191,17 @@ def as_scalar(name: str, value: Any) -> float:
 def as_flag(name: str, value: Any) -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)
-    array = as_array(value, name)
-    if array.size != 1:
+    if (flags := as_flags(name, value)).size != 1:
         raise InvalidData(f"{name} is {brief(value)}, but it must be one True or False.")
-    return bool(array.item())
+    return bool(flags.item())
+
+
+def as_flags(name: str, values: Any) -> Array:
+    """Returns a copy as booleans. Any integer will do, but of the floats only 0 and 1."""
+    array = as_array(values, name)
+    if array.dtype.kind not in "biu" and not ((array == 0) | (array == 1)).all():
+        raise InvalidData(f"{name} is {brief(values)}, but it must be True or False.")
+    return array.astype(bool)
 
 
 def _not_finite(path: str, value: Any) -> InvalidData:

@@ -2,14 +2,17 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from rltask import absent, cells
+from rltask import absent, cells, fields, nest
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field, Fields, from_leaves
+
+# The paths of the uint8 columns whose values a task was given in a wider dtype.
+Narrowed = Container[str] | None
 
 _EXTRAS_HINT = " If a task's random first episodes lack some, use initial_trajectories=[]."
 
@@ -20,6 +23,16 @@ def completed(field: Field, other: Field) -> Field:
         return field
     ours, theirs = (f.structure.build(iter(f.columns)) for f in (field, other))
     return from_leaves("observations", absent.completed(ours, theirs, field.columns[0].shape[:1]))
+
+
+def united(dicts: Sequence[Field]) -> Field:
+    """Returns the first of some fields that are dicts, with zeros for the others' further keys."""
+    rows, whole = len(dicts[0].columns[0]), dict[Any, Any]()
+    for field in dicts:
+        zeros = (np.zeros((rows, *c.shape[1:]), c.dtype) for c in field.columns)
+        parts = field.structure.build(zeros if whole else iter(field.columns))
+        whole |= {key: part for key, part in parts.items() if key not in whole}
+    return from_leaves("annotations", whole)
 
 
 def concatenated(name: str, parts: Sequence[Field]) -> Field:
@@ -70,11 +83,14 @@ def joint_dtypes(
     held: Field,
     incoming: Sequence[Field],
     stored: Callable[[int], Iterable[Array]],
+    narrowed: Narrowed = None,
 ) -> list[np.dtype[Any]]:
     """Returns the dtypes in which `held`'s columns can also take the incoming rows.
 
     A column keeps its dtype if that holds the new values exactly, and otherwise widens if
     that loses nothing. `stored(i)` yields what column i holds, and is called only to widen.
+    Arrays of uint8 are pixels, among which other values would be on another scale. So their column
+    widens only if it is one of the `narrowed`, or if that is None.
     """
     for field in incoming:
         check_layout(name, held, field)
@@ -86,11 +102,23 @@ def joint_dtypes(
                 dtype, widens = _promote(dtype, field.columns[leaf].dtype), True
         if widens:
             new = [field.columns[leaf] for field in incoming]
+            path = held.structure.paths(name)[leaf]
+            is_pixels = column.dtype == np.uint8 and column.ndim > 1
+            if is_pixels and narrowed is not None and path not in narrowed:
+                raise two_scales(path, next(a for a in new if not holds(column.dtype, a)))
             if not all(holds(dtype, array) for array in itertools.chain(new, stored(leaf))):
                 given = " and ".join(sorted({str(array.dtype) for array in new}))
-                raise no_joint_dtype(held.structure.paths(name)[leaf], column.dtype, given)
+                raise no_joint_dtype(path, column.dtype, given)
         dtypes.append(dtype)
     return dtypes
+
+
+def two_scales(path: str, other: Array) -> InvalidData:
+    return InvalidData(
+        f"{path} is given both as uint8 arrays and as {other.dtype} values from "
+        f"{other.real.min():g} to {other.real.max():g}, which uint8 does not hold, so they may be "
+        "on two scales. Give every one as uint8, and divide in the learner, or every one as floats."
+    )
 
 
 def no_joint_dtype(path: str, held: np.dtype[Any], given: str) -> InvalidData:
@@ -110,9 +138,12 @@ def _promote(first: np.dtype[Any], second: np.dtype[Any]) -> np.dtype[Any]:
 def check_layout(name: str, held: Field, field: Field) -> None:
     """Refuses a field that no change of numeric dtypes lets stand beside `held`."""
     if field.structure is not held.structure and field.structure != held.structure:
+        hint = _EXTRAS_HINT * (name == "extras")
+        if _tuple_sizes(field.structure) != _tuple_sizes(held.structure):
+            hint = f" {fields.VARYING}"
         raise InvalidData(
             f"{name} is given as {_describe(field)}, but earlier steps have {_describe(held)}. "
-            f"Every step must have the same structure.{_EXTRAS_HINT * (name == 'extras')}"
+            f"Every step must have the same structure.{hint}"
         )
     for leaf, (old, new) in enumerate(zip(held.columns, field.columns, strict=True)):
         if cells.kind_of(old.dtype) != cells.kind_of(new.dtype):
@@ -126,9 +157,14 @@ def check_layout(name: str, held: Field, field: Field) -> None:
         if old.shape[1:] != new.shape[1:]:
             raise InvalidData(
                 f"{held.structure.paths(name)[leaf]} has shape {new.shape[1:]}, but earlier "
-                f"steps have shape {old.shape[1:]}. Every step must have the same shape: "
-                "give a list of ids whose length varies as a rltask.Ragged."
+                f"steps have shape {old.shape[1:]}. Every step must have the same shape. "
+                + fields.VARYING
             )
+
+
+def _tuple_sizes(structure: nest.Structure) -> list[int]:
+    own = [len(structure.children)] * (structure.kind == "tuple")
+    return own + [size for child in structure.children for size in _tuple_sizes(child)]
 
 
 def _describe(field: Field) -> str:
@@ -136,7 +172,11 @@ def _describe(field: Field) -> str:
 
 
 def with_step(
-    held: Fields, step: dict[str, Field | None], row: int, observation_row: int
+    held: Fields,
+    step: dict[str, Field | None],
+    row: int,
+    observation_row: int,
+    narrowed: Narrowed = None,
 ) -> Fields:
     """Returns the step's fields with the step written in. Nothing is written if any is refused."""
     before, new = held.get("observations"), step["observations"]
@@ -144,7 +184,9 @@ def with_step(
         new = completed(new.as_row(), before)
         held = held | {"observations": completed(before, new)}
         step = step | {"observations": new.row(0)}
-    grown = {name: _with_room(name, held.get(name), v, row + 2) for name, v in step.items()}
+    grown = {
+        name: _with_room(name, held.get(name), v, row + 2, narrowed) for name, v in step.items()
+    }
     result = {}
     for name, field in grown.items():
         if field is not None:
@@ -156,7 +198,9 @@ def with_step(
     return result
 
 
-def _with_room(name: str, held: Field | None, step: Field | None, rows: int) -> Field | None:
+def _with_room(
+    name: str, held: Field | None, step: Field | None, rows: int, narrowed: Narrowed
+) -> Field | None:
     """Returns `held`, or a larger or wider copy, that has `rows` rows and can take `step`.
 
     `step`'s leaves have no row axis. New rows are zero, and so is all of a field that is new.
@@ -168,7 +212,9 @@ def _with_room(name: str, held: Field | None, step: Field | None, rows: int) -> 
         return Field(step.structure, tuple(empty))
     columns = held.columns
     if step is not None and not is_alike(held, step):
-        dtypes = joint_dtypes(name, held, [step.as_row()], lambda leaf: [held.columns[leaf]])
+        dtypes = joint_dtypes(
+            name, held, [step.as_row()], lambda leaf: [held.columns[leaf]], narrowed
+        )
         columns = tuple(c.astype(d, copy=False) for c, d in zip(columns, dtypes, strict=True))
     if len(columns[0]) < rows:
         columns = tuple(_grown(column, max(2 * len(column), rows, 16)) for column in columns)

@@ -45,7 +45,12 @@ class Player:
                 self.environment.close()
             raise
         self._writer = store.writer(self.vector.n)
+        self._attach()
+
+    def _attach(self) -> None:
         self.normalizers = Normalizers(self.vector.envs)
+        self.observer = envs.Observer(self.environment.observation_space)
+        self._engine.storage.narrowed = self.observer.narrowed
 
     def arguments(self) -> dict[str, object]:
         """Returns those of RLTask's with which another task plays as this one does."""
@@ -63,7 +68,7 @@ class Player:
     def game(self) -> Game:
         """How the task collects."""
         limit, cut_after = self.time_limit or self.max_steps, self.time_limit and self.max_steps
-        return Game(self.environment, limit, cut_after, self._stack, self._info_keys)
+        return Game(self.environment, self.observer, limit, cut_after, self._stack, self._info_keys)
 
     @property
     def is_within_episode(self) -> bool:
@@ -106,8 +111,8 @@ class Player:
         if self._stepper is None:
             if self.game.time_limit and not self.vector.can_reset_some:
                 remedy = (
-                    "this vector environment cannot reset one of its own. Give it a time limit "
-                    "when you make it, such as max_episode_steps."
+                    "this vector environment, or a wrapper of it, cannot reset one environment. "
+                    "Give it a time limit when you make it, such as max_episode_steps."
                 )
                 name = "time_limit" if self.time_limit else "max_steps"
                 raise checks.refuse(name, self.game.time_limit, remedy)
@@ -120,15 +125,21 @@ class Player:
         self._writer._truncate()
 
     def close(self) -> None:
+        self.truncate()
         self.vector.close()
         if self._evaluation is not None:
             self._evaluation.close()
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of a store has no open episode."""
-        return self.__dict__ | {"_stepper": None, "_rest": None, "normalizers": None}
+        return self.__dict__ | {
+            "_stepper": None,
+            "_rest": None,
+            "normalizers": None,
+            "observer": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self.generators = [generators.restored(own) for own in self.generators]
-        self.normalizers = Normalizers(self.vector.envs)
+        self._attach()

@@ -1,13 +1,12 @@
 """The queue: slices, first in and first out, between actor threads and a learner."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import batches, stacks
+from rltask import ahead, batches, stacks
 from rltask.batches import SliceBatch
 from rltask.errors import InvalidArgument
 from rltask.fields import Array
@@ -22,11 +21,9 @@ from rltask.store.ledger import expand
 from rltask.store.storage import Storage
 from rltask.streams import SliceStream
 
-drawing_ahead = threading.local()  # `is_set` in a thread whose batches may never be used.
-
 
 def _check_is_used() -> None:
-    if getattr(drawing_ahead, "is_set", False):
+    if ahead.thread.is_asked:
         raise InvalidArgument(
             "prefetch is drawing from a queue through another iterator, so the steps that it "
             "draws ahead would be lost when it closes or the store is saved. Give it the "
@@ -86,7 +83,7 @@ class Queue(SliceStream):
         self, engine: Engine, batch_size: int, length: int, max_steps: int, timeout: float | None
     ) -> None:
         stack, self._oldest = engine.storage.stack, _Oldest()
-        query = Query.of_slices((), length, 1, 0, stacks.history(stack))
+        query = Query.of_slices(None, length, 1, 0, stacks.history(stack))
         super().__init__(
             engine, query, self._oldest, Recipe(batches.SLICE, stack), batch_size, length
         )

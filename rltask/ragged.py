@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rltask.checks import brief
+from rltask.checks import brief, listed_size
 from rltask.errors import InvalidData
 
 ID = np.dtype([("values", "<i8")])
@@ -76,6 +76,7 @@ class PaddedRagged(NamedTuple):
 
 
 def _vector(name: str, value: ArrayLike, kinds: str, wanted: str) -> NDArray[Any]:
+    listed_size(f"Ragged's {name}", value)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):

@@ -11,6 +11,7 @@ from rltask.checkpoint import StrPath
 from rltask.queue import Queue
 from rltask.samplers import Uniform
 from rltask.samplers.index import Query, Sampler
+from rltask.settings import Fixed
 from rltask.stacks import Stack
 from rltask.store import annotations, appending, generators
 from rltask.store import keys as row_keys
@@ -24,7 +25,32 @@ from rltask.streams import SliceStream, TransitionStream
 from rltask.trajectory import Trajectory
 
 
-class ReplayStore:
+class Settings:
+    """Those of a store, whether it is in this process or in shards."""
+
+    _engine: Engine
+
+    gamma = Fixed(lambda self: float(self._engine.storage.gamma))
+    max_replay_steps: Fixed[int | None] = Fixed(lambda self: self._engine.max_replay_steps)
+    stack: Fixed[Stack | None] = Fixed(lambda self: self._engine.storage.stack)
+
+    @property
+    def n_replay_epochs(self) -> int | None:
+        """Assigning to it applies from the next write on, also to a task's given trajectories."""
+        return self._engine.n_replay_epochs
+
+    @n_replay_epochs.setter
+    def n_replay_epochs(self, value: int | None) -> None:
+        engine, n = self._engine, checks.optional_integer("n_replay_epochs", value)
+        with engine.entered():
+            if n is not None and engine.gate and not engine.gate.is_closed:
+                raise checks.refuse(
+                    "n_replay_epochs", n, "the store has a queue. Close that first."
+                )
+            engine.n_replay_epochs, engine.storage.epochs.kept = n, frozenset()
+
+
+class ReplayStore(Settings):
     """Trajectories grouped by epoch, and batches drawn from them. Threads may share one.
 
     Args:
@@ -36,6 +62,9 @@ class ReplayStore:
         seed: Seeds the draws. None takes a seed from `np.random`.
     """
 
+    _seed: int | None = None  # A loaded store has its generator's state instead.
+    seed: Fixed[int | None] = Fixed(lambda self: self._seed)
+
     def __init__(
         self,
         *,
@@ -45,11 +74,12 @@ class ReplayStore:
         stack: int | Stack | None = None,
         seed: int | None = None,
     ) -> None:
+        self._seed = checks.seed(seed)
         self._engine = Engine(
             Storage(checks.fraction("gamma", gamma), stacks.checked(stack)),
             checks.optional_integer("n_replay_epochs", n_replay_epochs),
             checks.optional_integer("max_replay_steps", max_replay_steps),
-            generators.seeded(checks.seed(seed)),
+            generators.seeded(self._seed),
         )
 
     def add(
@@ -133,7 +163,7 @@ class ReplayStore:
         Args:
             min_length: A trajectory shorter than `length` is one padded slice. It is skipped
                 if it is shorter than this.
-            epochs: Ids to draw from, where -1 is the newest at each draw. None or [] is all.
+            epochs: Ids to draw from, where -1 is the newest at each draw. None is all.
             sampler: One of `rltask.samplers`. `Uniform()` by default.
             stack: A Stack, or its number of frames. The store's own by default.
             seed: Gives the stream a generator of its own, in place of the store's saved one.

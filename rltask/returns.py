@@ -29,11 +29,12 @@ def td_lambda(
 ) -> Any:
     """Returns G[t] = rewards[t] + gamma * ((1 - lam) * V[t + 1] + lam * G[t + 1]), 0 on padding.
 
-    After a terminated step, V and G are 0. After any other last step of a slice, be it truncated,
-    cut or merely the last, both are `last_values`. Nothing is read from padding.
+    After a terminated step, V and G are 0. After any other last step of a row, be it truncated,
+    cut or merely the last, both are `last_values`. Where a row goes on after a masked position,
+    that is an episode's final state, and both are its value. No other padding is read.
 
     Shapes: rewards, values and mask [B, L]; last_values [B]; terminated [B, L], or [B] for each
-    slice's last step -> float32[B, L]. That is a JAX array if any argument is one.
+    row's last step -> float32[B, L]. That is a JAX array if any argument is one.
     """
     given = (rewards, values, last_values, mask, terminated, gamma, lam)
     for name, value in (("last_values", last_values), ("mask", mask), ("terminated", terminated)):
@@ -53,19 +54,21 @@ def td_lambda(
         rewards, values=values, last_values=last_values, mask=is_real, terminated=terminated
     )
     goes_on = xp.concatenate([is_real[:, 1:], xp.zeros_like(is_real[:, :1])], axis=1)
+    is_last = xp.cumsum(is_real, axis=1) == xp.sum(is_real, axis=1, keepdims=True)
     if terminated.ndim == 1:
-        terminated = terminated[:, None] & ~goes_on
+        terminated = terminated[:, None] & is_last
+    next_values = xp.where(is_last, last_values[:, None], xp.roll(values, -1, axis=1))
 
     def backward(later: Any, step: Any) -> Any:
         reward, next_value, is_step, has_next, is_terminal = step
         next_value, later = (
-            xp.where(is_terminal | ~is_step, 0, xp.where(has_next, x, last_values))
+            xp.where(is_terminal | ~is_step, 0, xp.where(has_next, x, next_value))
             for x in (next_value, later)
         )
         now = xp.where(is_step, reward, 0) + gamma * ((1 - lam) * next_value + lam * later)
         return now, now
 
-    steps = tuple(x.T for x in (rewards, xp.roll(values, -1, axis=1), is_real, goes_on, terminated))
+    steps = tuple(x.T for x in (rewards, next_values, is_real, goes_on, terminated))
     if is_jax:
         return jax.lax.scan(backward, xp.zeros_like(last_values), steps, reverse=True)[1].T
     targets, later = np.zeros(rewards.shape, np.float32), last_values

@@ -44,7 +44,7 @@ def checked(stack: object) -> Stack | None:
     """Returns what a `stack` argument stands for."""
     if stack is None or isinstance(stack, Stack):
         return stack
-    if not hasattr(stack, "__index__"):
+    if not hasattr(stack, "__int__"):
         raise checks.refuse("stack", stack, "it must be a number of frames or a rltask.Stack.")
     return Stack(checks.integer("stack", stack, most=MAX_FRAMES))
 

@@ -47,7 +47,7 @@ class Stepper:
         self._ended: Array | None = None  # In the last step, and not restarted yet ...
         self._stopped: Array | None = None  # ... and of those, by the time limit alone.
         self._sight = stacks.Sight(game.stack)
-        observations = vector.reset(next_seed)
+        observations = game.observer(vector.reset(next_seed), 1)
         writer.reset(observations)
         self._begin(observations, np.ones(vector.n, bool))
 
@@ -60,7 +60,7 @@ class Stepper:
         """Returns which environments will spend the next step on their reset."""
         if (restarted := self._vector.restart(ended, self._stopped, self._next_seed)) is None:
             return ended
-        observations, chosen = restarted
+        observations, chosen = self._game.observer(restarted[0], 1), restarted[1]
         self._writer.reset(observations, chosen)
         self._begin(observations, chosen)
         return None if chosen is ended else ended & ~chosen
@@ -84,6 +84,7 @@ class Stepper:
             actions = given["actions"].copy_out(slice(None))
 
         observations, rewards, terminated, truncated = self._vector.step(actions)
+        observations = game.observer(observations, 1)
         rewards, terminated, truncated = writer._signals(rewards, terminated, truncated)
         self._clock += 1
         if game.time_limit:

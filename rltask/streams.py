@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rltask import batches, checks, trajectory
+from rltask import ahead, batches, checks, trajectory
 from rltask.batches import SliceBatch, TransitionBatch
 from rltask.errors import NotEnoughData
 from rltask.fields import Array
@@ -51,15 +51,20 @@ class Stream(Iterator[Item]):
         """Returns n positions with their least and greatest length. Hold the lock."""
         engine, source, storage = self._engine, self._source, self._engine.storage
         if (found := source.draw(engine, self._generator, n)) is None:
+            if ahead.wait_until_asked(engine.lock):
+                return self._draw(n)
             query = self._query._replace(newest=source.index.query.newest)
             reason = source.why_not() or shortage.explain(storage, query, self._min_length_name)
             raise NotEnoughData(reason)
-        placed = source.index.place(storage, found)
-        if self._has_returns and storage.has_lazy_returns:
-            reading.refresh_returns(
-                engine.kernel, storage.tape, storage.table, storage.gamma, found[0]
-            )
-        return placed
+        try:
+            if self._has_returns and storage.has_lazy_returns:
+                reading.refresh_returns(
+                    engine.kernel, storage.tape, storage.table, storage.gamma, found[0]
+                )
+            return source.index.place(storage, found)
+        except BaseException:
+            source.undo(self._generator, n)
+            raise
 
 
 class TrajectoryStream(Stream[Trajectory]):
@@ -113,15 +118,15 @@ class BatchStream(Stream[Item]):
 
     def _gather(self) -> tuple[list[Any], Array]:
         """Returns the batch's members and positions. Hold the lock."""
-        engine, tape = self._engine, self._tape()
+        engine = self._engine
         positions, shortest, longest = self._draw(self._batch_size)
-        width = self._fixed_width or self._width(shortest, longest)
         try:
+            tape, width = self._tape(), self._fixed_width or self._width(shortest, longest)
             plan = self._plans.get(width)
             if plan is None or plan.schema is not tape.schema:
                 plan = self._plan(tape, width)
             return plan.gather(engine.kernel, tape, positions, engine.storage.gamma), positions
-        except MemoryError:  # A refused draw leaves the generator where it was.
+        except BaseException:  # A failed draw changes nothing.
             self._source.undo(self._generator, self._batch_size)
             raise
 

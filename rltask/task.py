@@ -16,6 +16,7 @@ from rltask.player import Player
 from rltask.replay import ReplayStore
 from rltask.samplers import Uniform
 from rltask.samplers.index import WHOLE, Query
+from rltask.settings import Fixed
 from rltask.stacks import Stack
 from rltask.stepper import BatchedPolicy
 from rltask.store.atomic import setting
@@ -201,7 +202,7 @@ class RLTask:
             raise checks.refuse("initial_trajectories", given, remedy)
         return lambda _: (space.sample(), None)
 
-    @property
+    @Fixed
     def env(self) -> Any:
         return self._player.environment.env
 
@@ -209,26 +210,51 @@ class RLTask:
     def env_name(self) -> str:
         return envs.name_of(self._player.source, self.env)
 
-    @property
+    @Fixed
     def n_envs(self) -> int:
         return self._player.vector.n
 
-    @property
+    @Fixed
     def max_steps(self) -> int | None:
         return self._player.max_steps
 
-    @property
+    @Fixed
     def time_limit(self) -> int | None:
         return self._player.time_limit
 
-    @property
+    @Fixed
     def gamma(self) -> float:
         return self._engine.storage.gamma
 
-    @property
+    @Fixed
     def seed(self) -> int:
         """The seed in use, for a learner to derive its own from."""
         return self._seed
+
+    @Fixed
+    def max_replay_steps(self) -> int | None:
+        return self._store.max_replay_steps
+
+    @Fixed
+    def num_stacked_frames(self) -> int:
+        return self._stack.k if self._stack else 1
+
+    @Fixed
+    def initial_trajectories(self) -> int:
+        """How many were given or asked for."""
+        return self._initial_trajectories
+
+    dm_suite = Fixed(lambda self: bool(self._player.arguments()["dm_suite"]))
+    random_starts = Fixed(lambda self: bool(self._player.arguments()["random_starts"]))
+    info_keys = Fixed(lambda self: tuple(self._player.game.info_keys))
+
+    @property
+    def n_replay_epochs(self) -> int | None:
+        return self._store.n_replay_epochs
+
+    @n_replay_epochs.setter
+    def n_replay_epochs(self, n: int | None) -> None:
+        self.set_n_replay_epochs(n)
 
     @property
     def action_space(self) -> Any:
@@ -284,7 +310,7 @@ class RLTask:
     def collect_trajectories(self, policy: Policy, n: int, epoch_id: int = 1) -> float:
         """Plays n trajectories into an epoch, all or none. Returns their mean total return."""
         collect.check_policy(policy)
-        n, epoch_id = checks.integer("n", n), checks.integer("epoch_id", epoch_id, least=0)
+        n, epoch_id = checks.integer("n", n), self._engine.checked_epoch("epoch_id", epoch_id)
         played = [self._player.play_on(self._player.game, policy) for _ in range(n)]
         self._keep(played, epoch_id)
         return sum(trajectory.total_return for trajectory in played) / n
@@ -314,7 +340,7 @@ class RLTask:
         stepper.check_policy(batched_policy)
         n_steps, epoch_id = (
             checks.integer("n_steps", n_steps),
-            checks.integer("epoch_id", epoch_id, least=0),
+            self._engine.checked_epoch("epoch_id", epoch_id),
         )
         returns = []
         try:
@@ -349,11 +375,7 @@ class RLTask:
 
     def set_n_replay_epochs(self, n: int | None) -> None:
         """Sets how many epochs are kept, from the next write on. That holds for given ones too."""
-        n = checks.optional_integer("n_replay_epochs", n)
-        if n is not None and self._engine.gate and not self._engine.gate.is_closed:
-            raise checks.refuse("n_replay_epochs", n, "the store has a queue. Close that first.")
-        with self._engine.entered():
-            self._engine.n_replay_epochs, self._engine.storage.epochs.kept = n, frozenset()
+        self._store.n_replay_epochs = n
         self._given = self._given._replace(limits=True)
 
     def remove_epoch(self, epoch: int) -> None:
@@ -374,9 +396,8 @@ class RLTask:
 
     def _query(self, epochs: Epochs, length: int | None, least: int, margin: int) -> Query:
         length = checks.optional_integer("max_slice_length", length) or WHOLE
-        return Query.of_slices(
-            checks.epochs(epochs), length, least, margin, self._engine.storage.history
-        )
+        chosen = checks.epochs(epochs) or None  # In Trax, an empty list is all.
+        return Query.of_slices(chosen, length, least, margin, self._engine.storage.history)
 
     def trajectory_batch_stream(
         self,

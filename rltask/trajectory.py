@@ -1,7 +1,7 @@
 """Trajectory, and its forms as arrays."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -15,6 +15,7 @@ from rltask.timestep import TimeStep, TimestepToNp, converted
 
 # How a trajectory ends. The store, the gather and the saved format use the same numbers.
 OPEN, TERMINATED, TRUNCATED = 0, 1, 2
+_TRUE = fields.plain(np.array(True))
 
 
 class TrajectoryNp(NamedTuple):
@@ -110,7 +111,7 @@ class Trajectory:
             if rows:
                 held[name] = field.copy()
         trajectory = cls.__new__(cls)
-        record = Record(held, steps, ending_of(terminated, truncated))
+        record = Record(fields.marked(held), steps, ending_of(terminated, truncated))
         trajectory._hold(record, length=steps + 1, frozen=False)
         return trajectory
 
@@ -124,18 +125,25 @@ class Trajectory:
         terminated: bool = False,
         truncated: bool = False,
         extras: Mapping[str, Any] | None = None,
+        done: bool = False,
     ) -> None:
-        """Adds a step, or raises and adds nothing. Returns calculated earlier are dropped."""
-        self._check_writable()
-        if self._ending:
-            raise ReadOnly("This trajectory has ended. Start a new Trajectory for more steps.")
-        ending = ending_of(terminated, truncated)
+        """Adds a step, or raises and adds nothing. Returns calculated earlier are dropped.
+
+        `done` is Trax's name for `terminated`. Together with `truncated` it is a time limit.
+        """
+        if done is not False and fields.as_flag("done", done):
+            terminated = terminated or not fields.as_flag("truncated", truncated)
         step = split_step(new_observation, action, dist_inputs, extras)
-        step["rewards"] = fields.plain(np.array(fields.as_scalar("reward", reward), np.float32))
-        self._fields = joining.with_step(self._fields, step, self._steps, self._steps + 1)
-        self._steps += 1
-        self._length += 1
-        self._ending = ending
+        add_step(self, step, reward, ending_of(terminated, truncated))
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in state[1].items():
+            setattr(self, name, value)
+        # Before format 5 there were no marks.
+        self._fields, self._lead = (
+            fields.marked(self._fields),
+            self._lead and fields.marked(self._lead),
+        )
 
     def calculate_returns(self, gamma: float) -> None:
         """Gives every step its discounted return. A store keeps these, whatever its gamma."""
@@ -299,6 +307,39 @@ class _TimeSteps(Sequence[TimeStep]):
         return self._trajectory[key]
 
 
+def add_step(
+    t: Trajectory,
+    step: dict[str, Field | None],
+    reward: Any,
+    ending: int,
+    narrowed: joining.Narrowed = (),
+) -> None:
+    """Does what `extend` does, with the values that `split_step` has returned."""
+    t._check_writable()
+    if t._ending:
+        raise ReadOnly("This trajectory has ended. Start a new Trajectory for more steps.")
+    step["rewards"] = fields.plain(np.array(fields.as_scalar("reward", reward), np.float32))
+    step |= {mark: step[name] and _TRUE for name, mark in fields.MARKS.items()}
+    t._fields = joining.with_step(t._fields, step, t._steps, t._steps + 1, narrowed)
+    t._steps, t._length, t._ending = t._steps + 1, t._length + 1, ending
+
+
+def listed(given: Any) -> list[Trajectory]:
+    """Returns one trajectory or many as a list, refusing whatever cannot be stored."""
+    is_many = isinstance(given, Iterable) and not isinstance(given, Trajectory | str | bytes)
+    result = []
+    for item in given if is_many else [given]:
+        if not isinstance(item, Trajectory):
+            raise InvalidData(
+                f"{checks.brief(item)} is not a Trajectory. "
+                "Build one with rltask.play or Trajectory.from_arrays."
+            )
+        if not len(item):
+            raise InvalidData("An empty slice has nothing to store. Leave it out.")
+        result.append(item)
+    return result
+
+
 def from_record(record: Record, length: int | None = None) -> Trajectory:
     """Returns a read-only trajectory of the record's first `length` positions, or of all."""
     trajectory = Trajectory.__new__(Trajectory)
@@ -329,11 +370,10 @@ def to_record(
 ) -> Record:
     """Returns views of a trajectory's columns, with returns for a store of this gamma."""
     held = trajectory._rows(0, trajectory._steps)
-    held.pop("annotations", None)  # Like priorities, they belong to the steps' keys.
     if "returns" not in held or trajectory._gamma not in (None, gamma):
         held["returns"] = fields.plain(returns_of(trajectory._rewards(), gamma))
-    record = Record(held, trajectory._steps, trajectory._ending, gamma, trajectory._first_step)
-    return record._replace(lead=trajectory._lead) if trajectory._lead else record
+    origin = trajectory._first_step, trajectory._episode_id, None, None, trajectory._lead
+    return Record(held, trajectory._steps, trajectory._ending, gamma, *origin)
 
 
 def set_first_step(trajectory: Trajectory, number: int) -> None:

@@ -11,7 +11,7 @@ class Step:
     t: int
     piece: tuple  # Changes at each cut.
     epoch: int
-    priority: float
+    priority: float | None = None  # Until priorities are next used.
 
 
 def observation(episode, t):
@@ -20,6 +20,10 @@ def observation(episode, t):
 
 def action(episode, t):
     return -observation(episode, t)
+
+
+def dist_inputs(episode, t):
+    return observation(episode, t) if (episode + t) % 3 == 0 else None
 
 
 def reward(episode, t):
@@ -34,7 +38,15 @@ class Model:
     steps: list = dataclasses.field(default_factory=list)  # In order of arrival.
     endings: dict = dataclasses.field(default_factory=dict)  # By piece: an ending, "live" or "cut".
     floors: dict = dataclasses.field(default_factory=dict)  # By episode: (from which t, floor).
-    highest: float = 1.0
+
+    def catch_up(self):
+        highest = max((step.priority or 0 for step in self.steps), default=0)
+        for step in self.steps:
+            step.priority = (highest or 1) if step.priority is None else step.priority
+
+    def has_passed(self, epoch):
+        keep, newest = self.n_replay_epochs, max(self.epochs, default=0)
+        return bool(keep) and epoch <= newest - keep and epoch not in self.epochs
 
     def append(self, episode, t, epoch, ending):
         before = next((s for s in self.steps if (s.episode, s.t) == (episode, t - 1)), None)
@@ -42,7 +54,7 @@ class Model:
         if before:
             self.endings[before.piece] = "cut"
         self.endings[piece] = ending
-        self.steps.append(Step(episode, t, piece, epoch, self.highest))
+        self.steps.append(Step(episode, t, piece, epoch))
 
     def prune(self, epoch):
         if self.n_replay_epochs:
@@ -86,14 +98,14 @@ class Model:
 
     def usable(self, k, epochs, newest):
         """Returns for each piece the steps at which an item may start, or None if that is moot."""
-        ids = {e if e >= 0 else max(self.epochs, default=0) + 1 + e for e in epochs}
+        ids = {e if e >= 0 else max(self.epochs, default=0) + 1 + e for e in epochs or ()}
         recent = self.steps[-newest:] if newest else self.steps
         if any(self.has_frames(step, k) is None for step in self.steps):
             return None
         return [
             [s for s in steps if self.has_frames(s, k) and s in recent]
             for steps in self.pieces()
-            if not epochs or steps[0].epoch in ids
+            if epochs is None or steps[0].epoch in ids
         ]
 
     def following(self, step):
@@ -122,6 +134,7 @@ def transition(model, step, n, k, fill):
         "next_actions": frames(action, episode, t + steps, k, fill) if has_next else [0] * k,
         "next_mask": has_next,
         "mask": 1,
+        "has_dist_inputs": dist_inputs(episode, t) is not None,
     }
 
 
@@ -142,6 +155,7 @@ def slice_of(model, step, length, k, fill):
             lambda t: sum(GAMMA ** (s.t - t) * reward(episode, s.t) for s in later if s.t >= t)
         ),
         "mask": padded(lambda t: 1),
+        "has_dist_inputs": padded(lambda t: dist_inputs(episode, t) is not None),
         "terminated": padded(lambda t: t == times[-1] and ending == "terminated"),
         "truncated": padded(lambda t: t == times[-1] and ending == "truncated"),
         "last_observations": frames(observation, episode, times[-1] + 1, k, fill),

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import rltask
 from rltask import ReplayStore, RLTask
 from tests.helpers import Counter, distinct, everything, zero_policy
 
@@ -95,3 +96,29 @@ def test_a_load_brings_the_time_limit_with_max_steps(tmp_path):
 @pytest.mark.parametrize(("given", "kept"), [(0, 0), (3, 3), ([], 0)])
 def test_the_agents_of_2020_can_read_the_initial_count(given, kept):
     assert RLTask(Counter(), given)._initial_trajectories == kept
+
+
+def pieces_of_one_episode(first):
+    store = rltask.ReplayStore()
+    (writer := store.writer()).reset(first)
+    for t in range(4):
+        writer.step(0, 1, first + t + 1, epoch=t, terminated=t == 3)
+    return list(store.trajectories())
+
+
+def test_the_pieces_that_come_in_one_call_stay_one_episode():
+    ours, theirs = pieces_of_one_episode(0), pieces_of_one_episode(10)
+    assert ours[0].episode_id == theirs[0].episode_id
+    store = rltask.ReplayStore(stack=3)
+    store.add([*ours[::-1], *theirs, *theirs])
+    store.add(ours[1])
+    ids = [t.episode_id for t in store.trajectories()]
+    assert [ids.index(own) for own in ids] == [0] * 4 + [4] * 4 + [8] * 4 + [12]
+    assert everything(store).observations[:4].tolist() == [
+        [1, 2, 3],
+        [0, 1, 2],
+        [0, 0, 1],
+        [0, 0, 0],
+    ]
+    task = rltask.RLTask("CartPole-v1", dict(enumerate([piece] for piece in ours)))
+    assert len({t.episode_id for t in task.store.trajectories()}) == 1

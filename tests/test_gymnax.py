@@ -23,3 +23,17 @@ def test_the_example_learns_inside_jit_and_saves_true_final_observations(
     for trajectory in store.trajectories():
         x, _, angle, _ = abs(trajectory.last_observation)
         assert trajectory.terminated == (x > 2.4 or angle > 0.20943952)
+
+
+def test_an_environments_state_which_is_a_flax_struct_is_stored_in_its_class():
+    import gymnax
+    import jax
+
+    env, params = gymnax.make("CartPole-v1")
+    state, store = env.reset(jax.random.PRNGKey(0), params)[1], rltask.ReplayStore()
+    writer = store.writer()
+    writer.reset(state)
+    writer.step(0, 1, state.replace(time=1))
+    seen = next(store.transitions(2)).next_observations
+    assert type(seen) is type(state)
+    assert jax.jit(lambda batch: batch.time)(seen).tolist() == [1, 1]

@@ -1,5 +1,6 @@
 """A task on each gather, against a dict of lists, through any sequence of changes."""
 
+import contextlib
 import shutil
 import tempfile
 from pathlib import Path
@@ -23,7 +24,7 @@ from rltask.store import blocks, tape
 from tests.helpers import assert_same, episode, numbers, task_of
 
 EPOCHS = st.integers(0, 6)
-CHOICES = st.sampled_from([(), (-1,), (-1, -2), (-1, -3), (0, 2), (1, 2, 3, -1)])
+CHOICES = st.sampled_from([None, (-1,), (-1, -2), (-1, -3), (0, 2), (1, 2, 3, -1)])
 SPECS = st.lists(
     st.tuples(
         st.integers(0, 6),
@@ -85,12 +86,15 @@ class Machine(RuleBasedStateMachine):
     def write(self, epoch, specs, replace):
         new = [Episode(len(self.made) + i + 1, *spec) for i, spec in enumerate(specs)]
         self.made |= {e.number: e for e in new}
+        has_passed = self.keep and epoch <= max(self.model, default=0) - self.keep
+        is_refused = has_passed and epoch not in self.model and (new or replace)
         for task in self.tasks:
-            if replace:
-                task.trajectories[epoch] = [e.build() for e in new]
-            else:
-                task.store.add([e.build() for e in new], epoch)
-        if new or replace:
+            with pytest.raises(rltask.Error) if is_refused else contextlib.nullcontext():
+                if replace:
+                    task.trajectories[epoch] = [e.build() for e in new]
+                else:
+                    task.store.add([e.build() for e in new], epoch)
+        if (new or replace) and not is_refused:
             self.model[epoch] = new if replace else self.model.get(epoch, []) + new
             oldest = epoch - self.keep + 1 if self.keep else 0
             self.model = {e: held for e, held in self.model.items() if e >= oldest}
@@ -102,7 +106,9 @@ class Machine(RuleBasedStateMachine):
             task.remove_epoch(epoch)
 
     def chosen(self, epochs):
-        ids = {e if e >= 0 else max(self.model, default=0) + 1 + e for e in epochs} or self.model
+        ids = {
+            e if e >= 0 else max(self.model, default=0) + 1 + e for e in epochs or ()
+        } or self.model
         return [e for epoch in ids for e in self.model.get(epoch, [])]
 
     def draw(self, key, make, expected):

@@ -1,5 +1,6 @@
 import gc
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -112,8 +113,11 @@ def test_threads_add_draw_and_save_at_once(gather, tmp_path):
     store = ReplayStore(n_replay_epochs=3, seed=0)
     store.add(episode(1, 4))
 
+    turn = threading.Barrier(2, timeout=60)
+
     def write():
         for epoch in range(200):
+            turn.wait()  # Or one would fall behind the epochs that are kept.
             store.add(episode(epoch + 1, 4), epoch)
 
     def draw():

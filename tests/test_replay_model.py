@@ -1,9 +1,12 @@
 """Writers, eviction, draws, priorities and saves, on both gathers, against a list of steps."""
 
+import contextlib
 import copy
+import gc
 import pickle
 import shutil
 import tempfile
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,7 @@ from rltask.samplers import Keys, Passes, Prioritized, Uniform
 from rltask.store import blocks, priorities, table, tape
 from tests import replay_model
 from tests.helpers import assert_same, each_gather
-from tests.replay_model import GAMMA, Model, action, observation, reward
+from tests.replay_model import GAMMA, Model, action, dist_inputs, observation, reward
 
 WRITERS = st.integers(0, 2)
 EPOCHS = st.sampled_from([None, None, None, 0, 1, 2, 3])
@@ -33,11 +36,11 @@ ENDINGS = st.sampled_from(["live", "live", "live", "terminated", "truncated"])
 # The view, its n_step or length, the frames in its stack, their fill, and the epochs.
 VIEWS = st.sampled_from(
     [
-        ("transitions", 1, 1, "first", ()),
-        ("transitions", 3, 3, "zeros", ()),
+        ("transitions", 1, 1, "first", None),
+        ("transitions", 3, 3, "zeros", None),
         ("transitions", 2, 2, "first", (-1, 0)),
-        ("slices", 1, 4, "zeros", ()),
-        ("slices", 3, 1, "first", ()),
+        ("slices", 1, 4, "zeros", None),
+        ("slices", 3, 1, "first", None),
         ("slices", 2, 3, "first", (-1, -2)),
     ]
 )
@@ -65,6 +68,18 @@ class Machine(RuleBasedStateMachine):
         if hasattr(self, "folder"):
             shutil.rmtree(self.folder)
 
+    def writing(self, epoch):
+        refusal = pytest.raises(rltask.Error, match="keeps none that old")
+        return refusal if self.model.has_passed(epoch) else contextlib.nullcontext()
+
+    @rule(writer=WRITERS)
+    def drop_writer(self, writer):
+        if writer in self.places:
+            self.model.truncate(self.places.pop(writer)[0])
+        gone, self.writers[writer] = self.writers[writer], [s.writer() for s in self.stores]
+        if any(map(weakref.ref.__call__, [weakref.ref(gone.pop()) for _ in self.stores])):
+            gc.collect()  # A refusal's traceback has kept it.
+
     @rule(writer=WRITERS)
     def reset(self, writer):
         if writer in self.places:
@@ -81,9 +96,14 @@ class Machine(RuleBasedStateMachine):
                 self.reset(writer)
             episode, t = self.places.pop(writer)
             values = action(episode, t), reward(episode, t), observation(episode, t + 1)
-            for each in self.writers[writer]:
-                each.step(*values, epoch=epoch, **{} if end == "live" else {end: True})
+            options = {"epoch": epoch, "dist_inputs": dist_inputs(episode, t)}
             target = max(self.model.epochs, default=0) if epoch is None else epoch
+            for each in self.writers[writer]:
+                with self.writing(target):
+                    each.step(*values, **options, **{} if end == "live" else {end: True})
+            if self.model.has_passed(target):
+                self.places[writer] = episode, t
+                continue
             self.model.append(episode, t, target, end)
             self.model.prune(target)
             if end == "live":
@@ -92,15 +112,16 @@ class Machine(RuleBasedStateMachine):
     @rule(steps=st.integers(1, 9), epoch=st.integers(0, 3), ending=ENDINGS)
     def add(self, steps, epoch, ending):
         self.episodes += 1
-        episode, times = self.episodes, np.arange(steps)
-        trajectory = rltask.Trajectory.from_arrays(
-            observation(episode, np.arange(steps + 1)),
-            action(episode, times),
-            reward(episode, times),
-            **{} if ending == "live" else {ending: True},
-        )
+        episode, trajectory = self.episodes, rltask.Trajectory(observation(self.episodes, 0))
+        for t in range(steps):
+            flags = {ending: True} if ending != "live" and t == steps - 1 else {}
+            values = action(episode, t), dist_inputs(episode, t), reward(episode, t)
+            trajectory.extend(*values, observation(episode, t + 1), **flags)
         for store in self.stores:
-            store.add(trajectory, epoch)
+            with self.writing(epoch):
+                store.add(trajectory, epoch)
+        if self.model.has_passed(epoch):
+            return
         for t in range(steps):
             self.model.append(episode, t, epoch, "cut" if ending == "live" else ending)
         self.model.prune(epoch)
@@ -131,7 +152,10 @@ class Machine(RuleBasedStateMachine):
                 continue
             made = replay_model.slice_of if kind == "slices" else replay_model.transition
             for name, wanted in made(self.model, held[value], n, k, fill).items():
-                np.testing.assert_allclose(getattr(batch, name)[i], wanted, 1e-6, err_msg=name)
+                member = getattr(batch, name)  # A mark is None if no step has ever had one.
+                np.testing.assert_allclose(
+                    0 if member is None else member[i], wanted, 1e-6, err_msg=name
+                )
             assert self.keys.setdefault(int(value), keys[i].tolist()) == keys[i].tolist()
         return [held.get(value) for value in values.tolist()]
 
@@ -177,6 +201,8 @@ class Machine(RuleBasedStateMachine):
     @rule(view=VIEWS)
     def draw_by_priority(self, view):
         expected = self.starts(view)
+        if expected is not None:
+            self.model.catch_up()
         expected = expected and [step for step in expected if step.priority]
         if result := self.draw(view, Prioritized(alpha=0.5, beta=1), expected):
             least = min(step.priority for step in expected)
@@ -204,18 +230,19 @@ class Machine(RuleBasedStateMachine):
         values, new = zip(*data.draw(st.lists(pair, min_size=1, max_size=5)), strict=True)
         keys = np.array([self.keys[value] for value in values], np.uint32)
         held = {observation(step.episode, step.t): step for step in self.model.steps}
-        view = (kind, 2, 1, "first", ())
+        view = (kind, 2, 1, "first", None)
         for store in self.stores:
             [batch] = self.make(store, view, Keys(keys), len(keys))
             assert self.check(view, batch) == [held.get(value) for value in values]
             store.update_priorities(keys, new)
+        self.model.catch_up()
         for value, priority in dict(zip(values, new, strict=True)).items():
             if value in held:
                 held[value].priority = priority
-                self.model.highest = max(self.model.highest, priority)
 
     def next_batches(self):
         batches = []
+        self.model.catch_up()
         for store in self.stores:
             for sampler in (Uniform(), Prioritized()):
                 try:

@@ -68,3 +68,17 @@ def test_a_wrong_shape_is_named(name):
     good = dict.fromkeys(["rewards", "values", "mask", "terminated"], np.ones((2, 3)))
     with pytest.raises(ValueError, match=f"^{name}"):
         gae(**good | {"last_values": np.ones(2), "gamma": 1, "lam": 1, name: np.ones((2, 1, 1))})
+
+
+@pytest.mark.parametrize("xp", [np, jax.numpy])
+def test_a_masked_position_between_two_episodes_holds_the_final_states_value(xp):
+    values, options = xp.array([[1.0, 1, 1, 100, 100, 7]]), {"gamma": 0.5, "lam": 1}
+    options["mask"] = xp.array([[1, 1, 0, 1, 1, 0]])
+
+    def advantages(terminated):
+        given = xp.zeros((1, 6)), values, xp.array([100.0])
+        return rltask.returns.gae(*given, terminated=xp.array(terminated), **options).tolist()
+
+    assert advantages([False]) == [[-0.75, -0.5, 0, -75, -50, 0]]
+    assert advantages([True]) == [[-0.75, -0.5, 0, -100, -100, 0]]
+    assert advantages([[0, 1, 0, 0, 0, 0]]) == [[-1, -1, 0, -75, -50, 0]]

@@ -82,7 +82,7 @@ def test_a_stream_with_nothing_to_draw_says_why_and_then_recovers(initial, optio
     ("options", "message"),
     [
         ({"batch_size": 0}, "batch_size=0"),
-        ({"batch_size": 2.0}, "batch_size=2.0"),
+        ({"batch_size": 2.5}, "batch_size=2.5"),
         ({"batch_size": 10**13}, "memory"),
         ({"pad_to": 10**13}, "memory"),
         ({"max_slice_length": 0}, "max_slice_length=0"),

@@ -62,10 +62,10 @@ def test_slices_equal_those_of_the_real_trax(gather, name):
 def test_collecting_epoch_e_keeps_the_ids_above_e_minus_n():
     task = RLTask(Counter(), n_replay_epochs=2)
     held = []
-    for epoch in (1, 2, 2, 5, 3):
+    for epoch in (1, 2, 2, 5, 4):
         task.collect_trajectories(zero_policy, 1, epoch)
         held.append(list(task.trajectories))
-    assert held == [[0, 1], [1, 2], [1, 2], [5], [3, 5]]
+    assert held == [[0, 1], [1, 2], [1, 2], [5], [4, 5]]
 
 
 def test_a_new_limit_and_initial_epochs_wait_for_the_next_write():
@@ -82,7 +82,7 @@ def test_counters_count_all_collected_steps_or_those_that_epochs_hold():
     task.collect_trajectories(zero_policy, 2, 1)
     task.collect_trajectories(zero_policy, 1, 2)
     assert (task.n_trajectories(), task.n_interactions()) == (3, 9)
-    assert (task.n_trajectories([-1]), task.n_interactions([]), task.n_interactions([1])) == (
+    assert (task.n_trajectories([-1]), task.n_interactions([2]), task.n_interactions([1])) == (
         1,
         3,
         0,

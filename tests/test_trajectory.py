@@ -156,3 +156,11 @@ def test_a_converter_may_box_none_or_compute_with_the_final_reward():
 def test_a_converter_that_returns_a_timestep_is_read_by_name():
     trajectory = episode(0, 2, dist_inputs=[7, 8])
     assert_same(trajectory.to_np(lambda step: step), trajectory.to_np())
+
+
+def test_done_is_traxs_name_for_terminated_unless_a_limit_is_named_too():
+    t, limited = rltask.Trajectory(0), rltask.Trajectory(0)
+    t.extend(action=0, dist_inputs=0, reward=0, done=False, new_observation=1)
+    t.extend(action=0, dist_inputs=0, reward=0, done=True, new_observation=2)
+    limited.extend(0, None, 0, 1, done=True, truncated=True)
+    assert (t.terminated, limited.terminated, limited.truncated) == (True, False, True)

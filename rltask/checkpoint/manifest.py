@@ -10,7 +10,7 @@ from rltask import checks, nest
 from rltask.checkpoint import pickles, unpickling, upgrade
 from rltask.checkpoint.files import File
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.fields import NAMES, Field
+from rltask.fields import MARKS, NAMES, Field, marked
 from rltask.store.keys import MAX_SHARDS
 from rltask.store.schema import Schema
 
@@ -19,6 +19,7 @@ Manifest = dict[str, Any]
 VALUE_FILES = ("metadata", "priorities", "annotations")  # Rewritten whenever they change.
 MAX_BYTES = 256 << 20
 
+_ONE_NUMBER = {"rewards": "float32", "returns": "float32"} | dict.fromkeys(MARKS.values(), "bool")
 _HEAD, _FIRST_READ, _DIGITS = 256, 64 << 10, 16
 # The checksum is the pickle's last string. After it come MEMOIZE, SETITEMS and STOP.
 _CHECKSUM = slice(-3 - _DIGITS, -3)
@@ -120,8 +121,8 @@ def schema_from_plain(plain: dict[str, Any]) -> Schema:
         columns = [np.zeros((0, *shape), pickles.dtype_named(d)) for d, shape in field["columns"]]
         if name not in NAMES or not columns or len(structure.paths(name)) != len(columns):
             raise ValueError(f"the field {name!r} is not valid")
-        is_sum = name in ("rewards", "returns")
-        if is_sum and (structure, columns[0].dtype, columns[0].ndim) != (nest.LEAF, np.float32, 1):
-            raise ValueError(f"its {name} are not float32")
+        dtype = _ONE_NUMBER.get(name)
+        if dtype and (structure, columns[0].dtype, columns[0].ndim) != (nest.LEAF, dtype, 1):
+            raise ValueError(f"its {name} are not {dtype}")
         examples[name] = Field(structure, tuple(columns))
-    return Schema(examples)
+    return Schema(marked(examples))

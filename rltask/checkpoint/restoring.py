@@ -23,7 +23,7 @@ from rltask.checkpoint.manifest import Manifest
 from rltask.checkpoint.part_reading import Part
 from rltask.errors import Unfit
 from rltask.stacks import Stack
-from rltask.store import annotations, generators, memory, priorities
+from rltask.store import annotations, generators, marks, memory, priorities
 from rltask.store.engine import Engine
 from rltask.store.lanes import MAX_LANES
 from rltask.store.layout import EPOCH
@@ -61,7 +61,7 @@ def empty_engine(contents: Manifest) -> Engine:
         checks.optional_integer("max_replay_steps", settings["max_replay_steps"]),
         generators.restored(contents["generator"]),
     )
-    engine.storage.epochs.kept = frozenset(checks.epochs(settings["kept_epochs"]))
+    engine.storage.epochs.kept = frozenset(checks.epochs(settings["kept_epochs"]) or ())
     engine.saved_task = contents["task"] and dict(contents["task"])
     return engine
 
@@ -117,6 +117,8 @@ def _attach_steps(storage: Storage, in_order: list[Part], access: Access) -> Non
         storage.tape = tape.only(ranges)
         for file in files if access is Access.SCAN else ():
             file.check_all()
+    for part in in_order:
+        marks.fill(storage.tape, part.pieces, {column[0] for column in part.entry["columns"]})
 
 
 def _read_tables(source: File, epochs: list[parts.Entry], schema: Schema) -> list[Part]:

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from rltask import terminal
 from rltask.store.alive import at_fork
 from rltask.store.atomic import Call, at_once
 
@@ -101,7 +102,7 @@ def _before_threads_end() -> None:
 def _at_exit() -> None:
     _wait_for_all()
     for failure in unheard.values():
-        print(f"rltask: error: {failure}", file=sys.stderr)
+        terminal.say(f"rltask: error: {failure}", sys.stderr)
     if unheard:
         sys.stderr = _FailingStream(sys.stderr)
 

@@ -11,8 +11,8 @@ from rltask.checkpoint import File, paths
 from rltask.cli import text
 from rltask.cli.summary import Episodes
 from rltask.errors import MissingExtra
-from rltask.fields import Array
-from rltask.store.layout import FLAGS, LAZY, NO_DIST_INPUTS, ROW, STEPS
+from rltask.fields import MARKS, Array
+from rltask.store.layout import FLAGS, LAZY, ROW, STEPS
 from rltask.store.storage import Storage
 from rltask.trajectory import OPEN, TERMINATED, TRUNCATED
 
@@ -140,13 +140,13 @@ def _ranges(storage: Storage) -> list[Range]:
     """A short vector has a range for each element, if there is room for them all."""
     schema, entries = storage.tape.schema, storage.table.held()
     columns = [(i, c) for i, c in enumerate(schema.columns) if c.dtype.kind != "c"]
-    columns = [(i, c) for i, c in columns if c.gathered_bytes]
+    columns = [(i, c) for i, c in columns if c.gathered_bytes and c.field not in MARKS.values()]
     is_short = {i: len(c.shape) == 1 and 1 < c.shape[0] <= _MAX_ELEMENTS for i, c in columns}
     has_room = sum(c.shape[0] if is_short[i] else 1 for i, c in columns) <= _MAX_RANGES
     ranges: list[Range] = []
     for index, column in columns:
-        unused = {"dist_inputs": NO_DIST_INPUTS, "returns": LAZY}.get(column.field, 0)
-        own = entries[entries[:, FLAGS] & unused == 0]  # Others have zeros that mean nothing.
+        # Zeros that stand in for values are left out.
+        own = entries[entries[:, FLAGS] & LAZY == 0] if column.field == "returns" else entries
         width = column.shape[0] if has_room and is_short[index] else 1
         stops = own[:, ROW] + own[:, STEPS] + (column.field == "observations")
         low, high, totals = np.full(width, np.inf), np.full(width, -np.inf), np.zeros((3, width))
@@ -163,10 +163,13 @@ def _ranges(storage: Storage) -> list[Range]:
 
 def _values(storage: Storage, column: int, starts: Array, stops: Array, width: int) -> Any:
     """Yields float64[n, width], about so many values at a time however long the trajectories."""
-    waiting, count = [], 0
+    waiting, count, tape = [], 0, storage.tape
+    mark = MARKS.get(tape.schema.columns[column].field)
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        for piece in storage.tape.pieces(column, start, stop):
-            rows = piece.reshape(-1, width)
+        for block, a, b in tape.split(start, stop):
+            assert block is not None
+            given = block.rows(tape.schema.spans[mark][0], a, b) if mark else slice(None)
+            rows = block.rows(column, a, b)[given].reshape(-1, width)
             for at in range(0, len(rows), _VALUES_AT_ONCE):
                 waiting.append(rows[at : at + _VALUES_AT_ONCE])
                 if (count := count + waiting[-1].size) >= _VALUES_AT_ONCE:

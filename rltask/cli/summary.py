@@ -67,9 +67,7 @@ def of(path: object, engine: Engine, episodes: Episodes) -> dict[str, Any]:
         "steps": storage.n_steps,
         "bytes": storage.nbytes,
         "collected": collected,
-        "epochs": [
-            _epoch(storage, epoch, returns[epoch.id]) for epoch in storage.epochs.choose(())
-        ],
+        "epochs": [_epoch(storage, epoch, returns[epoch.id]) for epoch in storage.epochs.choose()],
         "fields": [
             {
                 "name": column.path,

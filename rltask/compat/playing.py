@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import rltask.trajectory as core
-from rltask import checks, collect, trax_masks
+from rltask import checks, collect, envs, trax_masks
 from rltask.compat.timesteps import EnvInfo
 from rltask.compat.trajectory import Trajectory, viewing
 
@@ -27,7 +27,12 @@ def play(
     adapted = core_policy(policy)
     max_steps = checks.optional_integer("max_steps", max_steps, least=0)
     with collect.opened(env, dm_suite) as (environment, seed):
-        game = collect.Game(environment, cut_after=max_steps, extras_of_info=masks_of)
+        game = collect.Game(
+            environment,
+            envs.Observer(environment.observation_space),
+            cut_after=max_steps,
+            extras_of_info=masks_of,
+        )
         is_new = last_observation is None
         start = collect.begin(game, seed) if is_new else core.Trajectory(last_observation)
         return viewing(collect.play_from(start, game, adapted))

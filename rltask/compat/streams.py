@@ -27,7 +27,6 @@ from rltask.trajectory import OPEN
 Preprocessing = Callable[[Iterator[Trajectory]], Iterable[Trajectory]]
 
 _MEMBERS = {name: batches.SLICE[name] for name in (*timesteps.FIELDS, "mask")}
-_MASK_BYTES = 24  # For each position's masks and `done`, with what it takes to make them.
 
 
 class Gathered(streams.ConvertedStream[TimeStepBatch]):
@@ -101,7 +100,7 @@ class Preprocessed(Iterator[TimeStepBatch]):
         self._check_fits(min_width)
 
     def _check_fits(self, width: int) -> None:
-        row_bytes = self._engine.storage.tape.schema.row_bytes + _MASK_BYTES
+        row_bytes = self._engine.storage.tape.schema.row_bytes + timesteps.MASK_BYTES
         check_fits(self._batch_size * width * row_bytes, self._batch_size, width)
 
     def __next__(self) -> TimeStepBatch:

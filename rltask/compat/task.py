@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
@@ -27,6 +28,7 @@ from rltask.epoch_views import EpochDict, Translation
 from rltask.errors import InvalidArgument
 from rltask.gin_files import registry, trax_configs
 from rltask.replay import ReplayStore
+from rltask.settings import Fixed
 from rltask.store.engine import Engine
 from rltask.task import Epochs, uniform_sampler
 
@@ -127,7 +129,7 @@ class RLTask:
     ) -> None:
         self._engine = self._task._engine
 
-    @property
+    @Fixed
     def env(self) -> Any:
         return self._task.env
 
@@ -135,13 +137,27 @@ class RLTask:
     def env_name(self) -> str:
         return self._task.env_name
 
-    @property
+    @Fixed
     def max_steps(self) -> int | None:
         return self._task.max_steps
 
-    @property
+    @Fixed
     def gamma(self) -> float:
         return self._task.gamma
+
+    initial_trajectories = Fixed(operator.attrgetter("_task.initial_trajectories"))
+    dm_suite = Fixed(operator.attrgetter("_task.dm_suite"))
+    random_starts = Fixed(operator.attrgetter("_task.random_starts"))
+    time_limit = Fixed(operator.attrgetter("_task.time_limit"))
+    num_stacked_frames = Fixed(operator.attrgetter("_task.num_stacked_frames"))
+
+    @property
+    def n_replay_epochs(self) -> int | None:
+        return self._task.n_replay_epochs
+
+    @n_replay_epochs.setter
+    def n_replay_epochs(self, n: int | None) -> None:
+        self.set_n_replay_epochs(n)
 
     @functools.cached_property
     def action_space(self) -> Any:
@@ -186,7 +202,7 @@ class RLTask:
         start = checks.integer("start_epoch_to_load", start_epoch_to_load, least=None)
         path = os.path.join(initial_trajectories_path, dictionary_file)
         storage = self._task._read(path)._engine.storage
-        held = storage.trajectories(storage.epochs.choose(())[start:])
+        held = storage.trajectories(storage.epochs.choose()[start:])
         return [viewing(trajectory, is_shared=True) for trajectory in held]
 
     def init_from_file(self, file_name: checkpoint.StrPath) -> None:
@@ -224,7 +240,8 @@ class RLTask:
         play = functools.partial(self._task.play_one, playing.core_policy(policy))
         only_eval = checks.flag("only_eval", only_eval)
         max_steps = checks.optional_integer("max_steps", max_steps, least=0) or self.max_steps
-        epoch_id = checks.integer("epoch_id", epoch_id, least=0)
+        if not only_eval:
+            epoch_id = self._engine.checked_epoch("epoch_id", epoch_id)
         if n_trajectories is not None:
             n = checks.integer("n_trajectories", n_trajectories, least=0)
             played = [play(max_steps, only_eval) for _ in range(n)]
@@ -290,7 +307,7 @@ class RLTask:
         sampler = uniform_sampler(sample_trajectories_uniformly)
 
         def stream_of(engine: Engine) -> Iterator[Any]:
-            own = query if engine is self._engine else query._replace(epochs=())
+            own = query if engine is self._engine else query._replace(epochs=None)
             if trajectory_stream_preprocessing_fn is None:
                 return streams.Gathered(engine, own, sampler, batch_size, least)
             return streams.Whole(engine, own, sampler)

@@ -12,6 +12,7 @@ from rltask.trajectory import OPEN, Record, Trajectory
 
 # An extra that only converted steps have: whether `timestep_to_np` has changed their `done`.
 DONE_CHANGED = "done_changed"
+MASK_BYTES = 24  # For each position's masks and `done`, with what it takes to make them.
 FIELDS = ("observations", "actions", "dist_inputs", "rewards", "returns", "extras")
 
 

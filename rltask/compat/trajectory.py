@@ -11,6 +11,8 @@ from rltask.compat import timesteps
 from rltask.compat.converter import Converter, TimestepToNp
 from rltask.compat.timesteps import TimeStepBatch
 from rltask.errors import InvalidData, ReadOnly
+from rltask.store.batch import check_fits
+from rltask.store.schema import Schema
 from rltask.trajectory import OPEN, TERMINATED, Record
 
 MAX_MARGIN = 2**31 - 1
@@ -93,6 +95,7 @@ class Trajectory:
         margin = checks.integer("margin", margin, least=0, most=MAX_MARGIN)
         width = len(self) - 1 + margin if len(self) > 1 else 1
         piece = piece_of(self, 0, width, timestep_to_np)
+        check_fits(width * (Schema(piece.fields).row_bytes + timesteps.MASK_BYTES), 1, width)
         batch = timesteps.first_of(timesteps.joined([piece], [width], width))
         return batch if len(self) > 1 else TimeStepBatch._make([batch.observation, *[None] * 7])
 

@@ -43,12 +43,24 @@ def check_integers_survive(tree: Any, root: str) -> None:
                 )
 
 
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def on_host(tree: Any) -> Any:
+    """Returns NumPy arrays. A typed PRNG key becomes its `jax.random.key_data`."""
+    return jax.device_get(
+        jax.tree_util.tree_map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
+    )
+
+
 def zeros(example: Any, axes: tuple[int, ...]) -> Any:
     """Returns room for values like the example, in buffers of their own that can be donated."""
 
     def room(leaf: Any) -> jax.Array:
         dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.asarray(leaf).dtype
-        return jnp.zeros(axes + np.shape(leaf), jax.dtypes.canonicalize_dtype(dtype))
+        dtype = dtype if is_key(leaf) else jax.dtypes.canonicalize_dtype(dtype)
+        return jnp.zeros(axes + np.shape(leaf), dtype)
 
     return jax.tree_util.tree_map(room, example)
 
@@ -69,15 +81,21 @@ def conformed(given: Any, held: Any, root: str, axes: int) -> Any:
                 f"{path} has rows of shape {leaf.shape[axes:]}, but the example had "
                 f"{column.shape[axes:]}."
             )
-        # JAX's rule promotes int32 to float32, which rounds. NumPy's does not.
-        is_rounded = leaf.dtype.kind in "iu" and not np.can_cast(leaf.dtype, column.dtype)
-        if jnp.result_type(leaf, column) != column.dtype or is_rounded:
+        if not _holds(column, leaf):
             raise InvalidData(
                 f"{path} is {leaf.dtype}, which the example's {column.dtype} does not hold. "
                 "Cast it yourself, or make the example wider."
             )
-        leaves.append(leaf.astype(column.dtype))
+        leaves.append(leaf if is_key(leaf) else leaf.astype(column.dtype))
     return jax.tree_util.tree_unflatten(structure, leaves)
+
+
+def _holds(column: jax.Array, leaf: jax.Array) -> bool:
+    if is_key(column) or is_key(leaf):
+        return column.dtype == leaf.dtype
+    # JAX's rule promotes int32 to float32, which rounds. NumPy's does not.
+    is_rounded = leaf.dtype.kind in "iu" and not np.can_cast(leaf.dtype, column.dtype)
+    return jnp.result_type(leaf, column) == column.dtype and not is_rounded
 
 
 def check_state(held: Any, shape: tuple[int, ...]) -> None:

@@ -63,7 +63,9 @@ class RingBuffer:
 
     def sample(self, state: RingState, key: jax.Array, batch_size: int) -> Any:
         """Draws rows uniformly, with replacement. An empty ring gives zeros: check `size`."""
-        slots = leaves.below(key, state.size, checks.integer("batch_size", batch_size))
+        slots = leaves.below(
+            key, state.size, checks.integer("batch_size", batch_size, most=MAX_SLOTS)
+        )
         return jax.tree_util.tree_map(
             lambda held: held.at[slots].get(mode="promise_in_bounds"), state.data
         )

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask import checks
+from rltask import ahead, checks, nest
 from rltask.device import leaves
 from rltask.errors import InvalidArgument, InvalidData
-from rltask.queue import Offer, Queue, drawing_ahead
+from rltask.queue import Offer, Queue
 from rltask.ragged import RaggedBatch
 from rltask.store.atomic import at_once, setting
+from rltask.streams import Stream
 
 Batch = TypeVar("Batch")
 
@@ -69,11 +70,12 @@ class _Stage:
         self.ready: collections.deque[_Drawn] = collections.deque()
         self.has_room, self.has_news = _Bell(), _Bell()
         self.has_failed = False  # A store's stream may work again, but not before it is asked.
+        self.is_awaited = False  # Whether the consumer is waiting.
         self.is_stopped, self.process = False, os.getpid()
         self.thread = threading.Thread(target=self._run, name="rltask-prefetch", daemon=True)
 
     def _run(self) -> None:
-        drawing_ahead.is_set = True
+        ahead.thread.is_asked = lambda: self.is_stopped or (self.is_awaited and not self.ready)
         while not self.is_stopped:
             if len(self.ready) >= self._size or self.has_failed:
                 self.has_room.wait()
@@ -94,12 +96,20 @@ class _Stage:
         leaves.check_integers_survive(batch, "batch")
         structure: Any
         flat, structure = jax.tree_util.tree_flatten(batch)
-        is_text = [_is_text(leaf) for leaf in flat]
-        arrays = [leaf for leaf, stays in zip(flat, is_text, strict=True) if not stays]
+        if not isinstance(self._stream, Stream):  # It may refill arrays that JAX is still reading.
+            flat = [x.copy() if isinstance(x, np.ndarray) else x for x in flat]
+        stays = [_is_text(leaf) or nest.is_dataclass(leaf) for leaf in flat]
+        arrays = [leaf for leaf, own in zip(flat, stays, strict=True) if not own]
         placed = iter(jax.device_put(arrays, self._sharding))
         return structure.unflatten(
-            x if stays else next(placed) for x, stays in zip(flat, is_text, strict=True)
+            next(placed) if not own else x if _is_text(x) else self._placed_within(x)
+            for x, own in zip(flat, stays, strict=True)
         )
+
+    def _placed_within(self, dataclass: Any) -> Any:
+        """For one that JAX does not know."""
+        structure, flat = nest.flatten(dataclass, "batch")
+        return structure.build(iter(self._placed(flat)))
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -145,7 +155,11 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
                 stage.has_failed = False
             stage.has_room.ring()
             if drawn is None:
-                stage.has_news.wait()
+                try:
+                    stage.is_awaited = True
+                    stage.has_news.wait()
+                finally:
+                    stage.is_awaited = False
             elif is_good:
                 stage.has_news.ring()  # For another thread that waits.
                 return drawn
@@ -175,7 +189,7 @@ def shard(batch: Batch, n: int, remainder: str = "raise") -> Batch:
         remainder: If n does not divide B: "raise", "drop" the last rows, or "pad" with zeros.
     """
     n, remainder = (
-        checks.integer("n", n),
+        checks.integer("n", n, most=2**16),
         checks.choice("remainder", remainder, ("raise", "drop", "pad")),
     )
     if any(

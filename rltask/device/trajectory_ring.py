@@ -40,7 +40,7 @@ class TrajectoryState(NamedTuple):
     lap: jax.Array  # How often the cursor has gone round, counting from 1.
     size: jax.Array  # The time slots held.
     masses: tree.Tree | None  # priority ** alpha
-    highest: jax.Array  # The highest priority so far.
+    highest: jax.Array  # No mass is higher.
     skipped: jax.Array  # How many priorities were not valid, and so were not set.
 
 
@@ -86,7 +86,10 @@ class TrajectoryRing:
         )
 
     def insert(self, state: TrajectoryState, rollout: Rollout) -> TrajectoryState:
-        """Adds a rollout that goes on from the last one. Its steps get the highest priority."""
+        """Adds a rollout that goes on from the last one.
+
+        Its steps get the highest priority that is still held, or 1 if none is above 0.
+        """
         self._check(state)
         if not isinstance(rollout, Rollout):
             raise checks.refuse("rollout", type(rollout), "it must be a rltask.device.Rollout.")
@@ -116,10 +119,12 @@ class TrajectoryRing:
                 return jax.lax.dynamic_update_slice_in_dim(held, new, state.cursor, axis=1)
             return held.at[:, slots].set(new, unique_indices=True, mode="promise_in_bounds")
 
-        masses = state.masses
-        if masses is not None and self.alpha is not None:
+        masses, highest = state.masses, state.highest
+        if masses is not None:
             where = (jnp.arange(n_envs, dtype=jnp.int32)[:, None] * self.capacity + slots).ravel()
-            masses = tree.assigned(masses, where, state.highest**self.alpha)
+            masses = masses._replace(leaves=masses.leaves.at[where].set(0))
+            highest = self._highest_mass(state, masses.leaves)
+            masses = tree.assigned(masses, where, highest)
         return state._replace(
             steps=jax.tree_util.tree_map(written, state.steps, rollout),
             marks=written(state.marks, 4 * numbers[:, :-1] + endings),
@@ -128,7 +133,15 @@ class TrajectoryRing:
             lap=state.lap + (state.cursor + time >= self.capacity),
             size=jnp.minimum(state.size + time, self.capacity),
             masses=masses,
+            highest=highest,
         )
+
+    def _highest_mass(self, state: TrajectoryState, masses: jax.Array) -> jax.Array:
+        """Returns it, or else 1. Mostly one of the newest steps has it still, so none is sought."""
+        newest = jnp.arange(self.n_envs) * self.capacity + (state.cursor - 1) % self.capacity
+        is_known = masses[newest].max() == state.highest
+        highest = jax.lax.cond(is_known, lambda: state.highest, masses.max)
+        return jnp.where(highest > 0, highest, 1)
 
     def _check(self, state: TrajectoryState) -> None:
         leaves.check_state(state.marks, (self.n_envs, self.capacity))
@@ -148,7 +161,7 @@ class TrajectoryRing:
         They have no returns. If there is nothing to draw, all of the batch is padding.
         """
         self._check(state)
-        batch_size = checks.integer("batch_size", batch_size)
+        batch_size = checks.integer("batch_size", batch_size, most=MAX_SLOTS)
         length = checks.integer("length", length, most=self.capacity)
         if state.masses is None:
             drawn = leaves.below(key, state.size * self.n_envs, batch_size)
@@ -202,6 +215,8 @@ class TrajectoryRing:
             keys=masked(keys, mask),
             weights=weights,
             last_observations=finals,
+            has_dist_inputs=None if steps.dist_inputs is None else mask,
+            has_extras=None if steps.extras is None else mask,
         )
 
     def update_priorities(
@@ -240,7 +255,7 @@ class TrajectoryRing:
         masses = jnp.where(priorities > 0, priorities**self.alpha, 0)
         return state._replace(
             masses=tree.assigned(scratched, where, masses),
-            highest=jnp.maximum(state.highest, priorities.max(initial=0)),
+            highest=jnp.maximum(state.highest, masses.max(initial=0)),
             skipped=state.skipped + jnp.sum(is_held & ~is_valid, dtype=jnp.int32),
         )
 
@@ -260,7 +275,7 @@ class TrajectoryRing:
             raise InvalidData("drain writes to the host, so call it outside jit, scan and vmap.")
         if not isinstance(store, ReplayStore):
             raise checks.refuse("store", store, "it must be a rltask.ReplayStore.")
-        store.add(list(self._trajectories(jax.device_get(state))), epoch)
+        store.add(list(self._trajectories(leaves.on_host(state))), epoch)
         masses = None if self.alpha is None else tree.empty(self.n_envs * self.capacity)
         return state._replace(size=jnp.int32(0), masses=masses)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import gin
 
-from rltask import checks
+from rltask import checks, settings
 from rltask.distributed import cluster
 from rltask.distributed.runner import Haul, Policy, Recipe, Runner
 from rltask.distributed.store import ShardedStore
@@ -42,6 +42,7 @@ def _check_store(store: object, task: RLTask) -> None:
 
 
 @gin.configurable(module="rltask", denylist=["task", "policy", "store"])
+@settings.fixed_arguments
 class RayCollector:
     """Runners that each step `task.n_envs` copies of a task's environment.
 
@@ -101,7 +102,7 @@ class RayCollector:
         round of a runner's is `collect_steps` of `n_steps / n_runners`.
         """
         n_steps = -(-checks.integer("n_steps", n_steps) // self._n_runners)
-        epoch_id = checks.integer("epoch_id", epoch_id, least=0)
+        epoch_id = (self._store or self._task)._engine.checked_epoch("epoch_id", epoch_id)
         self._runners.check_open()
         jax = sys.modules.get("jax")
         shared = cluster.ray().put(jax.device_get(params) if jax else params)
@@ -141,6 +142,8 @@ class RayCollector:
         runners = [flight.runner for flight in flights.values()]
         records = [r for pair in zip(runners, hauls, strict=True) for r in self._adopted(*pair)]
         returns, task = [total for haul in hauls for total in haul.returns], self._task
+        task._player.observer.narrowed.update(*(haul.narrowed for haul in hauls))
+        (self._store or task)._engine.storage.narrowed = task._player.observer.narrowed
         if records:
             (self._store._write if self._store else task._engine.write)(epoch, records)
         task._n_interactions += sum(record.steps for record in records)

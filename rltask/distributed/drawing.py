@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rltask import ahead, nest
 from rltask.distributed.shard import Request
 from rltask.distributed.shards import Shards
 from rltask.errors import NotEnoughData
@@ -31,16 +32,27 @@ class ShardedStream(Iterator[Any]):
         self._passes_left = sampler.n if isinstance(sampler, Passes) else 0
 
     def __next__(self) -> Any:
-        shards, is_listed = self._shards, isinstance(self._request.sampler, Keys | Passes)
+        shards, bits = self._shards, self._checked._generator.bit_generator
         with shards.head.lock:
+            before = bits.state, self._listed, self._passes_left
             try:
-                version = None
-                while version != shards.version:  # A shard that died has changed the odds.
-                    version = shards.version
-                    drawn = self._next_listed() if is_listed else self._next_random()
-            finally:
-                shards.report_losses()
-            self._listed = self._listed[self._n :]
+                return self._next()
+            except BaseException as error:  # A failed draw changes nothing.
+                bits.state, self._listed, self._passes_left = before
+                if isinstance(error, NotEnoughData) and ahead.wait_until_asked(shards.head.lock):
+                    return next(self)
+                raise
+
+    def _next(self) -> Any:
+        shards, is_listed = self._shards, isinstance(self._request.sampler, Keys | Passes)
+        try:
+            version = None
+            while version != shards.version:  # A shard that died has changed the odds.
+                version = shards.version
+                drawn = self._next_listed() if is_listed else self._next_random()
+        finally:
+            shards.report_losses()
+        self._listed = self._listed[self._n :]
         batches = [b._replace(keys=row_keys.on_shard(b.keys, at)) for at, (b, _) in drawn.items()]
         return _merged(batches, [rows for _, rows in drawn.values()], self._n)
 
@@ -49,7 +61,7 @@ class ShardedStream(Iterator[Any]):
         storage, query = self._shards.head.storage, self._checked._query
         if not (chosen := [epoch.id for epoch in storage.epochs.choose(query.epochs)]):
             raise NotEnoughData(shortage.explain(storage, query, "min_length"))
-        options = self._request.options | {"epochs": chosen if query.epochs else None}
+        options = self._request.options | {"epochs": query.epochs and chosen}
         return self._request._replace(options=options)
 
     def _nothing(self, request: Request) -> NotEnoughData:
@@ -68,6 +80,8 @@ class ShardedStream(Iterator[Any]):
                     for at, n in enumerate(shards.register.newest(sampler.newest))
                     if n
                 }
+            if isinstance(sampler, Prioritized):
+                shards.catch_up()
             masses = np.zeros((shards.n, 2))
             for at, own in shards.ask("mass", {at: (r,) for at, r in requests.items()}).items():
                 masses[at] = own
@@ -142,6 +156,9 @@ def _merged(parts: Sequence[Any], rows: Sequence[Array], n: int) -> Any:
     if isinstance(first, tuple):
         members = [_merged(own, rows, n) for own in zip(*parts, strict=True)]
         return type(first)(*members) if hasattr(first, "_fields") else tuple(members)
+    if nest.is_dataclass(first):
+        maker = nest.Maker.of(first)
+        return maker(*(_merged([getattr(p, k) for p in parts], rows, n) for k in maker.names))
     if first is None:
         return None
     shape = (n, *first.shape[1:])

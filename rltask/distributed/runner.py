@@ -50,6 +50,7 @@ class Haul(NamedTuple):
     records: list[Record]
     returns: list[float]
     statistics: Statistics  # Of its normalising wrappers.
+    narrowed: set[str]  # See `envs.Observer`.
 
 
 class Runner:
@@ -106,4 +107,7 @@ class Runner:
         returns = task.collect_steps(policy, n_steps, self._round)
         storage = task._engine.storage
         records = storage.trajectories(storage.epochs.choose([self._round])).records()
-        return Haul(self._life, records, returns, task._player.normalizers.read())
+        player = task._player
+        return Haul(
+            self._life, records, returns, player.normalizers.read(), player.observer.narrowed
+        )

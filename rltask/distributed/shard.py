@@ -42,7 +42,6 @@ class Report(NamedTuple):
     lines: Array  # Each trajectory's ID, epoch and steps.
     epochs: list[int]
     schema: Schema
-    highest: float  # Of the priorities so far.
 
 
 class Request(NamedTuple):
@@ -74,6 +73,9 @@ class Shard:
             with blaming(path):
                 if len(contents.get("shards", ())) == origin.n_shards:
                     engine = restoring.restore(path, manifest.stores_of(contents)[at], Access.READ)
+                    if not engine.priorities and any(s["priorities"] for s in contents["shards"]):
+                        # Its steps came before any update.
+                        engine.ensure_priorities().catch_up(engine.kernel, engine.storage)
                 else:
                     engine = loading.share_of(path, contents, at, origin.n_shards)
         engine.configure(None, None, origin.stack)
@@ -99,12 +101,9 @@ class Shard:
         return self.report()
 
     def report(self) -> Report:
-        storage, priorities = self._engine.storage, self._engine.priorities
-        lines, highest = (
-            storage.table.held()[:, [ID, EPOCH, STEPS]],
-            priorities.highest if priorities else 1.0,
-        )
-        return Report(lines, storage.epochs.ids, storage.tape.schema, highest)
+        storage = self._engine.storage
+        lines = storage.table.held()[:, [ID, EPOCH, STEPS]]
+        return Report(lines, storage.epochs.ids, storage.tape.schema)
 
     def fit(self, schema: Schema, is_decided: bool) -> None:
         """Takes on the schema of all shards, or only sees whether it can."""
@@ -120,13 +119,9 @@ class Shard:
         ids: list[int],
         dropped: Sequence[int],
         front: Front,
-        highest: float,
     ) -> None:
-        engine, storage = self._engine, self._engine.storage
-        if highest != (engine.priorities.highest if engine.priorities else 1.0):
-            engine.ensure_priorities().catch_up(engine.kernel, storage)
-            engine.ensure_priorities().highest = highest
-        removal.drop(storage, storage.epochs.choose(dropped) if dropped else [])
+        storage = self._engine.storage
+        removal.drop(storage, storage.epochs.choose(dropped))
         if ids and storage.table.find(ids[-1]) < 0:
             adding.prepare(storage, {epoch: records}, (), ids).commit()
         self._evict(front)
@@ -163,9 +158,17 @@ class Shard:
         except NotEnoughData as error:
             return str(error)
 
-    def prioritize(self, keys: Array, values: Array) -> float:
+    def highest(self) -> float:
+        engine = self._engine
+        return engine.ensure_priorities().highest(engine.kernel, engine.storage)
+
+    def catch_up(self, highest: float) -> None:
+        """Gives its new steps the highest priority of all shards."""
+        engine = self._engine
+        engine.ensure_priorities().catch_up(engine.kernel, engine.storage, highest)
+
+    def prioritize(self, keys: Array, values: Array) -> None:
         ReplayStore._around(self._engine).update_priorities(keys.copy(), values.copy())
-        return self._engine.ensure_priorities().highest
 
     def save(self, order: saving.Order, at: int) -> tuple[Manifest, set[str]]:
         return saving.write_shard(self._engine, order, at)

@@ -41,7 +41,7 @@ class Shards:
     def __init__(self, head: Engine, n: int, actor_options: object, timeout: object) -> None:
         self.head, self.n, self.register = head, n, Register(n)
         self.origin = Origin(head.storage.gamma, head.storage.stack, n)
-        self.highest = 1.0  # The priority that a new step gets.
+        self._has_new_steps = True  # Which have no priority yet.
         self.rows = [0] * n  # At least as many as each has ever been sent.
         self.version = 0  # It rises with every change.
         self.losses: list[ShardLost] = []
@@ -58,14 +58,14 @@ class Shards:
         """Makes the register say what the shards do."""
         lines = (np.insert(own.lines, SHARD, at, axis=1).tolist() for at, own in reports.items())
         self.register = Register(self.n, (line for own in lines for line in own))
-        self.highest, self.version = max(own.highest for own in reports.values()), self.version + 1
+        self._has_new_steps, self.version = True, self.version + 1
         epochs = sorted({epoch for own in reports.values() for epoch in own.epochs})
-        self.head.replace({epoch: [] for epoch in epochs}, self.head.storage.epochs.choose(()))
+        self.head.replace({epoch: [] for epoch in epochs}, self.head.storage.epochs.choose())
 
     def write_all(self, calls: Mapping[int, tuple[Any, ...]], sent_from: int = 2**62) -> None:
         """Has the shards write. If that is interrupted, the next write or save completes it."""
         self._complete_write()
-        self._unanswered = calls, sent_from
+        self._has_new_steps, self._unanswered = True, (calls, sent_from)
         self._complete_write()
 
     def _complete_write(self) -> None:
@@ -76,6 +76,12 @@ class Shards:
                 self._unanswered = None
                 raise
             self._unanswered = None
+
+    def catch_up(self) -> None:
+        """Gives new steps the highest priority that any shard holds. Call it before any is used."""
+        if self._has_new_steps:
+            self.ask_all("catch_up", max(self.ask_all("highest").values()))
+            self._has_new_steps = False
 
     def save(self, order: Order) -> list[tuple[Manifest, set[str]]]:
         self._complete_write()
@@ -133,7 +139,7 @@ class Shards:
         for epoch in epochs - register.epochs.keys():
             self.head.remove_epoch(epoch)
         self.losses.append(ShardLost(at, sum(line[STEPS] for line in lost), len(lost), how))
-        self.version += 1
+        self._has_new_steps, self.version = True, self.version + 1
 
     def report_losses(self) -> None:
         """Call it once a change is complete, since a filter may turn a warning into an error."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 import gin
 import numpy as np
 
-from rltask import checkpoint, checks
+from rltask import checkpoint, checks, settings
 from rltask.batches import SliceBatch, TransitionBatch
 from rltask.checkpoint import File, StrPath, loading, manifest, paths
 from rltask.distributed import cluster
@@ -16,7 +16,7 @@ from rltask.distributed.register import EPOCH, SHARD
 from rltask.distributed.shard import Origin, Request
 from rltask.distributed.shards import ShardLost, Shards
 from rltask.errors import ClusterError, TimedOut
-from rltask.replay import ReplayStore
+from rltask.replay import ReplayStore, Settings
 from rltask.samplers import Uniform
 from rltask.stacks import Stack
 from rltask.store import keys as row_keys
@@ -28,7 +28,8 @@ _FROM_THE_TASK = ["gamma", "n_replay_epochs", "max_replay_steps", "stack", "seed
 
 
 @gin.configurable(module="rltask", denylist=_FROM_THE_TASK)
-class ShardedStore:
+@settings.fixed_arguments
+class ShardedStore(Settings):
     """A ReplayStore whose steps lie in `n_shards` actors. Limits and draws are over all of them.
 
     A shard that dies comes back from the last save or load, with a ShardLost warning.
@@ -126,9 +127,9 @@ class ShardedStore:
     def _write(self, epoch: int | None, records: list[Record], shard: int | None = None) -> None:
         with self._changing() as shards:
             head, storage = self._engine, self._engine.storage
-            self._fit(records)
             epoch, register = storage.epochs.newest if epoch is None else epoch, shards.register
             dropped, first_id = [old.id for old in head.outdated_by(epoch)], storage.next_id
+            self._fit(records)
             if dropped or epoch not in storage.epochs:
                 head.write(epoch, [])
             if dropped:
@@ -144,7 +145,7 @@ class ShardedStore:
                 sent.setdefault(line[SHARD], [])
                 if line[EPOCH] not in register.epochs:
                     head.remove_epoch(line[EPOCH])
-            rest = dropped, register.front, shards.highest
+            rest = dropped, register.front
             calls = {
                 at: (epoch, [records[i] for i in own], [first_id + i for i in own], *rest)
                 for at, own in sent.items()
@@ -160,7 +161,9 @@ class ShardedStore:
     def _fit(self, records: Sequence[Record]) -> None:
         """Refuses what one store would, and keeps one schema on all shards."""
         storage = self._engine.storage
-        tape, _ = storage.tape.admitting([record.fields for record in records], list)
+        tape, _ = storage.tape.admitting(
+            [record.fields for record in records], list, storage.narrowed
+        )
         if tape is not storage.tape:
             self._shards.ask_all("fit", tape.schema, False)
             storage.tape = tape
@@ -172,7 +175,7 @@ class ShardedStore:
         with self._engine.entered(), self._changing() as shards:
             self._engine.remove_epoch(epoch)
             shards.register.remove(lambda line: line[EPOCH] == epoch)
-            call: tuple[Any, ...] = 0, [], [], [epoch], shards.register.front, shards.highest
+            call: tuple[Any, ...] = 0, [], [], [epoch], shards.register.front
             shards.write_all(dict.fromkeys(range(shards.n), call))
 
     def slices(self, batch_size: int, length: int, **options: Any) -> Iterator[SliceBatch]:
@@ -197,7 +200,8 @@ class ShardedStore:
         with self._changing() as shards:
             held = [at for at in np.unique(homes).tolist() if at < shards.n]
             calls = {at: (keys[homes == at], values[homes == at]) for at in held}
-            shards.highest = max([*shards.ask("prioritize", calls).values(), shards.highest])
+            shards.catch_up()
+            shards.ask("prioritize", calls)
 
     def save(
         self,

@@ -2,6 +2,7 @@
 
 from rltask.envs import spaces
 from rltask.envs.adapters import Environment, Outcome
+from rltask.envs.dtypes import Observer
 from rltask.envs.making import (
     EnvSource,
     Options,
@@ -17,6 +18,7 @@ from rltask.envs.making import (
 __all__ = [
     "EnvSource",
     "Environment",
+    "Observer",
     "Options",
     "Outcome",
     "can_make",

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import cells, checks
+from rltask import cells, checks, fields, nest
+from rltask.envs import dtypes
 from rltask.errors import InvalidData
 from rltask.fields import Field
 
@@ -40,8 +41,7 @@ class Environment(abc.ABC):
         """Takes a step with an action in the form that environments expect."""
         # The environment gets a copy, since some clip their action in place.
         given = action.structure.build(cells.shown(leaf.copy()[()]) for leaf in action.columns)
-        if isinstance(given, np.bool_) and hasattr(self.action_space, "n"):
-            given = np.int64(given)  # A Discrete space takes Python's booleans, but not NumPy's.
+        given = self._in_own_dtypes(given)
         try:
             return self.step(given)
         except Exception as error:
@@ -50,6 +50,9 @@ class Environment(abc.ABC):
                 f"Its action space is {self.action_space}."
             )
             raise
+
+    def _in_own_dtypes(self, action: Any) -> Any:
+        return dtypes.for_environment(self.action_space, action)
 
     @property
     def action_space(self) -> Any:
@@ -107,7 +110,8 @@ class _Gym(Environment):
         if len(result) == 5:
             return Outcome(*result)
         observation, reward, done, info = result
-        timed_out = isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
+        said = info.get("TimeLimit.truncated") if isinstance(info, Mapping) else None
+        timed_out = fields.as_flag("info['TimeLimit.truncated']", said or False)
         return Outcome(observation, reward, False if timed_out else done, timed_out and done, info)
 
 
@@ -119,6 +123,14 @@ class _DmEnv(Environment):
 
     def step(self, action: Any) -> Outcome:
         return _dm_outcome(self._checked(self.env.step(action)))
+
+    def _in_own_dtypes(self, action: Any) -> Any:
+        """A spec, unlike a space, refuses a float of another width."""
+        return dtypes.for_environment(self._action_spec, action, rounds=True)
+
+    @functools.cached_property
+    def _action_spec(self) -> Any:
+        return self.env.action_spec() if hasattr(self.env, "action_spec") else None
 
     @staticmethod
     def _checked(result: Any) -> Any:
@@ -149,6 +161,9 @@ def adapt(env: Any, dm_suite: bool) -> Environment:
             env,
             "it has no reset and step. Give an id, an environment or a function that makes one.",
         )
+    has_agents = hasattr(env, "possible_agents") or hasattr(type(env), "num_agents")  # PettingZoo
+    if has_agents and callable(getattr(env, "action_space", None)):
+        raise checks.refuse("env", env, f"a task plays one agent. {fields.ONE_AGENT}")
     is_dm = dm_suite or (hasattr(env, "action_spec") and not hasattr(env, "action_space"))
     return _DmEnv(env) if is_dm else _Gym(env)
 
@@ -173,7 +188,10 @@ def _is_dm_timestep(result: Any) -> bool:
 
 def _dm_outcome(timestep: Any) -> Outcome:
     is_last = int(timestep.step_type) == 2  # dm_env.StepType.LAST
-    terminated = is_last and not np.any(timestep.discount)
+    discounts = nest.flatten(timestep.discount, "discount")[1] if is_last else []
+    if not all(np.isfinite(fields.as_array(each, "discount")).all() for each in discounts):
+        raise InvalidData(f"The last discount is {checks.brief(timestep.discount)}. Give 0 or 1.")
+    terminated = is_last and not any(map(np.any, discounts))
     return Outcome(timestep.observation, timestep.reward, terminated, is_last and not terminated)
 
 

@@ -2,10 +2,11 @@
 
 import importlib
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from rltask import checks
-from rltask.errors import MissingExtra
+from rltask.errors import InvalidData, MissingExtra
 
 _ID = re.compile(r"(ale_py:)?(ALE/.+|\w+NoFrameskip-v\d+)")
 _TRAX_NAME = re.compile(r"[a-z][a-z0-9_]*")
@@ -35,7 +36,9 @@ def make(name: str, random_starts: bool) -> Any:
         game = gymnasium.make(name, frameskip=1)
     else:  # Trax's games vary by their starts alone, so actions do not stick.
         game = gymnasium.make(_id_of_rom(name), frameskip=1, repeat_action_probability=0.0)
-    return gymnasium.wrappers.AtariPreprocessing(game, noop_max=_MOST_NO_OPS * random_starts)
+    has_no_op = game.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+    no_ops = _MOST_NO_OPS * (random_starts and has_no_op)
+    return gymnasium.wrappers.AtariPreprocessing(game, noop_max=no_ops)
 
 
 def _id_of_rom(rom: str) -> str:
@@ -46,3 +49,23 @@ def _id_of_rom(rom: str) -> str:
         remedy = f"with dm_suite=True that must be an Atari game.{checks.did_you_mean(rom, ids)}"
         raise checks.refuse("env", rom, remedy)
     return ids[rom]
+
+
+class ResetWatch:
+    """Refuses ALE's vector environment if its game goes on after it has ended an episode.
+
+    It does so under `life_loss_info`, which cannot be read from it.
+    """
+
+    def __init__(self) -> None:
+        self._began: Any = None  # The frame at which each game had begun, as of the last step.
+
+    def see(self, info: Any, should_have_reset: Any) -> None:
+        if not isinstance(info, Mapping) or "episode_frame_number" not in info:
+            return
+        before, self._began = self._began, info["frame_number"] - info["episode_frame_number"]
+        if before is not None and (should_have_reset & (before == self._began)).any():
+            raise InvalidData(
+                "The environment said that an episode had terminated, and went on without a reset, "
+                "as with life_loss_info=True. Leave that out, or pass episodic_life=True."
+            )

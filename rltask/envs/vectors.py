@@ -1,20 +1,19 @@
 """Several environments stepped as one: a ready vector environment, or single ones in turn."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rltask import checks, fields, joining
-from rltask.envs import spaces
+from rltask.envs import atari, dtypes, spaces
 from rltask.envs.adapters import Environment, Outcome
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field
 
 NextSeed = Callable[[], int]
-
-_BOOL = np.dtype(bool)
 
 
 class Vector(abc.ABC):
@@ -139,9 +138,16 @@ class Ready(Vector):
         kinds = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
         # Others may take a reset_mask, and then reset every environment.
         self.can_reset_some = isinstance(env.unwrapped, kinds) and mode is not None
+        layer = env
+        while isinstance(layer, gymnasium.vector.VectorWrapper):
+            self.can_reset_some &= not spaces.is_a(layer, "NormalizeObservation")
+            layer = layer.env
+        self._watch = atari.ResetWatch() if hasattr(env.unwrapped, "ale") else None
         self._space = env.single_observation_space
-        self._is_discrete = spaces.is_a(env.single_action_space, "Discrete")
+        self._action_space = env.single_action_space
         self._info: Any = {}
+        self._terminated: Any = False  # In the last step.
+        self._reuse: dict[int, list[tuple[bool, bool]]] = {}
 
     @property
     def envs(self) -> list[Any]:
@@ -156,16 +162,22 @@ class Ready(Vector):
         seed = next_seed() % (2**31 - self.n)  # Environment i gets this plus i.
         # EnvPool is seeded when it is made, and warns of a seed here.
         is_envpool = hasattr(self._env.unwrapped, "all_env_ids")
-        self._latest = self._nest(self._env.reset(**{} if is_envpool else {"seed": seed})[0])
+        observations, info = self._env.reset(**{} if is_envpool else {"seed": seed})
+        self._latest, self._terminated = self._nest(observations), False
+        if self._watch:
+            self._watch.see(info, False)
         return self._latest
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         # The environments get a copy, since some clip their actions in place.
-        given = fields.copied("actions", actions)
-        if self._is_discrete and getattr(given, "dtype", None) is _BOOL:
-            given = given.astype(np.int64)
+        given = dtypes.for_environment(self._action_space, fields.copied("actions", actions))
         before = fields.copied("observations", self._latest) if self._mode == "SameStep" else None
         observations, rewards, terminated, truncated, self._info = self._env.step(given)
+        if self._watch:
+            self._watch.see(
+                self._info, terminated if self._mode == "SameStep" else self._terminated
+            )
+            self._terminated = np.array(terminated)
         self._latest = finals = self._nest(observations)
         self._ended = None
         if self._mode == "SameStep" and (ended := np.logical_or(terminated, truncated)).any():
@@ -182,17 +194,27 @@ class Ready(Vector):
         rows = [latest.rows(i, i + 1) for i in range(self.n)]
         for i in np.flatnonzero(ended).tolist():
             final = fields.required("observations", finals[i])
-            self._check_not_overwritten(final, fields.required("observations", before).row(i), i)
+            self._check_not_overwritten(
+                final, fields.required("observations", before).row(i), latest.row(i), i
+            )
             rows[i] = final.as_row()
         return joining.concatenated("observations", rows).as_nest()
 
-    def _check_not_overwritten(self, final: Field, before: Field, i: int) -> None:
+    def _check_not_overwritten(self, final: Field, before: Field, first: Field, i: int) -> None:
         """Gymnasium does not copy a final observation before the reset, which may then reuse it."""
-        if (own := getattr(self._env.unwrapped, "_env_obs", None)) is None:
-            return
-        first = fields.required("observations", own[i])
-        for a, b, earlier in zip(final.columns, first.columns, before.columns, strict=False):
-            if np.may_share_memory(a, b) and not np.array_equal(a, earlier):
+        vector = self._env.unwrapped
+        leaves = zip(final.columns, before.columns, first.columns, strict=False)
+        for at, (last, earlier, new) in enumerate(leaves):
+            if not np.array_equal(last, new):
+                continue
+            is_shared = is_changed = False
+            if hasattr(vector, "_env_obs"):
+                own = fields.required("observations", vector._env_obs[i])
+                is_shared = np.may_share_memory(last, own.columns[at])
+            elif hasattr(vector, "env_fns"):  # Its environments are in other processes.
+                self._reuse[i] = self._reuse.get(i) or _reuse_of(vector.env_fns[i]())
+                is_shared, is_changed = self._reuse[i][at]
+            if is_shared and (is_changed or not np.array_equal(last, earlier)):
                 raise InvalidData(
                     f"Environment {i} reuses one array for its observations, so its reset has "
                     "overwritten the final one. Have it return copies, or use the mode NEXT_STEP."
@@ -239,6 +261,16 @@ class Ready(Vector):
 
     def close(self) -> None:
         self._env.close()
+
+
+def _reuse_of(env: Any) -> list[tuple[bool, bool]]:
+    """Says of each part of a step's observation whether a reset reuses it, and has changed it."""
+    with contextlib.closing(env):
+        env.reset(seed=0)
+        last = fields.required("observations", env.step(env.action_space.sample())[0])
+        kept, first = last.copy(), fields.required("observations", env.reset()[0])
+    leaves = zip(last.columns, kept.columns, first.columns, strict=True)
+    return [(np.may_share_memory(a, c), not np.array_equal(a, b)) for a, b, c in leaves]
 
 
 def _unmasked(value: Any) -> Any:

@@ -104,10 +104,10 @@ class Bindings:
             return
         if any(map(path.samefile, including)):
             raise here.error(f"{path} includes itself. Remove this line.")
-        if not path.is_file():
-            raise here.error(f"{path} is a pipe or a device. Save the config in a file.")
-        with path.open("rb") as file:
+        with open(path, "rb", opener=files.without_waiting) as file:
             self._spend("bytes", len(data := file.read(_LIMITS["bytes"] + 1)), here)
+        if not data and not path.is_file():
+            raise here.error(f"{path} is a pipe or a device, and nothing writes to it.")
         # Bytes of another encoding do no harm in a comment, and are refused anywhere else.
         self._read_text(webencodings.decode(data, "utf-8")[0], [*including, path])
 

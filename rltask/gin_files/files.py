@@ -86,5 +86,13 @@ def quietly(search: Callable[[str], Any], name: str) -> Any:
         logging.root.handlers = handlers
 
 
+def without_waiting(path: str, flags: int) -> int:
+    """Opens a file, or a pipe whether or not it has a writer."""
+    if hasattr(os, "O_NONBLOCK"):
+        os.set_blocking(descriptor := os.open(path, flags | os.O_NONBLOCK), True)
+        return descriptor
+    return os.open(path, flags)
+
+
 def without_gin_suffix(error: BaseException) -> str:
     return str(error).split("\n  In call to configurable")[0]

@@ -21,7 +21,9 @@ from rltask.envs.spaces import is_a
 from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.learners.distributions import Categorical, FixedGaussian
+from rltask.learners.fitting import DataCheck
 from rltask.learners.remote import MakeCollector, RunnerPolicy
+from rltask.settings import fixed_arguments
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory, TrajectoryNp
 
@@ -62,6 +64,7 @@ class Actor(NamedTuple):
 
 
 @gin.configurable(module="rltask", denylist=["task", "collector"])
+@fixed_arguments
 class AWR:
     """Learns a policy for Discrete or Box actions. `RLTask.n_replay_epochs` sets its memory.
 
@@ -121,6 +124,7 @@ class AWR:
         self._batches = task.trajectory_batch_stream(
             batch_size, max_slice_length=width, include_final_state=True, pad_to=width
         )
+        self._check = DataCheck(task)
         self.state = self._initial_state(hidden)
         actor = Actor(space, self._distribution)
         if collector:
@@ -131,9 +135,8 @@ class AWR:
 
     def _initial_state(self, hidden: list[int]) -> State:
         example = networks.numeric(next(self._batches))
+        self._check(example)
         n_features = self._features(example.observations, 2).shape[-1]
-        if not self._steps_per_epoch:
-            self._check_fits_environment(example)
         seed = np.random.SeedSequence(self._task.seed).generate_state(1)[0]
         actor_key, critic_key, key = jax.random.split(jax.random.PRNGKey(seed), 3)
         actor_sizes = [n_features, *hidden, self._distribution.size]
@@ -145,17 +148,6 @@ class AWR:
         typical_return = np.abs(sums).sum() / max(example.mask.sum(), 1)
         value_scale = jnp.float32(typical_return or 1)
         return State(params, self._optimizer.init(params), value_scale, key)
-
-    def _check_fits_environment(self, batch: TrajectoryNp) -> None:
-        task = self._task
-        played = task.play(lambda _: (task.action_space.sample(), None), max_steps=1)
-        real = networks.numeric(played.to_np(task.timestep_to_np))
-        for name in ("observations", "actions"):
-            ours = [x.shape[2:] for x in jax.tree_util.tree_leaves(getattr(batch, name))]
-            theirs = [x.shape[1:] for x in jax.tree_util.tree_leaves(getattr(real, name))]
-            if ours != theirs:
-                remedy = f"its {name} have shapes {theirs}, and the data's {ours}. Name the data's."
-                raise checks.refuse("env", task.env_name, remedy)
 
     def policy(self, trajectory: Trajectory) -> tuple[Any, Any]:
         """Samples an action. Pass this method to `task.play` to evaluate."""
@@ -184,7 +176,8 @@ class AWR:
         history = []
         for _ in range(self._updates_per_epoch):
             batch, terminated = self._batches.next_with_terminated()
-            self.state, losses = self._update(self.state, networks.numeric(batch), terminated)
+            self._check(batch := networks.numeric(batch))
+            self.state, losses = self._update(self.state, batch, terminated)
             history.append(losses)
         if not self._steps_per_epoch:
             totals = [self._task.play(self.policy).total_return for _ in range(self._evaluations)]
@@ -231,8 +224,7 @@ class AWR:
         errors = (jax.lax.stop_gradient(targets) - values[:, :-1]) / scale
         critic_loss = mean(jnp.square(errors))
 
-        advantages = jax.lax.stop_gradient(errors - mean(errors))
-        advantages /= jnp.sqrt(mean(jnp.square(advantages))) + 1e-8
+        advantages = networks.standardized(jax.lax.stop_gradient(errors), mask)
         weights = jnp.minimum(jnp.exp(advantages / self._temperature), self._max_weight)
         dist_inputs = networks.mlp(params["actor"], x[:, :-1])
         actor_loss = -mean(

@@ -89,7 +89,8 @@ class ClippedGaussian:
 
     def __init__(self, space: Any) -> None:
         self.size, self._shape = 2 * math.prod(space.shape), space.shape
-        self._low, self._high = (_inward(space.low, np.inf), _inward(space.high, -np.inf))
+        self._low, self._high = _inward(space.low, np.inf), _inward(space.high, -np.inf)
+        self._dtype = _action_dtype(space)
         self._centre, self._radius = box_scale(space)
 
     def _moments(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -97,7 +98,8 @@ class ClippedGaussian:
         return self._centre + self._radius * means, self._radius * jnp.exp(log_stds)
 
     def _actions(self, values: jax.Array) -> jax.Array:
-        return jnp.clip(values, self._low, self._high).reshape(values.shape[:-1] + self._shape)
+        clipped = jnp.clip(values, self._low, self._high).astype(self._dtype)
+        return clipped.reshape(values.shape[:-1] + self._shape)
 
     def sample(self, key: jax.Array, inputs: jax.Array) -> jax.Array:
         means, stds = self._moments(inputs)
@@ -120,16 +122,26 @@ class ClippedGaussian:
 
 def _inward(bounds: Any, direction: float) -> Any:
     """Returns bounds in float32, rounded so that an action on one still lies within the box."""
-    exact, rounded = np.ravel(bounds), np.ravel(bounds).astype(np.float32)
+    exact, largest = np.ravel(bounds).astype(np.float64), np.finfo(np.float32).max
+    rounded = np.clip(exact, -largest, largest).astype(np.float32)
     is_outside = rounded < exact if direction > 0 else rounded > exact
     return np.where(is_outside, np.nextafter(rounded, np.float32(direction)), rounded)
 
 
+def _action_dtype(space: Any) -> Any:
+    return np.float16 if space.dtype == np.float16 else np.float32
+
+
 def box_scale(space: Any) -> tuple[Any, Any]:
-    """Returns each axis's centre and half its range. An unbounded one has 0 and 1."""
-    is_bounded = np.isfinite(space.low) & np.isfinite(space.high) & (space.low < space.high)
-    low, high = np.where(is_bounded, space.low, -1), np.where(is_bounded, space.high, 1)
-    return (high + low).ravel() / 2, (high - low).ravel() / 2
+    """Returns each axis's centre and half its range. An unbounded one has 0 and 1.
+
+    A huge bound, such as its dtype's largest number, stands for none.
+    """
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    huge = min(1e18, float(np.finfo(space.dtype).max))
+    is_bounded = (abs(low) < huge) & (abs(high) < huge) & (low < high)
+    low, high = np.where(is_bounded, low, -1).ravel(), np.where(is_bounded, high, 1).ravel()
+    return np.float32((high + low) / 2), np.float32((high - low) / 2)
 
 
 _MOST_CHOICES = 4096
@@ -222,8 +234,9 @@ class FixedGaussian:
 
     def sample(self, key: jax.Array, dist_inputs: jax.Array) -> jax.Array:
         unit = dist_inputs + self._std * jax.random.normal(key, dist_inputs.shape)
-        action = (self._centre + self._radius * unit).reshape(self._space.shape)
-        return jnp.clip(action, self._space.low, self._space.high)
+        space, action = self._space, self._centre + self._radius * unit
+        action = jnp.clip(action, _inward(space.low, np.inf), _inward(space.high, -np.inf))
+        return action.astype(_action_dtype(space)).reshape(space.shape)
 
     def log_prob(self, dist_inputs: jax.Array, actions: jax.Array) -> jax.Array:
         """Leaves out the normalising constant, which has no gradient."""

@@ -21,12 +21,15 @@ from rltask.distributed import ShardedStore
 from rltask.errors import InvalidArgument, NotEnoughData
 from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
+from rltask.learners.fitting import DataCheck
 from rltask.learners.remote import MakeCollector, RunnerPolicy
+from rltask.settings import fixed_arguments
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory
 
 _LEAST_PRIORITY = 1e-6  # A step with no error must still be drawn again.
 _MAX_GRADIENT_NORM = 10.0
+_UNUSED = dict.fromkeys(["dist_inputs", "extras", "has_dist_inputs", "has_extras"])
 _UPDATES_PER_DRAW = 8  # On Ray, where a draw costs a round trip.
 
 
@@ -51,6 +54,7 @@ def _explore(
 
 
 @gin.configurable(module="rltask", denylist=["task", "collector", "store"])
+@fixed_arguments
 class DQN:
     """Learns Q-values for Discrete actions. `RLTask.max_replay_steps` sets its memory.
 
@@ -124,10 +128,10 @@ class DQN:
         drawn = checks.integer("batch_size", batch_size) * self._per_draw
         self._batches = self._store.transitions(drawn, n_step=n_step, sampler=self._sampler)
 
-        example = task.play(lambda _: (self._first_action, None), max_steps=1)[:1].to_np()
+        self._check = DataCheck(task)
         self._network = networks.Network(task.observation_space, conv_layers, hidden_sizes)
         key = jax.random.PRNGKey(np.random.SeedSequence(task.seed).generate_state(1)[0])
-        params = self._network.init(key, networks.numeric(example.observations), self._n_actions)
+        params = self._network.init(key, self._check.example.observations, self._n_actions)
         self.state = State(params, params, self._optimizer.init(params), jnp.int32(0))
         self._greedy = jax.jit(lambda params, x: self._network.apply(params, x).argmax(axis=-1))
         self._update = jax.jit(self._update_steps if collector else self._update_step)
@@ -189,7 +193,7 @@ class DQN:
             drawn = next(self._batches)
         except NotEnoughData:
             return []
-        batch = networks.numeric(drawn._replace(extras=None, dist_inputs=None))
+        self._check(batch := networks.numeric(drawn._replace(**_UNUSED)))
         self.state, errors, metrics = self._update(self.state, batch, self._optimizer.rate(steps))
         # After divergence the run loop has the better message.
         if self._sampler and np.isfinite(priorities := np.abs(np.asarray(errors))).all():

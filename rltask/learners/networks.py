@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask import checks
+from rltask import checks, nest
 from rltask.envs.spaces import is_a
 from rltask.errors import InvalidArgument
 from rltask.ragged import Ragged, RaggedBatch
@@ -17,7 +17,7 @@ from rltask.task import RLTask
 
 Params = Any
 
-_LARGEST_LAYER = 2**14
+_LARGEST_LAYER, _MOST_WEIGHTS = 2**14, 2**30
 
 
 def init_mlp(key: jax.Array, sizes: Sequence[int], output_scale: float) -> Params:
@@ -54,17 +54,37 @@ def features(space: Any, observations: Any, batch_axes: int) -> jax.Array:
     x = jnp.asarray(observations)
     if is_a(space, "Discrete"):
         x = jax.nn.one_hot(x - getattr(space, "start", 0), space.n)
-    elif x.dtype == jnp.uint8:
+    elif is_pixels(space, x):
         x = x / 255
     return x.reshape(*x.shape[:batch_axes], -1).astype(jnp.float32)
 
 
+def standardized(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Returns (x - mean) / deviation, over the mask. One value alone stays as it is."""
+
+    def mean(quantity: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.where(mask > 0, quantity, 0)) / jnp.maximum(mask.sum(), 1)
+
+    centred = x - mean(x)
+    return jnp.where(mask.sum() > 1, centred / (jnp.sqrt(mean(jnp.square(centred))) + 1e-8), x)
+
+
+def is_pixels(space: Any, values: Any) -> bool:
+    """Says whether values are divided by 255: if they are uint8, or their space says so."""
+    return bool(values.dtype == np.uint8 or (is_a(space, "Box") and space.dtype == np.uint8))
+
+
 def numeric(nested: Any) -> Any:
-    """Leaves out text, which JAX does not take. Refuses Ragged lists, which need an embedding."""
+    """Leaves out text, which JAX does not take, and makes tuples of dataclasses.
+
+    It refuses Ragged lists, which need an embedding.
+    """
     if type(nested) is np.ndarray and not nested.dtype.hasobject:
         return nested
 
     def kept(leaf: Any) -> Any:
+        if nest.is_dataclass(leaf):
+            return tuple(numeric(getattr(leaf, name)) for name in nest.Maker.of(leaf).names)
         is_objects = getattr(leaf, "dtype", None) == np.dtype(object)
         first = leaf.flat[0] if is_objects else leaf
         if isinstance(first, Ragged | RaggedBatch):
@@ -72,7 +92,9 @@ def numeric(nested: Any) -> Any:
             raise InvalidArgument(f"{problem} Encode it as an array, in a wrapper.", "env")
         return None if isinstance(first, str) else leaf
 
-    return jax.tree_util.tree_map(kept, nested, is_leaf=lambda x: isinstance(x, RaggedBatch))
+    return jax.tree_util.tree_map(
+        kept, nested, is_leaf=lambda x: isinstance(x, RaggedBatch) or nest.is_dataclass(x)
+    )
 
 
 def refuse_converter(task: RLTask, learner: str) -> None:
@@ -84,7 +106,12 @@ def refuse_converter(task: RLTask, learner: str) -> None:
 def checked_sizes(sizes: object) -> list[int]:
     if not isinstance(sizes, list | tuple):
         raise checks.refuse("hidden_sizes", sizes, "it must be a list, like [64, 64].")
-    return [checks.integer("hidden_sizes", size, most=_LARGEST_LAYER) for size in sizes]
+    hidden = [checks.integer("hidden_sizes", size, most=_LARGEST_LAYER) for size in sizes]
+    if sum(m * n for m, n in itertools.pairwise(hidden)) > _MOST_WEIGHTS:
+        raise checks.refuse(
+            "hidden_sizes", sizes, f"they may have {_MOST_WEIGHTS:,} weights in all."
+        )
+    return hidden
 
 
 class Network:

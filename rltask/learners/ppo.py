@@ -20,8 +20,10 @@ from rltask.batches import SliceBatch, TransitionBatch
 from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
 from rltask.learners.distributions import Distribution, joint
+from rltask.learners.fitting import DataCheck
 from rltask.learners.remote import MakeCollector, RunnerPolicy
 from rltask.samplers import Passes
+from rltask.settings import fixed_arguments
 from rltask.task import RLTask
 from rltask.trajectory import Trajectory
 
@@ -83,6 +85,7 @@ class Actor(NamedTuple):
 
 
 @gin.configurable(module="rltask", denylist=["task", "collector"])
+@fixed_arguments
 class PPO:
     """Learns a policy for discrete, boolean, continuous and nested actions.
 
@@ -143,8 +146,8 @@ class PPO:
         self._entropy_weight = checks.number("entropy_weight", entropy_weight)
         self._value_scale = checks.positive("value_scale", value_scale)
 
-        example = task.play(lambda _: (task.action_space.sample(), None), max_steps=1)[:1].to_np()
-        n = networks.features(self._space, networks.numeric(example.observations), 1).shape[-1]
+        self._check = DataCheck(task)
+        n = networks.features(self._space, self._check.example.observations, 1).shape[-1]
         actor_key, critic_key = jax.random.split(self._key(0))
         params = {
             "actor": networks.init_mlp(actor_key, [n, *hidden, self._distribution.n_outputs], 0.01),
@@ -222,6 +225,7 @@ class PPO:
             _SLICES_PER_BATCH, self._rollout_length, epochs=[rollout], sampler=sampler
         ):
             needed = networks.numeric(batch._replace(extras=None, dist_inputs=None, actions=None))
+            self._check(needed)
             annotations, moments = self._evaluate(self.state, moments, needed)
             store.annotate(batch.keys, **annotations)
         return moments
@@ -264,8 +268,7 @@ class PPO:
         def mean(quantity: jax.Array) -> jax.Array:
             return jnp.sum(jnp.where(batch.mask > 0, quantity, 0)) / jnp.sum(batch.mask)
 
-        advantages = batch.extras["advantages"] - mean(batch.extras["advantages"])
-        advantages /= jnp.sqrt(mean(jnp.square(advantages))) + 1e-8
+        advantages = networks.standardized(batch.extras["advantages"], batch.mask)
 
         def loss_of(params: networks.Params) -> tuple[jax.Array, jax.Array]:
             inputs = self._actor.inputs(params, x)

@@ -23,13 +23,18 @@ def write(saved: File, name: str, data: bytes) -> None:
     file.as_private_as(saved).as_private_as(file).publish([data])
 
 
+def is_formula(name: str) -> bool:
+    return name.lstrip().startswith(("=", "+", "-", "@"))
+
+
 def write_metrics(saved: File, rows: list[Row]) -> None:
     """Rewrites the file whole, so that it never has a row that the save lacks, or half of one."""
     if rows:
         text = io.StringIO()
         names = dict.fromkeys(name for row in rows for name in row)
         writer = csv.DictWriter(text, list(names), lineterminator="\n")
-        writer.writeheader()
+        # An earlier release may have saved a name that is refused today.
+        writer.writerow({name: "'" * is_formula(name) + name for name in names})
         writer.writerows(rows)
         write(saved, "metrics.csv", text.getvalue().encode())
 

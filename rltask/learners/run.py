@@ -241,4 +241,9 @@ def _checked(result: Any) -> tuple[list[float], dict[str, float]]:
             f"The learner has a metric named {taken[0]!r}, as a column of the run's own is. "
             f"Rename it, such as to 'learner_{taken[0]}'."
         )
+    if bad := [name for name in numbers if report.is_formula(name) or not name.isprintable()]:
+        raise InvalidData(
+            f"The learner has a metric named {bad[0]!r}, which a spreadsheet would not read as "
+            "text. Rename it, beginning with a letter."
+        )
     return totals, numbers

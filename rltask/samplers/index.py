@@ -16,20 +16,21 @@ WHOLE = 2**61  # A length that takes every trajectory whole.
 _CACHED_INDEXES = 8
 _VERSION, _JOURNAL_SIZE = int(Count.VERSION), int(Count.JOURNAL_SIZE)  # Read at every draw.
 
+Chosen = tuple[int, ...] | None  # Epoch ids, or all.
 SomeIndex = TypeVar("SomeIndex", bound="Index")
 
 
 class Query(NamedTuple):
     """Which items there are to draw."""
 
-    epochs: tuple[int, ...]
+    epochs: Chosen
     length: int  # The most positions in a slice, or steps in an n-step window.
     rule: Rule
     newest: int | None = None
 
     @classmethod
     def of_slices(
-        cls, epochs: tuple[int, ...], length: int, min_length: int, margin: int, history: int
+        cls, epochs: Chosen, length: int, min_length: int, margin: int, history: int
     ) -> "Query":
         length = min(length, WHOLE)
         return cls(
@@ -37,9 +38,7 @@ class Query(NamedTuple):
         )
 
     @classmethod
-    def of_transitions(
-        cls, epochs: tuple[int, ...], n_step: int, next_step: bool, history: int
-    ) -> "Query":
+    def of_transitions(cls, epochs: Chosen, n_step: int, next_step: bool, history: int) -> "Query":
         return cls(epochs, n_step, Rule(1, 1, n_step + next_step, 0, history, False))
 
     def from_any_step(self) -> "Query":
@@ -80,7 +79,7 @@ class Index:
             where = table.journal[self._read : counters[_JOURNAL_SIZE]]
         else:
             where = np.arange(table.hi)
-        if self.query.epochs:
+        if self.query.epochs is not None:
             where = np.concatenate([where, *self._choose_epochs(storage)])
         if since > self._since:
             runs = storage.arrivals.between(self._since, since)

@@ -11,7 +11,9 @@ def explain(storage: Storage, query: Query, min_length_name: str) -> str:
     if not storage.epochs:
         return "The store is empty. Collect or add trajectories first."
     chosen, rule = storage.epochs.choose(query.epochs), query.rule
-    if not chosen:
+    if not query.epochs and not chosen:
+        return "epochs=[] chooses no epoch. List some, or pass None for all."
+    if query.epochs and not chosen:
         return (
             f"epochs={_listed(list(query.epochs))}, but the store holds epochs "
             f"{_listed(storage.epochs.ids)}. Choose among those, or raise n_replay_epochs."

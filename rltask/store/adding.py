@@ -9,7 +9,7 @@ import numpy as np
 from rltask import cuts
 from rltask.store.atomic import at_once, putting, setting
 from rltask.store.epochs import Epoch
-from rltask.store.layout import ENTRY_SIZE, LANE_END, NO_DIST_INPUTS, STEPS
+from rltask.store.layout import ENTRY_SIZE, LANE_END, STEPS
 from rltask.store.storage import Storage
 from rltask.store.tape import Tape
 from rltask.trajectory import Record
@@ -47,12 +47,13 @@ def prepare(
         first_id = epoch.first_id
         for record, next_id in zip(records, new_ids, strict=False):
             first_id = first_id or next_id
-            flags = record.ending | (0 if "dist_inputs" in record.fields else NO_DIST_INPUTS)
             lead = min(cuts.lead_of(record), history)
             written.append((row, cuts.with_lead(record, lead), lead + record.steps))
             row += lead
             identity = (next_id, record.episode_id or next_id, record.first_step)
-            entries.append((row, record.steps, epoch_id, flags, *identity, row - lead, 0, 0))
+            entries.append(
+                (row, record.steps, epoch_id, record.ending, *identity, row - lead, 0, 0)
+            )
             runs.append((next_id, row, record.steps, clock))
             row, next_id, clock = row + record.steps + 1, next_id + 1, clock + max(record.steps, 1)
             dense_from = dense_from if record.steps else clock
@@ -61,7 +62,9 @@ def prepare(
         grown.append((epoch, counts, (first_id, *last)))
 
     n, lane_rows = len(entries), storage.lane_rows + row - start
-    tape, given = storage.tape.admitting([held for _, held, _ in written], storage.ranges)
+    tape, given = storage.tape.admitting(
+        [held for _, held, _ in written], storage.ranges, storage.narrowed
+    )
     tape = tape.reserving([(start, row)], lane_rows, storage.recycler.zeros)
     for (first, _, steps), held in zip(written, given, strict=True):
         tape.write(first, held, steps)

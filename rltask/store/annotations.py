@@ -4,7 +4,8 @@ A new name becomes a column of the field "annotations", which reads merge into t
 that the extras have is overwritten in place.
 """
 
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from rltask.store.snapshot import Snapshot
 from rltask.store.storage import Storage
 from rltask.store.table import ranges_of
 from rltask.store.tape import Tape
+from rltask.timestep import TimeStep
+
+_OWN_NAMES = {*fields.NAMES, *TimeStep._fields, "mask", "terminated", "truncated"}
 
 
 def checked(columns: Mapping[str, Any], lead: tuple[int, ...]) -> dict[str, Field]:
@@ -46,46 +50,55 @@ def _by_name(tape: Tape, field: str) -> dict[str, Any]:
 
 def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
     """Annotates the steps that are held. A repeated row takes its last value."""
+    tape, extras = storage.tape, _by_name(storage.tape, "extras")
+    if taken := sorted(given.keys() & _OWN_NAMES - extras.keys()):
+        raise InvalidData(
+            f"{taken[0]!r} names a step's own field, which annotate cannot change. "
+            f"Choose another name, such as 'new_{taken[0]}', and read it from the extras."
+        )
     is_held = storage.locate(rows) >= 0
     if not is_held.any():
         return
     values = {n: f.structure.build(leaf[is_held] for leaf in f.columns) for n, f in given.items()}
-    tape, extras = storage.tape, _by_name(storage.tape, "extras")
     overwritten = {name: values.pop(name) for name in given if name in extras}
     incoming = {}
     if overwritten:
         incoming["extras"] = fields.from_leaves("extras", extras | overwritten)
     if values:
-        held = _by_name(tape, "annotations")
-        incoming["annotations"] = fields.from_leaves("extras", held | values)
-        if not values.keys() <= held.keys():
-            tape = tape.annotated_with(fields.from_leaves("extras", values | held).rows(0, 0))
+        incoming["annotations"] = fields.from_leaves("extras", values)
     tape, _ = tape.admitting([incoming], storage.ranges)
-    if first_time := overwritten.keys() - storage.overwritten:
-        # A save that is under way has its own copy of the others, but not of these.
-        tape = tape.with_copies(_columns_of(tape, first_time))
-    calls = setting(storage, tape=tape, overwritten=storage.overwritten.union(overwritten))
-    for name, field in incoming.items():
-        for column, leaf in zip(tape.schema.spans[name], field.columns, strict=True):
-            if len(leaf):
-                calls += tape.putting(column, rows[is_held], leaf)
+    names = storage.overwritten.union(overwritten)
+    # A save that is under way has its own copy of what has been annotated before. A reader has not.
+    if (
+        shared := _changing_columns(tape, names)
+        if storage.readers
+        else _columns_of(tape, "extras", names - storage.overwritten)
+    ):
+        tape = tape.with_copies(shared)
+    calls = setting(storage, tape=tape, overwritten=names, readers=weakref.WeakSet())
+    for name, own in (("extras", overwritten), ("annotations", values)):
+        for column, leaf in zip(
+            _columns_of(tape, name, own), nest.flatten(own, name)[1], strict=True
+        ):
+            calls += tape.putting(column, rows[is_held], leaf)
     at_once(calls)
 
 
-def _columns_of(tape: Tape, names: Iterable[str]) -> list[int]:
-    """Returns those of some of the extras."""
-    numbered = tape.schema.fields["extras"].structure.build(iter(tape.schema.spans["extras"]))
-    return nest.flatten({name: numbered[name] for name in names}, "extras")[1]
+def _columns_of(tape: Tape, field: str, names: Collection[str]) -> list[int]:
+    """Returns those of some of the extras, or of the annotations."""
+    if not names:
+        return []
+    numbered = tape.schema.fields[field].structure.build(iter(tape.schema.spans[field]))
+    return nest.flatten({name: numbered[name] for name in names}, field)[1]
 
 
-def _changing_columns(storage: Storage | Snapshot) -> list[int]:
-    overwritten = _columns_of(storage.tape, storage.overwritten) if storage.overwritten else []
-    return [*storage.tape.schema.spans.get("annotations", ()), *overwritten]
+def _changing_columns(tape: Tape, overwritten: Collection[str]) -> list[int]:
+    return [*tape.schema.spans.get("annotations", ()), *_columns_of(tape, "extras", overwritten)]
 
 
 def saved(snapshot: Snapshot) -> tuple[Any, ...] | None:
     """Returns the overwritten names, some ranges of rows, and {column: a copy of those rows}."""
-    if not (columns := _changing_columns(snapshot)):
+    if not (columns := _changing_columns(snapshot.tape, snapshot.overwritten)):
         return None
     tape, ranges, copies = snapshot.tape, ranges_of(snapshot.entries), {}
     for at in columns:
@@ -97,7 +110,7 @@ def saved(snapshot: Snapshot) -> tuple[Any, ...] | None:
 def restore(storage: Storage, names: list[str], ranges: Array, copies: dict[int, Array]) -> None:
     """The inverse of `saved`. Raises ValueError unless they fit the storage."""
     storage.overwritten, tape = frozenset(names), storage.tape
-    if sorted(copies) != sorted(_changing_columns(storage)):
+    if sorted(copies) != sorted(_changing_columns(tape, names)):
         raise ValueError("its annotations do not fit its columns")
     for at, values in copies.items():
         column, done = tape.schema.columns[at], 0

@@ -2,7 +2,7 @@
 
 from rltask import trajectory
 from rltask.store.engine import Engine
-from rltask.store.layout import NO_DIST_INPUTS
+from rltask.store.schema import has_other_classes
 from rltask.store.sources import Sources
 from rltask.trajectory import Trajectory
 
@@ -24,10 +24,11 @@ def append(engine: Engine, given: Trajectory, epoch: int | None) -> bool:
             return False
         sources: Sources = [None] * len(schema.columns)
         for name, (structure, columns) in held.items():
-            if name == "annotations" or (name == "returns" and gamma not in (None, storage.gamma)):
+            if name == "returns" and gamma not in (None, storage.gamma):
                 continue
             if (example := schema.fields.get(name)) is None or (
-                structure is not example.structure and structure != example.structure
+                structure is not (own := example.structure)
+                and (structure != own or has_other_classes(own, structure))
             ):
                 return False
             span = schema.spans[name]
@@ -46,7 +47,7 @@ def append(engine: Engine, given: Trajectory, epoch: int | None) -> bool:
                 schema.examples,
                 sources,
                 steps,
-                ending if "dist_inputs" in held else ending | NO_DIST_INPUTS,
+                ending,
                 first_step,
                 storage.gamma,
             )

@@ -74,7 +74,6 @@ class Plan:
         self._outputs: list[Output] = []
         self._size = 0
         self._structures = [self._with_annotations(member) for member in recipe.members.values()]
-        self._packed_outputs = np.array(self._outputs, np.int64)
         # A padded id takes 8 bytes, its score 4 and its mask 4, and as much again while it is made.
         n_cells = sum(
             math.prod(self._arrays[i][0][:-1] + schema.columns[column].shape)
@@ -82,6 +81,7 @@ class Plan:
         )
         self._peak = self._size + n_cells * 32 * (recipe.ragged_size or 1)
         check_fits(self._peak, batch_size, width)
+        self._packed_outputs = np.array(self._outputs, np.int64)
         self._is_shared = self._size >= _SHARED_FROM and threads() > 1
         self._is_flat = not self._cells and all(
             s in (nest.LEAF, nest.NONE) for s in self._structures
@@ -107,7 +107,8 @@ class Plan:
             self._add(output, axes + _MADE[kind][1], np.dtype(_MADE[kind][0]))
             return nest.LEAF
         stack = self._recipe.stack
-        stack = stack if stack and field.replace("annotations", "extras") in stack.fields else None
+        goes_with = field.replace("annotations", "extras").removeprefix("has_")
+        stack = stack if stack and goes_with in stack.fields else None
         frames = (stack.k,) if stack else ()
         for index in self.schema.spans[field]:
             column = self.schema.columns[index]

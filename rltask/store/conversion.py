@@ -6,7 +6,7 @@ from rltask import timestep, trajectory
 from rltask.fields import Array
 from rltask.stacks import Stack
 from rltask.store import reading
-from rltask.store.layout import FLAGS, NO_DIST_INPUTS, ROW, STEPS
+from rltask.store.layout import ROW, STEPS
 from rltask.store.schema import Schema
 from rltask.store.table import ranges_of
 from rltask.store.tape import Range, Tape
@@ -29,8 +29,8 @@ class Conversion:
         for entry in entries.tolist():
             row, steps = entry[ROW], entry[STEPS]
             record = reading.whole_record(raw, entry, self._gamma, self._stack)
-            if entry[FLAGS] & NO_DIST_INPUTS:  # The same input whenever it is converted.
-                record.fields.pop("dist_inputs", None)
+            if (marks := record.fields.get("has_dist_inputs")) and not marks.columns[0].any():
+                del record.fields["dist_inputs"]  # The same input whenever it is converted.
             given = trajectory.from_record(record)
             if isinstance(self.converter, timestep.WholeConverter):
                 made = self.converter(given)

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, fields, stacks, trajectory
-from rltask.errors import InvalidData
+from rltask import checks, cuts, fields, stacks, trajectory
 from rltask.fields import Array
 from rltask.stacks import Stack
-from rltask.store import adding, generators, kernel, locks, removal
+from rltask.store import adding, generators, kernel, locks, marks, removal
 from rltask.store.atomic import Call, at_once, atomically, setting
 from rltask.store.epochs import Epoch
 from rltask.store.gate import Gate
 from rltask.store.priorities import Priorities
+from rltask.store.schema import Schema
 from rltask.store.snapshot import Change, Snapshot
 from rltask.store.storage import Storage
 from rltask.trajectory import Record, Trajectory
@@ -84,22 +84,13 @@ class Engine:
         removal.evict(self.kernel, storage, max_replay_steps)
 
     def records(self, trajectories: Trajectory | Iterable[Trajectory]) -> list[Record]:
+        """Returns what is to be stored of them. The pieces of an episode get a new common id."""
         self.entered()
-        given = [trajectories] if isinstance(trajectories, Trajectory) else trajectories
-        is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-        records = []
-        for item in given if is_many else [given]:
-            if not isinstance(item, Trajectory):
-                raise InvalidData(
-                    f"{checks.brief(item)} is not a Trajectory. "
-                    "Build one with rltask.play or Trajectory.from_arrays."
-                )
-            if not len(item):
-                raise InvalidData("An empty slice has nothing to store. Leave it out.")
-            records.append(trajectory.to_record(item, self.storage.gamma, self._returns_of))
-        return records
+        gamma, given = self.storage.gamma, trajectory.listed(trajectories)
+        records = [trajectory.to_record(each, gamma, self.returns_of) for each in given]
+        return cuts.rejoined(records, self.new_episode_id, self.storage.history)
 
-    def _returns_of(self, rewards: Array, gamma: float) -> Array:
+    def returns_of(self, rewards: Array, gamma: float) -> Array:
         returns = np.empty(len(rewards), np.float32)
         self.kernel.discount(np.ascontiguousarray(rewards), returns, gamma, 0.0, math.nan)
         return fields.as_float32("returns", returns)
@@ -110,12 +101,27 @@ class Engine:
             self.storage.next_id += 1
             return self.storage.next_id - 1
 
+    def checked_epoch(self, name: str, epoch: object) -> int:
+        """Refuses to begin an epoch that would never be the newest, and be pruned unread."""
+        at = checks.integer(name, epoch, least=0)
+        with self.lock:
+            keep, epochs = self.n_replay_epochs, self.storage.epochs
+            if keep is not None and at <= epochs.newest - keep and at not in epochs:
+                remedy = (
+                    f"epoch {epochs.newest} is held, and n_replay_epochs={keep} keeps none that "
+                    f"old. Go on from epoch {epochs.newest + 1}, or raise n_replay_epochs."
+                )
+                raise checks.refuse(name, epoch, remedy)
+        return at
+
     def outdated_by(self, epoch: int) -> list[Epoch]:
-        """Returns the epochs that a write to this one prunes."""
-        keep = self.n_replay_epochs
-        if keep is None or self.storage.epochs.ends[0] > epoch - keep:
+        """Returns the epochs that a write to this one prunes, unless it refuses that write."""
+        keep, epochs = self.n_replay_epochs, self.storage.epochs
+        if epoch not in epochs:
+            self.checked_epoch("epoch", epoch)
+        if keep is None or epochs.ends[0] > epoch - keep:
             return []
-        return self.storage.epochs.up_to(epoch - keep)
+        return epochs.up_to(epoch - keep)
 
     def apply(self, change: Change | None, dropped: Sequence[Epoch]) -> None:
         """Makes a write visible, removes some epochs, and evicts what then does not fit."""
@@ -177,6 +183,7 @@ class Engine:
         """Takes over all of a loaded engine, at once with some other calls."""
         with self.lock:
             other.storage.set_converter(self.storage.converter)
+            other.storage.narrowed = self.storage.narrowed
             names = ("n_replay_epochs", "max_replay_steps", "generator", "priorities", "storage")
             own = setting(self, **{name: getattr(other, name) for name in (*names, "saved_task")})
             old = dict(self.metadata)  # Freeing it may run bytecode.
@@ -200,7 +207,11 @@ class Engine:
         self.n_replay_epochs, self.max_replay_steps = state["limits"]
         self.metadata, self.saved_task = state["metadata"], state.get("task")
         self.generator = generators.restored(state["generator"])
-        self.storage = state["storage"].restored()
+        snapshot, held = state["storage"], state["storage"].tape.schema.fields
+        if len(marked := fields.marked(held)) > len(held):
+            snapshot = snapshot._replace(tape=snapshot.tape.fitted(Schema(marked)))
+            marks.fill(snapshot.tape, snapshot.entries, held)
+        self.storage = snapshot.restored()
         self.priorities = state["priorities"] and Priorities(state["priorities"])
         self._start()
         self.follow_write()

@@ -83,9 +83,9 @@ class Epochs(dict[int, Epoch]):
         ids = self.ids[: bisect.bisect_right(self.ids, last)]
         return [self[epoch] for epoch in ids if epoch not in self._kept]
 
-    def choose(self, epochs: Sequence[int]) -> list[Epoch]:
-        """Returns the held epochs among these, in order. -1 is the newest; none means all."""
-        if not epochs or not self.ids:
+    def choose(self, epochs: Sequence[int] | None = None) -> list[Epoch]:
+        """Returns the held epochs among these, or all, in order. -1 is the newest."""
+        if epochs is None or not self.ids:
             return [self[epoch] for epoch in self.ids]
         ids = {epoch if epoch >= 0 else self.ids[-1] + 1 + epoch for epoch in epochs}
         return [self[epoch] for epoch in sorted(ids) if epoch in self]

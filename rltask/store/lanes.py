@@ -1,8 +1,6 @@
 """Lanes: separate ranges of the tape, so that episodes written side by side are each contiguous."""
 
-import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +28,7 @@ class Lanes:
     def __init__(self, ends: Sequence[int] = ()) -> None:
         self.array = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)
         self.array[:, LANE_END] = ends or 1  # Row 0 is padding's key.
-        self.owners: dict[int, weakref.ref[Any]] = {}  # The writer that uses each.
+        self.in_use: set[int] = set()  # By writers.
 
     @property
     def ends(self) -> list[int]:
@@ -40,15 +38,8 @@ class Lanes:
     def free(self, n: int) -> list[int]:
         """Returns the first n lanes that no writer uses, and that are not half spent."""
         found: list[int] = []
-        ends: list[int] = []  # Worked out once, and only if a writer is gone.
         for lane in range(len(self.array)):
-            if (owner := self.owners.get(lane)) and owner() is not None:
-                continue
-            if owner:  # Its writer is gone, so its episode will not go on.
-                ends = ends or self.ends
-                self.array[lane, [LANE_END, LANE_STATE]] = ends[lane], State.CLOSED
-                del self.owners[lane]
-            if self.array[lane, LANE_END] % LANE_ROWS < LANE_ROWS // 2:
+            if lane not in self.in_use and self.array[lane, LANE_END] % LANE_ROWS < LANE_ROWS // 2:
                 found.append(lane)
                 if len(found) == n:
                     return found
@@ -60,10 +51,10 @@ class Lanes:
         self.array = np.concatenate([self.array, lines])
         return [*found, *new]
 
-    def claim(self, writer: Any, n: int) -> Array:
+    def claim(self, n: int) -> Array:
         own = self.free(n)
-        for lane in own:
-            self.array[lane, LANE_ORIGIN], self.owners[lane] = 0, weakref.ref(writer)
+        self.array[own, LANE_ORIGIN] = 0
+        self.in_use.update(own)
         return np.array(own, np.int64)
 
     def raise_floor(self, row: int, episode_id: int, floor: int) -> None:

@@ -16,7 +16,7 @@ NEXT = 9  # The ID of the trajectory after its cut, or 0.
 ENTRY_SIZE = 10
 
 ENDING = 3  # The bits of FLAGS that hold OPEN, TERMINATED or TRUNCATED.
-NO_DIST_INPUTS = 4  # Its dist_inputs are zeros that stand in for none.
+NO_DIST_INPUTS = 4  # Set only before format 5, whose columns say that of each step.
 LAZY = 8  # A writer made it, so its returns are calculated when they are read.
 LIVE = 16  # Its writer may still add to it.
 HEADLESS = 32  # Its first steps have been evicted.
@@ -87,8 +87,9 @@ class Role(enum.IntEnum):
     STEP = 0
     OBSERVATION = 1  # On the row after the step's.
     REWARD = 2
-    DIST_INPUTS = 3
-    RETURN = 4  # A writer leaves it for a draw to calculate.
+    RETURN = 3  # A writer leaves it for a draw to calculate.
+    HAS_DIST_INPUTS = 4  # Like a STEP. The shortcut makes these two itself.
+    HAS_EXTRAS = 5
 
 
 class Count(enum.IntEnum):

@@ -42,7 +42,10 @@ def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
     target.storage.next_id = next_id
     if any(source.priorities for source in sources):
         added = target.storage.table.held()
+        highest = max(e.priorities.highest(e.kernel, e.storage) for e in sources if e.priorities)
         for home, source in enumerate(sources):
+            elsewhere = highest if source.priorities else 0  # Its steps came before any update.
+            source.ensure_priorities().catch_up(source.kernel, source.storage, elsewhere)
             is_own = homes == home
             _copy_priorities(source, entries[is_own], target, added[is_own])
 
@@ -59,8 +62,6 @@ def _shared_out(steps: Array, n: int) -> Array:
 
 def _copy_priorities(source: Engine, old: Array, target: Engine, new: Array) -> None:
     theirs, ours = source.ensure_priorities(), target.ensure_priorities()
-    theirs.catch_up(source.kernel, source.storage)
     values = theirs.values[theirs.slots_of(expand(old[:, ROW], old[:, STEPS]))]
     rows = expand(new[:, ROW], new[:, STEPS])
     ours.update(target.kernel, target.storage, rows.view(keys.DTYPE), values)
-    ours.highest = max(ours.highest, theirs.highest)

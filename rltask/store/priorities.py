@@ -33,7 +33,7 @@ class Saved(NamedTuple):
 
     pages: Array
     values: Array
-    highest: float
+    bound: float  # No value is higher.
     clock: int
 
 
@@ -48,8 +48,8 @@ class Priorities:
 
     def __init__(self, saved: Saved | None = None) -> None:
         saved = saved or Saved(np.zeros(0, np.int64), np.zeros(0), 1.0, 0)
+        self._bounds = np.zeros(0)  # The kernel finds the highest priority by these.
         self._hold(saved.pages, _slots(saved.values, len(saved.values)))
-        self.highest = saved.highest
         self._clock = saved.clock  # Steps with earlier stamps have their slots.
         self._table_generation: object = None
         self.generation = object()  # Replaced whenever a slot changes hands.
@@ -59,6 +59,8 @@ class Priorities:
         at = np.argsort(pages, kind="stable")[np.count_nonzero(pages == _FREE) :]
         order = np.stack([np.append(pages[at], 2**62), np.append(at, -1)])
         views = {"pages": pages, "values": slots["value"], "owners": slots["owner"]}
+        if len(self._bounds) != 2 * len(pages):
+            views["_bounds"] = np.full(2 * len(pages), slots["value"].max(initial=0))
         at_once(setting(self, **views, for_kernel=(PAGE_BITS, pages, slots), _order=order))
 
     def watch(self, watcher: Watcher) -> None:
@@ -67,8 +69,7 @@ class Priorities:
 
     def saved(self, copy: bool = True) -> Saved:
         values = self.values.copy() if copy else self.values
-        highest = float(values.max(initial=self.highest))  # An update raises it last.
-        return Saved(self.pages.copy(), values, highest, self._clock)
+        return Saved(self.pages.copy(), values, float(values.max(initial=0)), self._clock)
 
     def slots_of(self, rows: Array) -> Array:
         """Returns each row's slot, or -1."""
@@ -78,26 +79,34 @@ class Priorities:
         """Returns the slots of the rows that have joined some spans, or left them."""
         return kernel.moved(*self.for_kernel, self._order, old, new)  # type: ignore[no-any-return]
 
-    def catch_up(self, kernel: ModuleType, storage: Storage) -> None:
-        """Gives new steps the highest priority. That has not changed since they arrived."""
-        table, arrivals, clock = storage.table, storage.arrivals, storage.counters[_CLOCK]
-        if clock == self._clock and table.generation is self._table_generation:
-            return
-
-        def enrol(since: int, value: float) -> Any:
-            entries, runs = table.array[: table.hi], arrivals.reaching(since)
-            return kernel.enrol(*self.for_kernel, self._order, entries, runs, since, value)
-
-        if not enrol(self._clock, self.highest):
-            runs = arrivals.between(self._clock, clock)
+    def highest(self, kernel: ModuleType, storage: Storage) -> float:
+        """Returns the highest priority that a held step has, or 0. New steps have none yet."""
+        table, clock = storage.table, storage.counters[_CLOCK]
+        if not self._enrol(kernel, storage, self._clock, 0.0):
+            runs = storage.arrivals.between(self._clock, clock)
             rows = expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])
             self._take_pages(storage, np.unique(rows[self.slots_of(rows) < 0] >> PAGE_BITS))
-            enrol(self._clock, self.highest)
+            self._enrol(kernel, storage, self._clock, 0.0)
         if table.generation is not self._table_generation:
             self._table_generation, self.generation = None, object()
             self.owners[:] = 0
-            enrol(0, -1.0)
-        self._clock, self._table_generation = clock, table.generation
+            self._enrol(kernel, storage, 0, -1.0)
+            self._table_generation = table.generation
+        return float(kernel.highest(*self.for_kernel, self._bounds, table.array))
+
+    def catch_up(self, kernel: ModuleType, storage: Storage, elsewhere: float = 0.0) -> None:
+        """Gives new steps the highest priority that is held here or `elsewhere`, or else 1."""
+        clock = storage.counters[_CLOCK]
+        if clock != self._clock or storage.table.generation is not self._table_generation:
+            value = max(self.highest(kernel, storage), elsewhere) or 1.0
+            self._enrol(kernel, storage, self._clock, value)
+            self._clock = clock
+
+    def _enrol(self, kernel: ModuleType, storage: Storage, since: int, value: float) -> Any:
+        entries, runs = storage.table.array[: storage.table.hi], storage.arrivals.reaching(since)
+        return kernel.enrol(
+            *self.for_kernel, self._bounds, self._order, entries, runs, since, value
+        )
 
     def _take_pages(self, storage: Storage, new: Array) -> None:
         pages, slots = self.pages.copy(), self.for_kernel[2]
@@ -120,13 +129,9 @@ class Priorities:
         slots, values = np.empty(given.size, np.int64), np.empty(given.size)
 
         def commit() -> None:
-            bits, pages, held = self.for_kernel
-            outcome = kernel.prioritize(
-                bits, pages, held, self._order, storage.table.array, keys, given, slots, values
-            )
-            if outcome is None:
+            own = *self.for_kernel, self._bounds, self._order, storage.table.array
+            if (n := kernel.prioritize(*own, keys, given, slots, values)) is None:
                 raise _invalid(given)
-            n, self.highest = outcome[0], max(outcome[1], self.highest)
             for reference in self.watchers:
                 if watcher := reference():
                     watcher.reprice(self, slots[:n], values[:n])
@@ -176,7 +181,7 @@ def _invalid(values: Array) -> InvalidArgument:
 
 def restored(saved: Saved, storage: Storage) -> Priorities:
     """Returns loaded priorities. Raises ValueError unless they fit the storage."""
-    pages, values, highest, clock = saved
+    pages, values, _, clock = saved
     if values.ndim != 1:
         raise ValueError("its priorities are not one list")
     priorities = Priorities(saved)
@@ -184,7 +189,7 @@ def restored(saved: Saved, storage: Storage) -> Priorities:
     if not (
         (pages.dtype.name, values.dtype.name, pages.ndim) == ("int64", "float64", 1)
         and values.shape == (len(pages) << PAGE_BITS,)
-        and 0 <= values.min(initial=0) <= values.max(initial=0) <= highest <= LARGEST
+        and 0 <= values.min(initial=0) <= values.max(initial=0) <= LARGEST
         and (priorities.slots_of(expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])) >= 0).all()
     ):
         raise ValueError("its priorities do not fit its steps")

@@ -1,5 +1,6 @@
 """Reading trajectories, and their returns, off the tape."""
 
+import copy
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -16,7 +17,6 @@ from rltask.store.layout import (
     FLOOR,
     FRESH,
     LAZY,
-    NO_DIST_INPUTS,
     ROW,
     START,
     STEPS,
@@ -31,8 +31,8 @@ def record_of(
 ) -> Record:
     """Returns some of an entry's steps, with the returns that the tape has for them."""
     held = {n: tape.field(n, row, row + steps + (n == "observations")) for n in tape.schema.fields}
-    if entry[FLAGS] & LAZY:  # Those on the tape may change.
-        held["returns"] = fields.plain(held["returns"].columns[0].copy())
+    changing = ["extras", "annotations"] + ["returns"] * bool(entry[FLAGS] & LAZY)
+    held |= {name: held[name].copy() for name in changing if name in held}
     ending = entry[FLAGS] & ENDING if row + steps == entry[ROW] + entry[STEPS] else OPEN
     floor = max(row - stacks.history(stack), entry[FLOOR])
     earlier = tape.field("observations", floor, row) if stack else None
@@ -69,6 +69,8 @@ def refresh_returns(kernel: ModuleType, tape: Tape, table: Table, gamma: float, 
 class Trajectories(Sequence[Trajectory]):
     """Some of a store's trajectories as they were at one moment. Each is read when asked for."""
 
+    _whole: "Trajectories"  # Of a part. While that lives, `annotate` leaves their tape as it is.
+
     def __init__(self, tape: Tape, entries: Array, gamma: float, history: int = 0) -> None:
         self._tape, self._entries, self._gamma, self._history = tape, entries, gamma, history
 
@@ -81,23 +83,19 @@ class Trajectories(Sequence[Trajectory]):
     def __getitem__(self, key: slice) -> "Trajectories": ...
     def __getitem__(self, key: int | slice) -> "Trajectory | Trajectories":
         if isinstance(key, slice):
-            return Trajectories(self._tape, self._entries[key], self._gamma, self._history)
+            part = copy.copy(self)
+            part._entries, part._whole = self._entries[key], self
+            return part
         entry = self._entries[range(len(self))[key]].tolist()
         record = whole_record(self._tape, entry, self._gamma, None)
         if (floor := max(entry[FLOOR], entry[ROW] - self._history)) < entry[ROW]:
-            names = record.fields.keys() - {"annotations"}
-            record = record._replace(
-                lead={n: self._tape.field(n, floor, entry[ROW]) for n in names}
-            )
+            lead = {n: self._tape.field(n, floor, entry[ROW]).copy() for n in record.fields}
+            record = record._replace(lead=lead)
         return trajectory.from_record(record)
 
     def records(self) -> list[Record]:
-        """Returns them for another store to take, as they came to this one."""
-        records = list(map(trajectory.record_of, self))
-        for record, flags in zip(records, self._entries[:, FLAGS], strict=True):
-            if flags & NO_DIST_INPUTS:
-                record.fields.pop("dist_inputs", None)
-        return records
+        """Returns them for another store to take."""
+        return list(map(trajectory.record_of, self))
 
     def __repr__(self) -> str:
         return f"<{len(self)} trajectories>"

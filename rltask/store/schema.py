@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import fields, joining
+from rltask import fields, joining, nest
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field, Fields
 from rltask.store.layout import Role
@@ -14,7 +14,8 @@ from rltask.store.layout import Role
 _ROLES = {
     "observations": Role.OBSERVATION,
     "rewards": Role.REWARD,
-    "dist_inputs": Role.DIST_INPUTS,
+    "has_dist_inputs": Role.HAS_DIST_INPUTS,
+    "has_extras": Role.HAS_EXTRAS,
     "returns": Role.RETURN,
 }
 
@@ -64,8 +65,15 @@ class Schema:
         if len(names) == 2 and (shared := set(names[0]) & set(names[1])):
             raise InvalidData(f"extras has {sorted(shared)}, as the annotations do. Rename that.")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """All else follows from the fields."""
+        vars(self).update(vars(Schema(state["fields"])))
+
     def joined(
-        self, incoming: Sequence[Fields], stored: Callable[[int], Iterable[Array]]
+        self,
+        incoming: Sequence[Fields],
+        stored: Callable[[int], Iterable[Array]],
+        narrowed: joining.Narrowed,
     ) -> "Schema":
         """Returns a schema that also takes the incoming fields: this one, if it already does.
 
@@ -81,10 +89,19 @@ class Schema:
             def values(leaf: int, span: range | None = span) -> Iterable[Array]:
                 return stored(span[leaf]) if span else ()
 
-            dtypes = joining.joint_dtypes(name, held, new, values)
-            if not span or dtypes != [column.dtype for column in held.columns]:
-                changed[name] = _without_rows(held, dtypes)
+            dtypes = joining.joint_dtypes(name, held, new, values, narrowed)
+            latest = new[-1] if has_other_classes(held.structure, new[-1].structure) else held
+            if not span or latest is not held or dtypes != [c.dtype for c in held.columns]:
+                changed[name] = _without_rows(latest, dtypes)
         return Schema(self.fields | changed) if changed else self
+
+
+def has_other_classes(held: nest.Structure, given: nest.Structure) -> bool:
+    """Says whether a store is to take up the given classes, as it does after a load."""
+    if given is held:
+        return False
+    classes = given.classes()
+    return classes != held.classes() and not any(map(nest.is_generated, classes))
 
 
 def _without_rows(field: Field, dtypes: Sequence[np.dtype[Any]]) -> Field:

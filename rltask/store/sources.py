@@ -31,6 +31,8 @@ class Matcher:
     def __init__(self, schema: Schema, lead: tuple[int, ...]) -> None:
         self.schema, self._lead = schema, lead
         self._nothing: Sources = [None] * len(schema.columns)
+        self._marks = [schema.spans.get(mark, [0])[0] for mark in fields.MARKS.values()]
+        self._all = np.ones(lead, bool)
         forms = tuple(
             schema.fields[name].structure.build(iter(schema.spans[name]))
             if name in schema.fields
@@ -50,6 +52,8 @@ class Matcher:
             return lambda value, sources: value is None
         if structure.kind == "leaf":
             return self._leaf_reader(next(columns))
+        if structure.make and not isinstance(structure.make, type):
+            return self._dataclass_reader(structure, columns)
         keys = structure.keys if structure.kind == "dict" else range(len(structure.children))
         children = [
             (key, self._reader(child, columns))
@@ -66,6 +70,16 @@ class Matcher:
                 if (is_dict and key not in value) or not child(value[key], sources):
                     return False
             return True
+
+        return read
+
+    def _dataclass_reader(self, structure: nest.Structure, columns: Any) -> _Reader:
+        readers = [self._leaf_reader(next(columns)) for _ in structure.paths("")]
+
+        def read(value: Any, sources: Sources) -> bool:
+            given, leaves = nest.flatten(value, "A step")
+            pairs = zip(readers, leaves, strict=True)
+            return given == structure and all(reader(leaf, sources) for reader, leaf in pairs)
 
         return read
 
@@ -102,6 +116,9 @@ class Matcher:
                 and (values[3] is None or extras(values[3], sources))
             )
         )
+        for at, value in zip(self._marks, values[2:], strict=False):
+            if value is not None and fits:
+                sources[at] = self._all
         return sources if fits else None
 
 
@@ -128,13 +145,13 @@ def as_rows(given: dict[str, Field | None], lead: tuple[int, ...]) -> Fields:
 
 def admitted(storage: Storage, incoming: list[Fields]) -> tuple[Tape, list[Sources]]:
     """Returns a tape whose schema has grown to take some values, and the sources of each."""
-    incoming[-1] = incoming[-1] | {"rewards": _ONE_NUMBER, "returns": _ONE_NUMBER}
-    tape, completed = storage.tape.admitting(incoming, storage.ranges)
+    incoming[-1] = fields.marked(incoming[-1]) | {"rewards": _ONE_NUMBER, "returns": _ONE_NUMBER}
+    tape, completed = storage.tape.admitting(incoming, storage.ranges, storage.narrowed)
     all_sources = []
     for given in completed:
         sources: Sources = [None] * len(tape.schema.columns)
         for at, column in enumerate(tape.schema.columns):
-            if column.field in given and column.field in NAMES:
+            if column.field in given and column.field not in ("rewards", "returns"):
                 leaf = given[column.field].columns[column.leaf]
                 sources[at] = rows = np.zeros(leaf.shape, column.dtype)
                 joining.assign(rows, slice(None), leaf)

@@ -9,12 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rltask import fields
 from rltask.errors import InvalidData
 from rltask.fields import Array
 from rltask.store import blocks
 from rltask.store.atomic import at_once
+from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
-from rltask.store.layout import LANE_END, LANE_ENTRY, LANE_STATE, Mode, State, Status
+from rltask.store.layout import (
+    EPOCH,
+    LANE_END,
+    LANE_ENTRY,
+    LANE_STATE,
+    ROW,
+    STEPS,
+    Mode,
+    State,
+    Status,
+)
 from rltask.store.sources import Sources
 from rltask.store.storage import Storage
 from rltask.store.tape import Tape
@@ -57,6 +69,16 @@ def attempt(
     """Returns a Status, the environment that caused it, and then what was Written."""
     books, roles = storage.books(epoch), tape.schema.roles
     return kernel.write(books, tape.handle(kernel), own, mode, roles, sources, *signals)
+
+
+def check_returns(engine: Engine, lanes: Array, rewards: Array, epoch: int) -> None:
+    """Refuses rewards that would take an earlier step's return beyond float32."""
+    storage = engine.storage
+    for lane, reward in zip(storage.lanes.array[lanes].tolist(), rewards, strict=True):
+        at = storage.table.find(lane[LANE_ENTRY]) if lane[LANE_STATE] == State.OPEN else -1
+        if at >= 0 and (entry := storage.table.array[at].tolist())[EPOCH] == epoch:
+            [held] = storage.tape.field("rewards", entry[ROW], entry[ROW] + entry[STEPS]).columns
+            engine.returns_of(np.append(held, fields.as_float32("reward", reward)), storage.gamma)
 
 
 class Write:
@@ -135,7 +157,7 @@ class Write:
             column, source = schema.columns[at], sources[at]
             shape = (len(lanes), *column.shape)
             cells = np.zeros(shape, column.dtype) if source is None else source.reshape(shape)
-            sources[at] = None if source is None else np.zeros(0)  # It still counts as given.
+            sources[at] = None
             if column.field == "observations":
                 at_once(self.tape.putting(at, lanes[:, LANE_END], cells))
             else:

@@ -6,7 +6,8 @@ first, and then assigns them atomically. None of this is thread-safe: `Engine` h
 
 import os
 import secrets
-from collections.abc import Iterable
+import weakref
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,8 @@ class Storage:
         self.has_lazy_returns = False
         self.conversion: Conversion | None = None
         self.overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
+        self.narrowed: Container[str] = ()  # See `joining.joint_dtypes`.
+        self.readers: weakref.WeakSet[Trajectories] = weakref.WeakSet()  # Of the present tape.
         self.cap = 0  # The engine's max_replay_steps, if any.
         self.release_at = 0  # No blocks are freed before so many steps are unreleased.
         self.recycler = memory.Recycler()
@@ -120,7 +123,9 @@ class Storage:
         return np.asarray(self.table.array[self.indexes_of(epoch)])
 
     def trajectories(self, epochs: Iterable[Epoch]) -> Trajectories:
-        return self.view(np.concatenate([self.table.array[:0], *map(self.entries_of, epochs)]))
+        entries = np.concatenate([self.table.array[:0], *map(self.entries_of, epochs)])
+        self.readers.add(read := self.view(entries))
+        return read
 
     def view(self, entries: Array, tape: Tape | None = None) -> Trajectories:
         return Trajectories(tape or self.tape, entries, self.gamma, self.history)

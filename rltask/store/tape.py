@@ -67,7 +67,10 @@ class Tape:
         return cls(schema, held)
 
     def admitting(
-        self, incoming: Sequence[Fields], held_ranges: Callable[[], Iterable[Range]]
+        self,
+        incoming: Sequence[Fields],
+        held_ranges: Callable[[], Iterable[Range]],
+        narrowed: joining.Narrowed = None,
     ) -> tuple["Tape", Sequence[Fields]]:
         """Returns a tape whose schema takes the incoming fields, and those in the form to write."""
         tape, given = self, [each["observations"] for each in incoming if "observations" in each]
@@ -80,8 +83,12 @@ class Tape:
                 each | {"observations": joining.completed(field, example)}
                 for each, field in zip(incoming, given, strict=True)
             ]
+        if any("annotations" in each for each in incoming):
+            tape, incoming = tape._with_all_annotations(incoming)
         schema = tape.schema.joined(
-            incoming, lambda column: (p for r in held_ranges() for p in tape.pieces(column, *r))
+            incoming,
+            lambda column: (p for r in held_ranges() for p in tape.pieces(column, *r)),
+            narrowed,
         )
         return tape if schema is tape.schema else tape._recast(schema), incoming
 
@@ -110,11 +117,17 @@ class Tape:
             held.append(block.with_columns(new.columns + block.columns[n:]))
         return self._of(Schema(self.schema.fields | {"observations": example}), held)
 
-    def annotated_with(self, example: Field) -> "Tape":
-        """Gives the annotations the new names that the example has."""
-        schema = Schema(self.schema.fields | {"annotations": example})
-        before = {column.path: i for i, column in enumerate(self.schema.columns)}
-        return self._with_columns(schema, [before.get(column.path) for column in schema.columns])
+    def _with_all_annotations(self, incoming: Sequence[Fields]) -> tuple["Tape", list[Fields]]:
+        """Gives the tape and the incoming fields each other's annotations, as zeros."""
+        held, own = self.schema.fields.get("annotations"), [e.get("annotations") for e in incoming]
+        example = joining.united([field.rows(0, 0) for field in [held, *own] if field])
+        tape = self
+        if held is None or held.structure != example.structure:
+            tape = self._recast(Schema(self.schema.fields | {"annotations": example}))
+        return tape, [
+            each | {"annotations": joining.united([field, example])} if field else each
+            for each, field in zip(incoming, own, strict=True)
+        ]
 
     def with_copies(self, columns: Sequence[int]) -> "Tape":
         """Returns a tape in which these columns can change, and leave this one's as they are."""
@@ -128,10 +141,8 @@ class Tape:
 
     def _recast(self, schema: Schema) -> "Tape":
         """A new field costs untouched zeros. Only a column that widens makes a copy."""
-        before = {column[:2]: i for i, column in enumerate(self.schema.columns)}
-        return self._with_columns(schema, [before.get(column[:2]) for column in schema.columns])
-
-    def _with_columns(self, schema: Schema, sources: Sequence[int | None]) -> "Tape":
+        before = {column.path: i for i, column in enumerate(self.schema.columns)}
+        sources = [before.get(column.path) for column in schema.columns]
         widens = any(
             i is not None and self.schema.columns[i].dtype != column.dtype
             for i, column in zip(sources, schema.columns, strict=True)

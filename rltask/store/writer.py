@@ -1,5 +1,7 @@
 """Writer: episodes into a store, one step at a time."""
 
+import _thread
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +21,7 @@ from rltask.store.tape import Tape
 
 _BOOL, _REWARDS = np.dtype(bool), (np.dtype(np.float64), np.dtype(np.float32))
 _UNTRIED: tuple[int, Written] = Status.NEEDS_ROOM, (0, [])
+_LARGE_REWARD = 1e18  # As in step.c. A whole lane of smaller ones adds less than a rounding error.
 _NO_EPOCH = Epoch(0)  # For a write that stores no step.
 _FLAGS = np.array([False]), np.array([True])
 
@@ -26,8 +29,10 @@ _FLAGS = np.array([False]), np.array([True])
 class Writer:
     """Writes one episode after another, of one environment or of each of `n_envs`.
 
-    Give each thread its own.
+    Give each thread its own. Dropping it truncates its open episodes.
     """
+
+    _lanes: Lanes | None = None  # In which `_own` are its own. A load replaces them.
 
     def __init__(self, engine: Engine, n_envs: int | None) -> None:
         self._engine, self._n_envs, self._n = engine, n_envs, n_envs or 1
@@ -35,7 +40,6 @@ class Writer:
         self._mode = Mode.STEP if n_envs is None else Mode.STEP_OR_RESET
         self._own = Owned(np.zeros(0, np.int64), np.zeros(self._n))
         self._no_rewards, self._all = np.zeros(self._n), np.ones(self._n, bool)
-        self._lanes: Lanes | None = None  # In which `_own` are its own. A load replaces them.
         self._first: Field | None = None  # From a reset that came before the store's first step.
         self._matcher = Matcher(engine.storage.tape.schema, self._lead)
         self._written: Any = 0, []  # By the last step. It begins as a Written does.
@@ -85,7 +89,7 @@ class Writer:
         """Ends the chosen environments' episodes, and for a RESET begins their next."""
         engine, storage = self._engine, self._engine.storage
         if self._lanes is not storage.lanes:
-            self._own = self._own._replace(lanes=storage.lanes.claim(self, self._n))
+            self._own = self._own._replace(lanes=storage.lanes.claim(self._n))
             self._lanes = storage.lanes
         signals, kernel = (self._no_rewards, chosen, chosen), engine.kernel
         if (
@@ -97,6 +101,19 @@ class Writer:
             if stepping.attempt(kernel, storage, tape, _NO_EPOCH, *given)[0] == Status.WRITTEN:
                 return
         engine.apply(Write(kernel, storage, self._own, mode, tape, sources, signals), ())
+
+    def __del__(self) -> None:
+        """The garbage collector may call it at any moment, also in the middle of a write."""
+        if self._lanes is None or sys.is_finalizing():
+            return
+        engine = self._engine
+        if engine.is_held() or not engine.lock.acquire(timeout=1):
+            _thread.start_new_thread(self._truncate, ())  # `threading` would take locks of its own.
+            return
+        try:
+            self._truncate()
+        finally:
+            engine.lock.release()
 
     def _truncate(self) -> None:
         """Ends every open episode, and gives up the lanes."""
@@ -117,8 +134,7 @@ class Writer:
     def _leave(self) -> None:
         lanes, self._lanes = self._lanes, None
         assert lanes is not None
-        for lane in self._own.lanes.tolist():
-            del lanes.owners[lane]
+        lanes.in_use.difference_update(self._own.lanes.tolist())
 
     def step(
         self,
@@ -220,7 +236,9 @@ class Writer:
         return array
 
     def _flags(self, name: str, value: Any) -> Array:
-        return np.zeros(self._n, bool) if value is False else self._each(name, value).astype(bool)
+        if value is False:
+            return np.zeros(self._n, bool)
+        return fields.as_flags(name, self._each(name, value))
 
     def _step(self, values: tuple[Any, ...], signals: Signals, epoch: int | None) -> Written:
         """Takes the values in the order of `sources.NAMES`. Hold the lock."""
@@ -228,6 +246,11 @@ class Writer:
         engine.wait_for_room()
         storage = engine.storage
         tape, epoch = storage.tape, storage.epochs.newest if epoch is None else epoch
+        if (
+            _LARGE_REWARD < abs(signals[0]).max() <= fields.FLOAT32_MAX
+            and self._lanes is storage.lanes
+        ):
+            stepping.check_returns(engine, self._own.lanes, signals[0], epoch)
         sources, held = self._match(tape, values), storage.epochs.get(epoch)
         status, written = _UNTRIED
         is_usual = self._lanes is storage.lanes and not (tape.schema.cells or storage.conversion)
@@ -248,7 +271,7 @@ class Writer:
         engine, storage = self._engine, self._engine.storage
         if self._first is None and self._lanes is not storage.lanes:
             raise stepping.refusal_without_episode()
-        tape = storage.tape
+        tape, outdated = storage.tape, engine.outdated_by(epoch)
         if self._first is not None:
             fields.as_float32("reward", signals[0])  # The last that can be refused.
             rows = as_rows(trajectory.split_step(*values), self._lead)
@@ -260,7 +283,7 @@ class Writer:
                 storage, [as_rows(trajectory.split_step(*values), self._lead)]
             )
         write = Write(engine.kernel, storage, self._own, self._mode, tape, sources, signals, epoch)
-        engine.apply(write, engine.outdated_by(epoch))
+        engine.apply(write, outdated)
         return write.written
 
     def __reduce__(self) -> tuple[Any, ...]:

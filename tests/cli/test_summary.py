@@ -42,7 +42,7 @@ def test_returns_are_those_of_whole_episodes_in_the_epoch_where_they_ended(tmp_p
     writer = write(store, range(4), epoch=1)
     for t in range(3):
         writer.step(0, 1, t, terminated=t == 2, epoch=2)
-    write(store, range(2), epoch=2)  # It is open at the save.
+    writer = write(store, range(2), epoch=2)  # It is open at the save.
     store.save(tmp_path / "task.pkl")
     assert main(["inspect", str(tmp_path), "--json"]) == 0
     epochs = json.loads(capsys.readouterr().out)["epochs"]

@@ -30,7 +30,7 @@ def test_batches_keep_their_order_and_nesting_and_text_stays_on_the_host():
     text = np.array(["a"], object)
     staged = prefetch([({"a": 1}, 2), ({"a": 3}, text)])
     first, second = staged
-    assert (first, second[0], second[1] is text) == (({"a": 1}, 2), {"a": 3}, True)
+    assert (first, second[0], second[1].tolist() == ["a"]) == (({"a": 1}, 2), {"a": 3}, True)
     assert isinstance(first[1], jax.Array)
     assert next(staged, None) is None
 
@@ -207,3 +207,23 @@ def test_it_goes_on_after_a_ctrl_c_at_any_bytecode():
         with contextlib.suppress(KeyError):
             assert last < (last := int(next(batches)))
     assert last > 450
+
+
+def test_a_stream_may_refill_one_buffer():
+    def refilling():
+        memory = np.zeros(1024 + 64, np.uint8)
+        buffer = memory[-memory.ctypes.data % 64 :][:1024]
+        for value in range(4):
+            buffer[:] = value
+            yield {"x": buffer}
+
+    assert [int(batch["x"][0]) for batch in list(prefetch(refilling()))] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda stream: (batch for batch in stream)])
+def test_it_may_be_made_before_the_store_is_filled(wrap):
+    store = ReplayStore()
+    with prefetch(wrap(store.transitions(2))) as staged:
+        time.sleep(0.05)
+        write(store, [5, 6])
+        assert next(staged).observations.tolist() == [5, 5]

@@ -181,3 +181,42 @@ def test_a_state_that_is_not_its_own_and_a_traced_size_are_refused():
     ]:
         with pytest.raises(rltask.Error, match=message):
             misuse()
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.sampled_from([1, 3, 5]) | st.tuples(st.integers(0, 4), st.sampled_from([0, 0.5, 1e9])),
+        max_size=8,
+    )
+)
+def test_a_new_step_gets_the_highest_priority_still_held(deeds):
+    (ring, insert, _), held, now = jitted(1), {}, 0  # By time, of the first environment's steps.
+    state = ring.init(0, 0)
+    for deed in deeds:
+        if isinstance(deed, int):
+            state, now = insert(state, rollout(now, np.zeros((2, deed), int))), now + deed
+            held = {t: priority for t, priority in held.items() if t >= now - 5}
+            held |= dict.fromkeys(range(now - deed, now), max(held.values(), default=0) or 1)
+        elif (t := now - 1 - deed[0]) in held:
+            keys = np.uint32([[5 * env + t % 5, 1 + t // 5] for env in range(2)])
+            state, held[t] = ring.update_priorities(state, keys, np.full(2, deed[1])), deed[1]
+    assert {t: float(state.masses.leaves[t % 5]) for t in held} == held
+
+
+def test_typed_keys_are_stored_and_drained_as_their_data():
+    keys, ring, store = (
+        jax.random.split(jax.random.key(0), (1, 2)),
+        TrajectoryRing(1, 2),
+        ReplayStore(),
+    )
+    state = ring.init(0, 0, extras={"key": keys[0, 0]})
+    state = jax.jit(ring.insert)(state, rollout(0, [[0, 1]])._replace(extras={"key": keys}))
+    batch = ring.sample(state, KEY, 4, 2)
+    assert (batch.extras["key"][:, 0] == keys[0, batch.observations[:, 0]]).all()
+    ring.drain(state, store)
+    assert everything(store).extras["key"].tolist() == jax.random.key_data(keys[0]).tolist()
+    rows = rltask.device.RingBuffer(1)
+    assert rows.sample(rows.insert(rows.init(keys[0, 0]), keys[0]), KEY, 1)[0] == keys[0, 1]
+    with pytest.raises(rltask.Error, match="does not hold"):
+        rows.insert(rows.init(0), keys[0])

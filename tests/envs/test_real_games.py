@@ -76,3 +76,21 @@ def test_random_starts_are_no_ops(random_starts):
 def test_a_misspelt_game_is_named():
     with pytest.raises(rltask.Error, match="Atari game. Did you mean 'boxing'"):
         RLTask("boxng", dm_suite=True)
+
+
+@pytest.mark.parametrize("name", ["ALE/Backgammon-v5", "ALE/VideoCheckers-v5"])
+def test_a_game_with_no_no_op_plays(name):
+    assert RLTask(name, max_steps=2).store.n_steps == 2
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("option", ["life_loss_info", "episodic_life"])
+def test_a_lost_life_that_resets_nothing_is_refused(mode, option):
+    from ale_py.vector_env import AtariVectorEnv
+
+    task = RLTask(AtariVectorEnv("breakout", 1, autoreset_mode=mode, **{option: True}), [], seed=0)
+    if option == "episodic_life":
+        assert len(task.collect_steps(lambda *_: ([1], None), 80)) > 1
+    else:
+        with pytest.raises(rltask.Error, match="life_loss_info=True"):
+            task.collect_steps(lambda *_: ([1], None), 80)

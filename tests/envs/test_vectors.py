@@ -1,5 +1,6 @@
 """Every kind of vector environment stores what single environments would."""
 
+import contextlib
 import functools
 import itertools
 
@@ -87,7 +88,7 @@ def test_gymnasiums_vectors_store_what_single_environments_do(kind, mode, max_st
     task, seeds = RLTask(env, [], max_steps=max_steps, seed=0), seeds_of(env)
     for _ in range(4):
         task.collect_steps(numbered(lean), 150)
-    task.close()
+    env.close()
     assert {t.truncated for t in task.store.trajectories()} == {False, True}
     for i, own in enumerate(by_environment(task.store)):
         assert_replays(own, make(), seeds[0] + i, max_steps)
@@ -246,3 +247,36 @@ def test_an_info_that_cannot_be_read_rightly_is_refused():
     for env, message in ((pong, "no 'final_info'"), (listed, "DictInfoToList")):
         with pytest.raises(rltask.Error, match=message):
             RLTask(env, [], info_keys=["lives"]).collect_steps(zeros, 60)
+
+
+class Circling(Counter):
+    """Ends where it began, and returns copies."""
+
+    def reset(self, **_):
+        return super().reset()[0].copy(), {}
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation % self.length, *rest
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_final_observation_that_a_worker_has_overwritten_is_refused(length):
+    def collected(kind):
+        vector = AsyncVectorEnv([lambda: kind(length)], autoreset_mode=AutoresetMode.SAME_STEP)
+        with contextlib.closing(RLTask(vector, [])) as task:
+            task.collect_steps(lambda *_: ([0], None), length)
+        return task.store.trajectories()[0].to_np().observations.ravel().tolist()
+
+    assert collected(Circling) == [*range(length), 0]
+    with pytest.raises(rltask.Error, match="reuses one array"):
+        collected(Counter)
+
+
+def test_a_wrapper_that_cannot_reset_one_environment_is_refused_before_any_step():
+    inner = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+    wrappers = gymnasium.wrappers.vector
+    task = RLTask(wrappers.NormalizeReward(wrappers.NormalizeObservation(inner)), [], max_steps=30)
+    with pytest.raises(rltask.Error, match="max_steps=30.*a wrapper"):
+        task.collect_steps(lambda *_: ([0, 0], None), 2)

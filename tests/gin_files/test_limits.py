@@ -64,11 +64,20 @@ def test_a_file_of_3_gib_is_refused(tmp_path):
     assert "more than 1,048,576 bytes" in refusal(tmp_path)
 
 
-def test_a_pipe_or_a_device_is_refused(tmp_path):
+def test_a_silent_pipe_or_an_endless_device_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe.gin")
     (tmp_path / "c.gin").write_text("include '/dev/zero'")
     assert "pipe.gin is a pipe or a device" in refusal(tmp_path, "pipe.gin")
-    assert "line 1: /dev/zero is a pipe or a device" in refusal(tmp_path)
+    assert "line 1: The config has more than 1,048,576 bytes" in refusal(tmp_path)
+
+
+def test_a_pipe_that_has_a_writer_is_read():
+    source, sink = os.pipe()
+    with open(sink, "w") as file:
+        file.write("RLTask.gamma = 0.5")
+    with open(source):
+        gin_files.parse_config_file(f"/dev/fd/{source}")
+    assert gin.query_parameter("RLTask.gamma") == 0.5
 
 
 @pytest.mark.parametrize("text", [macros(49, "%"), macros(1, f"{'[' * 47}%{']' * 47}")])

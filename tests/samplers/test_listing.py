@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -60,3 +62,20 @@ def test_keys_come_in_their_order_and_one_that_has_left_is_padding():
         [2, 3],
     ]
     assert list(store.transitions(3, sampler=Keys([]))) == []
+
+
+@pytest.mark.parametrize("sampler", [Passes(2), rltask.samplers.Uniform()], ids=repr)
+def test_a_failed_draw_changes_nothing(sampler, monkeypatch):
+    def batches(is_failing):
+        store = rltask.ReplayStore(seed=0)
+        store.add(rltask.Trajectory.from_arrays([rltask.Ragged([2**40])] * 6, range(5), [0] * 5))
+        stream = store.transitions(2, sampler=sampler, ragged_size=1)
+        for _ in range(6):
+            if is_failing:
+                with pytest.raises(rltask.Error, match="ragged_size"):
+                    next(stream)
+            with monkeypatch.context() as patch:
+                patch.delitem(sys.modules, "jax")  # Which is all that refuses so large an id.
+                yield next(stream).actions.tolist()
+
+    assert list(batches(True)) == list(batches(False))

@@ -6,7 +6,7 @@ import rltask
 from rltask import ReplayStore
 from rltask.samplers import Prioritized
 from rltask.store.tree import SumTree
-from tests.helpers import assert_same, distinct, everything, names_in, write
+from tests.helpers import assert_same, distinct, episode, everything, names_in, write
 
 pytestmark = pytest.mark.usefixtures("gather")
 
@@ -144,3 +144,14 @@ def test_priorities_are_saved_in_a_file_of_their_own(tmp_path):
 def test_a_bad_exponent_is_named(options):
     with pytest.raises(rltask.Error, match=f"{next(iter(options))}="):
         Prioritized(**options)
+
+
+@pytest.mark.parametrize(("others", "expected"), [(0.25, 0.25), (0, 1)])
+def test_a_new_step_gets_the_highest_priority_still_held_or_1(gather, others, expected):
+    store = ReplayStore(max_replay_steps=600)
+    store.add(episode(0, 600))
+    store.update_priorities(everything(store).keys, [1e9] + [others] * 599)
+    store.add(episode(10, 2))
+    store.update_priorities(everything(store).keys[-1], 0.125)
+    batch = next(store.transitions(20_000, sampler=Prioritized(alpha=1, beta=1)))
+    assert set(batch.weights[batch.actions == 1000].tolist()) == {0.125 / expected}

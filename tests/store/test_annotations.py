@@ -74,4 +74,48 @@ def test_extras_may_first_come_after_annotations_but_not_under_the_same_name():
         writer.step(2, 0, 3, extras={"a": 2})
     writer.step(2, 0, 3, extras={"b": 2})
     store.add(store.trajectories()[0])
-    assert lists(everything(store).extras) == {"a": [1, 0, 0, 0], "b": [0, 2, 0, 2]}
+    assert lists(everything(store).extras) == {"a": [1, 0, 1, 0], "b": [0, 2, 0, 2]}
+
+
+def labelled(**labels):
+    store = ReplayStore()
+    store.add(rltask.Trajectory.from_arrays([0, 1, 2], [0, 0], [0, 0], extras={"own": [1, 2]}))
+    store.annotate(everything(store).keys, **labels)
+    return store
+
+
+def test_annotations_go_wherever_their_trajectory_goes(gather, tmp_path):
+    store = labelled(z=[7, 8])
+    store.add(labelled(a=[0.5, 1.5]).trajectories()[0])
+    store.add([store.trajectories()[0][1:], labelled().trajectories()[0]])
+    store.save(tmp_path / "s.pkl")
+    (other := ReplayStore()).add(store.trajectories())
+    for each in (store, other, ReplayStore.load(tmp_path / "s.pkl")):
+        extras = {name: own.tolist() for name, own in everything(each).extras.items()}
+        assert extras == {
+            "own": [1, 2, 1, 2, 2, 1, 2],
+            "z": [7, 8, 0, 0, 8, 0, 0],
+            "a": [0, 0, 0.5, 1.5, 0, 0, 0],
+        }
+
+
+@pytest.mark.parametrize("name", ["label", "own"])
+def test_what_has_been_read_stays_as_it_was(name):
+    store = labelled(**{name: [7, 8]})
+    readers = [
+        lambda: store.trajectories(),
+        lambda: store.trajectories()[:1],
+        lambda: [*store.trajectories()],
+    ]
+    for value, read in enumerate(readers):
+        before = everything(store).extras[name].tolist()
+        held = read()
+        store.annotate(everything(store).keys, **{name: [value] * 2})
+        assert held[0].extras[name].tolist() == before
+        assert store.trajectories()[0].extras[name].tolist() == [value] * 2
+
+
+@pytest.mark.parametrize("name", ["rewards", "dist_inputs", "returns", "action", "terminated"])
+def test_the_names_of_a_steps_own_fields_are_refused(name):
+    with pytest.raises(rltask.Error, match=f"'{name}' names a step's own field"):
+        labelled(**{name: [0, 0]})

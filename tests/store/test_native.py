@@ -276,9 +276,11 @@ def priority_arguments(name, kernel):
     return (
         head
         + {
-            "enrol": [order, table(), runs, 4, 9.0],
+            "highest": [np.array([0.0, 9, 9, 5, 9, 9]), table()],
+            "enrol": [np.ones(6), order, table(), runs, 4, 9.0],
             "moved": [order, spans, np.array([[2, 4, 0], [10, 0, 0]])],
             "prioritize": [
+                np.ones(6),
                 order,
                 table(),
                 keys,
@@ -297,7 +299,8 @@ def priority_arguments(name, kernel):
     [
         ("enrol", True, 2, [(1, 1), (1, 1), (9, 1), (9, 1), *[(1, 0)] * 5, (9, 0)]),
         ("moved", [5, 2, 8, 9], 1, [2, 0, 1]),
-        ("prioritize", [3, 3], 7, [6, 3, 6]),
+        ("highest", 1, 3, [0, 1, 1, 1, 1, 1]),
+        ("prioritize", 3, 8, [6, 3, 6]),
         ("reprice", None, 4, [0, 0, 4, 0, 0, 1, 2, 3, 0]),
         ("pick", None, 6, [[1, 0, 0], [0, 0, 2]]),
     ],

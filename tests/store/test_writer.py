@@ -1,5 +1,6 @@
 import concurrent.futures
 import itertools
+import time
 import tracemalloc
 
 import numpy as np
@@ -9,7 +10,15 @@ import rltask
 from rltask import ReplayStore
 from rltask.samplers import Prioritized, Uniform
 from rltask.store import lanes
-from tests.helpers import assert_same, contents, distinct, everything, task_of, write
+from tests.helpers import (
+    assert_same,
+    at_every_bytecode,
+    contents,
+    distinct,
+    everything,
+    task_of,
+    write,
+)
 
 
 def observations(store):
@@ -43,13 +52,13 @@ def test_the_newest_steps_and_the_episodes_that_are_still_whole(last, newest, ep
 
 
 def test_an_episode_that_lost_its_start_or_lacks_its_end_is_not_drawn_as_a_whole_one(gather):
-    task = task_of([], max_replay_steps=4)
+    writer = (task := task_of([], max_replay_steps=4)).store.writer()
     for values, ending in (
         ([1, 2, 3], "terminated"),
         ([11, 12, 13], "terminated"),
         ([21, 22], None),
     ):
-        write(task.store, values, ending)
+        write(task.store, values, ending, writer=writer)
     batch = next(task.trajectory_batch_stream(99, include_final_state=True))
     assert distinct(batch.observations) == [[11, 12, 13]]
     assert observations(task.store) == [[2, 3], [11, 12, 13], [21, 22]]
@@ -250,3 +259,41 @@ def test_threads_write_while_others_draw_and_save(gather, tmp_path):
             store.save(tmp_path / "s.pkl")
             check(ReplayStore.load(tmp_path / "s.pkl"))
     assert ([future.result() for future in running], store.n_steps) == ([None] * 3, 700)
+
+
+@pytest.mark.parametrize("n_envs", [None, 1])
+def test_a_reward_that_would_overflow_a_return_is_refused(gather, n_envs):
+    store, row = ReplayStore(gamma=0.5), np.atleast_1d if n_envs else np.float64
+    (writer := store.writer(n_envs)).reset(row(0.0))
+    for reward in [1e38] * 9 + [2.5e38]:
+        writer.step(row(0.0), row(reward), row(0.0))
+    with pytest.raises(rltask.Error, match=r"returns\[9\] is inf.*finite in float32"):
+        writer.step(row(0.0), row(2.5e38), row(0.0))
+    writer.step(row(0.0), row(2.5e38), row(0.0), epoch=1)  # Returns stop at a cut.
+    assert np.isfinite(next(store.slices(9, 10)).returns).all()
+
+
+def test_dropping_a_writer_or_closing_a_task_truncates_its_episodes(gather):
+    store, task = ReplayStore(), rltask.RLTask("CartPole-v1", [], n_envs=2)
+    write(store, [0, 1, 2])
+    task.collect_steps(lambda *_: ([0, 0], None), 2)
+    task.close()
+    assert [t.truncated for t in [*store.trajectories(), *task.store.trajectories()]] == [True] * 3
+
+
+def test_a_writer_may_be_collected_at_any_moment_of_anothers_write(gather):
+    store = ReplayStore()
+    doomed = [write(store, [0, 1]) for _ in range(40)]
+    writer, turns = write(store, [5, 6]), itertools.count()
+
+    def drop():
+        if doomed and next(turns) % 9 == 0:
+            doomed.pop()
+
+    while doomed:
+        at_every_bytecode(lambda: writer.step(6, 0, 6), drop)
+    for _ in range(2000):
+        if sum(t.truncated for t in store.trajectories()) == 40:
+            break
+        time.sleep(0.01)
+    assert [t.truncated for t in store.trajectories()] == [True] * 40 + [False]

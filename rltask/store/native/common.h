@@ -32,7 +32,7 @@
 #define MAX_ROW (INT64_C(1) << 61)
 #define LANE_ROWS (INT64_C(1) << 40)
 
-enum { TERMINATED = 1, TRUNCATED = 2, ENDING = 3, NO_DIST_INPUTS = 4, LAZY = 8 };
+enum { TERMINATED = 1, TRUNCATED = 2, ENDING = 3, LAZY = 8 };
 enum { LIVE = 16, HEADLESS = 32, GONE = 64 };
 enum { MAX_FRAMES = 256 };
 
@@ -88,8 +88,8 @@ static inline double add_product(double a, double b, double c) {
 
 #define EACH_FUNCTION(F)                                                                 \
     F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather)     \
-    F(join) F(moved) F(pick) F(place) F(prioritize) F(reprice) F(step) F(views) F(weigh) \
-    F(write)
+    F(highest) F(join) F(moved) F(pick) F(place) F(prioritize) F(reprice) F(step)        \
+    F(views) F(weigh) F(write)
 #define FUNCTION(name) \
     PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
 #define DECLARED(name) FUNCTION(name);

@@ -31,6 +31,52 @@ static Slots next_slots_and_spans(Arguments *a) {
     return s;
 }
 
+/* Returns the heap of bounds, whose leaves are the pages. */
+static double *next_bounds(Arguments *a, const Slots *s) {
+    const View bounds = WRITTEN_TO(a);
+    if (!a->has_failed && count_of(&bounds, 8) != 2 * (s->n_slots >> s->bits))
+        a->has_failed = fail("a size does not match");
+    return bounds.buf;
+}
+
+static inline void set_value(const Slots *s, double *bounds, int64_t slot, double value) {
+    s->slots[slot].value = value;
+    for (int64_t at = (s->n_slots + slot) >> s->bits; at && bounds[at] < value; at /= 2)
+        bounds[at] = value;
+}
+
+static inline int is_held(const Slots *s, const Entry *table, int64_t n, int64_t slot, int64_t row) {
+    if (s->slots[slot].owner < 0 || s->slots[slot].owner >= n) return 0;
+    const Entry *e = table + s->slots[slot].owner;
+    return !(e->flags & GONE) && row >= e->row &&
+           (uint64_t)row - (uint64_t)e->row < (uint64_t)e->steps;
+}
+
+FUNCTION(highest) {
+    Arguments a = {args, n_args, 0};
+    const Slots s = next_slots(&a);
+    double *bounds = next_bounds(&a, &s);
+    const View table = READ(&a);
+    const int64_t entries = a.has_failed ? -1 : count_of(&table, sizeof(Entry));
+    if (entries < 0) return NULL;
+    const int64_t n = s.n_slots >> s.bits;
+    for (int64_t turn = 0; turn < n; turn++) { /* Each turn makes one page's bound exact. */
+        int64_t at = 1;
+        while (at < n) at = 2 * at + (bounds[2 * at + 1] > bounds[2 * at]);
+        const uint64_t first = (uint64_t)s.pages[at - n] << s.bits;
+        double best = 0;
+        for (int64_t i = 0; i < 1 << s.bits && best < bounds[at]; i++) {
+            const int64_t slot = (at - n) << s.bits | i, row = (int64_t)(first | (uint64_t)i);
+            if (s.slots[slot].value > best && is_held(&s, table.buf, entries, slot, row))
+                best = s.slots[slot].value;
+        }
+        if (best >= bounds[at]) break;
+        for (bounds[at] = best; at /= 2;)
+            bounds[at] = bounds[2 * at + (bounds[2 * at + 1] > bounds[2 * at])];
+    }
+    return PyFloat_FromDouble(n ? bounds[1] : 0);
+}
+
 static inline int is_owned(const Slots *s, int64_t slot) {
     return slot >= 0 && slot < s->n_slots && s->slots[slot].owner >= 0 &&
            s->slots[slot].owner < s->n_spans;
@@ -62,6 +108,7 @@ static inline int64_t slot_of(const Slots *s, const int64_t *order, int64_t n, i
 FUNCTION(enrol) {
     Arguments a = {args, n_args, 0};
     const Slots s = next_slots(&a);
+    double *bounds = next_bounds(&a, &s);
     const View order = READ(&a), table = READ(&a), runs = READ(&a);
     const int64_t since = next_integer(&a);
     const double value = next_number(&a);
@@ -80,7 +127,7 @@ FUNCTION(enrol) {
             const int64_t slot = slot_of(&s, order.buf, n_pages, run->row + t);
             if (slot < 0) Py_RETURN_FALSE;
             s.slots[slot].owner = e - (const Entry *)table.buf;
-            if (value >= 0) s.slots[slot].value = value;
+            if (value >= 0) set_value(&s, bounds, slot, value);
         }
     }
     Py_RETURN_TRUE;
@@ -126,6 +173,7 @@ FUNCTION(moved) {
 FUNCTION(prioritize) {
     Arguments a = {args, n_args, 0};
     const Slots s = next_slots(&a);
+    double *bounds = next_bounds(&a, &s);
     const View order = READ(&a), table = READ(&a), keys = READ(&a), given = READ(&a);
     const View slots_out = WRITTEN_TO(&a), values_out = WRITTEN_TO(&a);
     if (a.has_failed) return NULL;
@@ -136,7 +184,7 @@ FUNCTION(prioritize) {
         (!is_single && count_of(&given, 8) != n))
         return none_unless_failed(fail("a size does not match"));
     int64_t *slots = slots_out.buf, held = 0, row;
-    double *values = values_out.buf, highest = 0;
+    double *values = values_out.buf;
     for (int64_t i = 0; i < n; i++) {
         values[i] = is_single ? ((const float *)given.buf)[i] : ((const double *)given.buf)[i];
         if (!(values[i] >= 0 && values[i] <= FLT_MAX)) Py_RETURN_NONE;
@@ -145,20 +193,13 @@ FUNCTION(prioritize) {
     }
     for (int64_t i = 0; i < n; i++) {
         const int64_t slot = slots[i];
-        if (slot < 0 || s.slots[slot].owner < 0 || s.slots[slot].owner >= entries) continue;
-        const Entry *e = (const Entry *)table.buf + s.slots[slot].owner;
         memcpy(&row, (const char *)keys.buf + 8 * i, 8);
-        if (e->flags & GONE || row < e->row ||
-            (uint64_t)row - (uint64_t)e->row >= (uint64_t)e->steps)
-            continue;
-        s.slots[slot].value = values[i];
+        if (slot < 0 || !is_held(&s, table.buf, entries, slot, row)) continue;
+        set_value(&s, bounds, slot, values[i]);
         slots[held++] = slot;
     }
-    for (int64_t i = 0; i < held; i++) {
-        values[i] = s.slots[slots[i]].value;
-        highest = values[i] > highest ? values[i] : highest;
-    }
-    return Py_BuildValue("Ld", (long long)held, highest);
+    for (int64_t i = 0; i < held; i++) values[i] = s.slots[slots[i]].value;
+    return PyLong_FromLongLong(held);
 }
 
 FUNCTION(reprice) {

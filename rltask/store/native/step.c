@@ -28,7 +28,6 @@ static int match(Write *w, PyObject *examples, PyObject *form, PyObject *value, 
         PyArrayObject *example = example_of(examples, w->tape, column);
         if (!example) return 0;
         Source *source = &w->sources[column];
-        source->is_given = 1;
         if (!is_like(value, example, lead)) return !lead && match_scalar(value, example, source);
         source->rows = PyArray_DATA((PyArrayObject *)value);
         return !lead || PyArray_DIM((PyArrayObject *)value, 0) == w->n;
@@ -91,8 +90,12 @@ static int match_step(Write *w, PyObject *examples, PyObject *forms, PyObject *c
                       double *reward) {
     if (PyTuple_Size(forms) != 4 || !(w->mode == STEP_OR_RESET || (w->mode == STEP && w->n == 1)))
         return 0;
-    for (int64_t c = 0; c < w->tape->n_columns; c++)
+    for (int64_t c = 0; c < w->tape->n_columns; c++) {
+        const int64_t role = ((const int64_t *)w->roles.buf)[c];
         if (!w->tape->row_bytes[c]) return 0; /* Text and lists are written by Python. */
+        if (role == OF_HAS_DIST_INPUTS || role == OF_HAS_EXTRAS)
+            w->sources[c].is_true = values[2 + (role == OF_HAS_EXTRAS)] != Py_None;
+    }
     for (int i = 0; i < 4; i++) /* The last two fields may be left out. */
         if (values[i] == Py_None ? i < 2
                                  : !match(w, examples, PyTuple_GetItem(forms, i), values[i], 0))
@@ -103,7 +106,7 @@ static int match_step(Write *w, PyObject *examples, PyObject *forms, PyObject *c
 
 FUNCTION(step) {
     Arguments a = {args, n_args, 0};
-    Write w = {0};
+    Write w = {.largest_reward = 1e18}; /* Python checks the returns of larger ones. */
     read_write(&w, &a);
     PyObject *items[3];
     Arguments description = open_group(&a, items, 3);

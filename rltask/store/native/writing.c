@@ -58,7 +58,7 @@ static int plan(const Write *w, int64_t i) {
     if (w->mode < STEP) {
         *deed = !is_terminated ? NOTHING : w->mode == CLOSE ? ENDS : BEGINS;
     } else if (lane->state != CLOSED) {
-        if (!(reward >= -FLT_MAX && reward <= FLT_MAX)) return BAD_REWARD;
+        if (!(reward >= -w->largest_reward && reward <= w->largest_reward)) return BAD_REWARD;
         *deed = STEPS;
     } else {
         if (w->mode == STEP || !lane->origin) return NO_EPISODE;
@@ -94,7 +94,7 @@ static void copy_values(const Write *w) {
             } else if (source) {
                 copy_small(to, source + (size_t)i * size, size);
             } else {
-                memset(to, 0, size);
+                memset(to, w->sources[c].is_true, size);
             }
         }
     }
@@ -118,11 +118,11 @@ static void record_step(const Write *w, Lane *lane, int64_t ending) {
         b->epoch->last_id = lane->entry;
         count(b, 1, 0);
         e = &b->table[c->table_hi++];
-        *e = (Entry){row, 0, b->epoch->id, LAZY | NO_DIST_INPUTS, lane->entry, lane->episode,
+        *e = (Entry){row, 0, b->epoch->id, LAZY, lane->entry, lane->episode,
                      row - lane->origin, lane->floor, 0, 0};
     }
     e->steps++;
-    e->flags = (e->flags & ~(LIVE | (w->has_dist ? NO_DIST_INPUTS : 0))) | (ending ? ending : LIVE);
+    e->flags = (e->flags & ~LIVE) | (ending ? ending : LIVE);
     touch(b, e);
     Run *last = c->runs_hi > c->runs_lo ? &b->runs[c->runs_hi - 1] : NULL;
     if (last && last->id == e->id && is_row(last->count) && last->stamp == c->clock - last->count)
@@ -168,9 +168,6 @@ int write_all(Write *w) {
     if (!(w->returns = finished_returns(w))) return -1;
     w->culprit = 0;
     w->steps = steps;
-    for (int64_t c = 0; c < w->tape->n_columns; c++)
-        w->has_dist |=
-            w->sources[c].is_given && ((const int64_t *)w->roles.buf)[c] == OF_DIST_INPUTS;
     copy_values(w);
     for (int64_t i = 0; i < w->n; i++) {
         Lane *lane = &b->lanes[((const int64_t *)w->own.buf)[i]];
@@ -208,14 +205,14 @@ static int take_sources(Write *w, PyObject *sources) {
         if (!source || view_of(source, 0, &view) < 0) return -1;
         if (!product_fits(w->n, w->tape->row_bytes[c], view.len))
             return fail("a source is shorter than its rows");
-        w->sources[c] = (Source){.rows = view.buf, .is_given = 1};
+        w->sources[c] = (Source){.rows = view.buf};
     }
     return 0;
 }
 
 FUNCTION(write) {
     Arguments a = {args, n_args, 0};
-    Write w = {0};
+    Write w = {.largest_reward = FLT_MAX};
     read_write(&w, &a);
     w.roles = READ(&a);
     PyObject *sources = next_of_type(&a, &PyList_Type);

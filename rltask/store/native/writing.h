@@ -5,12 +5,12 @@
 
 enum { CLOSE, RESET, STEP, STEP_OR_RESET };
 enum { WRITTEN, NEEDS_ROOM, NO_EPISODE, BAD_REWARD, NOT_BLANK, NO_KEYS };
-enum { OF_STEP, OF_OBSERVATION, OF_REWARD, OF_DIST_INPUTS, OF_RETURN };
+enum { OF_STEP, OF_OBSERVATION, OF_REWARD, OF_RETURN, OF_HAS_DIST_INPUTS, OF_HAS_EXTRAS };
 
 /* Where a column's values are: nowhere for zeros, or in `number` if Python gave a scalar. */
 typedef struct {
     const char *rows;
-    int is_given;
+    int is_true; /* Of a boolean column without rows: all true, and not all false. */
     union {
         int64_t integer;
         double real[4];
@@ -25,7 +25,7 @@ typedef struct {
     Source *sources;
     Place *places[2]; /* For each lane: of its step's row, and of the next. */
     char *deeds;
-    int has_dist;
+    double largest_reward;
     int64_t culprit, steps; /* The lane that a status is due to, and the steps that were stored. */
     PyObject *returns;      /* Of the episodes that ended. */
 } Write;

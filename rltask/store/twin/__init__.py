@@ -3,7 +3,7 @@
 from rltask.store.twin.books import evict, write
 from rltask.store.twin.gathering import attach, gather, join, views
 from rltask.store.twin.positions import place, weigh
-from rltask.store.twin.priorities import enrol, moved, pick, prioritize, reprice
+from rltask.store.twin.priorities import enrol, highest, moved, pick, prioritize, reprice
 from rltask.store.twin.returns import discount
 from rltask.store.twin.shortcuts import append, step
 from rltask.store.twin.tree import assign, descend
@@ -17,6 +17,7 @@ __all__ = [
     "enrol",
     "evict",
     "gather",
+    "highest",
     "join",
     "moved",
     "pick",

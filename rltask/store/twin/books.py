@@ -137,9 +137,6 @@ def write(
 
     if not b.has_room(len(own)):
         return Status.NEEDS_ROOM, 0, (0, [])
-    has_dist = any(
-        s is not None for s, r in zip(sources, roles, strict=True) if r == Role.DIST_INPUTS
-    )
     steps, begins, returns = [], [], []
     for env, lane in enumerate(map(b.lane, own.tolist())):
         steps.append(mode >= Mode.STEP and lane[LANE_STATE] != State.CLOSED)
@@ -162,7 +159,7 @@ def write(
                 target[:] = 0 if source is None else _bytes(source)[start : start + len(target)]
         if steps[env]:
             ending = TERMINATED if terminated[env] else TRUNCATED if truncated[env] else 0
-            _record_step(b, lane, ending, has_dist)
+            _record_step(b, lane, ending)
             totals[env] += kept_rewards[env]
             returns += [float(totals[env])] if ending else []
         elif begins[env] or (mode == Mode.CLOSE and terminated[env]):
@@ -202,7 +199,7 @@ def _status(
     return Status.NEEDS_ROOM if any(cell(row, 0) is None for row in rows) else Status.WRITTEN
 
 
-def _record_step(b: _Books, lane: list[int], ending: int, has_dist: bool) -> None:
+def _record_step(b: _Books, lane: list[int], ending: int) -> None:
     row, epoch = lane[LANE_END] - 1, b.epoch[Tally.ID]
     at = b.find(lane[LANE_ENTRY]) if lane[LANE_STATE] >= State.OPEN else -1
     lane[LANE_FLOOR] = max(lane[LANE_FLOOR], row - (MAX_FRAMES - 1))
@@ -223,11 +220,10 @@ def _record_step(b: _Books, lane: list[int], ending: int, has_dist: bool) -> Non
             entry_id,
         )
         b.count(1, 0)
-        flags = layout.LAZY | layout.NO_DIST_INPUTS
-        b.entry(at)[:] = row, 0, epoch, flags, *identity, lane[LANE_FLOOR], 0, 0
+        b.entry(at)[:] = row, 0, epoch, layout.LAZY, *identity, lane[LANE_FLOOR], 0, 0
     entry = b.entry(at)
     entry[STEPS] += 1
-    entry[FLAGS] = entry[FLAGS] & ~(LIVE | layout.NO_DIST_INPUTS * has_dist) | (ending or LIVE)
+    entry[FLAGS] = entry[FLAGS] & ~LIVE | (ending or LIVE)
     b.touch(at)
     b.count(0, 1)
     stamp = b.epoch[Tally.LAST_STAMP] = b.take(Count.CLOCK)

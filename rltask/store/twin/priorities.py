@@ -2,7 +2,8 @@
 
 Each function begins with the same three: `bits`, since a page is 2 ** bits consecutive rows that
 get as many consecutive slots; `pages`, the page of each such run of slots; and `slots`, of dtype
-SLOT.
+SLOT. Some then take `bounds`, a binary heap: node i is the greater of nodes 2i and 2i + 1, and the
+second half has for each run of slots a number that none of its priorities exceeds.
 """
 
 import numpy as np
@@ -36,10 +37,50 @@ def slots_of(bits: int, order: Array, rows: Array) -> Array:
     return np.where((order[0, at] == wanted) & (rows > 0), slots, -1)
 
 
+def _set_bound(bounds: Array, at: int, value: float) -> None:
+    bounds[at] = value
+    while at := at // 2:
+        bounds[at] = max(bounds[2 * at], bounds[2 * at + 1])
+
+
+def _set_values(bits: int, slots: Array, bounds: Array, where: Array, values: Array) -> None:
+    slots["value"][where] = values  # NumPy documents that the last value is the one kept.
+    nodes = (len(slots) + where) >> bits
+    while (rises := (nodes > 0) & (bounds[nodes] < values)).any():
+        np.maximum.at(bounds, nodes[rises], values := values[rises])
+        nodes = nodes[rises] // 2
+
+
+def _is_held(entries: Array, rows: Array) -> Array:
+    offsets = rows - entries[:, ROW]
+    return np.asarray(
+        (offsets >= 0) & (offsets < entries[:, STEPS]) & (entries[:, FLAGS] & GONE == 0)
+    )
+
+
+def highest(bits: int, pages: Array, slots: Array, bounds: Array, table: Array, /) -> float:
+    """Returns the highest priority that a held step has, or 0. It lowers bounds until it knows."""
+    n = len(pages)
+    for _ in range(n):
+        at = 1
+        while at < n:
+            at = 2 * at + int(bounds[2 * at + 1] > bounds[2 * at])
+        own, rows = (
+            slots[(at - n) << bits :][: 2**bits],
+            (pages[at - n] << bits) + np.arange(2**bits),
+        )
+        best = own["value"].max(initial=0, where=_is_held(table[own["owner"]], rows))
+        if best >= bounds[at]:
+            break
+        _set_bound(bounds, at, best)
+    return float(bounds[1]) if n else 0.0
+
+
 def enrol(
     bits: int,
     pages: Array,
     slots: Array,
+    bounds: Array,
     order: Array,
     table: Array,
     runs: Array,
@@ -58,7 +99,7 @@ def enrol(
         return False
     slots["owner"][at] = np.repeat(table[:, ID].searchsorted(runs[:, RUN_ID]), counts)
     if value >= 0:
-        slots["value"][at] = value
+        _set_values(bits, slots, bounds, at, np.full(len(at), value))
     return True
 
 
@@ -76,6 +117,7 @@ def prioritize(
     bits: int,
     pages: Array,
     slots: Array,
+    bounds: Array,
     order: Array,
     table: Array,
     keys: Array,
@@ -83,26 +125,23 @@ def prioritize(
     where: Array,
     values: Array,
     /,
-) -> tuple[int, float] | None:
+) -> int | None:
     """Gives the steps that are held their priorities, or returns None if one is not valid.
 
-    Returns how many those are and their highest priority, and writes their slots and priorities to
-    the start of `where` and `values`. A repeated key takes its last value.
+    Returns how many those are, and writes their slots and priorities to the start
+    of `where` and `values`. A repeated key takes its last value.
     """
     rows, given = keys.reshape(-1).view("<i8"), given.reshape(-1)
     if not ((given >= 0) & (given <= np.finfo(np.float32).max)).all():
         return None
     if not len(slots):
-        return 0, 0.0
+        return 0
     at = slots_of(bits, order, rows)
-    entries = table[slots["owner"][at]]
-    offsets = rows - entries[:, ROW]
-    is_held = (at >= 0) & (offsets >= 0) & (offsets < entries[:, STEPS])
-    is_held &= entries[:, FLAGS] & GONE == 0
+    is_held = (at >= 0) & _is_held(table[slots["owner"][at]], rows)
     at, n = at[is_held], int(is_held.sum())
-    slots["value"][at] = given[is_held]  # NumPy documents that the last value is the one kept.
+    _set_values(bits, slots, bounds, at, given[is_held])
     where[:n], values[:n] = at, slots["value"][at]
-    return n, float(values[:n].max(initial=0))
+    return n
 
 
 def _items_at(bits: int, pages: Array, slots: Array, spans: Array, where: Array) -> Array:

@@ -1,0 +1,108 @@
+"""Whether stored steps fit the environment, so that a network reads them as it does its own."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rltask import joining, nest
+from rltask.envs.spaces import is_a
+from rltask.errors import InvalidData
+from rltask.learners import networks
+from rltask.task import RLTask
+from rltask.trajectory import record_of
+
+
+class DataCheck:
+    """Checks all that a task holds when it is made, and then each batch that it is given."""
+
+    def __init__(self, task: RLTask) -> None:
+        self._task, converter = task, task.timestep_to_np
+        played = task.play(lambda _: (task.action_space.sample(), None), max_steps=1)
+        self.example = networks.numeric(played[:1].to_np(converter))  # One step, with a batch axis.
+        # Converted observations need not lie in the environment's space.
+        self._spaces = {
+            "observations": None if converter else task.observation_space,
+            "actions": task.action_space,
+        }
+        if converter is None:
+            single = self._spaces | {"observations": task._player.environment.observation_space}
+            for trajectory in task.store.trajectories():
+                held = record_of(trajectory).fields
+                for name in single.keys() & held.keys():
+                    for path, space, values, _ in _parts(name, single[name], held[name].as_nest()):
+                        self._check_values(path, space, values)
+
+    def __call__(self, batch: Any) -> None:
+        """Takes a batch without text."""
+        for name, whole in self._spaces.items():
+            given = getattr(batch, name), getattr(self.example, name)
+            for path, space, values, own in _parts(name, whole, *given):
+                if own is None or values.shape[batch.mask.ndim :] != own.shape[1:]:
+                    theirs = "no such part" if own is None else f"the shape {own.shape[1:]}"
+                    shape = values.shape[batch.mask.ndim :]
+                    problem = f"has the shape {shape}, and the environment's has {theirs}"
+                    raise self._refusal(
+                        path, problem, "Name the data's environment as env, or reshape the data."
+                    )
+                is_pixels = [networks.is_pixels(space, x) for x in (values, own)]
+                if name == "observations" and is_pixels[0] != is_pixels[1]:
+                    problem = f"is {values.dtype}, and the environment's is {own.dtype}"
+                    raise self._refusal(
+                        path, problem, "Give both one dtype: uint8 is divided by 255."
+                    )
+                self._check_values(path, space, values, batch.mask)
+
+    def _check_values(self, path: str, space: Any, values: Any, mask: Any = None) -> None:
+        """Only what a network would misread: many environments overstep a float Box's bounds."""
+        if values.dtype.hasobject:
+            return
+        if is_a(space, "Discrete") or (
+            is_a(space, "MultiDiscrete") and values.shape[-space.nvec.ndim :] == space.shape
+        ):
+            low = getattr(space, "start", 0)
+            is_bad = (values < low) | (
+                values >= low + (space.nvec if hasattr(space, "nvec") else space.n)
+            )
+            is_bad |= values.dtype.kind == "f" and values % 1 != 0
+            remedy = "Correct the data, or declare the space that it has."
+        elif networks.is_pixels(space, values) and not joining.holds(np.dtype(np.uint8), values):
+            is_bad = ~np.isin(values, np.arange(256))
+            remedy = "Give pixels from 0 to 255, which are then divided, or declare a float space."
+        elif values.dtype.kind == "f" and mask is None:  # Later ones end the run as divergence.
+            is_bad, remedy = ~np.isfinite(values), "Leave those steps out, or fill them in."
+        else:
+            return
+        if is_bad.any() and len(
+            bad := values[is_bad] if mask is None else values[mask > 0][is_bad[mask > 0]]
+        ):
+            raise self._refusal(path, f"has the value {bad[0]:g}, which is not in {space}", remedy)
+
+    def _refusal(self, path: str, problem: str, remedy: str) -> InvalidData:
+        return InvalidData(
+            f"In the stored steps for {self._task.env_name}, {path} {problem}. {remedy}"
+        )
+
+
+def _parts(path: str, space: Any, values: Any, own: Any = None) -> Iterator[tuple[Any, ...]]:
+    """Yields each leaf's path, space and values, and the same leaf of another nest or None."""
+    if nest.is_dataclass(values):
+        values = networks.numeric(values)
+    if not isinstance(values, Mapping | tuple):
+        yield from [(path, space, values, own if hasattr(own, "shape") else None)] * (
+            values is not None
+        )
+        return
+    spaces, others = _by_key(getattr(space, "spaces", None)), _by_key(own)
+    for key, part in _by_key(values).items():
+        yield from _parts(f"{path}[{key!r}]", spaces.get(key), part, others.get(key))
+
+
+def _by_key(parts: Any) -> Mapping[Any, Any]:
+    return (
+        parts
+        if isinstance(parts, Mapping)
+        else dict(enumerate(parts))
+        if isinstance(parts, tuple | list)
+        else {}
+    )
