@@ -1,6 +1,9 @@
 """Each limit in docs/limits.md that no other file tests. Input past one is refused at once."""
 
+import gzip
 import re
+import shutil
+from pathlib import Path
 
 from tests.helpers import refusals_under_caps
 
@@ -15,8 +18,8 @@ nested = lambda make, n: functools.reduce(lambda inner, _: make(inner), range(n)
 """
 
 
-def assert_refused(cases, setup=SETUP):
-    messages = refusals_under_caps(*cases, setup=setup)
+def assert_refused(cases, setup=SETUP, **options):
+    messages = refusals_under_caps(*cases, setup=setup, **options)
     for (statement, pattern), message in zip(cases.items(), messages, strict=True):
         assert re.search(pattern, message), statement
 
@@ -79,3 +82,35 @@ def test_networks_and_rings():
         },
         setup,
     )
+
+
+SAVES = """
+import functools, pickle
+import rltask
+from rltask.checkpoint import unpickling
+def load(data, size=None):
+    with open("task.pkl", "wb") as file:
+        file.write(data)
+        file.truncate(size)
+    rltask.ReplayStore.load("task.pkl")
+head = pickle.dumps("rltask")[:-1]
+doubled = functools.reduce(lambda x, _: [x, x], range(60), 0)
+"""
+
+
+def test_saves(tmp_path):
+    trax = shutil.copytree(
+        Path(__file__).parent / "data/trax/t2020_cartpole_jax", tmp_path / "trax"
+    )
+    for epoch in trax.glob("*_epoch*.pkl"):
+        epoch.write_bytes(gzip.compress(b"\x80\x05\x8e" + (2**40).to_bytes(8, "little")))
+    cases = {
+        "load(head, 3 * 2**30)": "is damaged",
+        "load(head + b')' + pickle.TUPLE1 * 1000 + b'.')": "128 deep",
+        "load(head + pickle.dumps(doubled, 5))": "32 times",
+        "load(head + pickle.BINBYTES8 + (2**60).to_bytes(8, 'little'))": "past its end",
+        "rltask.ReplayStore.load('trax/trajectories.pkl')": "limit of 4,294,967,296 bytes",
+        "unpickling.MAX_OPCODES = 1000; load(head + b'N' * 1000)": "opcodes",
+        "rltask.distributed.ShardedStore(257)": "at most 256",
+    }
+    assert_refused(cases, SAVES, cwd=tmp_path)

@@ -45,7 +45,9 @@ def dumps(contents: Manifest) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    return xxhash.xxh3_64_hexdigest(data[: _CHECKSUM.start] + data[_CHECKSUM.stop :]).encode()
+    digest = xxhash.xxh3_64(memoryview(data)[: _CHECKSUM.start])
+    digest.update(data[_CHECKSUM.stop :])
+    return digest.hexdigest().encode()
 
 
 def is_foreign(data: bytes) -> bool:

@@ -31,7 +31,7 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
     """Writes every step to a new data set, whole or not at all. Returns its MinariDataset.
 
     Pixels are kept exactly. The pieces of a cut episode are joined, and one that is still open is
-    truncated. The extras become the infos.
+    truncated. The extras and annotations become the infos.
 
     Args:
         store: A store, or a task, whose environment is then the default `env`.
@@ -172,6 +172,8 @@ def _buffer(
     if "extras" in records[0].fields:
         extras = joined("extras")
         infos = plain(_with_first_info(extras, rest if is_whole else {}))
+    if "annotations" in records[0].fields:
+        infos = (infos or {}) | plain(_with_first_info(joined("annotations"), {}))
     own = dict(rest["notes"]) if is_whole else {}
     notes.append(own)
     return {

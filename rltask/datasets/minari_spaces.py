@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, envs, fields, joining
+from rltask import checks, envs, fields, joining, nest
 from rltask.envs.spaces import is_a
 from rltask.errors import InvalidData
 from rltask.fields import Field
@@ -15,6 +15,8 @@ from rltask.fields import Field
 
 def plain(value: Any) -> Any:
     """Returns a nest in the types that Minari writes."""
+    if nest.is_dataclass(value):
+        value = {name: getattr(value, name) for name in nest.Maker.of(value).names}
     if isinstance(value, Mapping):
         parts = {str(key): plain(part) for key, part in value.items() if part is not None}
         if bad := [key for key in parts if "/" in key or key in ("", ".")]:

@@ -313,3 +313,16 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(call, message):
     with pytest.raises(rltask.Error, match=message):
         call(store)
     assert os.listdir("minari") == ["taken-v0"]
+
+
+def test_an_added_episodes_pieces_annotations_and_dataclasses_are_written():
+    seen, old, new = dataclasses.make_dataclass("Seen", ["x"]), ReplayStore(), ReplayStore()
+    (writer := old.writer()).reset(seen(0))
+    for t in range(4):
+        writer.step(0, 1, seen(t + 1), epoch=t)
+    [batch] = old.transitions(4, sampler=rltask.samplers.Passes(shuffle=False))
+    old.annotate(batch.keys, label=[5, 6, 7, 8])
+    new.add(old.trajectories())
+    [written] = to_minari(new, "pieces-v0")
+    assert written.observations["x"].tolist() == [0, 1, 2, 3, 4]
+    assert written.infos["label"].tolist() == [0, 5, 6, 7, 8]
