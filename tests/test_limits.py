@@ -110,7 +110,7 @@ def test_saves(tmp_path):
         "load(head + pickle.dumps(doubled, 5))": "32 times",
         "load(head + pickle.BINBYTES8 + (2**60).to_bytes(8, 'little'))": "past its end",
         "rltask.ReplayStore.load('trax/trajectories.pkl')": "limit of 4,294,967,296 bytes",
-        "unpickling.MAX_OPCODES = 1000; load(head + b'N' * 1000)": "opcodes",
+        "unpickling.MAX_OPCODES = 1000; load(head + b'N' * 1000)": "more than 1,000",
         "rltask.distributed.ShardedStore(257)": "at most 256",
     }
     assert_refused(cases, SAVES, cwd=tmp_path)
