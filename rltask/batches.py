@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from rltask import summaries
+from rltask.fields import GAPS
 from rltask.stacks import Stack
 from rltask.store.batch import Member
 from rltask.store.layout import Kind, Window
@@ -26,6 +28,10 @@ class SliceBatch(NamedTuple):
     last_observations: Any  # [B, ...]
     has_dist_inputs: Any = None  # False where zeros stand in. None if no step has any.
     has_extras: Any = None
+    step_numbers: Any = None  # int32: each step's number in its episode.
+    step_discounts: Any = None  # Each step's own discount. None if no step has been given one.
+
+    __repr__ = summaries.of_batch  # type: ignore[misc]
 
 
 class TransitionBatch(NamedTuple):
@@ -45,7 +51,7 @@ class TransitionBatch(NamedTuple):
     steps: Any  # k
     next_observations: Any
     terminated: Any
-    discounts: Any  # gamma ** k, or 0 if terminated.
+    discounts: Any  # gamma ** k times the steps' own discounts, or 0 if terminated.
     next_actions: Any  # These three are None without `next_step`.
     next_extras: Any
     next_mask: Any  # 1 if a step is taken in the next observation.
@@ -53,6 +59,32 @@ class TransitionBatch(NamedTuple):
     has_dist_inputs: Any = None  # False where zeros stand in. None if no step has any.
     has_extras: Any = None
     next_has_extras: Any = None
+    step_numbers: Any = None  # int32: the first step's number in its episode.
+
+    __repr__ = summaries.of_batch  # type: ignore[misc]
+
+
+class PositionBatch(NamedTuple):
+    """Single positions, as `ReplayStore.read` gives them. Every member begins with their shape."""
+
+    observations: Any
+    actions: Any
+    dist_inputs: Any
+    rewards: Any
+    returns: Any
+    extras: Any
+    mask: Any  # 1 on a step.
+    terminated: Any
+    truncated: Any
+    keys: Any
+    step_numbers: Any
+    present: Any  # True on a step, and on a final state.
+    steps_left: Any  # int32: to the final state, on which it is 0.
+    has_dist_inputs: Any = None
+    has_extras: Any = None
+    step_discounts: Any = None
+
+    __repr__ = summaries.of_batch  # type: ignore[misc]
 
 
 def _columns(window: Window, *names: str) -> Members:
@@ -74,6 +106,8 @@ SLICE: Members = {
     "weights": Member(Kind.MASK, Window.FIRST),
     "last_observations": Member(Kind.COLUMN, Window.AFTER, "observations"),
     **_columns(Window.STEPS, "has_dist_inputs", "has_extras"),
+    "step_numbers": Member(Kind.NUMBER, Window.STEPS),
+    "step_discounts": Member(Kind.STEP_DISCOUNT, Window.STEPS, GAPS),
 }
 
 
@@ -101,4 +135,5 @@ def transition(next_step: bool, stack: Stack | None) -> Members:
         "next_has_extras": Member(Kind.COLUMN, Window.NEXT_STEP, "has_extras")
         if next_step
         else None,
+        "step_numbers": Member(Kind.NUMBER, Window.FIRST),
     }

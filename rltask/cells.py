@@ -72,7 +72,7 @@ def batched(column: NDArray[Any], path: str, size: int | None) -> Any:
     if size is None:
         if len(items) >= 2**31:
             remedy = f"that batch has {len(items)} ids in {path}, too many for int32. Lower it."
-            raise checks.refuse("batch_size", len(column), remedy)
+            raise checks.refuse("batch_size", column.shape, remedy)
         offsets = (lengths.cumsum() - lengths).astype(np.int32).reshape(column.shape)
         return RaggedBatch(offsets, *_values_and_scores(items))
     if lengths.max(initial=0) > size:

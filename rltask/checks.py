@@ -70,6 +70,14 @@ def integer(name: str, value: object, least: int | None = 1, most: int = _LARGES
     return plain
 
 
+def shape(name: str, value: object) -> tuple[int, ...]:
+    """Takes a count, or a tuple of counts."""
+    sizes = value if isinstance(value, tuple | list) else [value]
+    if len(sizes) > 16:
+        raise refuse(name, value, "it may have at most 16 axes.")
+    return tuple(integer(name, size) for size in sizes)
+
+
 def optional_integer(name: str, value: object, least: int = 1) -> int | None:
     return None if value is None else integer(name, value, least)
 

@@ -97,8 +97,13 @@ def play_from(trajectory: Trajectory, game: Game, policy: Policy) -> Trajectory:
         outcome = game.environment.act(action)
         try:
             extras = joined_extras(extras, _recorded(game, outcome.info))
+            gap = (
+                None
+                if outcome.discount is None
+                else fields.as_gaps("discount", outcome.discount, ())
+            )
             step = split_step(
-                game.observer(outcome.observation), action.as_nest(), dist_inputs, extras
+                game.observer(outcome.observation), action.as_nest(), dist_inputs, extras, gap
             )
             ending = ending_of(
                 outcome.terminated, steps + 1 == game.time_limit or outcome.truncated

@@ -15,6 +15,8 @@ Array = NDArray[Any]
 
 # A step may lack these two fields. So each comes with a boolean one that says which have it.
 MARKS = {"dist_inputs": "has_dist_inputs", "extras": "has_extras"}
+# 1 less each step's discount, so that a step without one reads right as zero.
+GAPS = "discount_gaps"
 NAMES = (
     "observations",
     "actions",
@@ -24,6 +26,7 @@ NAMES = (
     "extras",
     "annotations",
     *MARKS.values(),
+    GAPS,
 )
 VARYING = "Give a list of ids whose length varies as a rltask.Ragged, or pad it to an array."
 ONE_AGENT = "Several agents need a writer each: call store.writer() once for every agent."
@@ -172,6 +175,15 @@ def as_float32(name: str, values: Any) -> Array:
         step = int(np.argmin(finite))
         raise _not_finite(f"{name}[{step}]" if array.ndim else name, array.flat[step])
     return array.astype(np.float32)
+
+
+def as_gaps(name: str, discounts: Any, shape: tuple[int, ...]) -> Array:
+    """Returns float64 GAPS, which give back exactly the float32 of each discount."""
+    array = as_array(discounts, name)
+    if array.shape != shape or array.dtype.kind == "c" or not (abs(array) <= 1).all():
+        wanted = f"have shape {shape}, and lie" if shape else "be one number"
+        raise InvalidData(f"{name} is {brief(discounts)}, but it must {wanted} from -1 to 1.")
+    return np.asarray(1 - array.astype(np.float32).astype(np.float64))
 
 
 def as_scalar(name: str, value: Any) -> float:

@@ -47,15 +47,43 @@ class Structure:
         own = [getattr(self.make, "dataclass", self.make)] * (self.kind == "namedtuple")
         return own + [cls for child in self.children for cls in child.classes()]
 
+    def addresses(self) -> list[tuple[Any, ...]]:
+        """Returns the keys that lead to each leaf."""
+        if self.kind == "leaf":
+            return [()]
+        pairs = zip(self.keys, self.children, strict=True)
+        return [(key, *rest) for key, child in pairs for rest in child.addresses()]
+
     def paths(self, root: str) -> list[str]:
-        """Returns each leaf's path as Python would spell it, such as `observations['x'][0]`."""
+        """Returns each leaf's path, such as "observations/x/0"."""
+        return ["/".join(map(str, (root, *address))) for address in self.addresses()]
+
+    def expressions(self, root: str) -> list[str]:
+        """Returns each leaf as Python would spell it, which unlike a path fits no other."""
         if self.kind == "leaf":
             return [root]
         return [
-            path
+            spelt
             for key, child in zip(self.keys, self.children, strict=True)
-            for path in child.paths(root + (f".{key}" if self.name else f"[{key!r}]"))
+            for spelt in child.expressions(root + (f".{key}" if self.name else f"[{key!r}]"))
         ]
+
+    def only(self, is_kept: Iterator[bool]) -> "Structure":
+        """Returns it with just some leaves. Others are missing from a dict, and None elsewhere."""
+        if self.kind == "leaf":
+            return self if next(is_kept) else NONE
+        children = dict(
+            zip(self.keys, [child.only(is_kept) for child in self.children], strict=True)
+        )
+        kept = {key: child for key, child in children.items() if child.kind != "none"}
+        if not kept:
+            return NONE
+        if self.kind != "dict":
+            return dataclasses.replace(self, children=tuple(children.values()))
+        order = tuple(key for key in self.order if key in kept)
+        return dataclasses.replace(
+            self, keys=tuple(kept), children=tuple(kept.values()), order=order
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A generated class cannot be pickled, and the two constants should stay unique."""

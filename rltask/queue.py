@@ -10,8 +10,9 @@ from rltask import ahead, batches, stacks
 from rltask.batches import SliceBatch
 from rltask.errors import InvalidArgument
 from rltask.fields import Array
-from rltask.samplers.index import Index, Query, Sampler, Source
+from rltask.samplers.index import Index, Query, Source
 from rltask.samplers.listing import padded
+from rltask.samplers.sampler import Sampler
 from rltask.store import removal
 from rltask.store.batch import Recipe
 from rltask.store.engine import Engine
@@ -39,12 +40,16 @@ class Offer(NamedTuple):
     slices: list[list[int]]  # Their trajectories' IDs and first rows, and their own ends.
 
 
-class _Oldest(Sampler, Source):
+class Oldest(Sampler):
+    def _source(self, engine: Engine, query: Query) -> Source:
+        return _Oldest(engine, query)
+
+
+class _Oldest(Source):
     """Finds the slices that were completed first."""
 
-    def _source(self, engine: Engine, query: Query) -> Source:
+    def __init__(self, engine: Engine, query: Query) -> None:
         self.index = Index(engine.kernel, query.from_any_step())
-        return self
 
     def find(self, engine: Engine, n: int, takes_open_ends: bool) -> bool:
         """Looks for n slices, and says whether there are so many."""
@@ -79,14 +84,14 @@ class _Oldest(Sampler, Source):
 class Queue(SliceStream):
     """What `ReplayStore.queue` returns."""
 
+    _source: _Oldest
+
     def __init__(
         self, engine: Engine, batch_size: int, length: int, max_steps: int, timeout: float | None
     ) -> None:
-        stack, self._oldest = engine.storage.stack, _Oldest()
+        stack = engine.storage.stack
         query = Query.of_slices(None, length, 1, 0, stacks.history(stack))
-        super().__init__(
-            engine, query, self._oldest, Recipe(batches.SLICE, stack), batch_size, length
-        )
+        super().__init__(engine, query, Oldest(), Recipe(batches.SLICE, stack), batch_size, length)
         with engine.lock:
             for name in ("n_replay_epochs", "max_replay_steps"):
                 if (limit := getattr(engine, name)) is not None:
@@ -134,7 +139,7 @@ class Queue(SliceStream):
             return is_next
 
     def _has_batch(self) -> bool:
-        engine, gate, oldest = self._engine, self._gate, self._oldest
+        engine, gate, oldest = self._engine, self._gate, self._source
         if not gate.is_closed:
             return gate.may_have_batch(engine.storage) and oldest.find(
                 engine, gate.batch_size, False
@@ -143,11 +148,11 @@ class Queue(SliceStream):
         return engine.gate is gate and bool(oldest.found.size)
 
     def _found(self) -> list[list[int]]:
-        at, stops, _ = self._oldest.taken
+        at, stops, _ = self._source.taken
         return [*self._engine.storage.table.array[at][:, [ID, ROW]].T.tolist(), stops.tolist()]
 
     def _consume(self) -> None:
-        removal.consume(self._engine.storage, *self._oldest.taken)
+        removal.consume(self._engine.storage, *self._source.taken)
         self._gate.changed.notify_all()
 
     def close(self) -> None:

@@ -1,19 +1,21 @@
 """ReplayStore: the store, its samplers and its checkpoints under one name."""
 
+import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
-from rltask import batches, checkpoint, checks, stacks
-from rltask.batches import SliceBatch, TransitionBatch
+from rltask import batches, checkpoint, checks, reads, stacks, summaries
+from rltask.batches import PositionBatch, SliceBatch, TransitionBatch
 from rltask.checkpoint import StrPath
 from rltask.queue import Queue
 from rltask.samplers import Uniform
-from rltask.samplers.index import Query, Sampler
+from rltask.samplers.index import Query
+from rltask.samplers.sampler import Sampler
 from rltask.settings import Fixed
 from rltask.stacks import Stack
-from rltask.store import annotations, appending, generators
+from rltask.store import annotations, appending, generators, selection
 from rltask.store import keys as row_keys
 from rltask.store import priorities as raw_priorities
 from rltask.store.batch import Recipe
@@ -21,7 +23,7 @@ from rltask.store.engine import Engine
 from rltask.store.lanes import MAX_LANES
 from rltask.store.storage import Storage
 from rltask.store.writer import Writer
-from rltask.streams import SliceStream, TransitionStream
+from rltask.streams import SliceStream, Stream, TransitionStream
 from rltask.trajectory import Trajectory
 
 
@@ -148,45 +150,53 @@ class ReplayStore(Settings):
 
     def slices(
         self,
-        batch_size: int,
+        batch_size: int | Sequence[int],
         length: int,
         *,
+        fields: Iterable[str] | None = None,
         min_length: int = 1,
         epochs: Iterable[int] | None = None,
         sampler: Sampler | None = None,
         stack: int | Stack | None = None,
         seed: int | None = None,
         ragged_size: int | None = None,
-    ) -> Iterator[SliceBatch]:
+    ) -> Stream[SliceBatch]:
         """Returns a live stream of batches of shape [batch_size, length].
 
         Args:
+            batch_size: A count, or a shape such as (8, 256), which feeds `lax.scan`.
+            fields: The batch's fields to gather, or paths into them such as "extras/rnn". The
+                others are None or left out. `mask`, `keys` and `weights` always come.
             min_length: A trajectory shorter than `length` is one padded slice. It is skipped
                 if it is shorter than this.
             epochs: Ids to draw from, where -1 is the newest at each draw. None is all.
-            sampler: One of `rltask.samplers`. `Uniform()` by default.
+            sampler: One of `rltask.samplers`, or your own. `Uniform()` by default.
             stack: A Stack, or its number of frames. The store's own by default.
             seed: Gives the stream a generator of its own, in place of the store's saved one.
             ragged_size: Pads each Ragged list to this size, so that its shape is fixed too.
         """
-        batch_size, length = (
-            checks.integer("batch_size", batch_size),
-            checks.integer("length", length),
-        )
+        length = checks.integer("length", length)
         min_length = checks.integer("min_length", min_length)
         if min_length > length:
             raise checks.refuse("min_length", min_length, f"it cannot exceed length={length}.")
-        recipe = Recipe(batches.SLICE, self._stack(stack), _ragged_size(ragged_size))
+        recipe = _recipe(batches.SLICE, self._stack(stack), ragged_size, fields, batch_size)
         history = stacks.history(recipe.stack)
         query = Query.of_slices(checks.epochs(epochs), length, min_length, 0, history)
         return SliceStream(
-            self._engine, query, _sampler(sampler), recipe, batch_size, length, _seed(seed)
+            self._engine,
+            query,
+            _sampler(sampler),
+            recipe,
+            math.prod(recipe.shape or ()),
+            length,
+            _seed(seed),
         )
 
     def transitions(
         self,
-        batch_size: int,
+        batch_size: int | Sequence[int],
         *,
+        fields: Iterable[str] | None = None,
         n_step: int = 1,
         next_step: bool = False,
         epochs: Iterable[int] | None = None,
@@ -194,26 +204,56 @@ class ReplayStore(Settings):
         stack: int | Stack | None = None,
         seed: int | None = None,
         ragged_size: int | None = None,
-    ) -> Iterator[TransitionBatch]:
+    ) -> Stream[TransitionBatch]:
         """Returns a live stream of batches of shape [batch_size]. The rest is as for `slices`.
 
         Args:
             n_step: The most rewards to sum. A window stops sooner at its trajectory's end.
             next_step: Also gives the action and the extras of the next observation.
         """
-        batch_size = checks.integer("batch_size", batch_size)
         n_step, next_step = (
             checks.integer("n_step", n_step, most=2**31 - 1),
             checks.flag("next_step", next_step),
         )
         stack = self._stack(stack)
-        recipe = Recipe(batches.transition(next_step, stack), stack, _ragged_size(ragged_size))
+        recipe = _recipe(
+            batches.transition(next_step, stack), stack, ragged_size, fields, batch_size
+        )
         query = Query.of_transitions(
             checks.epochs(epochs), n_step, next_step, stacks.history(stack)
         )
         return TransitionStream(
-            self._engine, query, _sampler(sampler), recipe, batch_size, n_step, _seed(seed)
+            self._engine,
+            query,
+            _sampler(sampler),
+            recipe,
+            math.prod(recipe.shape or ()),
+            n_step,
+            _seed(seed),
         )
+
+    def read(
+        self,
+        keys: Any,
+        offsets: Any = 0,
+        *,
+        fields: Iterable[str] | None = None,
+        stack: int | Stack | None = None,
+        fill: str = "zeros",
+        ragged_size: int | None = None,
+    ) -> PositionBatch:
+        """Returns the positions that lie `offsets` after some keys, in each key's own trajectory.
+
+        Shapes: keys [..., 2], and offsets that broadcast against [...] -> members [..., own axes].
+
+        Args:
+            fill: What stands outside the trajectory: "zeros", or at the "edge" the values of the
+                nearest step. For a key that names no step, all is zero either way.
+        """
+        paths = selection.checked(fields, PositionBatch._fields)
+        is_edge = checks.choice("fill", fill, ("zeros", "edge")) == "edge"
+        options = reads.Options(paths, self._stack(stack), _ragged_size(ragged_size), is_edge)
+        return reads.read(self._engine, row_keys.checked(keys), offsets, options)
 
     def queue(
         self, batch_size: int, length: int, *, max_steps: int, timeout: float | None = None
@@ -320,14 +360,35 @@ class ReplayStore(Settings):
         return store
 
     def __repr__(self) -> str:
-        return f"<ReplayStore of {self.n_steps} steps in {len(self.epochs)} epochs>"
+        limits = {
+            name: getattr(self, name)
+            for name in ("gamma", "n_replay_epochs", "max_replay_steps", "stack")
+        }
+        with self._engine.lock:
+            storage = self._engine.storage
+            held = summaries.counts(storage.n_steps, storage.n_trajectories, len(storage.epochs))
+            title = f"{held}, {summaries.size(storage.nbytes)}, {summaries.options(**limits)}"
+            return summaries.block(f"ReplayStore of {title}", storage.tape.schema.summary())
+
+
+def _recipe(
+    members: batches.Members,
+    stack: Stack | None,
+    ragged_size: object,
+    fields: object,
+    batch_size: object,
+) -> Recipe:
+    paths = selection.checked(fields, (name for name, member in members.items() if member))
+    return Recipe(
+        members, stack, _ragged_size(ragged_size), paths, checks.shape("batch_size", batch_size)
+    )
 
 
 def _sampler(given: object) -> Sampler:
     if given is not None and not isinstance(given, Sampler):
-        remedy = "it must be a rltask.samplers.Uniform(), Prioritized(), Passes() or Keys(keys)."
+        remedy = "it must be a rltask.samplers.Sampler, such as Uniform() or Prioritized()."
         raise checks.refuse("sampler", given, remedy)
-    return given or Uniform()
+    return Uniform() if given is None else given
 
 
 def _seed(given: object) -> int | None:

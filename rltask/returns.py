@@ -10,33 +10,56 @@ from rltask import checks, fields
 from rltask.errors import InvalidArgument
 
 
-def discounted_returns(rewards: ArrayLike, gamma: float) -> NDArray[np.float32]:
-    """Returns G[t] = rewards[t] + gamma * G[t + 1], with G[T] = 0. Shapes: [T] -> [T].
+def backward_sums(rewards: Any, factors: Any, last: Any = 0.0) -> list[Any]:
+    """Returns G[t] = rewards[t] + factors[t] * G[t + 1], with G[T] = last. Lengths: T -> T + 1."""
+    steps = zip(rewards[::-1], factors[::-1], strict=True)
+    return [last, *[last := reward + factor * last for reward, factor in steps]][::-1]
 
-    The sums are accumulated in float64 and then rounded to float32.
+
+def discounted_returns(
+    rewards: ArrayLike, gamma: float, step_discounts: ArrayLike | None = None
+) -> NDArray[np.float32]:
+    """Returns G[t] = rewards[t] + gamma * step_discounts[t] * G[t + 1], with G[T] = 0.
+
+    Shapes: [T] -> [T]. The sums are accumulated in float64 and then rounded to float32.
     """
     gamma = checks.fraction("gamma", gamma)
     values = np.asarray(rewards, np.float64)
     if values.ndim != 1:
         raise checks.refuse("rewards", rewards, f"its shape is {values.shape}; it must be [T].")
-    total = 0.0
-    backwards = [total := reward + gamma * total for reward in values[::-1].tolist()]
-    return fields.as_float32("returns", np.array(backwards)[::-1])
+    gaps = (
+        np.zeros(len(values))
+        if step_discounts is None
+        else fields.as_gaps("step_discounts", step_discounts, values.shape)
+    )
+    return fields.as_float32(
+        "returns", np.array(backward_sums(values.tolist(), (gamma * (1 - gaps)).tolist())[:-1])
+    )
 
 
 def td_lambda(
-    rewards: Any, values: Any, last_values: Any, *, mask: Any, terminated: Any, gamma: Any, lam: Any
+    rewards: Any,
+    values: Any,
+    last_values: Any,
+    *,
+    mask: Any,
+    terminated: Any,
+    gamma: Any,
+    lam: Any,
+    step_discounts: Any = None,
 ) -> Any:
-    """Returns G[t] = rewards[t] + gamma * ((1 - lam) * V[t + 1] + lam * G[t + 1]), 0 on padding.
+    """Returns G[t] = rewards[t] + g[t] * ((1 - lam) * V[t + 1] + lam * G[t + 1]), 0 on padding.
+
+    Here g[t] is gamma, times step_discounts[t] if those are given.
 
     After a terminated step, V and G are 0. After any other last step of a row, be it truncated,
     cut or merely the last, both are `last_values`. Where a row goes on after a masked position,
     that is an episode's final state, and both are its value. No other padding is read.
 
-    Shapes: rewards, values and mask [B, L]; last_values [B]; terminated [B, L], or [B] for each
-    row's last step -> float32[B, L]. That is a JAX array if any argument is one.
+    Shapes: rewards, values, mask and step_discounts [B, L]; last_values [B]; terminated [B, L], or
+    [B] for each row's last step -> float32[B, L]. That is a JAX array if any argument is one.
     """
-    given = (rewards, values, last_values, mask, terminated, gamma, lam)
+    given = (rewards, values, last_values, mask, terminated, gamma, lam, step_discounts)
     for name, value in (("last_values", last_values), ("mask", mask), ("terminated", terminated)):
         if value is None:
             raise checks.refuse(name, value, "it must be an array, as in a batch of slices.")
@@ -50,9 +73,16 @@ def td_lambda(
     dtype = xp.float32 if is_jax else np.float64
     rewards, values, last_values = (xp.asarray(x, dtype) for x in given[:3])
     is_real, terminated = xp.asarray(mask) > 0, xp.asarray(terminated) > 0
+    own = xp.ones_like(rewards) if step_discounts is None else xp.asarray(step_discounts, dtype)
     _check_shapes(
-        rewards, values=values, last_values=last_values, mask=is_real, terminated=terminated
+        rewards,
+        values=values,
+        last_values=last_values,
+        mask=is_real,
+        terminated=terminated,
+        step_discounts=own,
     )
+    factors = gamma * xp.where(is_real, own, 0)
     goes_on = xp.concatenate([is_real[:, 1:], xp.zeros_like(is_real[:, :1])], axis=1)
     is_last = xp.cumsum(is_real, axis=1) == xp.sum(is_real, axis=1, keepdims=True)
     if terminated.ndim == 1:
@@ -60,15 +90,15 @@ def td_lambda(
     next_values = xp.where(is_last, last_values[:, None], xp.roll(values, -1, axis=1))
 
     def backward(later: Any, step: Any) -> Any:
-        reward, next_value, is_step, has_next, is_terminal = step
+        reward, factor, next_value, is_step, has_next, is_terminal = step
         next_value, later = (
             xp.where(is_terminal | ~is_step, 0, xp.where(has_next, x, next_value))
             for x in (next_value, later)
         )
-        now = xp.where(is_step, reward, 0) + gamma * ((1 - lam) * next_value + lam * later)
+        now = xp.where(is_step, reward, 0) + factor * ((1 - lam) * next_value + lam * later)
         return now, now
 
-    steps = tuple(x.T for x in (rewards, next_values, is_real, goes_on, terminated))
+    steps = tuple(x.T for x in (rewards, factors, next_values, is_real, goes_on, terminated))
     if is_jax:
         return jax.lax.scan(backward, xp.zeros_like(last_values), steps, reverse=True)[1].T
     targets, later = np.zeros(rewards.shape, np.float32), last_values
@@ -78,14 +108,29 @@ def td_lambda(
 
 
 def gae(
-    rewards: Any, values: Any, last_values: Any, *, mask: Any, terminated: Any, gamma: Any, lam: Any
+    rewards: Any,
+    values: Any,
+    last_values: Any,
+    *,
+    mask: Any,
+    terminated: Any,
+    gamma: Any,
+    lam: Any,
+    step_discounts: Any = None,
 ) -> Any:
-    """Returns the generalised advantages A[t] = delta[t] + gamma * lam * A[t + 1], 0 on padding.
+    """Returns the generalised advantages A[t] = delta[t] + g[t] * lam * A[t + 1], 0 on padding.
 
-    Here delta[t] = rewards[t] + gamma * V[t + 1] - V[t], so A is `td_lambda` less the values.
+    Here delta[t] = rewards[t] + g[t] * V[t + 1] - V[t], so A is `td_lambda` less the values.
     """
     targets = td_lambda(
-        rewards, values, last_values, mask=mask, terminated=terminated, gamma=gamma, lam=lam
+        rewards,
+        values,
+        last_values,
+        mask=mask,
+        terminated=terminated,
+        gamma=gamma,
+        lam=lam,
+        step_discounts=step_discounts,
     )
     xp = np if isinstance(targets, np.ndarray) else sys.modules["jax"].numpy
     return targets - xp.where(xp.asarray(mask) > 0, xp.asarray(values, xp.float32), 0)

@@ -93,7 +93,12 @@ class Stepper:
             self._stopped, truncated = is_due & ~(terminated | truncated), truncated | is_due
         if game.info_keys:
             extras = self._with_info(extras, resetting)
-        more = {"dist_inputs": dist_inputs, "extras": extras, "epoch": epoch}
+        more = {
+            "dist_inputs": dist_inputs,
+            "extras": extras,
+            "epoch": epoch,
+            "discount": self._vector.discounts,
+        }
         try:
             writer.step(
                 actions, rewards, observations, terminated=terminated, truncated=truncated, **more

@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rltask import ahead, batches, checks, trajectory
+from rltask import ahead, batches, checks, summaries, trajectory
 from rltask.batches import SliceBatch, TransitionBatch
 from rltask.errors import NotEnoughData
-from rltask.fields import Array
-from rltask.samplers import shortage
-from rltask.samplers.index import Query, Sampler
+from rltask.fields import GAPS, Array
+from rltask.samplers import own, shortage
+from rltask.samplers.index import Query
+from rltask.samplers.sampler import Sampler
 from rltask.samplers.uniform import UniformSource
 from rltask.store import generators, reading
 from rltask.store.batch import Plan, Recipe, check_fits
@@ -31,7 +32,7 @@ def padded_width(shortest: int, longest: int) -> int:
 
 
 class Stream(Iterator[Item]):
-    """Draws positions from the store as it is at each call."""
+    """An iterator that draws from a store as it is at each call, and goes on after an error."""
 
     _min_length_name = "min_slice_length"
     _has_returns = True
@@ -39,9 +40,19 @@ class Stream(Iterator[Item]):
     def __init__(
         self, engine: Engine, query: Query, sampler: Sampler, seed: int | None = None
     ) -> None:
-        self._engine, self._query = engine, query
-        self._source = sampler._source(engine, query)
+        self._engine, self._query, self._sampler = engine, query, sampler
+        self._source = own.source_of(sampler, engine, query)
         self._own_generator = None if seed is None else generators.seeded(seed)
+
+    def _summary(self) -> tuple[str, list[str]]:
+        return "trajectories", self._engine.storage.tape.schema.summary()
+
+    def __repr__(self) -> str:
+        (items, leaves), epochs = self._summary(), self._query.epochs
+        options = summaries.options(
+            sampler=self._sampler, epochs=None if epochs is None else list(epochs)
+        )
+        return summaries.block(f"Stream of {items}, {options}", leaves)
 
     @property
     def _generator(self) -> np.random.Generator:
@@ -95,6 +106,9 @@ class BatchStream(Stream[Item]):
         super().__init__(engine, query, sampler, seed)
         self._recipe, self._batch_size, self._pad_to = recipe, batch_size, pad_to
         self._plans: dict[int, Plan] = {}
+        self._has_returns = "returns" in (
+            recipe.members if recipe.fields is None else recipe.fields
+        )
         self._fixed_width = pad_to if isinstance(pad_to, int) else 0
         width = self._fixed_width or 1
         check_fits(batch_size * _SCRATCH_BYTES, batch_size, width)
@@ -103,6 +117,14 @@ class BatchStream(Stream[Item]):
 
     def _tape(self) -> Tape:
         return self._engine.storage.tape
+
+    def _summary(self) -> tuple[str, list[str]]:
+        """Of a width that varies, it shows 1."""
+        with self._engine.lock:
+            plan = self._plan(self._tape(), self._fixed_width or 1)
+        return f"batches of {summaries.size(plan.size)}" + " for each position" * (
+            not self._fixed_width
+        ), plan.summary
 
     def _plan(self, tape: Tape, width: int) -> Plan:
         if len(self._plans) >= _CACHED_PLANS:
@@ -140,7 +162,7 @@ class _WeightedStream(BatchStream[Item]):
         with engine.entered() if engine.is_held() else engine.lock:
             batch: Any = tuple.__new__(self._batch_type, self._gather()[0])
             if self._source.weights is not None:
-                batch.weights[:] = self._source.weights
+                batch.weights.flat = self._source.weights
         return batch  # type: ignore[no-any-return]
 
 
@@ -154,7 +176,6 @@ class TransitionStream(_WeightedStream[TransitionBatch]):
     """What `ReplayStore.transitions` returns."""
 
     _batch_type = TransitionBatch
-    _has_returns = False
 
 
 class ConvertedStream(BatchStream[Item]):
@@ -184,22 +205,33 @@ class TrajectoryBatchStream(ConvertedStream[TrajectoryNp]):
             self._too_long = UniformSource(engine, query._replace(rule=rule))
 
     def _next(self) -> tuple[list[Any], Array]:
-        with self._engine.entered():
-            if self._too_long is not None and self._too_long.has_items(self._engine):
-                remedy = "a trajectory is longer. Raise pad_to, or set max_slice_length."
-                raise checks.refuse("pad_to", self._pad_to, remedy)
-            return self._gather()
+        if self._too_long is not None and self._too_long.has_items(self._engine):
+            remedy = "a trajectory is longer. Raise pad_to, or set max_slice_length."
+            raise checks.refuse("pad_to", self._pad_to, remedy)
+        return self._gather()
 
     def __next__(self) -> TrajectoryNp:
-        return TrajectoryNp._make(self._next()[0])
+        with self._engine.entered():
+            return TrajectoryNp._make(self._next()[0])
 
     def next_with_terminated(self) -> tuple[TrajectoryNp, Array]:
         """Returns the next batch, and bool[B]: whether a slice ends a terminated episode.
 
         A learner bootstraps after every other slice. The six fields cannot say which is which.
         """
-        members, positions = self._next()
+        return self.next_with_discounts()[:2]
+
+    def next_with_discounts(self) -> tuple[TrajectoryNp, Array, Array | None]:
+        """Returns what `next_with_terminated` does, and the batch's `step_discounts` or None."""
+        engine, discounts = self._engine, None
+        with engine.entered():
+            (members, positions), tape = self._next(), engine.storage.tape
+            batch = TrajectoryNp._make(members)
+            if GAPS in tape.schema.fields:
+                recipe = Recipe({"step_discounts": batches.SLICE["step_discounts"]})
+                plan = Plan(tape.schema, recipe, *batch.mask.shape)
+                [discounts] = plan.gather(engine.kernel, tape, positions, engine.storage.gamma)
         terminated = positions[:, POSITION_ENDING] == TERMINATED
         if self._query.rule.margin:  # Then the last position is the final state, not a step.
             terminated &= positions[:, POSITION_COUNT] > positions[:, POSITION_STEPS]
-        return TrajectoryNp._make(members), terminated
+        return batch, terminated, discounts

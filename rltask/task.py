@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import gin
 
-from rltask import checkpoint, checks, collect, envs, stacks, stepper, task_state
+from rltask import checkpoint, checks, collect, envs, stacks, stepper, summaries, task_state
 from rltask.collect import Policy, play
 from rltask.epoch_views import EpochDict
 from rltask.player import Player
@@ -476,6 +476,14 @@ class RLTask:
             self._player.truncate()
         if resumed.statistics:
             self._player.normalizers.write(resumed.statistics)
+
+    def __repr__(self) -> str:
+        given = summaries.options(
+            n_envs=self.n_envs, max_steps=self.max_steps, time_limit=self.time_limit
+        )
+        collected = f"{self._n_interactions:,} steps collected"
+        title = f"RLTask of {checks.brief(self.env_name)}, {given}, {collected}"
+        return f"<{title}, with a\n{repr(self._store)[1:]}"
 
     def close(self) -> None:
         """Closes the environments. The store and its streams go on working."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from rltask import checks, fields, joining, stacks
+from rltask import checks, fields, joining, stacks, summaries
 from rltask.errors import InvalidData, ReadOnly
 from rltask.fields import Field, Fields
 from rltask.returns import discounted_returns
@@ -27,6 +27,8 @@ class TrajectoryNp(NamedTuple):
     rewards: Any
     returns: Any
     mask: Any
+
+    __repr__ = summaries.of_batch  # type: ignore[misc]
 
 
 class Record(NamedTuple):
@@ -90,6 +92,7 @@ class Trajectory:
         extras: Mapping[str, Any] | None = None,
         terminated: bool = False,
         truncated: bool = False,
+        discounts: Any = None,
     ) -> "Trajectory":
         """Builds a trajectory from T + 1 rows of observations and T rows of the rest."""
         rewards = fields.as_float32("rewards", rewards)
@@ -97,6 +100,8 @@ class Trajectory:
             raise InvalidData(f"rewards has shape {rewards.shape}, but it must be [T].")
         steps = len(rewards)
         held = {"rewards": fields.plain(rewards)}
+        if discounts is not None:
+            held[fields.GAPS] = fields.plain(fields.as_gaps("discounts", discounts, (steps,)))
         for name, field in split_step(observations, actions, dist_inputs, extras).items():
             rows = steps + (name == "observations")
             if field is None:
@@ -126,14 +131,17 @@ class Trajectory:
         truncated: bool = False,
         extras: Mapping[str, Any] | None = None,
         done: bool = False,
+        discount: Any = None,
     ) -> None:
         """Adds a step, or raises and adds nothing. Returns calculated earlier are dropped.
 
         `done` is Trax's name for `terminated`. Together with `truncated` it is a time limit.
+        `discount`, from -1 to 1, multiplies gamma between this step and the next.
         """
         if done is not False and fields.as_flag("done", done):
             terminated = terminated or not fields.as_flag("truncated", truncated)
-        step = split_step(new_observation, action, dist_inputs, extras)
+        gap = None if discount is None else fields.as_gaps("discount", discount, ())
+        step = split_step(new_observation, action, dist_inputs, extras, gap)
         add_step(self, step, reward, ending_of(terminated, truncated))
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
@@ -148,7 +156,7 @@ class Trajectory:
     def calculate_returns(self, gamma: float) -> None:
         """Gives every step its discounted return. A store keeps these, whatever its gamma."""
         self._check_writable()
-        returns = discounted_returns(self._rewards(), gamma)
+        returns = discounted_returns(self._rewards(), gamma, self.discounts)
         self._fields = {**self._fields, "returns": fields.plain(returns)}
         self._gamma = None
 
@@ -194,6 +202,12 @@ class Trajectory:
         return {
             k: v for field in held for k, v in field.copy_out(slice(self._steps)).items()
         } or None
+
+    @property
+    def discounts(self) -> fields.Array | None:
+        """Each step's own discount as float32[T], or None if no step has been given one."""
+        gaps = self._fields.get(fields.GAPS)
+        return None if gaps is None else (1 - gaps.columns[0][: self._steps]).astype(np.float32)
 
     @property
     def last_observation(self) -> Any:
@@ -366,12 +380,12 @@ def as_held(t: Trajectory) -> Record:
 
 
 def to_record(
-    trajectory: Trajectory, gamma: float, returns_of: Callable[[fields.Array, float], fields.Array]
+    trajectory: Trajectory, gamma: float, returns_of: Callable[[Fields, float], Field]
 ) -> Record:
     """Returns views of a trajectory's columns, with returns for a store of this gamma."""
     held = trajectory._rows(0, trajectory._steps)
     if "returns" not in held or trajectory._gamma not in (None, gamma):
-        held["returns"] = fields.plain(returns_of(trajectory._rewards(), gamma))
+        held["returns"] = returns_of(held, gamma)
     origin = trajectory._first_step, trajectory._episode_id, None, None, trajectory._lead
     return Record(held, trajectory._steps, trajectory._ending, gamma, *origin)
 
@@ -396,7 +410,7 @@ def set_default_returns(trajectory: Trajectory, gamma: float) -> None:
 
 
 def split_step(
-    observation: Any, action: Any, dist_inputs: Any, extras: Any
+    observation: Any, action: Any, dist_inputs: Any, extras: Any, gap: Any = None
 ) -> dict[str, Field | None]:
     if extras is not None and not isinstance(extras, Mapping):
         raise InvalidData(f"extras is {checks.brief(extras)}, but it must be a dict or None.")
@@ -405,6 +419,7 @@ def split_step(
         "actions": fields.required("actions", action),
         "dist_inputs": None if dist_inputs is None else fields.split("dist_inputs", dist_inputs),
         "extras": None if extras is None else fields.split("extras", extras),
+        fields.GAPS: None if gap is None else fields.plain(gap),
     }
 
 

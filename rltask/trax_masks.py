@@ -10,6 +10,7 @@ import numpy as np
 
 from rltask import fields
 from rltask.fields import Array
+from rltask.returns import backward_sums
 
 NAMES = ("masked", "uncontrolled", "undiscounted")  # Of mask, control_mask and discount_mask.
 
@@ -23,12 +24,15 @@ def as_extras(mask: Any, control_mask: Any, discount_mask: Any) -> dict[str, Any
     return dict(zip(NAMES, kept, strict=True))
 
 
-def discounted_returns(rewards: Array, extras: Any, gamma: float) -> Array:
-    """Returns G[t] = rewards[t] + g[t] * G[t + 1], with G[T] = 0. Shapes: [T] -> [T].
+def discounted_returns(
+    rewards: Array, extras: Any, gamma: float, discounts: Array | None = None
+) -> Array:
+    """Returns the returns of steps that gamma does not discount where their discount mask is 0.
 
-    g[t] is gamma, or 1 where the discount mask is 0.
+    That is no case of a step's own discount, which can only lower gamma. Shapes: [T] -> [T].
     """
     is_spared = (extras or {}).get("undiscounted", np.zeros(len(rewards))) == 1
-    total, steps = 0.0, zip(rewards[::-1].tolist(), is_spared[::-1].tolist(), strict=True)
-    backwards = [total := reward + (1 if spared else gamma) * total for reward, spared in steps]
-    return fields.as_float32("returns", np.array(backwards)[::-1])
+    factors = np.where(is_spared, 1, gamma) * (1 if discounts is None else discounts)
+    return fields.as_float32(
+        "returns", np.array(backward_sums(rewards.tolist(), factors.tolist())[:-1])
+    )

@@ -1,6 +1,7 @@
 """A replay store as a plain list of steps: the naive twin of the whole off-policy interface."""
 
 import dataclasses
+import math
 
 GAMMA = 0.5
 
@@ -24,6 +25,21 @@ def action(episode, t):
 
 def dist_inputs(episode, t):
     return observation(episode, t) if (episode + t) % 3 == 0 else None
+
+
+def discount(episode, t):
+    """Only some episodes have any, so that the column appears in mid-run."""
+    return [1, 0.5, -1, 0][t % 4] if episode % 3 == 2 else None
+
+
+def weights(episode, t, n):
+    """Returns the products of the first 0, 1, ... n steps' gammas from step t on."""
+    own = [discount(episode, t + j) for j in range(n)]
+    return [math.prod(GAMMA * (1 if d is None else d) for d in own[:j]) for j in range(n + 1)]
+
+
+def summed(episode, t, n):
+    return sum(w * reward(episode, t + j) for j, w in enumerate(weights(episode, t, n)[:n]))
 
 
 def reward(episode, t):
@@ -126,11 +142,12 @@ def transition(model, step, n, k, fill):
     return {
         "observations": frames(observation, episode, t, k, fill),
         "actions": frames(action, episode, t, k, fill),
-        "rewards": sum(GAMMA**j * reward(episode, t + j) for j in range(steps)),
+        "rewards": summed(episode, t, steps),
         "steps": steps,
         "next_observations": frames(observation, episode, t + steps, k, fill),
         "terminated": terminated,
-        "discounts": 0 if terminated else GAMMA**steps,
+        "discounts": 0 if terminated else weights(episode, t, steps)[-1],
+        "step_numbers": t,
         "next_actions": frames(action, episode, t + steps, k, fill) if has_next else [0] * k,
         "next_mask": has_next,
         "mask": 1,
@@ -151,12 +168,31 @@ def slice_of(model, step, length, k, fill):
         "observations": padded(lambda t: frames(observation, episode, t, k, fill), [0] * k),
         "actions": padded(lambda t: frames(action, episode, t, k, fill), [0] * k),
         "rewards": padded(lambda t: reward(episode, t)),
-        "returns": padded(
-            lambda t: sum(GAMMA ** (s.t - t) * reward(episode, s.t) for s in later if s.t >= t)
-        ),
+        "returns": padded(lambda t: summed(episode, t, later[-1].t + 1 - t)),
+        "step_numbers": padded(lambda t: t),
         "mask": padded(lambda t: 1),
         "has_dist_inputs": padded(lambda t: dist_inputs(episode, t) is not None),
         "terminated": padded(lambda t: t == times[-1] and ending == "terminated"),
         "truncated": padded(lambda t: t == times[-1] and ending == "truncated"),
         "last_observations": frames(observation, episode, times[-1] + 1, k, fill),
+    }
+
+
+def position(model, step, offset, is_edge):
+    """Returns what `read` gives at an offset from a step, with no stack."""
+    times, episode = [s.t for s in model.steps if s.piece == step.piece], step.episode
+    t, final = step.t + offset, times[-1] + 1
+    is_present, own = t in [*times, final], min(max(t, times[0]), times[-1])
+    ending = model.endings[step.piece] if t == times[-1] else None
+    return {
+        "observations": observation(episode, min(max(t, times[0]), final))
+        * (is_present or is_edge),
+        "actions": action(episode, own) * (t in times or is_edge),
+        "returns": summed(episode, own, final - own) * (t in times or is_edge),
+        "mask": t in times,
+        "present": is_present,
+        "terminated": ending == "terminated",
+        "truncated": ending == "truncated",
+        "step_numbers": t * is_present,
+        "steps_left": (final - t) * is_present,
     }

@@ -24,11 +24,11 @@ from hypothesis.stateful import (
 
 import rltask
 from rltask import ReplayStore, Stack
-from rltask.samplers import Keys, Passes, Prioritized, Uniform
+from rltask.samplers import Keys, Passes, Prioritized, Uniform, Weighted
 from rltask.store import blocks, priorities, table, tape
 from tests import replay_model
 from tests.helpers import assert_same, each_gather
-from tests.replay_model import GAMMA, Model, action, dist_inputs, observation, reward
+from tests.replay_model import GAMMA, Model, action, discount, dist_inputs, observation, reward
 
 WRITERS = st.integers(0, 2)
 EPOCHS = st.sampled_from([None, None, None, 0, 1, 2, 3])
@@ -45,6 +45,7 @@ VIEWS = st.sampled_from(
     ]
 )
 DRAWS = 1500
+EVENLY = Weighted(lambda items: np.ones_like(items.counts))
 
 
 class Machine(RuleBasedStateMachine):
@@ -96,7 +97,11 @@ class Machine(RuleBasedStateMachine):
                 self.reset(writer)
             episode, t = self.places.pop(writer)
             values = action(episode, t), reward(episode, t), observation(episode, t + 1)
-            options = {"epoch": epoch, "dist_inputs": dist_inputs(episode, t)}
+            options = {
+                "epoch": epoch,
+                "dist_inputs": dist_inputs(episode, t),
+                "discount": discount(episode, t),
+            }
             target = max(self.model.epochs, default=0) if epoch is None else epoch
             for each in self.writers[writer]:
                 with self.writing(target):
@@ -116,7 +121,9 @@ class Machine(RuleBasedStateMachine):
         for t in range(steps):
             flags = {ending: True} if ending != "live" and t == steps - 1 else {}
             values = action(episode, t), dist_inputs(episode, t), reward(episode, t)
-            trajectory.extend(*values, observation(episode, t + 1), **flags)
+            trajectory.extend(
+                *values, observation(episode, t + 1), discount=discount(episode, t), **flags
+            )
         for store in self.stores:
             with self.writing(epoch):
                 store.add(trajectory, epoch)
@@ -239,6 +246,27 @@ class Machine(RuleBasedStateMachine):
         for value, priority in dict(zip(values, new, strict=True)).items():
             if value in held:
                 held[value].priority = priority
+
+    @precondition(lambda self: self.keys)
+    @rule(data=st.data(), fill=st.sampled_from(["zeros", "edge"]))
+    def read(self, data, fill):
+        value, offsets = data.draw(st.sampled_from(sorted(self.keys))), range(-4, 6)
+        held = {observation(step.episode, step.t): step for step in self.model.steps}
+        options = {"fill": fill, "stack": Stack(1, fields=())}
+        native, twin = (
+            s.read(np.uint32(self.keys[value]), offsets, **options) for s in self.stores
+        )
+        assert_same(native, twin)
+        if value not in held:
+            assert not any(np.any(member) for member in twin)
+        for i, offset in enumerate(offsets if value in held else ()):
+            wanted = replay_model.position(self.model, held[value], offset, fill == "edge")
+            for name, own in wanted.items():
+                np.testing.assert_allclose(getattr(twin, name)[i], own, 1e-6, err_msg=name)
+
+    @rule(view=VIEWS)
+    def draw_by_a_sampler_of_ones_own(self, view):
+        self.draw(view, EVENLY, self.starts(view))
 
     def next_batches(self):
         batches = []

@@ -10,7 +10,7 @@ from rltask import checks, nest
 from rltask.checkpoint import pickles, unpickling, upgrade
 from rltask.checkpoint.files import File
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.fields import MARKS, NAMES, Field, marked
+from rltask.fields import GAPS, MARKS, NAMES, Field, marked
 from rltask.store.keys import MAX_SHARDS
 from rltask.store.schema import Schema
 
@@ -19,7 +19,9 @@ Manifest = dict[str, Any]
 VALUE_FILES = ("metadata", "priorities", "annotations")  # Rewritten whenever they change.
 MAX_BYTES = 256 << 20
 
-_ONE_NUMBER = {"rewards": "float32", "returns": "float32"} | dict.fromkeys(MARKS.values(), "bool")
+_ONE_NUMBER = {"rewards": "float32", "returns": "float32", GAPS: "float64"} | dict.fromkeys(
+    MARKS.values(), "bool"
+)
 _HEAD, _FIRST_READ, _DIGITS = 256, 64 << 10, 16
 # The checksum is the pickle's last string. After it come MEMOIZE, SETITEMS and STOP.
 _CHECKSUM = slice(-3 - _DIGITS, -3)

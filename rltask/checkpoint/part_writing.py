@@ -24,7 +24,7 @@ CHECKED_CHUNK = 64 << 10  # What a mapped store reads in order to trust one byte
 
 def layout_of(tape: Tape) -> str:
     """Returns what changes if an absent part's flag renumbers the observations' leaves."""
-    paths = [column.path for column in tape.schema.columns if column.field == "observations"]
+    paths = [column.name for column in tape.schema.columns if column.field == "observations"]
     return xxhash.xxh3_64_hexdigest(ascii(paths).encode())
 
 
@@ -106,7 +106,7 @@ def _body(
         if column.dtype.hasobject:
             arrays, size = _packed_cells(arrays)
         chunks: Iterable[Any] = (chunk for array in arrays for chunk in chunked(array))
-        yield opening(column.path, column.dtype, (rows, *column.shape))
+        yield opening(column.name, column.dtype, (rows, *column.shape))
         if entry["compression"]:
             yield pickle.EMPTY_LIST
             chunks = compression.compressed(chunks)

@@ -11,7 +11,7 @@ from rltask.checkpoint import File, paths
 from rltask.cli import text
 from rltask.cli.summary import Episodes
 from rltask.errors import MissingExtra
-from rltask.fields import MARKS, Array
+from rltask.fields import GAPS, MARKS, Array
 from rltask.store.layout import FLAGS, LAZY, ROW, STEPS
 from rltask.store.storage import Storage
 from rltask.trajectory import OPEN, TERMINATED, TRUNCATED
@@ -140,7 +140,9 @@ def _ranges(storage: Storage) -> list[Range]:
     """A short vector has a range for each element, if there is room for them all."""
     schema, entries = storage.tape.schema, storage.table.held()
     columns = [(i, c) for i, c in enumerate(schema.columns) if c.dtype.kind != "c"]
-    columns = [(i, c) for i, c in columns if c.gathered_bytes and c.field not in MARKS.values()]
+    columns = [
+        (i, c) for i, c in columns if c.gathered_bytes and c.field not in (*MARKS.values(), GAPS)
+    ]
     is_short = {i: len(c.shape) == 1 and 1 < c.shape[0] <= _MAX_ELEMENTS for i, c in columns}
     has_room = sum(c.shape[0] if is_short[i] else 1 for i, c in columns) <= _MAX_RANGES
     ranges: list[Range] = []

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltask import cells, checkpoint
-from rltask.cli.text import cell, count_trajectories, counts, table
+from rltask.cli.text import cell, table
 from rltask.fields import Array
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
 from rltask.store.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, START, STEPS
 from rltask.store.storage import Storage
+from rltask.summaries import count_trajectories, counts
 from rltask.trajectory import TERMINATED, TRUNCATED
 
 

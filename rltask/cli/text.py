@@ -4,21 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from rltask.store.storage import Storage
+from rltask.summaries import counts
 
 
 def holding(storage: Storage) -> str:
     return counts(storage.n_steps, storage.n_trajectories, len(storage.epochs))
-
-
-def counts(steps: int, trajectories: int, epochs: int) -> str:
-    return (
-        f"{steps:,} step{'s' * (steps != 1)} in {count_trajectories(trajectories)} "
-        f"and {epochs:,} epoch{'s' * (epochs != 1)}"
-    )
-
-
-def count_trajectories(n: int) -> str:
-    return f"{n:,} trajector{'y' if n == 1 else 'ies'}"
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:

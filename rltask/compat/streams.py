@@ -10,7 +10,8 @@ from rltask.compat import timesteps
 from rltask.compat.converter import TimestepToNp
 from rltask.compat.timesteps import TimeStepBatch
 from rltask.compat.trajectory import Trajectory, checked, piece_of, viewing
-from rltask.samplers.index import Query, Sampler
+from rltask.samplers.index import Query
+from rltask.samplers.sampler import Sampler
 from rltask.store import reading
 from rltask.store.batch import Recipe, check_fits
 from rltask.store.engine import Engine

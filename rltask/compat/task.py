@@ -319,6 +319,9 @@ class RLTask:
             stream, function, self._engine, lambda: self.timestep_to_np, query, batch_size, least
         )
 
+    def __repr__(self) -> str:
+        return f"<compat.{repr(self._task)[1:]}"
+
     def close(self) -> None:
         """Closes the environments."""
         self._task.close()

@@ -135,7 +135,9 @@ def _having(given: core.Trajectory, returns: fields.Array) -> core.Trajectory:
 def with_returns(given: core.Trajectory, gamma: float) -> core.Trajectory:
     rewards = core.record_of(given).fields["rewards"].columns[0]
     gamma = checks.fraction("gamma", gamma)
-    return _having(given, trax_masks.discounted_returns(rewards, given.extras, gamma))
+    return _having(
+        given, trax_masks.discounted_returns(rewards, given.extras, gamma, given.discounts)
+    )
 
 
 def checked(given: Any) -> Trajectory:

@@ -174,6 +174,8 @@ def _buffer(
         infos = plain(_with_first_info(extras, rest if is_whole else {}))
     if "annotations" in records[0].fields:
         infos = (infos or {}) | plain(_with_first_info(joined("annotations"), {}))
+    if fields.GAPS in records[0].fields:
+        infos = (infos or {}) | {"discount": np.append(1, 1 - joined(fields.GAPS).columns[0])}
     own = dict(rest["notes"]) if is_whole else {}
     notes.append(own)
     return {

@@ -11,7 +11,14 @@ from rltask.errors import InvalidData
 
 def named(tree: Any, root: str) -> list[tuple[str, Any]]:
     leaves = jax.tree_util.tree_leaves_with_path(tree)
-    return [(root + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
+    return [("/".join([root, *map(spelt, path)]), leaf) for path, leaf in leaves]
+
+
+def spelt(entry: Any) -> str:
+    """Returns one key of a path. JAX's own spelling has changed between its releases."""
+    return str(
+        next((getattr(entry, k) for k in ("name", "key", "idx") if hasattr(entry, k)), entry)
+    )
 
 
 def leading_shape(tree: Any, root: str, axes: int) -> tuple[int, ...]:

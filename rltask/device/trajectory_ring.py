@@ -215,6 +215,7 @@ class TrajectoryRing:
             keys=masked(keys, mask),
             weights=weights,
             last_observations=finals,
+            step_numbers=masked(marks >> 2, mask),
             has_dist_inputs=None if steps.dist_inputs is None else mask,
             has_extras=None if steps.extras is None else mask,
         )

@@ -1,6 +1,7 @@
 """Streams over all shards. The shards' masses decide how many rows of a batch each one draws."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -54,7 +55,10 @@ class ShardedStream(Iterator[Any]):
             shards.report_losses()
         self._listed = self._listed[self._n :]
         batches = [b._replace(keys=row_keys.on_shard(b.keys, at)) for at, (b, _) in drawn.items()]
-        return _merged(batches, [rows for _, rows in drawn.values()], self._n)
+        return _merged(batches, [rows for _, rows in drawn.values()], self._checked._recipe.shape)
+
+    def __repr__(self) -> str:
+        return repr(self._checked)
 
     def _now(self) -> Request:
         """Returns the request with the ids that its epochs stand for now."""
@@ -117,6 +121,7 @@ class ShardedStream(Iterator[Any]):
             raise self._nothing(request)
         if not len(self._listed):
             self._begin_pass(request)
+            return self._next_listed()  # Its share of that pass may be empty.
         homes, keys = row_keys.by_shard(self._listed[: self._n].view(row_keys.DTYPE))
         # Any shard that has steps can make the padding for a key that names none.
         is_stray = ~np.isin(homes, np.flatnonzero(sizes))
@@ -136,18 +141,19 @@ class ShardedStream(Iterator[Any]):
         ]
         if not len(ids):
             raise self._nothing(request)
-        self._listed = row_keys.rows_of(np.concatenate(keys))[np.argsort(ids, kind="stable")]
+        listed = row_keys.rows_of(np.concatenate(keys))[np.argsort(ids, kind="stable")]
+        assert isinstance(request.sampler, Passes)
+        generator, left = self._checked._generator, self._passes_left
+        self._listed = listed[request.sampler._order(len(listed), generator, left)]
         self._passes_left -= 1
-        if isinstance(request.sampler, Passes) and request.sampler.shuffle:
-            self._checked._generator.shuffle(self._listed)
 
 
 def _rows_by_shard(homes: Array) -> dict[int, Array]:
     return {at: np.flatnonzero(homes == at) for at in np.unique(homes).tolist()}
 
 
-def _merged(parts: Sequence[Any], rows: Sequence[Array], n: int) -> Any:
-    """Returns a fresh nest of n rows, with each part at its rows and padding at any others."""
+def _merged(parts: Sequence[Any], rows: Sequence[Array], n: Any) -> Any:
+    """Returns a fresh batch of shape n, with each part at its rows and padding at any others."""
     first = parts[0]
     if isinstance(first, RaggedBatch):
         return _merged_lists(parts, rows, n)
@@ -161,18 +167,18 @@ def _merged(parts: Sequence[Any], rows: Sequence[Array], n: int) -> Any:
         return maker(*(_merged([getattr(p, k) for p in parts], rows, n) for k in maker.names))
     if first is None:
         return None
-    shape = (n, *first.shape[1:])
+    shape = (math.prod(n), *first.shape[1:])
     if first.dtype.hasobject:
         whole = np.full(shape, "", object)
     else:  # JAX takes an aligned array without a copy.
-        memory = np.zeros(n * first[:1].nbytes + ALIGNMENT, np.uint8)
+        memory = np.zeros(shape[0] * first[:1].nbytes + ALIGNMENT, np.uint8)
         whole = np.ndarray(shape, first.dtype, memory, -memory.ctypes.data % ALIGNMENT)
     for part, own in zip(parts, rows, strict=True):
         whole[own] = part
-    return whole
+    return whole.reshape(n + shape[1:])
 
 
-def _merged_lists(parts: Sequence[RaggedBatch], rows: Sequence[Array], n: int) -> RaggedBatch:
+def _merged_lists(parts: Sequence[RaggedBatch], rows: Sequence[Array], n: Any) -> RaggedBatch:
     sizes = [
         np.diff(p.offsets.ravel(), append=len(p.values)).reshape(p.offsets.shape) for p in parts
     ]

@@ -15,7 +15,7 @@ from rltask.errors import Error, NotEnoughData
 from rltask.fields import Array
 from rltask.replay import ReplayStore
 from rltask.samplers import Passes
-from rltask.samplers.index import Sampler
+from rltask.samplers.sampler import Sampler
 from rltask.stacks import Stack
 from rltask.store import adding, removal
 from rltask.store.engine import Engine

@@ -17,7 +17,7 @@ from rltask.distributed.shard import Origin, Request
 from rltask.distributed.shards import ShardLost, Shards
 from rltask.errors import ClusterError, TimedOut
 from rltask.replay import ReplayStore, Settings
-from rltask.samplers import Uniform
+from rltask.samplers import Uniform, own
 from rltask.stacks import Stack
 from rltask.store import keys as row_keys
 from rltask.store import priorities as raw_priorities
@@ -178,18 +178,22 @@ class ShardedStore(Settings):
             call: tuple[Any, ...] = 0, [], [], [epoch], shards.register.front
             shards.write_all(dict.fromkeys(range(shards.n), call))
 
-    def slices(self, batch_size: int, length: int, **options: Any) -> Iterator[SliceBatch]:
+    def slices(self, batch_size: Any, length: int, **options: Any) -> Iterator[SliceBatch]:
         """As `ReplayStore.slices`, with the odds and the weights that one store would give."""
         return self._stream("slices", batch_size, options | {"length": length})
 
-    def transitions(self, batch_size: int, **options: Any) -> Iterator[TransitionBatch]:
+    def transitions(self, batch_size: Any, **options: Any) -> Iterator[TransitionBatch]:
         """As `ReplayStore.transitions`, with the odds and the weights that one store would give."""
         return self._stream("transitions", batch_size, options)
 
     def _stream(self, view: str, batch_size: int, options: dict[str, Any]) -> Iterator[Any]:
         checked = getattr(self._head, view)(batch_size, **options)
+        if own.uses_draw(sampler := options.pop("sampler", None) or Uniform()):
+            remedy = "shards take only Uniform, Prioritized, Passes and Keys. Use a ReplayStore."
+            raise checks.refuse("sampler", sampler, remedy)
         options.pop("seed", None)
-        request = Request(view, options, options.pop("sampler", None) or Uniform())
+        options["fields"] = checked._recipe.fields
+        request = Request(view, options, sampler)
         return ShardedStream(self._shards, request, checked)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:

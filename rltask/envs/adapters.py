@@ -22,10 +22,13 @@ class Outcome(NamedTuple):
     terminated: Any
     truncated: Any
     info: Any = None
+    discount: float | None = None  # Only from an environment that has given one other than 1.
 
 
 class Environment(abc.ABC):
     """What playing needs of an environment."""
+
+    _has_discounts = False
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -53,6 +56,29 @@ class Environment(abc.ABC):
 
     def _in_own_dtypes(self, action: Any) -> Any:
         return dtypes.for_environment(self.action_space, action)
+
+    def _dm_outcome(self, timestep: Any) -> Outcome:
+        is_last = int(timestep.step_type) == 2  # dm_env.StepType.LAST
+        parts = (
+            fields.as_array(x, "discount") for x in nest.flatten(timestep.discount, "discount")[1]
+        )
+        values = {value for part in parts for value in part.ravel().tolist()}
+        if not all(abs(value) <= 1 for value in values) or (len(values) > 1 and not is_last):
+            raise InvalidData(
+                f"The environment's discount is {checks.brief(timestep.discount)}, but it must be "
+                "one number from -1 to 1. Have a wrapper choose one."
+            )
+        terminated = is_last and not any(values)
+        discount = values.pop() if len(values) == 1 else 1.0
+        self._has_discounts |= discount != 1 and not terminated
+        ending = terminated, is_last and not terminated
+        return Outcome(
+            timestep.observation,
+            timestep.reward,
+            *ending,
+            None,
+            discount if self._has_discounts else None,
+        )
 
     @property
     def action_space(self) -> Any:
@@ -100,7 +126,7 @@ class _Gym(Environment):
     def step(self, action: Any) -> Outcome:
         result = self.env.step(action)
         if _is_dm_timestep(result):  # Also four values, so look for it first.
-            return _dm_outcome(result)
+            return self._dm_outcome(result)
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise InvalidData(
                 f"The environment's step returned {checks.brief(result)}, but it must return "
@@ -122,7 +148,7 @@ class _DmEnv(Environment):
         return self._checked(self.env.reset()).observation
 
     def step(self, action: Any) -> Outcome:
-        return _dm_outcome(self._checked(self.env.step(action)))
+        return self._dm_outcome(self._checked(self.env.step(action)))
 
     def _in_own_dtypes(self, action: Any) -> Any:
         """A spec, unlike a space, refuses a float of another width."""
@@ -184,15 +210,6 @@ def _takes_seed(env: Any) -> bool:
 
 def _is_dm_timestep(result: Any) -> bool:
     return hasattr(result, "step_type") and hasattr(result, "discount")
-
-
-def _dm_outcome(timestep: Any) -> Outcome:
-    is_last = int(timestep.step_type) == 2  # dm_env.StepType.LAST
-    discounts = nest.flatten(timestep.discount, "discount")[1] if is_last else []
-    if not all(np.isfinite(fields.as_array(each, "discount")).all() for each in discounts):
-        raise InvalidData(f"The last discount is {checks.brief(timestep.discount)}. Give 0 or 1.")
-    terminated = is_last and not any(map(np.any, discounts))
-    return Outcome(timestep.observation, timestep.reward, terminated, is_last and not terminated)
 
 
 def _space_of(spec: Any) -> Any:

@@ -18,14 +18,13 @@ def _mapped(cast: Cast, space: Any, value: Any, path: str) -> Any:
     """Casts each leaf for which a space, or a nest of dm_env's specs, declares a dtype."""
     parts = getattr(space, "spaces", space)
     if isinstance(parts, Mapping) and isinstance(value, Mapping):
-        own = {k: _mapped(cast, parts.get(k), v, f"{path}[{k!r}]") for k, v in value.items()}
+        own = {k: _mapped(cast, parts.get(k), v, f"{path}/{k}") for k, v in value.items()}
         if all(own[key] is value[key] for key in own):
             return value
         return type(value)(own) if type(value) is collections.OrderedDict else own
     if isinstance(parts, tuple | list) and isinstance(value, tuple) and len(parts) == len(value):
-        names = [f".{name}" for name in getattr(value, "_fields", ())]
-        names = names or [f"[{at}]" for at in range(len(value))]
-        items = [_mapped(cast, parts[at], value[at], path + k) for at, k in enumerate(names)]
+        names = getattr(value, "_fields", range(len(value)))
+        items = [_mapped(cast, parts[at], value[at], f"{path}/{k}") for at, k in enumerate(names)]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     dtype = getattr(space, "dtype", None)
     if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf" or nest.is_nest(value):

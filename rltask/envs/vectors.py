@@ -21,6 +21,7 @@ class Vector(abc.ABC):
 
     n: int
     can_reset_some = True
+    discounts: list[float] | None = None  # Of the last step.
 
     @property
     @abc.abstractmethod
@@ -77,7 +78,10 @@ class Serial(Vector):
     def step(self, actions: Any) -> tuple[Any, ...]:
         given = fields.required("actions", actions)
         outcomes = [e.act(given.row(i)) for i, e in enumerate(self._environments)]
-        observations, rewards, terminated, truncated, self._infos = zip(*outcomes, strict=True)
+        observations, rewards, terminated, truncated, self._infos, own = zip(*outcomes, strict=True)
+        self.discounts = (
+            None if own.count(None) == self.n else [1.0 if d is None else d for d in own]
+        )
         self._observations = list(observations)
         return (
             _rows("observations", observations),

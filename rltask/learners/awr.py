@@ -175,9 +175,9 @@ class AWR:
                 totals += self._play_on(epoch)
         history = []
         for _ in range(self._updates_per_epoch):
-            batch, terminated = self._batches.next_with_terminated()
+            batch, *endings = self._batches.next_with_discounts()
             self._check(batch := networks.numeric(batch))
-            self.state, losses = self._update(self.state, batch, terminated)
+            self.state, losses = self._update(self.state, batch, *endings)
             history.append(losses)
         if not self._steps_per_epoch:
             totals = [self._task.play(self.policy).total_return for _ in range(self._evaluations)]
@@ -193,16 +193,21 @@ class AWR:
         return [self._return_so_far] * is_whole
 
     def _update_step(
-        self, state: State, batch: TrajectoryNp, terminated: jax.Array
+        self, state: State, batch: TrajectoryNp, terminated: jax.Array, discounts: Any
     ) -> tuple[State, jax.Array]:
         gradient = jax.grad(self._loss, has_aux=True)
-        gradients, losses = gradient(state.params, state.value_scale, batch, terminated)
+        gradients, losses = gradient(state.params, state.value_scale, batch, terminated, discounts)
         updates, optimizer_state = self._optimizer.update(gradients, state.optimizer_state)
         params = optax.apply_updates(state.params, updates)
         return state._replace(params=params, optimizer_state=optimizer_state), losses
 
     def _loss(
-        self, params: networks.Params, scale: jax.Array, batch: TrajectoryNp, terminated: jax.Array
+        self,
+        params: networks.Params,
+        scale: jax.Array,
+        batch: TrajectoryNp,
+        terminated: jax.Array,
+        discounts: Any,
     ) -> tuple[jax.Array, jax.Array]:
         x = self._features(batch.observations, 2)
         values = networks.mlp(params["critic"], x)[..., 0] * scale
@@ -220,6 +225,7 @@ class AWR:
             terminated=terminated,
             gamma=self._task.gamma,
             lam=self._td_lambda,
+            step_discounts=None if discounts is None else discounts[:, :-1],
         )
         errors = (jax.lax.stop_gradient(targets) - values[:, :-1]) / scale
         critic_loss = mean(jnp.square(errors))

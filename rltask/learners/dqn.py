@@ -29,7 +29,7 @@ from rltask.trajectory import Trajectory
 
 _LEAST_PRIORITY = 1e-6  # A step with no error must still be drawn again.
 _MAX_GRADIENT_NORM = 10.0
-_UNUSED = dict.fromkeys(["dist_inputs", "extras", "has_dist_inputs", "has_extras"])
+_FIELDS = ("observations", "actions", "rewards", "discounts", "next_observations")
 _UPDATES_PER_DRAW = 8  # On Ray, where a draw costs a round trip.
 
 
@@ -126,7 +126,9 @@ class DQN:
         self._first_beta = sampler.beta
         self._store, self._per_draw = store or task.store, _UPDATES_PER_DRAW if collector else 1
         drawn = checks.integer("batch_size", batch_size) * self._per_draw
-        self._batches = self._store.transitions(drawn, n_step=n_step, sampler=self._sampler)
+        self._batches = self._store.transitions(
+            drawn, fields=_FIELDS, n_step=n_step, sampler=self._sampler
+        )
 
         self._check = DataCheck(task)
         self._network = networks.Network(task.observation_space, conv_layers, hidden_sizes)
@@ -193,7 +195,7 @@ class DQN:
             drawn = next(self._batches)
         except NotEnoughData:
             return []
-        self._check(batch := networks.numeric(drawn._replace(**_UNUSED)))
+        self._check(batch := networks.numeric(drawn))
         self.state, errors, metrics = self._update(self.state, batch, self._optimizer.rate(steps))
         # After divergence the run loop has the better message.
         if self._sampler and np.isfinite(priorities := np.abs(np.asarray(errors))).all():

@@ -95,7 +95,7 @@ def _parts(path: str, space: Any, values: Any, own: Any = None) -> Iterator[tupl
         return
     spaces, others = _by_key(getattr(space, "spaces", None)), _by_key(own)
     for key, part in _by_key(values).items():
-        yield from _parts(f"{path}[{key!r}]", spaces.get(key), part, others.get(key))
+        yield from _parts(f"{path}/{key}", spaces.get(key), part, others.get(key))
 
 
 def _by_key(parts: Any) -> Mapping[Any, Any]:

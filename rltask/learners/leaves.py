@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from rltask.checkpoint import metadata
+from rltask.device.leaves import spelt
 from rltask.errors import InvalidArgument
 
 Name = tuple[str, ...]  # The path to a leaf.
@@ -14,14 +15,7 @@ Saved = dict[Name, dict[str, Any]]
 
 def named(state: Any) -> dict[Name, Any]:
     leaves = jax.tree_util.tree_flatten_with_path(state)[0]
-    return {tuple(map(_spelt, path)): leaf for path, leaf in leaves}
-
-
-def _spelt(entry: Any) -> str:
-    """JAX's own spelling of a path has changed between its releases."""
-    return str(
-        next((getattr(entry, k) for k in ("name", "key", "idx") if hasattr(entry, k)), entry)
-    )
+    return {tuple(map(spelt, path)): leaf for path, leaf in leaves}
 
 
 def shown(name: Name) -> str:

@@ -29,6 +29,8 @@ from rltask.trajectory import Trajectory
 
 _MAX_GRADIENT_NORM = 0.5
 _SLICES_PER_BATCH = 32
+_TO_EVALUATE = ("observations", "last_observations", "rewards", "terminated", "step_discounts")
+_TO_UPDATE = ("observations", "actions", "extras/log_probs", "extras/advantages", "extras/targets")
 
 
 class Moments(NamedTuple):
@@ -204,12 +206,8 @@ class PPO:
                 continue
             moments = self._annotate(rollout)
             for batch in task.store.transitions(
-                self._batch_size, epochs=[rollout], sampler=self._passes
+                self._batch_size, fields=_TO_UPDATE, epochs=[rollout], sampler=self._passes
             ):
-                extras = {
-                    name: batch.extras[name] for name in ("log_probs", "advantages", "targets")
-                }
-                batch = batch._replace(extras=extras, dist_inputs=None, next_observations=None)
                 self.state, metrics = self._update(self.state, networks.numeric(batch), rate)
                 history.append(metrics)
             # Only now, so that the updates saw the observations as the policy had.
@@ -222,10 +220,13 @@ class PPO:
         store, moments = self._task.store, self.state.moments
         sampler = Passes(shuffle=False)
         for batch in store.slices(
-            _SLICES_PER_BATCH, self._rollout_length, epochs=[rollout], sampler=sampler
+            _SLICES_PER_BATCH,
+            self._rollout_length,
+            fields=_TO_EVALUATE,
+            epochs=[rollout],
+            sampler=sampler,
         ):
-            needed = networks.numeric(batch._replace(extras=None, dist_inputs=None, actions=None))
-            self._check(needed)
+            self._check(needed := networks.numeric(batch))
             annotations, moments = self._evaluate(self.state, moments, needed)
             store.annotate(batch.keys, **annotations)
         return moments
@@ -247,6 +248,7 @@ class PPO:
             terminated=batch.terminated,
             gamma=self._task.gamma,
             lam=self._gae_lambda,
+            step_discounts=batch.step_discounts,
         )
         x, mask = networks.features(self._space, batch.observations, 2), batch.mask[..., None]
         count = moments.count_ + mask.sum()

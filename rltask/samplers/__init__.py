@@ -1,7 +1,10 @@
-"""Samplers choose which positions to draw. They see integers, and never a step's data."""
+"""Samplers choose which items to draw. They see integers, and never a step's data."""
 
+from rltask.samplers.items import Items
 from rltask.samplers.listing import Keys, Passes
 from rltask.samplers.prioritized import Prioritized
+from rltask.samplers.sampler import Draw, Sampler
 from rltask.samplers.uniform import Uniform
+from rltask.samplers.weighted import Weighted
 
-__all__ = ["Keys", "Passes", "Prioritized", "Uniform"]
+__all__ = ["Draw", "Items", "Keys", "Passes", "Prioritized", "Sampler", "Uniform", "Weighted"]

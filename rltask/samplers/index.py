@@ -142,10 +142,3 @@ class Source(abc.ABC):
     def why_not(self) -> str:
         """Says why there is nothing to draw, if the sampler is the reason."""
         return ""
-
-
-class Sampler(abc.ABC):
-    """A choice of how to draw. It holds no state of a stream's, so streams may share one."""
-
-    @abc.abstractmethod
-    def _source(self, engine: Engine, query: Query) -> Source: ...

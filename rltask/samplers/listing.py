@@ -1,12 +1,14 @@
 """The samplers that go through a list of steps and then end: Passes and Keys."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
 from rltask import checks
 from rltask.fields import Array
-from rltask.samplers.index import Index, Query, Sampler, Source, shared
+from rltask.samplers.index import Index, Query, Source, shared
+from rltask.samplers.sampler import Sampler
 from rltask.store import keys as row_keys
 from rltask.store.engine import Engine
 from rltask.store.layout import ID, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_COUNT, SPAN_FIRST
@@ -22,14 +24,34 @@ class Passes(Sampler):
 
     Args:
         shuffle: Takes a new random order for each pass. Otherwise the oldest come first.
+        shard: (i, n) gives the i-th of n disjoint shares of each pass. The shares have one shuffle,
+            which follows from the stream's `seed`, or else from the store's.
     """
 
     n: int = 1
     shuffle: bool = True
+    shard: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", checks.integer("n", self.n))
         object.__setattr__(self, "shuffle", checks.flag("shuffle", self.shuffle))
+        if self.shard is not None:
+            if not isinstance(self.shard, tuple | list) or len(self.shard) != 2:
+                raise checks.refuse(
+                    "shard", self.shard, "it must be a pair (i, n), such as (0, 4)."
+                )
+            n = checks.integer("shard[1]", self.shard[1])
+            object.__setattr__(
+                self, "shard", (checks.integer("shard[0]", self.shard[0], 0, n - 1), n)
+            )
+
+    def _order(self, size: int, generator: Any, passes_left: int) -> Array:
+        """Returns which of so many items a pass gives, in turn."""
+        shuffler: np.random.Generator = generator
+        if self.shard is not None:  # Whatever else has been drawn, here or in other workers.
+            shuffler = np.random.Generator(np.random.PCG64([generator.root, self.n - passes_left]))
+        order = shuffler.permutation(size) if self.shuffle else np.arange(size)
+        return order if self.shard is None else order[self.shard[0] :: self.shard[1]]
 
     def _source(self, engine: Engine, query: Query) -> Source:
         return _PassesSource(engine, query, self)
@@ -77,7 +99,7 @@ def padded(found: Array, n: int) -> Array:
 class _PassesSource(_Listing):
     def __init__(self, engine: Engine, query: Query, sampler: Passes) -> None:
         super().__init__(engine, query)
-        self._shuffle, self._passes_left = sampler.shuffle, sampler.n
+        self._sampler, self._passes_left = sampler, sampler.n
         self._ids = self._rows = np.zeros(0, np.int64)  # Of this pass's items.
         self._as_begun: tuple[object, Array] = None, np.zeros((2, 0), np.int64)  # At a version.
 
@@ -116,7 +138,7 @@ class _PassesSource(_Listing):
         (found, rows), table = self.tiles(engine), engine.storage.table
         if not len(rows):
             return False
-        order = generator.permutation(len(rows)) if self._shuffle else slice(None)
+        order = self._sampler._order(len(rows), generator, self._passes_left)
         self._ids, self._rows = table.array[found[0, order], ID], rows[order]
         self._as_begun = (engine.storage.version, table.generation), found[:, order]
         self._passes_left -= 1

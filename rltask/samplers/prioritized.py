@@ -4,7 +4,8 @@ import numpy as np
 
 from rltask import checks
 from rltask.fields import Array
-from rltask.samplers.index import Index, Query, Sampler, Source, shared
+from rltask.samplers.index import Index, Query, Source, shared
+from rltask.samplers.sampler import Sampler
 from rltask.store.engine import Engine
 from rltask.store.layout import SPAN_COUNT
 from rltask.store.priorities import Priorities

@@ -6,7 +6,9 @@ import numpy as np
 
 from rltask import checks
 from rltask.fields import Array
-from rltask.samplers.index import Index, Query, Sampler, Source, shared
+from rltask.samplers.index import Index, Query, Source, shared
+from rltask.samplers.items import Items
+from rltask.samplers.sampler import Draw, Sampler
 from rltask.store.engine import Engine
 from rltask.store.layout import SPAN_COUNT
 from rltask.store.tree import SumTree
@@ -28,8 +30,14 @@ class Uniform(Sampler):
         checks.choice("by", self.by, ("item", "trajectory"))
         object.__setattr__(self, "newest", checks.optional_integer("newest", self.newest))
 
+    def draw(self, items: Items, generator: np.random.Generator, n: int) -> Draw:
+        """For a sampler that builds on this one. A stream gets the same odds from a sum tree."""
+        odds = items.counts / items.counts.sum() if self.by == "item" else None
+        trajectories = generator.choice(len(items.counts), n, p=odds)
+        return Draw(trajectories, generator.integers(items.counts[trajectories]))
+
     def _source(self, engine: Engine, query: Query) -> "UniformSource":
-        return UniformSource(engine, query._replace(newest=self.newest), self.by == "trajectory")
+        return UniformSource(engine, query, self.by == "trajectory")
 
 
 class _Counts(Index):

@@ -1,6 +1,6 @@
 """The state that a ReplayStore, its streams and its task share."""
 
-import math
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from rltask import checks, cuts, fields, stacks, trajectory
-from rltask.fields import Array
 from rltask.stacks import Stack
-from rltask.store import adding, generators, kernel, locks, marks, removal
+from rltask.store import adding, generators, kernel, locks, marks, reading, removal
 from rltask.store.atomic import Call, at_once, atomically, setting
 from rltask.store.epochs import Epoch
 from rltask.store.gate import Gate
@@ -86,14 +85,10 @@ class Engine:
     def records(self, trajectories: Trajectory | Iterable[Trajectory]) -> list[Record]:
         """Returns what is to be stored of them. The pieces of an episode get a new common id."""
         self.entered()
+        returns_of = functools.partial(reading.returns_of, self.kernel)
         gamma, given = self.storage.gamma, trajectory.listed(trajectories)
-        records = [trajectory.to_record(each, gamma, self.returns_of) for each in given]
+        records = [trajectory.to_record(each, gamma, returns_of) for each in given]
         return cuts.rejoined(records, self.new_episode_id, self.storage.history)
-
-    def returns_of(self, rewards: Array, gamma: float) -> Array:
-        returns = np.empty(len(rewards), np.float32)
-        self.kernel.discount(np.ascontiguousarray(rewards), returns, gamma, 0.0, math.nan)
-        return fields.as_float32("returns", returns)
 
     def new_episode_id(self) -> int:
         """Returns an id for an episode whose pieces will be added one by one."""

@@ -19,7 +19,14 @@ class Generator(np.random.Generator):
     def __init__(self, bit_generator: np.random.PCG64) -> None:
         super().__init__(bit_generator)
         self.n_workers = 0
+        self.root = (
+            self._increment()
+        )  # It follows from the seed alone, and a worker's copy keeps it.
         _alive.add(self)
+
+    def _increment(self) -> int:
+        state: Any = self.bit_generator.state
+        return int(state["state"]["inc"])
 
     def state_of_last_worker(self) -> Any:
         own: Any = self.bit_generator.state
@@ -27,7 +34,7 @@ class Generator(np.random.Generator):
         return np.random.PCG64(seed).state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restored, (self.bit_generator.state,)
+        return restored, (self.bit_generator.state, self.root)
 
 
 def seeded(seed: int | np.random.SeedSequence) -> Generator:
@@ -40,17 +47,18 @@ def for_playing(seed: int) -> list[Generator]:
     return [seeded(child) for child in np.random.SeedSequence(seed).spawn(2)]
 
 
-def restored(state: Any) -> Generator:
+def restored(state: Any, root: int | None = None) -> Generator:
     """Returns a generator that goes on from another, or from its `bit_generator.state`."""
     generator = seeded(0)
     is_state = not isinstance(state, np.random.Generator)
     generator.bit_generator.state = state if is_state else state.bit_generator.state
+    generator.root = root or getattr(state, "root", None) or generator._increment()
     return generator
 
 
 def _sent_to_worker(generator: Generator) -> tuple[Any, ...]:
     generator.n_workers += 1
-    return restored, (generator.state_of_last_worker(),)
+    return restored, (generator.state_of_last_worker(), generator.root)
 
 
 def _count_fork() -> None:

@@ -90,6 +90,7 @@ class Role(enum.IntEnum):
     RETURN = 3  # A writer leaves it for a draw to calculate.
     HAS_DIST_INPUTS = 4  # Like a STEP. The shortcut makes these two itself.
     HAS_EXTRAS = 5
+    GAP = 6  # Like a STEP: 1 less its discount.
 
 
 class Count(enum.IntEnum):
@@ -127,7 +128,9 @@ class Kind(enum.IntEnum):
     TRUNCATED = 4  # bool
     SUM = 5  # float32[B]: the discounted sum of a float32 column over the steps.
     COUNT = 6  # int32[B]: the steps.
-    DISCOUNT = 7  # float32[B]: gamma ** steps, or 0 if terminated.
+    DISCOUNT = 7  # float32[B]: the product of the steps' gammas, or 0 if terminated.
+    NUMBER = 8  # int32: each step's number in its episode.
+    STEP_DISCOUNT = 9  # float32: each step's own discount.
 
 
 class Window(enum.IntEnum):
@@ -150,6 +153,7 @@ class Output(NamedTuple):
     frames: int = 1  # Each row comes with the frames - 1 before it.
     zeros: bool = False  # Whether frames before the episode's start are zero, not the first.
     interleave: int = 0  # The size of an element if the stack is the last axis, else 0.
+    gaps: int = -1  # The column that has 1 less each step's discount, if there is one.
 
 
 # A slot holds one step's priority, and the index of an entry that may hold that step.

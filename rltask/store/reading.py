@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import overload
 
+import numpy as np
+
 from rltask import fields, stacks, trajectory
-from rltask.fields import Array
-from rltask.returns import discounted_returns
+from rltask.fields import Array, Field, Fields
 from rltask.stacks import Stack
+from rltask.store import kernel
 from rltask.store.layout import (
     ENDING,
     EPISODE,
@@ -24,6 +26,8 @@ from rltask.store.layout import (
 from rltask.store.table import Table
 from rltask.store.tape import Tape
 from rltask.trajectory import OPEN, Record, Trajectory
+
+SUMMED = ("rewards", fields.GAPS)  # All that returns are made of.
 
 
 def record_of(
@@ -44,25 +48,33 @@ def whole_record(tape: Tape, entry: Sequence[int], gamma: float, stack: Stack | 
     """Returns all of an entry's steps. It needs no lock, and no returns to be fresh."""
     record = record_of(tape, entry, gamma, stack, entry[ROW], entry[STEPS])
     if entry[FLAGS] & LAZY:
-        rewards = record.fields["rewards"].columns[0]
-        record.fields["returns"] = fields.plain(discounted_returns(rewards, gamma))
+        record.fields["returns"] = returns_of(kernel.select(), record.fields, gamma)
     return record
+
+
+def returns_of(kernel: ModuleType, held: Fields, gamma: float) -> Field:
+    """Returns the returns of all of a trajectory's steps, or refuses them if any overflows."""
+    rewards, *gaps = (np.ascontiguousarray(held[n].columns[0]) for n in SUMMED if n in held)
+    kernel.discount(
+        rewards, returns := np.empty(len(rewards), np.float32), gamma, 0.0, math.nan, *gaps
+    )
+    return fields.plain(fields.as_float32("returns", returns))
 
 
 def refresh_returns(kernel: ModuleType, tape: Tape, table: Table, gamma: float, at: Array) -> None:
     """Brings the tape's returns up to date for the entries at these indexes. -1 is skipped."""
     entries = table.array[at]
     is_stale = entries[:, FRESH] != entries[:, ROW] + entries[:, STEPS]
-    rewards, returns = tape.schema.spans["rewards"][0], tape.schema.spans["returns"][0]
+    columns = [tape.schema.spans[n][0] for n in ("returns", *SUMMED) if n in tape.schema.spans]
     for index in set(at[is_stale & (entries[:, FLAGS] & LAZY > 0) & (at >= 0)].tolist()):
         cells = table.cells
         row, end = cells[index, ROW], cells[index, ROW] + cells[index, STEPS]
         fresh, now = max(cells[index, FRESH], row), 0.0
         cells[index, FRESH] = 0  # If this is interrupted, none of them can be trusted.
         for start, stop, before in ((fresh, end, math.nan), (row, fresh, 0.0)):
-            pieces = (tape.pieces(column, start, stop) for column in (rewards, returns))
-            for pair in reversed(list(zip(*pieces, strict=True))):
-                now, before = kernel.discount(*pair, gamma, now, before)
+            pieces = (tape.pieces(column, start, stop) for column in columns)
+            for returns, rewards, *gaps in reversed(list(zip(*pieces, strict=True))):
+                now, before = kernel.discount(rewards, returns, gamma, now, before, *gaps)
         cells[index, FRESH] = end
 
 

@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import fields, joining, nest
+from rltask import fields, joining, nest, summaries
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field, Fields
 from rltask.store.layout import Role
 
+_SHOWN_AS = {"annotations": "extras", fields.GAPS: "step_discounts"}
 _ROLES = {
     "observations": Role.OBSERVATION,
     "rewards": Role.REWARD,
     "has_dist_inputs": Role.HAS_DIST_INPUTS,
     "has_extras": Role.HAS_EXTRAS,
     "returns": Role.RETURN,
+    fields.GAPS: Role.GAP,
 }
 
 
@@ -28,6 +30,7 @@ class Column(NamedTuple):
     path: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    name: str = ""  # Its path as a Python expression, which no other column has. Saves use it.
 
     @property
     def row_bytes(self) -> int:
@@ -52,9 +55,12 @@ class Schema:
         self.spans: dict[str, range] = {}  # Which of the columns each field has.
         for name, field in self.fields.items():
             self.spans[name] = range(len(self.columns), len(self.columns) + len(field.columns))
-            for leaf, path in enumerate(field.structure.paths(name)):
+            spelt = field.structure.expressions(name)
+            for leaf, path in enumerate(field.structure.paths(_SHOWN_AS.get(name, name))):
                 array = field.columns[leaf]
-                self.columns.append(Column(name, leaf, path, array.dtype, array.shape[1:]))
+                self.columns.append(
+                    Column(name, leaf, path, array.dtype, array.shape[1:], spelt[leaf])
+                )
         self.row_bytes = sum(column.row_bytes for column in self.columns)
         self.cells = [i for i, column in enumerate(self.columns) if column.dtype.hasobject]
         self.roles = np.array([_ROLES.get(c.field, Role.STEP) for c in self.columns], np.int64)
@@ -68,6 +74,11 @@ class Schema:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """All else follows from the fields."""
         vars(self).update(vars(Schema(state["fields"])))
+
+    def summary(self) -> list[str]:
+        """Returns each column's path, dtype and shape, but for the store's own marks."""
+        shown = (c for c in self.columns if c.field not in fields.MARKS.values())
+        return [summaries.leaf(c.path, c.dtype, c.shape) for c in shown]
 
     def joined(
         self,

@@ -14,7 +14,7 @@ from rltask.store.storage import Storage
 from rltask.store.tape import Tape
 
 # A step's values are in this order. The observation is the one after the step.
-NAMES = ("observations", "actions", "dist_inputs", "extras")
+NAMES = ("observations", "actions", "dist_inputs", "extras", fields.GAPS)
 
 Sources = list[Array | None]  # None stands for zeros.
 _Reader = Callable[[Any, Sources], bool]
@@ -107,13 +107,14 @@ class Matcher:
     def match(self, values: Sequence[Any]) -> Sources | None:
         """Takes a step's values, or an observation alone. Returns None unless they fit."""
         sources = self._nothing.copy()
-        observation, action, dist_inputs, extras = self._readers
+        observation, action, dist_inputs, extras, gaps = self._readers
         fits = observation(values[0], sources) and (
             len(values) == 1
             or (
                 action(values[1], sources)
                 and (values[2] is None or dist_inputs(values[2], sources))
                 and (values[3] is None or extras(values[3], sources))
+                and (values[4] is None or gaps(values[4], sources))
             )
         )
         for at, value in zip(self._marks, values[2:], strict=False):

@@ -12,7 +12,7 @@ import numpy as np
 from rltask import fields
 from rltask.errors import InvalidData
 from rltask.fields import Array
-from rltask.store import blocks
+from rltask.store import blocks, reading
 from rltask.store.atomic import at_once
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
@@ -77,8 +77,16 @@ def check_returns(engine: Engine, lanes: Array, rewards: Array, epoch: int) -> N
     for lane, reward in zip(storage.lanes.array[lanes].tolist(), rewards, strict=True):
         at = storage.table.find(lane[LANE_ENTRY]) if lane[LANE_STATE] == State.OPEN else -1
         if at >= 0 and (entry := storage.table.array[at].tolist())[EPOCH] == epoch:
-            [held] = storage.tape.field("rewards", entry[ROW], entry[ROW] + entry[STEPS]).columns
-            engine.returns_of(np.append(held, fields.as_float32("reward", reward)), storage.gamma)
+            rows, held = (entry[ROW], entry[ROW] + entry[STEPS]), {}
+            for name in storage.tape.schema.fields.keys() & reading.SUMMED:
+                [own] = storage.tape.field(name, *rows).columns
+                new = reward if name == "rewards" else 0  # The last step's gap changes nothing.
+                held[name] = fields.plain(np.append(own, own.dtype.type(new)))
+            try:
+                reading.returns_of(engine.kernel, held, storage.gamma)
+            except InvalidData:
+                problem = f"reward is {reward:g}, which would take its episode's returns"
+                raise InvalidData(f"{problem} beyond float32. Scale the rewards down.") from None
 
 
 class Write:

@@ -94,9 +94,9 @@ class Tape:
 
     def check_fits(self, schema: Schema, ranges: Sequence[Range]) -> None:
         """Refuses a wider schema, such as another shard needs, that would lose a value."""
-        wider = {column.path: column.dtype for column in schema.columns}
+        wider = {column.name: column.dtype for column in schema.columns}
         for at, column in enumerate(self.schema.columns):
-            dtype = wider.get(column.path, column.dtype)
+            dtype = wider.get(column.name, column.dtype)
             pieces = (piece for own in ranges for piece in self.pieces(at, *own))
             if dtype != column.dtype and not all(joining.holds(dtype, piece) for piece in pieces):
                 raise joining.no_joint_dtype(column.path, column.dtype, str(dtype))
@@ -141,8 +141,8 @@ class Tape:
 
     def _recast(self, schema: Schema) -> "Tape":
         """A new field costs untouched zeros. Only a column that widens makes a copy."""
-        before = {column.path: i for i, column in enumerate(self.schema.columns)}
-        sources = [before.get(column.path) for column in schema.columns]
+        before = {column.name: i for i, column in enumerate(self.schema.columns)}
+        sources = [before.get(column.name) for column in schema.columns]
         widens = any(
             i is not None and self.schema.columns[i].dtype != column.dtype
             for i, column in zip(sources, schema.columns, strict=True)

@@ -3,11 +3,11 @@
 import _thread
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from rltask import checks, fields, joining, trajectory
+from rltask import checks, fields, joining, summaries, trajectory
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field
 from rltask.store import stepping
@@ -115,8 +115,26 @@ class Writer:
         finally:
             engine.lock.release()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        with self._engine.lock:
+            storage, n_open = self._engine.storage, 0 if self._first is None else self._n
+            if self._lanes is storage.lanes:
+                n_open = int(np.count_nonzero(storage.lanes.array[self._own.lanes, LANE_STATE]))
+            title = f"Writer with {n_open} of {self._n} episode{'s' * (self._n > 1)} open"
+            return summaries.block(title, storage.tape.schema.summary())
+
+    def close(self) -> None:
+        """Truncates its open episodes. A `reset` can begin others later."""
+        with self._engine.entered():
+            self._truncate()
+
     def _truncate(self) -> None:
-        """Ends every open episode, and gives up the lanes."""
         with self._engine.lock:
             storage, self._first = self._engine.storage, None
             if self._lanes is storage.lanes:
@@ -147,16 +165,20 @@ class Writer:
         dist_inputs: Any = None,
         extras: Mapping[str, Any] | None = None,
         epoch: int | None = None,
+        discount: Any = None,
     ) -> None:
         """Copies in a step, or raises and adds nothing. By default to the newest epoch, or 0.
 
         If an episode's last step went to another epoch, the episode is cut there. With `n_envs`,
         an environment that has ended and not been reset is taken to spend this step on its reset:
         its `new_observation` starts the next episode, and nothing else of it is stored.
+
+        `discount`, from -1 to 1, multiplies gamma between this step and the next.
         """
         # The usual step is one call to the kernel. A call of a Python function would add a tenth
         # to its cost, so this makes none. What is not usual declines, and takes the long way.
         engine, written = self._engine, None
+        gap = None if discount is None else fields.as_gaps("discount", discount, self._lead)
         with engine.entered() if engine.is_held() else engine.lock:
             storage, keep = engine.storage, engine.n_replay_epochs
             tape, table, (lowest, oldest, at, tally) = (
@@ -187,6 +209,7 @@ class Writer:
                         action,
                         dist_inputs,
                         extras,
+                        gap,
                         reward,
                         terminated,
                         truncated,
@@ -197,7 +220,7 @@ class Writer:
                     engine.follow_write()
                     raise
             if written is None:
-                values = new_observation, action, dist_inputs, extras
+                values = new_observation, action, dist_inputs, extras, gap
                 signals = self._signals(reward, terminated, truncated)
                 written = self._step(values, signals, checks.optional_integer("epoch", epoch, 0))
             self._written = written

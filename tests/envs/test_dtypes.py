@@ -134,7 +134,7 @@ def test_a_nested_last_discount_of_zero_terminates(discount, terminated):
 
 
 def test_a_last_discount_that_is_no_number_is_refused():
-    with pytest.raises(rltask.Error, match="last discount is nan"):
+    with pytest.raises(rltask.Error, match="discount is nan"):
         RLTask(Validating(SPEC, np.nan))
 
 

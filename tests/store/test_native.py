@@ -98,10 +98,10 @@ def gather_arguments(kernel):
         Output(Kind.COLUMN, Window.STEPS, 1, 64, frames=2, interleave=2),
         Output(Kind.COLUMN, Window.AFTER, 0, 128, frames=4, zeros=True, interleave=1),
         Output(Kind.KEYS, Window.FIRST, 0, 192, frames=4),
-        *(Output(Kind(k), Window.STEPS, 1, 192 + 64 * k) for k in range(1, 8)),
+        *(Output(Kind(k), Window.STEPS, 1, 192 + 64 * k) for k in range(1, 10)),
     ]
     tape = kernel.attach(*attach_arguments())
-    return [tape, positions, 4, 0.5, np.array(outputs), np.full(760, 9, "u1")]
+    return [tape, positions, 4, 0.5, np.array(outputs), np.full(900, 9, "u1")]
 
 
 @contextlib.contextmanager
@@ -164,7 +164,7 @@ def test_gather_agrees_with_its_twin():
     for kernel in (native, twin):
         arguments = gather_arguments(kernel)
         shift = kernel.gather(*arguments)
-        results.append(arguments[-1][shift : shift + 10 * 64 + 8].tolist())
+        results.append(arguments[-1][shift : shift + 12 * 64 + 32].tolist())
     assert results[0] == results[1]
     assert results[0][:12] == [7, 8, 9, 10, 11, 12, 5, 6, 7, 0, 0, 0]
 
@@ -193,7 +193,20 @@ def test_a_slice_outside_the_tape_or_the_batch_is_refused_before_any_write(posit
 
 @pytest.mark.parametrize(
     ("member", "value"),
-    [(0, 8), (0, 5), (1, 5), (2, 2), (2, -1), (3, -64), (3, 768), (4, 0), (4, 257), (6, 2)],
+    [
+        (0, 10),
+        (0, 5),
+        (1, 5),
+        (2, 2),
+        (2, -1),
+        (3, -64),
+        (3, 896),
+        (4, 0),
+        (4, 257),
+        (6, 2),
+        (7, 0),
+        (7, 2),
+    ],
 )
 def test_an_output_outside_the_buffer_or_the_columns_is_refused(member, value):
     arguments = gather_arguments(native)
@@ -331,7 +344,7 @@ def shortcut(name, arguments):
             *head, *arguments[6:12], examples, arguments[12:14], *arguments[14:], 0.5
         )
     own, totals, mode, roles, *limit, rows, rewards = arguments[6:]
-    description, values = (roles, examples, (0, (), None, None)), (rows, (), None, None, rewards)
+    description, values = (roles, examples, (0, (), *[None] * 3)), (rows, (), *[None] * 3, rewards)
     return native.step(*head, (own, totals), mode, description, *limit, *values, False, False)
 
 

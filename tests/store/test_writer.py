@@ -267,7 +267,7 @@ def test_a_reward_that_would_overflow_a_return_is_refused(gather, n_envs):
     (writer := store.writer(n_envs)).reset(row(0.0))
     for reward in [1e38] * 9 + [2.5e38]:
         writer.step(row(0.0), row(reward), row(0.0))
-    with pytest.raises(rltask.Error, match=r"returns\[9\] is inf.*finite in float32"):
+    with pytest.raises(rltask.Error, match=r"reward is 2.5e\+38.*beyond float32"):
         writer.step(row(0.0), row(2.5e38), row(0.0))
     writer.step(row(0.0), row(2.5e38), row(0.0), epoch=1)  # Returns stop at a cut.
     assert np.isfinite(next(store.slices(9, 10)).returns).all()

@@ -22,7 +22,7 @@ static void put_rows(const Tape *tape, int64_t column, Place at, const char *fro
 /* Returns 1 if it has copied the trajectory, 0 if that is not usual, or -1. */
 static int put_trajectory(const Tape *tape, const int64_t *roles, PyObject *examples,
                           PyObject *sources, Place at, int64_t steps, double gamma) {
-    const char *rewards = NULL;
+    const char *rewards = NULL, *gaps = NULL;
     for (int64_t c = 0; c < tape->n_columns; c++) {
         PyArrayObject *example = example_of(examples, tape, c);
         PyObject *source = PyList_GetItem(sources, (Py_ssize_t)c);
@@ -34,9 +34,11 @@ static int put_trajectory(const Tape *tape, const int64_t *roles, PyObject *exam
             PyArray_DIM((PyArrayObject *)source, 0) < steps + (roles[c] == OF_OBSERVATION))
             return 0;
         if (roles[c] == OF_REWARD) rewards = PyArray_DATA((PyArrayObject *)source);
+        if (roles[c] == OF_GAP && tape->row_bytes[c] == 8)
+            gaps = PyArray_DATA((PyArrayObject *)source);
     }
     if (!rewards) return 0;
-    float *returns = malloc((size_t)steps * 4), reward;
+    float *returns = malloc((size_t)steps * 4);
     if (!returns) {
         PyErr_NoMemory();
         return -1;
@@ -44,8 +46,7 @@ static int put_trajectory(const Tape *tape, const int64_t *roles, PyObject *exam
     double sum = 0;
     int is_finite = 1;
     for (int64_t t = steps; t-- > 0; returns[t] = (float)sum) {
-        memcpy(&reward, rewards + 4 * t, 4);
-        sum = add_product(reward, gamma, sum);
+        sum = discounted(rewards + 4 * t, gamma, gaps ? gaps + 8 * t : NULL, sum);
         is_finite &= sum >= -FLT_MAX && sum <= FLT_MAX;
     }
     for (int64_t c = 0; is_finite && c < tape->n_columns; c++) {

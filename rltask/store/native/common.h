@@ -86,6 +86,20 @@ static inline double add_product(double a, double b, double c) {
 #endif
 }
 
+/* The one discounted sum. `gap` points to 1 less the step's own discount, or is null. */
+static inline double factor_of(double gamma, const char *gap) {
+    double value;
+    if (!gap) return gamma;
+    memcpy(&value, gap, 8);
+    return gamma * (1 - value);
+}
+
+static inline double discounted(const char *reward, double gamma, const char *gap, double later) {
+    float value;
+    memcpy(&value, reward, 4);
+    return add_product(value, factor_of(gamma, gap), later);
+}
+
 #define EACH_FUNCTION(F)                                                                 \
     F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather)     \
     F(highest) F(join) F(moved) F(pick) F(place) F(prioritize) F(reprice) F(step)        \

@@ -2,7 +2,7 @@
 #include "helper.h"
 #include "tape.h"
 
-enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT };
+enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT, NUMBER, STEP_DISCOUNT };
 enum { POSITIONS, STEPS, FIRST, AFTER, NEXT_STEP };
 enum { ALIGNMENT = 64 };
 
@@ -13,7 +13,7 @@ enum { ALIGNMENT = 64 };
 /* Small transitions go in parts of so many, each of which is copied while the next is fetched. */
 #define PART_ROWS 16
 
-typedef struct { int64_t kind, window, column, offset, frames, zeros, interleave; } Output;
+typedef struct { int64_t kind, window, column, offset, frames, zeros, interleave, gaps; } Output;
 typedef struct { int64_t skip, rows; } Window;
 
 /* Private copies of the arguments: once the GIL is released, another thread may change theirs. */
@@ -41,7 +41,7 @@ static int64_t width_of(const Batch *batch, Output o) {
     return o.window <= STEPS ? batch->width : 1;
 }
 
-static const int64_t item_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4}; /* By kind. */
+static const int64_t item_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4, 4, 4}; /* By kind. */
 
 /* ---- checks ---- */
 
@@ -69,7 +69,7 @@ static int check_positions(Batch *batch) {
 static int check_outputs(Batch *batch, int64_t room) {
     for (int64_t i = 0; i < batch->n_outputs; i++) {
         Output o = batch->outputs[i];
-        if (o.kind < COLUMN || o.kind > DISCOUNT || o.window < POSITIONS || o.window > NEXT_STEP)
+        if (o.kind < COLUMN || o.kind > STEP_DISCOUNT || o.window < POSITIONS || o.window > NEXT_STEP)
             return fail("an output has an unknown kind");
         int64_t size = item_bytes[o.kind];
         if (o.kind == COLUMN || o.kind == SUM) {
@@ -78,6 +78,9 @@ static int check_outputs(Batch *batch, int64_t room) {
                 return fail("an output names no column");
             size = batch->tape->row_bytes[o.column];
         }
+        if (o.gaps < -1 || o.gaps >= batch->tape->n_columns ||
+            (o.gaps >= 0 && batch->tape->row_bytes[o.gaps] != 8))
+            return fail("an output names no column");
         if (o.frames < 1 || o.frames > (o.kind == COLUMN || o.kind == KEYS ? MAX_FRAMES : 1) ||
             o.interleave < 0 || (o.interleave && size % o.interleave))
             return fail("an output has a stack that is not valid");
@@ -286,25 +289,51 @@ static void make_flags(const Batch *batch, Output o, char *flags) {
             flags[i * width + least(batch->positions[i].steps, width) - 1] = 1;
 }
 
+/* Returns where the gap of a position's step t lies, or null if the store has no discounts. */
+static inline const char *gap_at(const Batch *batch, Output o, int64_t i, int64_t t) {
+    if (o.gaps < 0) return NULL;
+    char *const *bases = batch->tape->bases + o.gaps * batch->tape->n_blocks;
+    return row_at(batch->tape, bases, 8, batch->places[i], t);
+}
+
 static void make_sums(const Batch *batch, Output o, float *sums) {
     char *const *bases = batch->tape->bases + o.column * batch->tape->n_blocks;
     for (int64_t i = 0; i < batch->n; i++) {
         double sum = 0;
-        for (int64_t t = batch->positions[i].steps; t-- > 0;) {
-            float reward;
-            memcpy(&reward, row_at(batch->tape, bases, 4, batch->places[i], t), 4);
-            sum = add_product(reward, batch->gamma, sum);
-        }
+        for (int64_t t = batch->positions[i].steps; t-- > 0;)
+            sum = discounted(row_at(batch->tape, bases, 4, batch->places[i], t), batch->gamma,
+                             gap_at(batch, o, i, t), sum);
         sums[i] = (float)sum;
     }
 }
 
-static void make_discounts(const Batch *batch, float *discounts) {
+static void make_discounts(const Batch *batch, Output o, float *discounts) {
     for (int64_t i = 0; i < batch->n; i++) {
         const Position *p = &batch->positions[i];
-        double discount = p->steps && p->ending != TERMINATED;
-        for (int64_t t = 0; t < p->steps; t++) discount *= batch->gamma;
-        discounts[i] = (float)discount;
+        double discount = 1;
+        for (int64_t t = 0; t < p->steps; t++)
+            discount *= factor_of(batch->gamma, gap_at(batch, o, i, t));
+        discounts[i] = p->steps && p->ending != TERMINATED ? (float)discount : 0;
+    }
+}
+
+static void make_step_discounts(const Batch *batch, Output o, float *discounts) {
+    const int64_t width = width_of(batch, o);
+    memset(discounts, 0, (size_t)(batch->n * width) * 4);
+    for (int64_t i = 0; i < batch->n; i++)
+        for (int64_t t = 0; t < least(batch->positions[i].steps, width); t++)
+            discounts[i * width + t] = (float)factor_of(1, gap_at(batch, o, i, t));
+}
+
+static void make_numbers(const Batch *batch, Output o, int32_t *numbers) {
+    const int64_t width = width_of(batch, o);
+    for (int64_t i = 0; i < batch->n; i++, numbers += width) {
+        const Position *p = &batch->positions[i];
+        const int32_t rows = (int32_t)least(least(p->steps, width), INT32_MAX);
+        const int32_t first = rows ? (int32_t)least(p->number, INT32_MAX) : 0;
+        const int32_t highest = INT32_MAX - first;
+        for (int32_t t = 0; t < rows; t++) numbers[t] = first + (t < highest ? t : highest);
+        if (rows < width) memset(numbers + rows, 0, (size_t)(width - rows) * 4);
     }
 }
 
@@ -314,7 +343,9 @@ static void fill_output(const Batch *batch, Output o, void *out) {
     case MASK: make_mask(batch, o, out); break;
     case KEYS: make_keys(batch, o, out); break;
     case SUM: make_sums(batch, o, out); break;
-    case DISCOUNT: make_discounts(batch, out); break;
+    case DISCOUNT: make_discounts(batch, o, out); break;
+    case NUMBER: make_numbers(batch, o, out); break;
+    case STEP_DISCOUNT: make_step_discounts(batch, o, out); break;
     case COUNT:
         for (int64_t i = 0; i < batch->n; i++)
             ((int32_t *)out)[i] = (int32_t)batch->positions[i].steps;
@@ -335,7 +366,7 @@ static void fill_part(const void *whole, int64_t number) {
     for (int64_t i = 0; i < part.n_outputs; i++) {
         const Output o = part.outputs[i];
         const int64_t size = o.kind == COLUMN ? part.tape->row_bytes[o.column] : item_bytes[o.kind];
-        const int64_t width = o.kind >= SUM ? 1 : width_of(&part, o);
+        const int64_t width = o.kind >= SUM && o.kind <= DISCOUNT ? 1 : width_of(&part, o);
         fill_output(&part, o, part.out + o.offset + first * width * o.frames * size);
     }
 }

@@ -88,7 +88,7 @@ static int match_flags(const Write *w, PyObject *value, View *view) {
 
 static int match_step(Write *w, PyObject *examples, PyObject *forms, PyObject *const *values,
                       double *reward) {
-    if (PyTuple_Size(forms) != 4 || !(w->mode == STEP_OR_RESET || (w->mode == STEP && w->n == 1)))
+    if (PyTuple_Size(forms) != 5 || !(w->mode == STEP_OR_RESET || (w->mode == STEP && w->n == 1)))
         return 0;
     for (int64_t c = 0; c < w->tape->n_columns; c++) {
         const int64_t role = ((const int64_t *)w->roles.buf)[c];
@@ -96,12 +96,12 @@ static int match_step(Write *w, PyObject *examples, PyObject *forms, PyObject *c
         if (role == OF_HAS_DIST_INPUTS || role == OF_HAS_EXTRAS)
             w->sources[c].is_true = values[2 + (role == OF_HAS_EXTRAS)] != Py_None;
     }
-    for (int i = 0; i < 4; i++) /* The last two fields may be left out. */
+    for (int i = 0; i < 5; i++) /* The last three fields may be left out. */
         if (values[i] == Py_None ? i < 2
                                  : !match(w, examples, PyTuple_GetItem(forms, i), values[i], 0))
             return 0;
-    return match_reward(w, values[4], reward) && match_flags(w, values[5], &w->terminated) &&
-           match_flags(w, values[6], &w->truncated);
+    return match_reward(w, values[5], reward) && match_flags(w, values[6], &w->terminated) &&
+           match_flags(w, values[7], &w->truncated);
 }
 
 FUNCTION(step) {
@@ -115,7 +115,7 @@ FUNCTION(step) {
     PyObject *forms = next_of_type(&description, &PyTuple_Type);
     close_group(&a, &description);
     const Limit limit = next_limit(&a);
-    if (a.has_failed || (a.left != 7 && fail("a step has seven values")) || open_write(&w) < 0)
+    if (a.has_failed || (a.left != 8 && fail("a step has eight values")) || open_write(&w) < 0)
         return NULL;
     double reward;
     const int status =

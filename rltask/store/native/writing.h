@@ -5,7 +5,7 @@
 
 enum { CLOSE, RESET, STEP, STEP_OR_RESET };
 enum { WRITTEN, NEEDS_ROOM, NO_EPISODE, BAD_REWARD, NOT_BLANK, NO_KEYS };
-enum { OF_STEP, OF_OBSERVATION, OF_REWARD, OF_RETURN, OF_HAS_DIST_INPUTS, OF_HAS_EXTRAS };
+enum { OF_STEP, OF_OBSERVATION, OF_REWARD, OF_RETURN, OF_HAS_DIST_INPUTS, OF_HAS_EXTRAS, OF_GAP };
 
 /* Where a column's values are: nowhere for zeros, or in `number` if Python gave a scalar. */
 typedef struct {

@@ -1,10 +1,12 @@
 """The gather: copies the rows at the drawn positions into a batch."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from rltask.fields import Array
+from rltask.returns import backward_sums
 from rltask.store import layout
 from rltask.store.layout import ALIGNMENT, Kind, Output, Window
 from rltask.trajectory import TERMINATED, TRUNCATED
@@ -61,16 +63,15 @@ def _values(tape: Any, positions: Array, width: int, gamma: float, output: Outpu
     steps, ending = positions[:, layout.POSITION_STEPS], positions[:, layout.POSITION_ENDING]
     if output.kind == Kind.COUNT:
         return steps.astype(np.int32)
-    if output.kind == Kind.DISCOUNT:
-        powers = np.cumprod([1.0] + [gamma] * steps.max())
-        return np.where((steps > 0) & (ending != TERMINATED), powers[steps], 0).astype(np.float32)
-    if output.kind == Kind.SUM:
-        rows = _rows(positions, steps.max(), output._replace(window=Window.STEPS))
-        sums = np.zeros(len(steps))
-        for rewards in _read(tape, output.column, rows).view(np.float32)[:, ::-1, 0, 0].T:
-            sums = rewards + gamma * sums
+    if output.kind in (Kind.DISCOUNT, Kind.SUM):
+        rows = _rows(positions, steps.max(), output._replace(window=Window.STEPS))[..., 0].T
+        factors = np.where(rows > 0, gamma * _discounts(tape, output, rows), 1)
+        if output.kind == Kind.DISCOUNT:
+            products = functools.reduce(np.multiply, factors, np.ones(len(steps)))
+            return np.where((steps > 0) & (ending != TERMINATED), products, 0).astype(np.float32)
+        rewards = _read(tape, output.column, rows).view(np.float32)[..., 0]
         with np.errstate(over="ignore"):
-            return sums.astype(np.float32)
+            return np.array(backward_sums(rewards, factors, np.zeros(len(steps)))[0], np.float32)
     width = width if output.window <= Window.STEPS else 1
     if output.kind in (Kind.TERMINATED, Kind.TRUNCATED):
         wanted = TERMINATED if output.kind == Kind.TERMINATED else TRUNCATED
@@ -79,12 +80,23 @@ def _values(tape: Any, positions: Array, width: int, gamma: float, output: Outpu
     rows = _rows(positions, width, output)
     if output.kind == Kind.MASK:
         return (rows > 0).astype(np.float32)
+    if output.kind == Kind.NUMBER:
+        numbers = positions[:, layout.POSITION_NUMBER, None] + np.arange(width)
+        return (np.minimum(numbers, 2**31 - 1) * (np.arange(width) < steps[:, None])).astype(
+            np.int32
+        )
+    if output.kind == Kind.STEP_DISCOUNT:
+        return np.where(rows > 0, _discounts(tape, output, rows), 0).astype(np.float32)
     if output.kind == Kind.KEYS:
         return np.stack([rows & 0xFFFFFFFF, rows >> 32], axis=-1).astype(np.uint32)
     data = _read(tape, output.column, rows)
     if output.interleave and data.size:
         return data.reshape(*rows.shape, -1, output.interleave).swapaxes(2, 3)
     return data
+
+
+def _discounts(tape: Any, output: Output, rows: Array) -> Any:
+    return 1 if output.gaps < 0 else 1 - _read(tape, output.gaps, rows).view(np.float64)[..., 0]
 
 
 def _rows(positions: Array, width: int, output: Output) -> Array:

@@ -16,8 +16,8 @@ from typing import Any
 def step(*arguments: Any) -> tuple[int, list[float], bool] | None:
     """Returns the steps stored, the ended episodes' total returns, and whether it is unfinished.
 
-    It takes `write`'s arguments up to `mode`, (roles, examples, forms), *limit, the four values of
-    `sources.NAMES`, reward, terminated and truncated. A form is the nest that one of the four must
+    It takes `write`'s arguments up to `mode`, (roles, examples, forms), *limit, the five values of
+    `sources.NAMES`, reward, terminated and truncated. A form is the nest that one of the five must
     have, with its column's number for each leaf.
     """
     return None
