@@ -112,6 +112,10 @@ def as_array(value: Any, path: str) -> Array:
         raise InvalidData(f"{path} is {brief(value)}, which is not an array: {error}") from None
     if not is_numeric(array.dtype):
         raise _NotNumeric(f"{path} is {brief(value)}, which is not numeric.")
+    if isinstance(value, list) and array.dtype.kind == "f" and array.ndim > 1:
+        has_pixels = any(getattr(row, "dtype", None) == np.uint8 for row in value)
+        if has_pixels and not np.isin(array, range(256)).all():
+            raise two_scales(path, array)
     if isinstance(value, list) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
         for given in np.array(value, dtype=object).flat:
             if isinstance(given, int | np.integer) and float(given) != int(given):
@@ -120,6 +124,14 @@ def as_array(value: Any, path: str) -> Array:
                     "Keep them in separate leaves."
                 )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def two_scales(path: str, other: Array) -> InvalidData:
+    return InvalidData(
+        f"{path} is given both as uint8 arrays and as {other.dtype} values from "
+        f"{other.real.min():g} to {other.real.max():g}, which uint8 does not hold, so they may be "
+        "on two scales. Give every one as uint8, and divide in the learner, or every one as floats."
+    )
 
 
 def split(name: str, value: Any) -> Field | None:

@@ -90,35 +90,33 @@ def joint_dtypes(
     A column keeps its dtype if that holds the new values exactly, and otherwise widens if
     that loses nothing. `stored(i)` yields what column i holds, and is called only to widen.
     Arrays of uint8 are pixels, among which other values would be on another scale. So their column
-    widens only if it is one of the `narrowed`, or if that is None.
+    widens only if it is one of the `narrowed`, or if that is None. Otherwise a column of float
+    observations becomes theirs when they arrive, as after a reset that has returned `np.zeros`.
     """
     for field in incoming:
         check_layout(name, held, field)
     dtypes = []
     for leaf, column in enumerate(held.columns):
-        dtype, widens = column.dtype, False
-        for field in incoming:
-            if not holds(dtype, field.columns[leaf]):
-                dtype, widens = _promote(dtype, field.columns[leaf].dtype), True
-        if widens:
-            new = [field.columns[leaf] for field in incoming]
-            path = held.structure.paths(name)[leaf]
-            is_pixels = column.dtype == np.uint8 and column.ndim > 1
-            if is_pixels and narrowed is not None and path not in narrowed:
-                raise two_scales(path, next(a for a in new if not holds(column.dtype, a)))
-            if not all(holds(dtype, array) for array in itertools.chain(new, stored(leaf))):
-                given = " and ".join(sorted({str(array.dtype) for array in new}))
-                raise no_joint_dtype(path, column.dtype, given)
+        dtype, new = column.dtype, [field.columns[leaf] for field in incoming]
+        misfits = [array for array in new if not holds(dtype, array)]
+        for array in misfits:
+            dtype = dtype if holds(dtype, array) else _promote(dtype, array.dtype)
+        given = [column, *new] if name == "observations" and dtype.kind == "f" else [column]
+        has_pixels = column.ndim > 1 and any(array.dtype == np.uint8 for array in given)
+        if has_pixels and narrowed is not None and held.structure.paths(name)[leaf] not in narrowed:
+            dtype = np.dtype(np.uint8)
+        if misfits or dtype != column.dtype:
+            for array in itertools.chain(new, stored(leaf)):
+                if not holds(dtype, array):
+                    path, kinds = (
+                        held.structure.paths(name)[leaf],
+                        sorted({str(a.dtype) for a in new}),
+                    )
+                    if has_pixels and dtype == np.uint8:
+                        raise fields.two_scales(path, array)
+                    raise no_joint_dtype(path, column.dtype, " and ".join(kinds))
         dtypes.append(dtype)
     return dtypes
-
-
-def two_scales(path: str, other: Array) -> InvalidData:
-    return InvalidData(
-        f"{path} is given both as uint8 arrays and as {other.dtype} values from "
-        f"{other.real.min():g} to {other.real.max():g}, which uint8 does not hold, so they may be "
-        "on two scales. Give every one as uint8, and divide in the learner, or every one as floats."
-    )
 
 
 def no_joint_dtype(path: str, held: np.dtype[Any], given: str) -> InvalidData:

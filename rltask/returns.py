@@ -72,6 +72,8 @@ def td_lambda(
     )
     dtype = xp.float32 if is_jax else np.float64
     rewards, values, last_values = (xp.asarray(x, dtype) for x in given[:3])
+    if not isinstance(terminated, jax.Array if is_jax else ()):
+        terminated = fields.as_flags("terminated", terminated)
     is_real, terminated = xp.asarray(mask) > 0, xp.asarray(terminated) > 0
     own = xp.ones_like(rewards) if step_discounts is None else xp.asarray(step_discounts, dtype)
     _check_shapes(

@@ -7,7 +7,7 @@ import numpy as np
 
 from rltask import ahead, batches, checks, summaries, trajectory
 from rltask.batches import SliceBatch, TransitionBatch
-from rltask.errors import NotEnoughData
+from rltask.errors import FixedSetting, NotEnoughData
 from rltask.fields import GAPS, Array
 from rltask.samplers import own, shortage
 from rltask.samplers.index import Query
@@ -43,6 +43,13 @@ class Stream(Iterator[Item]):
         self._engine, self._query, self._sampler = engine, query, sampler
         self._source = own.source_of(sampler, engine, query)
         self._own_generator = None if seed is None else generators.seeded(seed)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise FixedSetting(
+                f"A stream cannot change. Make a new one with {name}={checks.brief(value)}."
+            )
+        super().__setattr__(name, value)
 
     def _summary(self) -> tuple[str, list[str]]:
         return "trajectories", self._engine.storage.tape.schema.summary()

@@ -79,6 +79,7 @@ class RLTask:
     """
 
     _given = task_state.Given()
+    _has_foreign_steps = False  # Whether it began with steps that it has not played.
 
     def __init__(
         self,
@@ -177,7 +178,7 @@ class RLTask:
         return count
 
     def _store_given(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
-        self.trajectories = epochs
+        self.trajectories, self._has_foreign_steps = epochs, True
         if not self._given.limits:
             held = self._engine.storage.epochs
             held.kept = frozenset(epoch.id for epoch in held.values() if epoch.n_trajectories)
@@ -186,7 +187,12 @@ class RLTask:
         if not (path and checkpoint.is_url(path)) and not os.path.exists(os.path.expanduser(path)):
             remedy = "there is no such path. Give that of a saved task, or a count without quotes."
             raise checks.refuse("initial_trajectories", path, remedy)
-        return self._read(checkpoint.find(path)).trajectories()
+        if not (source := checkpoint.find(path)).exists() and not checkpoint.is_url(path):
+            remedy = (
+                "it holds no saved task. For a data set, pass rltask.datasets.from_minari(path)."
+            )
+            raise checks.refuse("initial_trajectories", path, remedy)
+        return self._read(source).trajectories()
 
     def _read(self, path: checkpoint.StrPath | checkpoint.File) -> ReplayStore:
         """Returns a saved store, with the endings that this task's environment tells of."""

@@ -82,3 +82,8 @@ def test_a_masked_position_between_two_episodes_holds_the_final_states_value(xp)
     assert advantages([False]) == [[-0.75, -0.5, 0, -75, -50, 0]]
     assert advantages([True]) == [[-0.75, -0.5, 0, -100, -100, 0]]
     assert advantages([[0, 1, 0, 0, 0, 0]]) == [[-1, -1, 0, -75, -50, 0]]
+
+
+def test_a_flag_that_is_no_number_is_refused():
+    with pytest.raises(rltask.Error, match="terminated is .* True or False"):
+        rltask.returns.gae([[0]], [[0]], [0], mask=[[1]], terminated=[np.nan], gamma=1, lam=1)

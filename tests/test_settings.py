@@ -100,3 +100,15 @@ def test_an_epoch_that_the_limit_has_passed_is_refused_before_anything_is_played
         with pytest.raises(rltask.Error, match="epoch 10 is held.*Go on from epoch 11"):
             write()
     assert (len(env.actions), task.store.epochs, task.store.n_steps) == (played, [10], 3)
+
+
+def test_a_stream_and_a_writer_cannot_change_either():
+    store = ReplayStore()
+    for made, name in ((store.transitions(3), "batch_size"), (store.writer(), "n_envs")):
+        with pytest.raises(AttributeError, match=f"with {name}=5"):
+            setattr(made, name, 5)
+
+
+def test_a_folder_that_holds_no_save_is_pointed_to_the_data_sets(tmp_path):
+    with pytest.raises(rltask.Error, match="from_minari"):
+        RLTask(Counter, tmp_path)

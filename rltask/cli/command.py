@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     rewrite.add_argument("--no-infos", action="store_true", help="leave out a data set's infos")
     rewrite.add_argument(
         "--max-episode-steps",
-        type=int,
+        type=float,  # So that 1e3 will do.
         metavar="N",
         help="the time limit of an OLD of flat arrays that does not mark its timeouts",
     )

@@ -45,7 +45,15 @@ def find(
             "or give the environment's time limit as max_episode_steps (--max-episode-steps), "
             "which is 1000 for D4RL's MuJoCo tasks."
         )
-    return stops, (terminals & ~_union(marks, [Kind.NOT_TERMINAL], len(ends)))[stops - 1]
+    terminated = (terminals & ~_union(marks, [Kind.NOT_TERMINAL], len(ends)))[stops - 1]
+    lost = np.count_nonzero((lengths == 1) & ~terminated) * (jumps is None)
+    if lost > max(len(ends) // 2, 1):
+        raise InvalidData(
+            f"By {[mark.name for mark in marks] or 'max_episode_steps'}, {lost:,} of the "
+            f"{len(ends):,} rows are episodes of one step, which without next_observations would "
+            "be lost. Add those, or drop or rename the entry that marks no episodes."
+        )
+    return stops, terminated
 
 
 def _union(marks: Sequence[Mark], kinds: Sequence[Kind], n: int) -> Array:
@@ -66,6 +74,9 @@ def _stated(terminals: Array, marks: Sequence[Mark], jumps: Array | None) -> Arr
     ends |= terminals | _union(marks, _TIMEOUTS, n)
     for mark in marks:
         if mark.kind in _LISTINGS:
+            if jumps is not None and any(other.name == "timeouts" for other in marks):
+                problem = "ends an episode at row {}, where timeouts and next_observations go on"
+                _refuse_any(mark, mark.ends & ~ends, problem)
             # One that misses terminals may be a row off, or they may be set twice at each end.
             missed = (terminals & ~mark.ends)[:-1]
             if (mark.ends & ~ends).any() or (missed & (terminals & mark.ends)[1:]).any():
@@ -100,7 +111,7 @@ def _check(mark: Mark, terminals: Array, ends: Array, lengths: Array) -> None:
     elif kind is Kind.VALID:
         _refuse_any(mark, mark.ends, "says that row {} is no step")
     elif kind is not Kind.EITHER or (mark.ends & ~np.roll(ends, 1)).any():  # It may mark starts.
-        _refuse_any(mark, mark.ends & ~ends, "ends an episode at row {}, where the data goes on")
+        _refuse_any(mark, mark.ends & ~ends, "marks a boundary at row {}, where the data goes on")
     if mark.name == "masks":  # OGBench's are 0 at terminals, and its `terminals` are timeouts.
         _refuse_any(mark, terminals & ~mark.ends, "says that row {} is no terminal, yet it is set")
     if kind is Kind.LIMIT and 0 < values.max(initial=0) < lengths.max(initial=0):

@@ -23,7 +23,7 @@ _OF_STEPS = ("observations", "actions", "rewards", "next_observations")
 _NO_EXTRAS = (*_OF_STEPS, "terminals", "timeouts", "episode_terminals", "metadata")
 _OTHER_NAMES = {
     "terminals": "terminals?|terminations?|terminateds?",
-    "next_observations": "(next|new)obs(ervations?)?|obs(ervations?)?next",
+    "next_observations": "(next|new)obs(ervations?)?|obs(ervations?)?next|nextstates?",
 }
 
 
@@ -93,7 +93,13 @@ def _renamed(data: dict[str, Any]) -> dict[str, Any]:
     """Takes Gymnasium's `terminations` for `terminals`, and so on, where those are missing."""
     for name, pattern in _OTHER_NAMES.items():
         for key in list(data):
-            if data.get(name) is None and re.fullmatch(pattern, marks.squashed(key)):
+            # Beside `states`, `next_states` follows those, and not the observations.
+            is_pair = str(key).startswith("next_state") and key[len("next_") :] in data
+            if (
+                data.get(name) is None
+                and re.fullmatch(pattern, marks.squashed(key))
+                and not is_pair
+            ):
                 data[name] = data.pop(key)
     return data
 
@@ -129,6 +135,9 @@ def _steps(data: Mapping[str, Any]) -> dict[str, Field]:
                 "but both must have the same structure and shapes."
             )
         joining.check_layout("next_observations", steps["observations"], following)
+        seen = steps["observations"]  # Refuses pixels beside floats on another scale.
+        if any(column.dtype == np.uint8 for column in (*seen.columns, *following.columns)):
+            joining.joint_dtypes("observations", seen, [following], lambda i: [seen.columns[i]], ())
     return steps
 
 

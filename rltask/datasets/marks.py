@@ -11,7 +11,9 @@ from rltask import checks, fields
 from rltask.errors import InvalidData
 from rltask.fields import Array
 
-_EPISODE = "(episodes?|eps?|trajs?|trajectory|trajectories|rollout|path|demo|sequence|seq)"
+_EPISODE = (
+    "(episodes?|eps?|trajs?|trajectory|trajectories|rollout|path|demo|sequence|seq|mdp|session)"
+)
 _OF = f"(is|was|has|next|real|true|env|game|{_EPISODE})"
 _AS = "s?(flags?|float|masks?|idxs?|index|indices)?"
 _ID = "(ids?|idxs?|index|indexes|indices|num|number|no)"
@@ -20,21 +22,26 @@ _ID = "(ids?|idxs?|index|indexes|indices|num|number|no)"
 class Kind(enum.Enum):
     """What an entry says. A value matches names in lower case, without their punctuation."""
 
+    NUMBERED = "seq(uence)?(num|number|no)"  # ReAgent's count of steps. It is read as a CLOCK.
     LISTED = f"{_EPISODE}terminals?"  # d3rlpy's list of all ends, which overrules the terminals.
     TERMINAL = f"{_OF}{{0,2}}(terminal|terminated?|termination){_AS}"
     NOT_TERMINAL = "timelimittruncated"  # gym's, which is set only where `done` is no terminal.
     TIMEOUT = f"{_OF}{{0,2}}(timeout|timedout|truncated?|truncation|trunc|timelimitreached){_AS}"
     DONE = f"{_OF}{{0,2}}done{_AS}"  # May leave out the timeouts.
-    END = f"{_OF}{{1,2}}(last|end|ended|over|finished|final)(step)?{_AS}|endof{_EPISODE}"
+    END = f"{_OF}{{1,2}}(last|end|ended|over|finished|final)(step)?{_AS}|endof{_EPISODE}|eoe"
     START = f"{_OF}{{1,2}}(first|start|begin|init|offset)(step)?{_AS}|(new|startof){_EPISODE}"
     EPISODE = f"episodes?|{_EPISODE}{_ID}"
     LENGTHS = f"{_EPISODE}(l|lens?|lengths?)"
+    SIZES = "lengths|lens"  # LENGTHS, if they add up to the rows.
     # The rest mean different things to different writers, so they are only checked.
     LIMIT = f"max{_EPISODE}(len|length|steps)|timelimit"
     COUNT = f"(n|num|total){_EPISODE}"
-    EITHER = f"(first|last|start|end|{_OF}?(reset|boundary|boundarie)){_AS}"
+    EITHER = f"((first|last)(step)?|start|end|{_OF}?(reset|boundary|boundarie)){_AS}"
     ENVIRONMENT = f"(env|worker){_ID}"
-    CLOCK = f"t|({_EPISODE}|time|elapsed)?steps?|(step|frame){_ID}|timestamps?|steptypes?"
+    CLOCK = (
+        f"t|({_EPISODE}|time|elapsed)?steps?|(step|frame)({_ID}|count|counter)|"
+        "timestamps?|steptypes?"
+    )
     GOES_ON = "masks?|discounts?|(not|non)(done|terminal)s?|continues?"
     VALID = "valids"
 
@@ -105,6 +112,12 @@ def _columns(rows: Any) -> dict[Any, list[Any]]:
 
 def _settled(kind: Kind, values: Array, n: int) -> tuple[Kind, Array]:
     """Returns the kind and values of an entry whose name can mean several things."""
+    if kind is Kind.NUMBERED:
+        return Kind.CLOCK, values
+    if kind is Kind.SIZES and values.dtype.kind in "iu" and values.size < n == values.sum():
+        return Kind.LENGTHS, values
+    if kind is Kind.LIMIT and n > 1 and _is_column(values, n) and _are_flags(values):
+        return Kind.TIMEOUT, values
     if kind is Kind.EPISODE and values.dtype == bool:  # Gymnasium's "_episode".
         return Kind.DONE, values
     if kind is Kind.EPISODE and values.ndim < 2 and not _is_column(values, n):
@@ -118,6 +131,8 @@ def _ends(kind: Kind, values: Array, n: int) -> Array | None:
     """Returns where an entry ends episodes, or None if its shape shows it to be something else."""
     is_column, flat = _is_column(values, n), values.ravel()
     is_numeric = values.dtype.kind in "biuf"
+    if kind is Kind.SIZES:
+        return None
     if kind in (Kind.COUNT, Kind.LIMIT):
         return np.zeros(n, bool) if is_numeric and (is_column or flat.size == 1) else None
     if kind in (Kind.EPISODE, Kind.ENVIRONMENT) and is_column:

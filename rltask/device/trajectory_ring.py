@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask import checks, trajectory
+from rltask import checks, fields, trajectory
 from rltask.batches import SliceBatch
 from rltask.device import leaves, tree
 from rltask.device.ring import MAX_SLOTS
@@ -101,6 +101,9 @@ class TrajectoryRing:
             )
         if jnp.ndim(rollout.terminated) != 2 or jnp.ndim(rollout.truncated) != 2:
             raise InvalidData("The rollout's terminated and truncated must be [n_envs, time].")
+        for name in ("terminated", "truncated"):
+            if isinstance(flags := getattr(rollout, name), np.ndarray):
+                fields.as_flags(f"rollout/{name}", flags)
         endings = jnp.where(
             rollout.terminated, TERMINATED, jnp.where(rollout.truncated, TRUNCATED, 0)
         )

@@ -25,7 +25,14 @@ def _mapped(cast: Cast, space: Any, value: Any, path: str) -> Any:
     if isinstance(parts, tuple | list) and isinstance(value, tuple) and len(parts) == len(value):
         names = getattr(value, "_fields", range(len(value)))
         items = [_mapped(cast, parts[at], value[at], f"{path}/{k}") for at, k in enumerate(names)]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        form = type(value) if hasattr(value, "_fields") else type(parts)  # A spec's may be a list.
+        return (
+            form(*items)
+            if hasattr(form, "_fields")
+            else items
+            if parts is space and form is list
+            else tuple(items)
+        )
     dtype = getattr(space, "dtype", None)
     if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf" or nest.is_nest(value):
         return value
@@ -85,10 +92,10 @@ class Observer:
             self.narrowed.add(path)
         if dtype == _UINT8 and not fits:
             if path in self._pixels:
-                raise joining.two_scales(path, leaf)
+                raise fields.two_scales(path, leaf)
             self._others[path] = leaf.copy()
         if is_pixels and path in self._others:
-            raise joining.two_scales(path, self._others[path])
+            raise fields.two_scales(path, self._others[path])
         if not fits:
             self._dtypes[path] = leaf.dtype
         return leaf.astype(dtype, copy=False) if fits else leaf

@@ -12,6 +12,8 @@ from rltask.learners import networks
 from rltask.task import RLTask
 from rltask.trajectory import record_of
 
+_OVERSTEP = 10  # Given values that lie so many ranges beyond a Box are on another scale.
+
 
 class DataCheck:
     """Checks all that a task holds when it is made, and then each batch that it is given."""
@@ -54,7 +56,7 @@ class DataCheck:
                 self._check_values(path, space, values, batch.mask)
 
     def _check_values(self, path: str, space: Any, values: Any, mask: Any = None) -> None:
-        """Only what a network would misread: many environments overstep a float Box's bounds."""
+        """Only what a network would misread: many environments overstep a float Box a little."""
         if values.dtype.hasobject:
             return
         if is_a(space, "Discrete") or (
@@ -70,7 +72,18 @@ class DataCheck:
             is_bad = ~np.isin(values, np.arange(256))
             remedy = "Give pixels from 0 to 255, which are then divided, or declare a float space."
         elif values.dtype.kind == "f" and mask is None:  # Later ones end the run as divergence.
-            is_bad, remedy = ~np.isfinite(values), "Leave those steps out, or fill them in."
+            is_bad, remedy = ~np.isfinite(values), "Scale or mend the data, or declare its space."
+            if (
+                self._task._has_foreign_steps
+                and is_a(space, "Box")
+                and values.shape[1:] == space.shape
+            ):
+                low, high = (
+                    np.clip(x.astype(float), -1e300, 1e300) for x in (space.low, space.high)
+                )
+                is_bad |= (low < high) & (
+                    abs(values - values.clip(low, high)) > _OVERSTEP * (high - low)
+                )
         else:
             return
         if is_bad.any() and len(

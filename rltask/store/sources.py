@@ -86,6 +86,11 @@ class Matcher:
     def _leaf_reader(self, at: int) -> _Reader:
         dtype, shape = self.schema.columns[at].dtype, self._lead + self.schema.columns[at].shape
         is_cells, ndarray = dtype.hasobject, np.ndarray
+        may_narrow = (
+            self.schema.columns[at].field == "observations"
+            and dtype.kind == "f"
+            and self.schema.columns[at].shape
+        )
 
         def read(value: Any, sources: Sources) -> bool:
             if type(value) is not ndarray or is_cells:
@@ -96,7 +101,9 @@ class Matcher:
                 except InvalidData:  # `admitted` will say so, with the leaf's path.
                     return False
             if value.dtype is not dtype or not value.flags.c_contiguous:
-                if not _always_holds(dtype, value.dtype):
+                if not _always_holds(dtype, value.dtype) or (
+                    may_narrow and value.dtype == np.uint8
+                ):
                     return False
                 value = value.astype(dtype, order="C")
             sources[at] = value

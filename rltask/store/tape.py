@@ -153,7 +153,8 @@ class Tape:
                 held.append(blocks.zeros(schema, old.first, old.end))
                 for target, source in zip(held[-1].columns, sources, strict=True):
                     if source is not None:
-                        joining.assign(target, slice(None), old.rows(source))
+                        with np.errstate(invalid="ignore"):  # Of rows that are no longer held.
+                            joining.assign(target, slice(None), old.rows(source))
                 continue
             columns = [
                 np.zeros((old.end - old.first, *c.shape), c.dtype) if i is None else old.columns[i]

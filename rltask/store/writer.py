@@ -10,6 +10,7 @@ import numpy as np
 from rltask import checks, fields, joining, summaries, trajectory
 from rltask.errors import InvalidData
 from rltask.fields import Array, Field
+from rltask.settings import Fixed
 from rltask.store import stepping
 from rltask.store.engine import Engine
 from rltask.store.epochs import Epoch
@@ -33,6 +34,7 @@ class Writer:
     """
 
     _lanes: Lanes | None = None  # In which `_own` are its own. A load replaces them.
+    n_envs: Fixed[int | None] = Fixed(lambda self: self._n_envs)
 
     def __init__(self, engine: Engine, n_envs: int | None) -> None:
         self._engine, self._n_envs, self._n = engine, n_envs, n_envs or 1

@@ -68,7 +68,9 @@ def test_shuffled_steps_keep_their_own_next_observations():
     assert told(table(seen, next_observations=seen + 1)) == ["3>4X", "0>1X", "2>3X", "1000>1001X"]
 
 
-@pytest.mark.parametrize("name", ["next_obs", "Next_Observation", "observations_next"])
+@pytest.mark.parametrize(
+    "name", ["next_obs", "Next_Observation", "observations_next", "next_states"]
+)
 def test_next_observations_are_known_by_other_names(name):
     assert told(table([0, 1, 10], **{name: [1, 2, 11]})) == ["0>1>2X", "10>11X"]
 
@@ -98,9 +100,15 @@ USED |= dict.fromkeys(["episode_index", "traj_id", "infos/episode"], np.c_[[7, 7
 USED |= {"episode_id": list("aaabb"), "meta/episode_ends": [3, 5], "episode_end_idxs": [2, 4]}
 USED |= {"episode_start_indices": [0, 3], "metadata/traj_lengths": [3, 2]}
 USED |= {"infos": np.rec.fromarrays([np.ones(5), np.arange(5) == 2], names="lives,truncated")}
-REFUSED = dict.fromkeys(["terminations", "is_terminal", "resets", "last"], (0, 0, 1, 0, 1))
+USED |= {"mdp_id": [4, 4, 4, 5, 5], "eoe": [0, 0, 1, 0, 1], "lengths": [3, 2]}
+USED |= {"time_limit": [0, 0, 1, 0, 0]}
+REFUSED = dict.fromkeys(
+    ["terminations", "is_terminal", "resets", "last", "last_step"], (0, 0, 1, 0, 1)
+)
 REFUSED |= dict.fromkeys(["masks", "discounts", "not_dones", "valids"], (1, 1, 0, 1, 0))
-REFUSED |= dict.fromkeys(["timesteps", "frame_index", "step_type"], (0, 1, 2, 0, 1))
+REFUSED |= dict.fromkeys(
+    ["timesteps", "frame_index", "step_type", "step_count", "sequence_number"], (0, 1, 2, 0, 1)
+)
 REFUSED |= {"env_id": [0, 0, 0, 1, 1], "num_episodes": 2, "episode_length": 3, "ends": [3, 5]}
 REFUSED |= {"dones": [0, 0, 1, 0], "truncated": [0, 0, 0, 1, 0, 0], "is_last": np.ones((5, 2))}
 REFUSED |= {"episode_ids": [7, 2], "episode_lengths": [3, 1], "done": ["False"] * 5}
@@ -132,6 +140,12 @@ def test_an_entry_that_agrees_or_is_something_else_stays_an_extra():
     [
         ([0, 1, 0, 0], {"dones": [0, 0, 1, 0]}, "ends no episode at row 1"),
         ([0, 0, 1, 1], {"episode_index": [0] * 4}, "ends no episode at row 2"),
+        ([0] * 4, {"episode_id": range(4)}, "4 of the 4 rows are episodes of one step"),
+        (
+            [0] * 4,
+            {"timeouts": [0] * 4, "next_obs": [1, 2, 3, 4], "infos/task/done": [0, 1, 0, 0]},
+            "go on",
+        ),
         ([0, 1, 0, 1], {"masks": [1] * 4}, "row 1 is no terminal"),
         ([0, 1, 0, 1], {"terminated": [0, 0, 0, 1]}, "differs from terminals at row 1"),
         ([0] * 4, {"timeouts": [0, 1, 0, 0], "episode_terminals": [0, 0, 0, 1]}, "at row 1"),
@@ -166,3 +180,8 @@ def test_episodes_come_out_as_they_were_laid_end_to_end(episodes, name, has_next
     seen, terminals, marks = map(np.array, zip(*rows, strict=True))
     data = table(seen, terminals, next_observations=seen + 1 if has_next else None)
     assert told(data | {name: marks}, max_episode_steps=limit) == expected
+
+
+def test_reagents_count_of_steps_is_no_episodes_id():
+    data = table([0, 1, 10, 11], mdp_id=[0, 0, 1, 1], sequence_number=[0, 1, 0, 1])
+    assert told(data) == ["0>1X", "10>11X"]

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict
 
 import rltask
 from rltask import ReplayStore, RLTask, Trajectory
-from tests.helpers import everything, write
+from tests.helpers import assert_same, everything, write
 
 ZEROS, PIXELS, SCALED = np.zeros(2), np.uint8([0, 200]), np.array([0, 200]) / 255
 
@@ -158,6 +158,10 @@ def test_a_flag_that_is_neither_true_nor_false_is_refused(gather, name, flag):
         lambda: Trajectory.from_arrays([0, 1], [0], [0], **{name: flag}),
         lambda: writer.step(0, 0, 0, **{name: flag}),
         lambda: vector.step([0], [0], [0], **{name: np.array([flag])}),
+        lambda: (ring := rltask.device.TrajectoryRing(1, 1)).insert(
+            ring.init(0, 0),
+            rltask.device.Rollout(*np.zeros((6, 1, 1), int))._replace(**{name: np.array([[flag]])}),
+        ),
     ):
         with pytest.raises(rltask.Error, match=f"{name} is .* must be True or False"):
             give()
@@ -173,3 +177,39 @@ def test_several_agents_are_told_that_each_needs_a_writer():
             RLTask(make, [])
     with pytest.raises(rltask.Error, match="agents need a writer each"):
         Trajectory(0).extend(0, None, {"red": 1, "blue": 0}, 1)
+
+
+def test_pixels_after_floats_narrow_the_column_or_are_refused(gather, tmp_path):
+    writer = write(store := ReplayStore(), [ZEROS, ZEROS])
+    store.save(tmp_path / "s.pkl")
+    writer.step(ZEROS, 0, PIXELS)
+    store.save(tmp_path / "s.pkl")
+    for each in (
+        store,
+        ReplayStore.load(tmp_path / "s.pkl"),
+        ReplayStore.load(tmp_path / "s.pkl", mmap=True),
+    ):
+        assert_same(everything(each).next_observations, np.uint8([ZEROS, PIXELS]))
+    scaled = Trajectory.from_arrays([SCALED] * 2, [0], [0])
+    for give in (
+        lambda: writer.step(ZEROS, 0, SCALED),
+        lambda: write(ReplayStore(), [SCALED, SCALED, PIXELS]),
+        lambda: Trajectory(SCALED).extend(0, None, 0, PIXELS),
+        lambda: Trajectory.from_arrays([PIXELS, SCALED], [0], [0]),
+        lambda: RLTask(Film(PIXELS, PIXELS), [scaled]).collect_trajectories(lambda _: (0, None), 1),
+        lambda: rltask.datasets.from_d4rl(
+            {"observations": [PIXELS], "next_observations": [SCALED]}
+            | dict.fromkeys(["actions", "rewards", "terminals"], np.zeros(1))
+        ),
+    ):
+        with pytest.raises(rltask.Error, match="two scales"):
+            give()
+
+
+def test_dm_env_gets_a_list_where_its_specs_are_one():
+    env = Validating(list(SPEC.values()))
+    env.step = lambda action: (
+        env.__dict__.update(action=action) or dm_env.termination(0.0, np.float32(1))
+    )
+    RLTask(env)
+    assert (type(env.action), [a.dtype.name for a in env.action]) == (list, ["int32", "float32"])

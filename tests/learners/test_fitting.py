@@ -27,6 +27,7 @@ def given(observation, action):
         (None, PIXELS, given(SCALED, 0), "value 0.784314.*pixels from 0 to 255"),
         (Box(0, 255, (2,)), np.float32(PIXELS), given(PIXELS, 0), "uint8 is divided by 255"),
         (Box(0, 1, (2,)), SCALED, given([np.nan, 0], 0), "observations has the value nan"),
+        (Box(0, 1, (2,)), SCALED, given(np.float32(PIXELS), 0), "observations has the value 200"),
         (Discrete(3, start=1), 1, given(0, 0), "observations has the value 0"),
     ],
 )
