@@ -5,7 +5,7 @@ CONFIG ?= gin_configs/cartpole_awr.gin
 ARGS ?=
 
 BIN = $(VENV)/bin
-BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/store/native/*)
+BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/kernel/native/*)
 
 .PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool test-trax \
 	test-s3 test-ray drill fuzz bench bench-ray bench-trax clean
@@ -69,13 +69,13 @@ bench:
 	for name in $(BENCH); do .venv-bench/bin/python tools/bench_$$name.py $(ARGS) || exit; echo; done
 
 clean:
-	rm -rf .venv .venv-* build dist *.egg-info rltask/store/*.so
+	rm -rf .venv .venv-* build dist *.egg-info rltask/kernel/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # The old extension goes first: a failed build is silent, and must not leave it in use.
 $(VENV)/.has-%: $(BUILD_INPUTS) | $(BIN)/python
-	rm -f rltask/store/_native*.so
+	rm -f rltask/kernel/_native*.so
 	$(BIN)/python -m pip install --quiet --editable ".[plot,$*]"
 	touch $@

@@ -8,12 +8,12 @@ from setuptools import Extension, setup
 setup(
     ext_modules=[
         Extension(
-            "rltask.store._native",
-            sources=sorted(glob("rltask/store/native/*.c")),
-            depends=sorted(glob("rltask/store/native/*.h")),
+            "rltask.kernel._native",
+            sources=sorted(glob("rltask/kernel/native/*.c")),
+            depends=sorted(glob("rltask/kernel/native/*.h")),
             include_dirs=[numpy.get_include()],
             py_limited_api=True,
-            optional=True,  # Without a compiler the NumPy twin takes over.
+            optional=True,  # Without a compiler the NumPy fallback takes over.
         )
     ]
 )

@@ -4,28 +4,34 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from rltask import returns, samplers, task
-from rltask.batches import PositionBatch, SliceBatch, TransitionBatch
-from rltask.collect import play
+from rltask import migration, returns, samplers, task
+from rltask.collection.collect import play
+from rltask.collection.stepper import Context
+from rltask.episodes.stacks import Stack
+from rltask.episodes.timestep import TimeStep
+from rltask.episodes.trajectory import Trajectory, TrajectoryNp
 from rltask.errors import Error, NotEnoughData, QueueClosed
-from rltask.ragged import Ragged
 from rltask.replay import ReplayStore
-from rltask.stacks import Stack
-from rltask.store.writer import Writer
-from rltask.streams import Stream
+from rltask.store.writing.writer import Writer
 from rltask.task import RLTask
-from rltask.timestep import TimeStep
-from rltask.trajectory import Trajectory, TrajectoryNp
+from rltask.values import pickling
+from rltask.values.nest import stand_in
+from rltask.values.ragged import PaddedRagged, Ragged, RaggedBatch
+from rltask.views.batches import PositionBatch, SliceBatch, TransitionBatch
+from rltask.views.streams import Stream
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Context",
     "Error",
     "NotEnoughData",
+    "PaddedRagged",
     "PositionBatch",
     "QueueClosed",
     "RLTask",
     "Ragged",
+    "RaggedBatch",
     "ReplayStore",
     "SliceBatch",
     "Stack",
@@ -38,8 +44,11 @@ __all__ = [
     "play",
     "returns",
     "samplers",
+    "stand_in",
     "task",
 ]
+pickling.publish(globals())
+migration.install()
 
 _LAZY = ("compat", "datasets", "device", "distributed", "learners")  # Two of them load JAX.
 

@@ -1,6 +1,6 @@
 """The exception types. Each derives from `Error` and from the built-in that fits."""
 
-from rltask import urls
+from rltask.system import urls
 
 
 class Error(Exception):

@@ -6,53 +6,58 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
-from rltask import batches, checkpoint, checks, reads, stacks, summaries
-from rltask.batches import PositionBatch, SliceBatch, TransitionBatch
+from rltask import checkpoint
 from rltask.checkpoint import StrPath
-from rltask.queue import Queue
+from rltask.episodes import stacks
+from rltask.episodes.stacks import Stack
+from rltask.episodes.trajectory import Trajectory
 from rltask.samplers import Uniform
 from rltask.samplers.index import Query
 from rltask.samplers.sampler import Sampler
-from rltask.settings import Fixed
-from rltask.stacks import Stack
-from rltask.store import annotations, appending, generators, selection
-from rltask.store import keys as row_keys
-from rltask.store import priorities as raw_priorities
-from rltask.store.batch import Recipe
-from rltask.store.engine import Engine
-from rltask.store.lanes import MAX_LANES
+from rltask.store import annotations
+from rltask.store.columns.batch import Recipe
 from rltask.store.storage import Storage
-from rltask.store.writer import Writer
-from rltask.streams import SliceStream, Stream, TransitionStream
-from rltask.trajectory import Trajectory
+from rltask.store.store import Store
+from rltask.store.tables import priorities as raw_priorities
+from rltask.store.tables.lanes import MAX_LANES
+from rltask.store.writing import appending
+from rltask.store.writing.writer import Writer
+from rltask.values import checks, generators, selection, summaries
+from rltask.values import keys as row_keys
+from rltask.values.pickling import Plain, Shared
+from rltask.values.settings import Fixed
+from rltask.views import batches, reads
+from rltask.views.batches import PositionBatch, SliceBatch, TransitionBatch
+from rltask.views.queue import Queue
+from rltask.views.streams import SliceStream, Stream, TransitionStream
 
 
 class Settings:
     """Those of a store, whether it is in this process or in shards."""
 
-    _engine: Engine
+    _core: Store
 
-    gamma = Fixed(lambda self: float(self._engine.storage.gamma))
-    max_replay_steps: Fixed[int | None] = Fixed(lambda self: self._engine.max_replay_steps)
-    stack: Fixed[Stack | None] = Fixed(lambda self: self._engine.storage.stack)
+    gamma = Fixed(lambda self: float(self._core.storage.gamma))
+    max_replay_steps: Fixed[int | None] = Fixed(lambda self: self._core.max_replay_steps)
+    stack: Fixed[Stack | None] = Fixed(lambda self: self._core.storage.stack)
 
     @property
     def n_replay_epochs(self) -> int | None:
         """Assigning to it applies from the next write on, also to a task's given trajectories."""
-        return self._engine.n_replay_epochs
+        return self._core.n_replay_epochs
 
     @n_replay_epochs.setter
     def n_replay_epochs(self, value: int | None) -> None:
-        engine, n = self._engine, checks.optional_integer("n_replay_epochs", value)
-        with engine.entered():
-            if n is not None and engine.gate and not engine.gate.is_closed:
+        core, n = self._core, checks.optional_integer("n_replay_epochs", value)
+        with core.entered():
+            if n is not None and core.limiter and not core.limiter.is_closed:
                 raise checks.refuse(
                     "n_replay_epochs", n, "the store has a queue. Close that first."
                 )
-            engine.n_replay_epochs, engine.storage.epochs.kept = n, frozenset()
+            core.n_replay_epochs, core.storage.epochs.kept = n, frozenset()
 
 
-class ReplayStore(Settings):
+class ReplayStore(Settings, Shared):
     """Trajectories grouped by epoch, and batches drawn from them. Threads may share one.
 
     Args:
@@ -64,6 +69,7 @@ class ReplayStore(Settings):
         seed: Seeds the draws. None takes a seed from `np.random`.
     """
 
+    _OWN = "_core", "_seed"
     _seed: int | None = None  # A loaded store has its generator's state instead.
     seed: Fixed[int | None] = Fixed(lambda self: self._seed)
 
@@ -77,7 +83,7 @@ class ReplayStore(Settings):
         seed: int | None = None,
     ) -> None:
         self._seed = checks.seed(seed)
-        self._engine = Engine(
+        self._core = Store(
             Storage(checks.fraction("gamma", gamma), stacks.checked(stack)),
             checks.optional_integer("n_replay_epochs", n_replay_epochs),
             checks.optional_integer("max_replay_steps", max_replay_steps),
@@ -89,12 +95,12 @@ class ReplayStore(Settings):
     ) -> None:
         """Copies in one trajectory or many, all or none. By default to the newest epoch, or 0."""
         epoch = checks.optional_integer("epoch", epoch, least=0)
-        if type(trajectories) is Trajectory and appending.append(self._engine, trajectories, epoch):
+        if type(trajectories) is Trajectory and appending.append(self._core, trajectories, epoch):
             return
-        if records := self._engine.records(trajectories):
-            with self._engine.lock:
-                newest = self._engine.storage.epochs.newest
-                self._engine.write(newest if epoch is None else epoch, records)
+        if records := self._core.records(trajectories):
+            with self._core.lock:
+                newest = self._core.storage.epochs.newest
+                self._core.write(newest if epoch is None else epoch, records)
 
     def writer(self, n_envs: int | None = None) -> Writer:
         """Returns a new writer, which adds episodes step by step. Any number may be in use.
@@ -102,50 +108,51 @@ class ReplayStore(Settings):
         With `n_envs`, each of its arguments has a first axis of that size.
         """
         return Writer(
-            self._engine,
+            self,
+            self._core,
             None if n_envs is None else checks.integer("n_envs", n_envs, most=MAX_LANES),
         )
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch, if it is held."""
-        with self._engine.entered():
-            self._engine.remove_epoch(checks.integer("epoch", epoch, least=0))
+        with self._core.entered():
+            self._core.remove_epoch(checks.integer("epoch", epoch, least=0))
 
     @property
     def epochs(self) -> list[int]:
         """The ids of the epochs held, in rising order."""
-        with self._engine.lock:
-            return list(self._engine.storage.epochs.ids)
+        with self._core.lock:
+            return list(self._core.storage.epochs.ids)
 
     @property
     def n_steps(self) -> int:
-        with self._engine.lock:
-            return self._engine.storage.n_steps
+        with self._core.lock:
+            return self._core.storage.n_steps
 
     @property
     def nbytes(self) -> int:
         """The bytes of the rows held: one row per step, and one per final observation."""
-        with self._engine.lock:
-            return self._engine.storage.nbytes
+        with self._core.lock:
+            return self._core.storage.nbytes
 
     @property
     def metadata(self) -> dict[Any, Any]:
         """Your own arrays and plain values. They are saved in the same commit as the steps."""
-        return self._engine.metadata
+        return self._core.metadata
 
     @metadata.setter
     def metadata(self, value: Mapping[Any, Any]) -> None:
         if not isinstance(value, Mapping):
             raise checks.refuse("metadata", value, "it must be a dict.")
-        with self._engine.lock:
-            self._engine.metadata = dict(value)
+        with self._core.lock:
+            self._core.metadata = dict(value)
 
     def trajectories(self, epochs: Iterable[int] | None = None) -> Sequence[Trajectory]:
         """Returns what these epochs hold now, read-only: by epoch, then in the order added."""
         chosen = checks.epochs(epochs)
-        engine, is_within = self._engine, self._engine.is_held()
-        with engine.lock:
-            storage = engine.snapshot().restored() if is_within else engine.storage
+        core, is_within = self._core, self._core.is_held()
+        with core.lock:
+            storage = core.snapshot().restored() if is_within else core.storage
             return storage.trajectories(storage.epochs.choose(chosen))
 
     def slices(
@@ -183,7 +190,7 @@ class ReplayStore(Settings):
         history = stacks.history(recipe.stack)
         query = Query.of_slices(checks.epochs(epochs), length, min_length, 0, history)
         return SliceStream(
-            self._engine,
+            self._core,
             query,
             _sampler(sampler),
             recipe,
@@ -223,7 +230,7 @@ class ReplayStore(Settings):
             checks.epochs(epochs), n_step, next_step, stacks.history(stack)
         )
         return TransitionStream(
-            self._engine,
+            self._core,
             query,
             _sampler(sampler),
             recipe,
@@ -253,7 +260,7 @@ class ReplayStore(Settings):
         paths = selection.checked(fields, PositionBatch._fields)
         is_edge = checks.choice("fill", fill, ("zeros", "edge")) == "edge"
         options = reads.Options(paths, self._stack(stack), _ragged_size(ragged_size), is_edge)
-        return reads.read(self._engine, row_keys.checked(keys), offsets, options)
+        return reads.read(self._core, row_keys.checked(keys), offsets, options)
 
     def queue(
         self, batch_size: int, length: int, *, max_steps: int, timeout: float | None = None
@@ -276,19 +283,19 @@ class ReplayStore(Settings):
             and not 0 <= checks.number("timeout", timeout) <= threading.TIMEOUT_MAX
         ):
             raise checks.refuse("timeout", timeout, "it must be 0 or more seconds, or None.")
-        return Queue(self._engine, batch_size, length, int(max_steps), timeout and float(timeout))
+        return Queue(self._core, batch_size, length, int(max_steps), timeout and float(timeout))
 
     def _stack(self, given: object) -> Stack | None:
-        return stacks.checked(given) or self._engine.storage.stack
+        return stacks.checked(given) or self._core.storage.stack
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the raw priorities of a batch's steps, all or none. Shapes: [..., 2] and [...].
 
         Padding and steps that have left are ignored. For a repeated key the last value counts.
         """
-        engine, (keys, values) = self._engine, raw_priorities.checked(keys, priorities)
-        with engine.entered():
-            engine.ensure_priorities().update(engine.kernel, engine.storage, keys, values)
+        core, (keys, values) = self._core, raw_priorities.checked(keys, priorities)
+        with core.entered():
+            core.ensure_priorities().update(core.kernel, core.storage, keys, values)
 
     def annotate(self, keys: Any, **columns: Any) -> None:
         """Gives a batch's steps further values, all or none. They come back in `extras`.
@@ -298,8 +305,8 @@ class ReplayStore(Settings):
         """
         rows = row_keys.checked(keys)
         given = annotations.checked(columns, rows.shape)
-        with (engine := self._engine).entered():
-            annotations.write(engine.storage, rows.ravel(), given)
+        with (core := self._core).entered():
+            annotations.write(core.storage, rows.ravel(), given)
 
     @overload
     def save(
@@ -339,7 +346,7 @@ class ReplayStore(Settings):
                 in a folder beside it. True deletes it instead.
         """
         return checkpoint.save(
-            self._engine, path, wait=wait, compression=compression, overwrite=overwrite
+            self._core, path, wait=wait, compression=compression, overwrite=overwrite
         )
 
     @classmethod
@@ -351,24 +358,36 @@ class ReplayStore(Settings):
                 are then checked for damage when they are first read.
         """
         access = checkpoint.Access.MAP if checks.flag("mmap", mmap) else checkpoint.Access.READ
-        return cls._around(checkpoint.load(path, access))
+        return around(checkpoint.load(path, access), cls)
 
-    @classmethod
-    def _around(cls, engine: Engine) -> "ReplayStore":
-        store = cls.__new__(cls)
-        store._engine = engine
-        return store
+    def _to_plain(self) -> Plain:
+        return self._core.to_plain() | {"seed": self._seed}
+
+    def _from_plain(self, plain: Plain) -> None:
+        self._core, self._seed = Store.from_plain(plain), plain["seed"]
 
     def __repr__(self) -> str:
         limits = {
             name: getattr(self, name)
             for name in ("gamma", "n_replay_epochs", "max_replay_steps", "stack")
         }
-        with self._engine.lock:
-            storage = self._engine.storage
+        with self._core.lock:
+            storage = self._core.storage
             held = summaries.counts(storage.n_steps, storage.n_trajectories, len(storage.epochs))
             title = f"{held}, {summaries.size(storage.nbytes)}, {summaries.options(**limits)}"
-            return summaries.block(f"ReplayStore of {title}", storage.tape.schema.summary())
+            return summaries.block(f"ReplayStore of {title}", storage.columns.schema.summary())
+
+
+def core_of(store: Settings) -> Store:
+    """Returns the Store behind a public one, for the rest of the package."""
+    return store._core
+
+
+def around(core: Store, cls: type[ReplayStore] = ReplayStore) -> ReplayStore:
+    """The inverse of `core_of`."""
+    store = cls.__new__(cls)
+    vars(store).update(_core=core)
+    return store
 
 
 def _recipe(

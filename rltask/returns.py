@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rltask import checks, fields
 from rltask.errors import InvalidArgument
+from rltask.values import checks, fields
 
 
 def backward_sums(rewards: Any, factors: Any, last: Any = 0.0) -> list[Any]:

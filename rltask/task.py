@@ -9,21 +9,23 @@ from typing import Any, TypeVar
 
 import gin
 
-from rltask import checkpoint, checks, collect, envs, stacks, stepper, summaries, task_state
-from rltask.collect import Policy, play
-from rltask.epoch_views import EpochDict
-from rltask.player import Player
+from rltask import checkpoint, envs
+from rltask.collection import collect, stepper, task_state
+from rltask.collection import player as players
+from rltask.collection.collect import Policy, play
+from rltask.collection.epoch_views import EpochDict
+from rltask.collection.player import Player
+from rltask.collection.stepper import BatchedPolicy
+from rltask.episodes.timestep import TimeStep, TimestepToNp
+from rltask.episodes.trajectory import Trajectory, TrajectoryNp, set_default_returns
 from rltask.replay import ReplayStore
 from rltask.samplers import Uniform
 from rltask.samplers.index import WHOLE, Query
-from rltask.settings import Fixed
-from rltask.stacks import Stack
-from rltask.stepper import BatchedPolicy
-from rltask.store.atomic import setting
-from rltask.store.engine import Engine, TaskState
-from rltask.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
-from rltask.timestep import TimeStep, TimestepToNp
-from rltask.trajectory import Trajectory, TrajectoryNp, set_default_returns
+from rltask.store.store import TaskState
+from rltask.values import checks, summaries
+from rltask.values.pickling import Plain, Shared
+from rltask.values.settings import Fixed
+from rltask.views.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
 
 __all__ = ["RLTask", "TimeStep", "Trajectory", "TrajectoryNp", "play"]
 
@@ -52,7 +54,7 @@ def _configurable_by_bare_name(cls: Class) -> Class:
 
 
 @_configurable_by_bare_name
-class RLTask:
+class RLTask(Shared):
     """Plays episodes into epochs, and streams slices of them.
 
     Args:
@@ -78,8 +80,7 @@ class RLTask:
         random_starts: Whether an Atari game that is given by name begins with some no-ops.
     """
 
-    _given = task_state.Given()
-    _has_foreign_steps = False  # Whether it began with steps that it has not played.
+    _OWN = "_store", "_core", "_player"
 
     def __init__(
         self,
@@ -99,58 +100,54 @@ class RLTask:
         time_limit: int | None = None,
         random_starts: bool = True,
     ) -> None:
-        stack = _stack_of(num_stacked_frames)
-        self._given = task_state.Given(
+        given = players.Given(
             limits=n_replay_epochs is not _DEFAULT or max_replay_steps is not None,
             stack=num_stacked_frames is not _DEFAULT,
             info_keys=bool(collect.checked_info_keys(info_keys)),
         )
         if n_replay_epochs is _DEFAULT:
             n_replay_epochs = 1 if max_replay_steps is None else None
-        self._seed = checks.seed(seed)
-        self._store = ReplayStore(
+        seed = checks.seed(seed)
+        store = ReplayStore(
             gamma=gamma,
             n_replay_epochs=n_replay_epochs,
             max_replay_steps=max_replay_steps,
-            stack=stack,
-            seed=self._seed,
+            stack=players.stack_of(num_stacked_frames),
+            seed=seed,
         )
-        self._engine = self._store._engine
-        self.timestep_to_np = timestep_to_np
-        self._n_trajectories = self._n_interactions = 0
-        self._player = Player(
-            env,
-            envs.Options(
-                checks.flag("dm_suite", dm_suite), checks.flag("random_starts", random_starts)
-            ),
-            self._store,
+        player = Player(
+            store,
+            env=env,
+            dm_suite=dm_suite,
+            random_starts=random_starts,
             n_envs=n_envs,
             max_steps=max_steps,
             time_limit=time_limit,
-            stack=stack,
+            num_stacked_frames=num_stacked_frames,
             info_keys=info_keys,
-            seed=self._seed,
+            seed=seed,
         )
-        self._link()
+        player.given = given
         try:
-            # Trax's agents of 2020 compare this with 0.
-            self._initial_trajectories = self._start_with(initial_trajectories)
+            self._link(store, player, timestep_to_np)
+            player.n_initial = self._start_with(initial_trajectories)
         except BaseException:
             if envs.can_make(env):
                 self.close()
             raise
 
-    def _link(self) -> None:
-        """Has every save of the store keep the task's state too."""
-        self._engine.live_task = weakref.WeakMethod(self._state)
+    def _link(self, store: ReplayStore, player: Player, converter: Any) -> None:
+        self._store, self._core, self._player = store, player.core, player
+        self._core.live_task = weakref.WeakMethod(self._state)  # Every save of the store keeps it.
+        self.timestep_to_np = converter
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._link()
+    def _to_plain(self) -> Plain:
+        own = {"store": self._store, "timestep_to_np": self.timestep_to_np}
+        return self._player.to_plain() | own
 
-    @property
-    def _stack(self) -> Stack | None:
-        return self._player.game.stack
+    def _from_plain(self, plain: Plain) -> None:
+        store = plain["store"]
+        self._link(store, Player.from_plain(store, plain), plain["timestep_to_np"])
 
     def _start_with(self, given: Any) -> int:
         """Stores the initial trajectories, and returns how many were given or asked for."""
@@ -170,17 +167,17 @@ class RLTask:
             given = {0: listed} if listed else {}
         if isinstance(given, Mapping):
             self._store_given(given)
-            return self._engine.storage.n_trajectories
+            return self._core.storage.n_trajectories
         count = checks.integer("initial_trajectories", given, least=0)
         policy, player = self._random_policy(given), self._player
         played = [player.play_on(player.game, policy) for _ in range(max(count, 1))]
-        self._keep(played, 0, is_counted=False)
+        self._player.keep(played, 0, is_counted=False)
         return count
 
     def _store_given(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
-        self.trajectories, self._has_foreign_steps = epochs, True
-        if not self._given.limits:
-            held = self._engine.storage.epochs
+        self.trajectories, self._player.has_foreign_steps = epochs, True
+        if not self._player.given.limits:
+            held = self._core.storage.epochs
             held.kept = frozenset(epoch.id for epoch in held.values() if epoch.n_trajectories)
 
     def _saved_trajectories(self, path: Any) -> Sequence[Trajectory]:
@@ -192,14 +189,7 @@ class RLTask:
                 "it holds no saved task. For a data set, pass rltask.datasets.from_minari(path)."
             )
             raise checks.refuse("initial_trajectories", path, remedy)
-        return self._read(source).trajectories()
-
-    def _read(self, path: checkpoint.StrPath | checkpoint.File) -> ReplayStore:
-        """Returns a saved store, with the endings that this task's environment tells of."""
-        engine = checkpoint.load(path)
-        with checkpoint.blaming(path):
-            checkpoint.trax.apply_time_limits(engine, task_state.time_limits(self._player))
-        return ReplayStore._around(engine)
+        return task_state.read(self._player, source).trajectories()
 
     def _random_policy(self, given: Any) -> Policy:
         space = self.action_space
@@ -230,12 +220,12 @@ class RLTask:
 
     @Fixed
     def gamma(self) -> float:
-        return self._engine.storage.gamma
+        return self._core.storage.gamma
 
     @Fixed
     def seed(self) -> int:
         """The seed in use, for a learner to derive its own from."""
-        return self._seed
+        return self._player.seed
 
     @Fixed
     def max_replay_steps(self) -> int | None:
@@ -243,12 +233,14 @@ class RLTask:
 
     @Fixed
     def num_stacked_frames(self) -> int:
-        return self._stack.k if self._stack else 1
+        return self._player.stack.k if self._player.stack else 1
 
     @Fixed
     def initial_trajectories(self) -> int:
         """How many were given or asked for."""
-        return self._initial_trajectories
+        return self._player.n_initial
+
+    _initial_trajectories = initial_trajectories  # Trax's agents of 2020 compare this with 0.
 
     dm_suite = Fixed(lambda self: bool(self._player.arguments()["dm_suite"]))
     random_starts = Fixed(lambda self: bool(self._player.arguments()["random_starts"]))
@@ -270,7 +262,7 @@ class RLTask:
     def observation_space(self) -> Any:
         """The space of what a policy sees, so of stacks if frames are stacked."""
         space = self._player.environment.observation_space
-        return envs.spaces.stacked(space, self._stack) if self._stack else space
+        return envs.spaces.stacked(space, self._player.stack) if self._player.stack else space
 
     @property
     def store(self) -> ReplayStore:
@@ -279,7 +271,7 @@ class RLTask:
     @property
     def trajectories(self) -> EpochDict:
         """{epoch: list of Trajectory}. Assign or delete an epoch, or append to one."""
-        return EpochDict(self._engine)
+        return EpochDict(self._core)
 
     @trajectories.setter
     def trajectories(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
@@ -290,7 +282,7 @@ class RLTask:
     @property
     def timestep_to_np(self) -> TimestepToNp | None:
         """timestep -> (observation, action, dist_inputs, reward, return). Setting it converts."""
-        return self._engine.storage.converter
+        return self._core.storage.converter
 
     @timestep_to_np.setter
     def timestep_to_np(self, converter: TimestepToNp | None) -> None:
@@ -299,8 +291,8 @@ class RLTask:
     def _set_converter(self, converter: Any) -> None:
         if converter is not None:
             checks.function("timestep_to_np", converter, "timestep -> five values")
-        with self._engine.lock:
-            self._engine.storage.set_converter(converter)
+        with self._core.lock:
+            self._core.storage.set_converter(converter)
 
     def play(self, policy: Policy, max_steps: int | None = None) -> Trajectory:
         """Plays one episode and calculates its returns. It is neither stored nor counted."""
@@ -316,20 +308,10 @@ class RLTask:
     def collect_trajectories(self, policy: Policy, n: int, epoch_id: int = 1) -> float:
         """Plays n trajectories into an epoch, all or none. Returns their mean total return."""
         collect.check_policy(policy)
-        n, epoch_id = checks.integer("n", n), self._engine.checked_epoch("epoch_id", epoch_id)
+        n, epoch_id = checks.integer("n", n), self._core.checked_epoch("epoch_id", epoch_id)
         played = [self._player.play_on(self._player.game, policy) for _ in range(n)]
-        self._keep(played, epoch_id)
+        self._player.keep(played, epoch_id)
         return sum(trajectory.total_return for trajectory in played) / n
-
-    def _keep(self, played: list[Trajectory], epoch: int, is_counted: bool = True) -> None:
-        """Stores what the task has played. The pieces of an episode keep their common id."""
-        pairs = zip(self._engine.records(played), played, strict=True)
-        records = [record._replace(episode_id=t.episode_id) for record, t in pairs]
-        with self._engine.lock:
-            self._engine.write(epoch, records)
-            if is_counted:
-                self._n_trajectories += len(records)
-                self._n_interactions += sum(record.steps for record in records)
 
     def collect_steps(
         self, batched_policy: BatchedPolicy, n_steps: int, epoch_id: int = 1
@@ -346,16 +328,16 @@ class RLTask:
         stepper.check_policy(batched_policy)
         n_steps, epoch_id = (
             checks.integer("n_steps", n_steps),
-            self._engine.checked_epoch("epoch_id", epoch_id),
+            self._core.checked_epoch("epoch_id", epoch_id),
         )
         returns = []
         try:
             step = self._player.stepper().step
             for _ in range(-(-n_steps // self._player.vector.n)):
                 stored, ended = step(batched_policy, epoch_id)
-                self._n_interactions += stored
+                self._player.n_interactions += stored
                 if ended:
-                    self._n_trajectories += len(ended)
+                    self._player.n_trajectories += len(ended)
                     returns += ended
         except BaseException:
             self._player.truncate()
@@ -366,23 +348,23 @@ class RLTask:
     def n_trajectories(self, epochs: Epochs = None) -> int:
         """Counts all that were ever collected or, given `epochs`, what those hold now."""
         if epochs is None:
-            return self._n_trajectories
-        with self._engine.lock:
+            return self._player.n_trajectories
+        with self._core.lock:
             return sum(
-                e.n_trajectories for e in self._engine.storage.epochs.choose(checks.epochs(epochs))
+                e.n_trajectories for e in self._core.storage.epochs.choose(checks.epochs(epochs))
             )
 
     def n_interactions(self, epochs: Epochs = None) -> int:
         """Counts all steps ever collected or, given `epochs`, those that they hold now."""
         if epochs is None:
-            return self._n_interactions
-        with self._engine.lock:
-            return sum(e.n_steps for e in self._engine.storage.epochs.choose(checks.epochs(epochs)))
+            return self._player.n_interactions
+        with self._core.lock:
+            return sum(e.n_steps for e in self._core.storage.epochs.choose(checks.epochs(epochs)))
 
     def set_n_replay_epochs(self, n: int | None) -> None:
         """Sets how many epochs are kept, from the next write on. That holds for given ones too."""
         self._store.n_replay_epochs = n
-        self._given = self._given._replace(limits=True)
+        self._player.given = self._player.given._replace(limits=True)
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch, if it is held."""
@@ -398,12 +380,12 @@ class RLTask:
         """Returns an endless, live stream of single slices. See `trajectory_batch_stream`."""
         final = checks.flag("include_final_state", include_final_state)
         query = self._query(epochs, max_slice_length, 1, final)
-        return TrajectoryStream(self._engine, query, uniform_sampler(sample_trajectories_uniformly))
+        return TrajectoryStream(self._core, query, uniform_sampler(sample_trajectories_uniformly))
 
     def _query(self, epochs: Epochs, length: int | None, least: int, margin: int) -> Query:
         length = checks.optional_integer("max_slice_length", length) or WHOLE
         chosen = checks.epochs(epochs) or None  # In Trax, an empty list is all.
-        return Query.of_slices(chosen, length, least, margin, self._engine.storage.history)
+        return Query.of_slices(chosen, length, least, margin, self._core.storage.history)
 
     def trajectory_batch_stream(
         self,
@@ -442,7 +424,7 @@ class RLTask:
             if pad_to < (needed := least if max_slice_length is None else query.length):
                 raise checks.refuse("pad_to", pad_to, f"it must be at least {name}={needed}.")
         sampler = uniform_sampler(sample_trajectories_uniformly)
-        return TrajectoryBatchStream(self._engine, query, sampler, batch_size, pad_to)
+        return TrajectoryBatchStream(self._core, query, sampler, batch_size, pad_to)
 
     def save_to_file(
         self,
@@ -454,12 +436,11 @@ class RLTask:
     ) -> Future[None] | None:
         """Saves the steps with the task's counters and settings, as `ReplayStore.save` does."""
         return checkpoint.save(
-            self._engine, file_name, wait=wait, compression=compression, overwrite=overwrite
+            self._core, file_name, wait=wait, compression=compression, overwrite=overwrite
         )
 
     def _state(self) -> TaskState:
-        progress = task_state.Progress(self._seed, self._n_trajectories, self._n_interactions)
-        return task_state.of(self._player, progress)
+        return task_state.of(self._player)
 
     def init_from_file(self, file_name: checkpoint.StrPath) -> None:
         """Goes on from a save of the same environment, which may be one of Trax's.
@@ -467,27 +448,15 @@ class RLTask:
         It replaces the steps, metadata, counters, generators, gamma and `max_steps`. It takes up
         the saved limits, frame stack and `info_keys`, unless this task was given its own.
         """
-        checkpoint.wait(self._engine)
-        loaded = checkpoint.load(file_name, seed=self._seed)
-        self._take(self._fitted(file_name, loaded), loaded)
-
-    def _fitted(self, path: object, loaded: Engine) -> task_state.Resumed:
-        return task_state.fitted(loaded, path, self._engine, self._player, self._given, self._seed)
-
-    def _take(self, resumed: task_state.Resumed, loaded: Engine) -> None:
-        own = {f"_{name}": value for name, value in resumed.progress._asdict().items()}
-        with self._engine.entered():
-            calls = [*setting(self, **own), *setting(self._player, **resumed.settings)]
-            self._engine.become(loaded, calls)
-            self._player.truncate()
-        if resumed.statistics:
-            self._player.normalizers.write(resumed.statistics)
+        checkpoint.wait(self._core)
+        loaded = checkpoint.load(file_name, seed=self._player.seed)
+        task_state.take(self._player, task_state.fitted(loaded, file_name, self._player), loaded)
 
     def __repr__(self) -> str:
         given = summaries.options(
             n_envs=self.n_envs, max_steps=self.max_steps, time_limit=self.time_limit
         )
-        collected = f"{self._n_interactions:,} steps collected"
+        collected = f"{self._player.n_interactions:,} steps collected"
         title = f"RLTask of {checks.brief(self.env_name)}, {given}, {collected}"
         return f"<{title}, with a\n{repr(self._store)[1:]}"
 
@@ -496,11 +465,9 @@ class RLTask:
         self._player.close()
 
 
-def _stack_of(frames: object) -> Stack | None:
-    if isinstance(frames, Stack):  # A runner's task gets the one that a load has taken up.
-        return frames
-    k = checks.integer("num_stacked_frames", frames, most=stacks.MAX_FRAMES)
-    return Stack(k, axis=-1) if k > 1 else None
+def player_of(task: RLTask) -> Player:
+    """Returns a task's environments and counters, for the rest of the package."""
+    return task._player
 
 
 def uniform_sampler(by_trajectory: bool) -> Uniform:

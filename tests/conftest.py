@@ -31,11 +31,11 @@ def clean_gin():
     gin.clear_config()
 
 
-@pytest.fixture(params=["native", "twin"])
+@pytest.fixture(params=["native", "fallback"])
 def gather(request, monkeypatch):
     """Runs a test once on each gather."""
     if request.param == "native":
-        pytest.importorskip("rltask.store._native")
+        pytest.importorskip("rltask.kernel._native")
     monkeypatch.setenv("RLTASK_NATIVE", "1" if request.param == "native" else "0")
 
 

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 )
 
 import rltask
-from rltask.store import blocks, tape
+from rltask.store.columns import blocks, columns
 from tests.helpers import assert_same, episode, numbers, task_of
 
 EPOCHS = st.integers(0, 6)
@@ -119,14 +119,14 @@ class Machine(RuleBasedStateMachine):
                 with pytest.raises(rltask.NotEnoughData):
                     next(stream)
             return None
-        native, twin = map(next, streams)
+        native, fallback = map(next, streams)
         if self.tasks[0].timestep_to_np:  # Its cache knows only the steps held since a load.
             for name in ("actions", "dist_inputs", "rewards", "returns"):
-                ours, theirs = getattr(native, name), getattr(twin, name)
+                ours, theirs = getattr(native, name), getattr(fallback, name)
                 assert np.all((0 if ours is None else ours) == (0 if theirs is None else theirs))
                 native = native._replace(**{name: theirs})
-        assert_same(native, twin)
-        return twin
+        assert_same(native, fallback)
+        return fallback
 
     @rule(
         epochs=CHOICES,
@@ -196,5 +196,5 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("block_bytes", [70, 64 << 10])  # The first splits most trajectories.
 def test_the_store_agrees_with_a_dict_of_lists(monkeypatch, block_bytes):
     monkeypatch.setattr(blocks, "SMALLEST_BLOCK", block_bytes)
-    monkeypatch.setattr(tape, "_LARGEST_GAP", block_bytes)
+    monkeypatch.setattr(columns, "_LARGEST_GAP", block_bytes)
     run_state_machine_as_test(Machine, settings=settings(max_examples=100, stateful_step_count=40))

@@ -25,7 +25,8 @@ from hypothesis.stateful import (
 import rltask
 from rltask import ReplayStore, Stack
 from rltask.samplers import Keys, Passes, Prioritized, Uniform, Weighted
-from rltask.store import blocks, priorities, table, tape
+from rltask.store.columns import blocks, columns
+from rltask.store.tables import priorities, table
 from tests import replay_model
 from tests.helpers import assert_same, each_gather
 from tests.replay_model import GAMMA, Model, action, discount, dist_inputs, observation, reward
@@ -192,11 +193,11 @@ class Machine(RuleBasedStateMachine):
                 with pytest.raises(rltask.NotEnoughData):
                     next(stream)
             return None
-        native, twin = map(next, streams)
-        assert_same(native, twin)
-        drawn = self.check(view, twin)
+        native, fallback = map(next, streams)
+        assert_same(native, fallback)
+        drawn = self.check(view, fallback)
         assert set(map(id, drawn)) == set(map(id, expected))
-        return drawn, twin
+        return drawn, fallback
 
     @rule(
         view=VIEWS,
@@ -221,9 +222,11 @@ class Machine(RuleBasedStateMachine):
         kind, n, k, _, epochs = view
         if pieces := list(filter(None, self.model.usable(k, epochs, None) or [])):
             tiles = [step for steps in pieces for step in steps[:: n if kind == "slices" else 1]]
-            native, twin = (list(self.make(s, view, Passes(1, shuffle), 5)) for s in self.stores)
-            assert_same(native, twin)
-            drawn = [step for batch in twin for step in self.check(view, batch)]
+            native, fallback = (
+                list(self.make(s, view, Passes(1, shuffle), 5)) for s in self.stores
+            )
+            assert_same(native, fallback)
+            drawn = [step for batch in fallback for step in self.check(view, batch)]
             assert drawn[len(tiles) :] == [None] * (-len(tiles) % 5)
             order = [self.model.steps.index(step) for step in drawn[: len(tiles)]]
             assert (sorted(order) if shuffle else order) == sorted(
@@ -253,16 +256,16 @@ class Machine(RuleBasedStateMachine):
         value, offsets = data.draw(st.sampled_from(sorted(self.keys))), range(-4, 6)
         held = {observation(step.episode, step.t): step for step in self.model.steps}
         options = {"fill": fill, "stack": Stack(1, fields=())}
-        native, twin = (
+        native, fallback = (
             s.read(np.uint32(self.keys[value]), offsets, **options) for s in self.stores
         )
-        assert_same(native, twin)
+        assert_same(native, fallback)
         if value not in held:
-            assert not any(np.any(member) for member in twin)
+            assert not any(np.any(member) for member in fallback)
         for i, offset in enumerate(offsets if value in held else ()):
             wanted = replay_model.position(self.model, held[value], offset, fill == "edge")
             for name, own in wanted.items():
-                np.testing.assert_allclose(getattr(twin, name)[i], own, 1e-6, err_msg=name)
+                np.testing.assert_allclose(getattr(fallback, name)[i], own, 1e-6, err_msg=name)
 
     @rule(view=VIEWS)
     def draw_by_a_sampler_of_ones_own(self, view):
@@ -323,7 +326,7 @@ class Machine(RuleBasedStateMachine):
 def test_the_store_agrees_with_a_list_of_steps(monkeypatch, tiny):
     if tiny:  # Then a few steps reach every boundary: of blocks, pages and journals.
         monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 50)
-        monkeypatch.setattr(tape, "_LARGEST_GAP", 0)
+        monkeypatch.setattr(columns, "_LARGEST_GAP", 0)
         monkeypatch.setattr(priorities, "PAGE_BITS", 1)
         monkeypatch.setattr(table, "_SHORTEST_JOURNAL", 0)
     run_state_machine_as_test(Machine, settings=settings(max_examples=60, stateful_step_count=50))

@@ -133,7 +133,7 @@ def test_without_a_seed_numpys_global_one_decides():
         return next(RLTask("CartPole-v1", 3).trajectory_batch_stream(4, max_slice_length=2))
 
     assert_same(batch(1), batch(1))
-    assert repr(batch(1)) != repr(batch(2))
+    assert (batch(1).observations != batch(2).observations).any()
 
 
 def doubling(step):

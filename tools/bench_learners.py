@@ -11,9 +11,10 @@ from unittest import mock
 
 import gin
 
-from rltask import ReplayStore, gin_files, learners, streams
+from rltask import ReplayStore, gin_files, learners
 from rltask.learners.remote import Team
-from rltask.store.writer import Writer
+from rltask.store.writing.writer import Writer
+from rltask.views import streams
 
 RUNS = {
     "DQN": ("cartpole_dqn", ["train.n_epochs = 10"]),

@@ -16,7 +16,7 @@ import numpy as np
 from workloads import W1, W3, Workload, empty_task, fill
 
 import rltask
-from rltask.store import kernel
+from rltask import kernel
 
 ROUNDS = 10
 
@@ -102,7 +102,7 @@ def increments(path: Path) -> str:
     for wait in [True, False] * ROUNDS:
         fill(task, W1._replace(steps=W1.steps // 50), 1, task.store.epochs[-1] + 1)
         times.append(seconds(lambda wait=wait: task.save_to_file(path, wait=wait)))
-        rltask.checkpoint.wait(task.store._engine)
+        rltask.checkpoint.wait(task.store._core)
     waiting, not_waiting = np.median(np.reshape(times, (-1, 2)), 0) * 1e3
     return f"W1 after one new epoch of 50: {waiting:.1f} ms, or {not_waiting:.1f} with wait=False."
 

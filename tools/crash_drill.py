@@ -19,7 +19,9 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 import rltask
-from rltask.checkpoint import drafting, listing, paths, salvage
+from rltask.checkpoint import drafting, salvage
+from rltask.checkpoint.files import paths
+from rltask.checkpoint.format import listing
 from rltask.samplers import Prioritized
 
 
@@ -90,7 +92,7 @@ def drill(path: Path, kills: int, seed: int) -> str:
             sys.exit(f"After kill {kill}: {faults}")
         during, committed, finished = during + bool(begun), committed + (found != finished), found
     (store := rltask.ReplayStore.load(path)).save(path)
-    named = store._engine.storage.saves[str(paths.resolve(path))].listing.names() | {path.name}
+    named = store._core.storage.saves[str(paths.resolve(path))].listing.names() | {path.name}
     files = (file.name for file in path.parent.iterdir() if file.is_file())
     if left := [name for name in files if name not in named and not name.endswith(".lock")]:
         sys.exit(f"The next save did not clear away {left}.")

@@ -23,9 +23,11 @@ import atheris
 import numpy as np
 import xxhash
 
-with atheris.instrument_imports(include=["rltask.checkpoint", "rltask.store", "rltask.nest"]):
+with atheris.instrument_imports(include=["rltask.checkpoint", "rltask.store", "rltask.values"]):
     import rltask
-    from rltask.checkpoint import manifest, mapping, part_writing, paths, salvage
+    from rltask.checkpoint import mapping, salvage
+    from rltask.checkpoint.files import paths
+    from rltask.checkpoint.format import manifest, part_writing
 
 CAP = 2 << 30
 DATA = Path(__file__).parents[1] / "tests/data"
@@ -142,7 +144,7 @@ def try_one(folder: Path, data: bytes) -> None:
         if action in (RECOVER, RECOVER_FROM_PARTS):
             with contextlib.suppress(rltask.Error):
                 salvage.verify(paths.resolve(path))
-            use(rltask.ReplayStore._around(salvage.recover(paths.resolve(path)).engine))
+            use(rltask.replay.around(salvage.recover(paths.resolve(path)).core))
         else:
             use(rltask.ReplayStore.load(path, mmap=action == MAP))
 

@@ -8,12 +8,12 @@ copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cp -R rltask tests pyproject.toml "$copy"
 cd "$copy"
-rm -f rltask/store/*.so
+rm -f rltask/kernel/*.so
 "$cc" -std=c11 -Wall -Wextra -Werror -O1 -g -fno-omit-frame-pointer -shared -fPIC \
     -fsanitize=address,undefined -fno-sanitize-recover=all \
     -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
     -isystem "$("$python" -c 'import numpy; print(numpy.get_include())')" \
-    rltask/store/native/*.c -o rltask/store/_native.abi3.so
+    rltask/kernel/native/*.c -o rltask/kernel/_native.abi3.so
 
 # Python's own allocator would hide small overruns, and Python does not free everything at exit.
 # ASan must find the C++ library at the start, or an exception within JAX ends the process.
@@ -21,8 +21,8 @@ preload="$("$cc" -print-file-name=libasan.so) libstdc++.so.6"
 sanitized() {
     LD_PRELOAD="$preload" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 "$python" "$@"
 }
-sanitized -c 'import os, rltask.store._native as n; assert n.__file__.startswith(os.getcwd()), n'
+sanitized -c 'import os, rltask.kernel._native as n; assert n.__file__.startswith(os.getcwd()), n'
 sanitized -m pytest --capture=sys -q --numprocesses auto --maxprocesses 4 --dist worksteal \
-    -k "not (twin and not test_native) and not nothing_grows and not test_workers" tests/store tests/samplers tests/test_replay_model.py \
-    tests/test_stacks.py tests/test_streams.py tests/test_transitions.py tests/test_cuts.py \
+    -k "not (fallback and not test_native) and not nothing_grows and not test_workers" tests/kernel tests/store tests/samplers tests/test_replay_model.py \
+    tests/episodes/test_stacks.py tests/views/test_streams.py tests/views/test_transitions.py tests/episodes/test_cuts.py \
     tests/compat/test_streams.py tests/checkpoint/test_mapping.py

@@ -1,8 +1,8 @@
 """The saved format, which docs/format.md describes."""
 
-from rltask.checkpoint.files import File, StrPath
+from rltask.checkpoint.files.file import File, StrPath
+from rltask.checkpoint.files.paths import find, is_url
 from rltask.checkpoint.loading import blaming, load
-from rltask.checkpoint.paths import find, is_url
 from rltask.checkpoint.restoring import Access
 from rltask.checkpoint.saver import wait
 from rltask.checkpoint.saving import save

@@ -5,16 +5,17 @@ import secrets
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from rltask import stacks
-from rltask.checkpoint import part_writing, parts, tables, threads
+from rltask.checkpoint import threads
 from rltask.checkpoint.capture import Capture
-from rltask.checkpoint.files import File
-from rltask.checkpoint.listing import Catalog, Listing, as_plain
-from rltask.checkpoint.manifest import Manifest
-from rltask.checkpoint.parts import Entry
+from rltask.checkpoint.files.file import File
+from rltask.checkpoint.format import part_writing, parts, tables
+from rltask.checkpoint.format.listing import Catalog, Listing, as_plain
+from rltask.checkpoint.format.manifest import Manifest
+from rltask.checkpoint.format.parts import Entry
+from rltask.episodes import stacks
 from rltask.errors import CheckpointError
-from rltask.store import arrivals
-from rltask.store.layout import STEPS
+from rltask.kernel.layout import STEPS
+from rltask.store.tables import insertions
 
 _THREADS, _THREADED_FROM = 4, 4 << 20  # So that one file is written while others are synced.
 
@@ -89,7 +90,7 @@ class Draft:
     def _keep_parts(self) -> int:
         """Lists each epoch's leading parts that are good. Returns a stamp before the rest."""
         old, new, snapshot = self._old, self.listing, self._capture.snapshot
-        form = part_writing.layout_of(snapshot.tape), self._compression, new.history
+        form = part_writing.layout_of(snapshot.columns), self._compression, new.history
         oldest, since = snapshot.oldest, old.clock
         for epoch, edition in new.editions.items():
             kept = new.epochs[epoch] = []
@@ -109,17 +110,17 @@ class Draft:
         jobs, steps = [], 0
         for epoch, runs in tables.runs_by_epoch(snapshot, since):
             start = _end_of(epochs[epoch])
-            if not len(runs := arrivals.clipped(runs, start, snapshot.clock)):
+            if not len(runs := insertions.clipped(runs, start, snapshot.clock)):
                 continue
-            pieces, stop = tables.pieces_of(snapshot, runs), int(arrivals.ends_of(runs[-1:])[0])
+            pieces, stop = tables.pieces_of(snapshot, runs), int(insertions.ends_of(runs[-1:])[0])
             entry: Entry = {"stamps": (start, stop), "compression": self._compression}
             chunks = part_writing.epoch_chunks(
-                self._path.name, snapshot.tape, pieces, runs, entry, {"epoch": epoch, **about}
+                self._path.name, snapshot.columns, pieces, runs, entry, {"epoch": epoch, **about}
             )
             jobs.append(self._job(f"epoch{epoch}", chunks, entry))
             epochs[epoch].append(entry)
             steps += int(pieces[:, STEPS].sum())
-        is_large = steps * snapshot.tape.schema.row_bytes >= _THREADED_FROM
+        is_large = steps * snapshot.columns.schema.row_bytes >= _THREADED_FROM
         threads.share(jobs, _THREADS if is_large else 1)
 
     def _write_value(self, name: str, encoded: Any) -> Entry:

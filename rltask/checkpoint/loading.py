@@ -4,25 +4,27 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from rltask import checks
-from rltask.checkpoint import manifest, ownership, paths, restoring, trax
-from rltask.checkpoint.files import File, StrPath
-from rltask.checkpoint.manifest import Manifest
+from rltask.checkpoint import ownership, restoring, trax
+from rltask.checkpoint.files import paths
+from rltask.checkpoint.files.file import File, StrPath
+from rltask.checkpoint.format import manifest
+from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.restoring import Access, Unmappable
 from rltask.errors import CheckpointError, Unfit
 from rltask.store import merging
-from rltask.store.engine import Engine
+from rltask.store.store import Store
+from rltask.values import checks
 
 Result = TypeVar("Result")
 
 _ATTEMPTS = 5
 
 
-def load(path: StrPath | File, access: Access = Access.READ, seed: int = 0) -> Engine:
+def load(path: StrPath | File, access: Access = Access.READ, seed: int = 0) -> Store:
     """Returns a saved store, which may then save over it. `seed` is for Trax's, which have none."""
     source = paths.resolve(path)
 
-    def read(data: bytes) -> Engine:
+    def read(data: bytes) -> Store:
         if not manifest.is_foreign(data):
             return owning(whole(source, manifest.parse(source, data), access), source, data)
         if access is Access.MAP:
@@ -33,13 +35,13 @@ def load(path: StrPath | File, access: Access = Access.READ, seed: int = 0) -> E
     return consistently(source, read, is_sound=lambda _: access is not Access.MAP)
 
 
-def owning(engine: Engine, source: File, data: bytes) -> Engine:
+def owning(store: Store, source: File, data: bytes) -> Store:
     """Notes that an engine was loaded from this manifest."""
-    ownership.claim_on(engine.storage.saves, source).add(data)
-    return engine
+    ownership.claim_on(store.storage.saves, source).add(data)
+    return store
 
 
-def whole(source: File, contents: Manifest, access: Access) -> Engine:
+def whole(source: File, contents: Manifest, access: Access) -> Store:
     if "shards" not in contents:
         return restoring.restore(source, contents, access)
     if access is Access.MAP:
@@ -47,20 +49,20 @@ def whole(source: File, contents: Manifest, access: Access) -> Engine:
     return share_of(source, contents, 0, 1)
 
 
-def share_of(source: File, contents: Manifest, at: int, of: int) -> Engine:
+def share_of(source: File, contents: Manifest, at: int, of: int) -> Store:
     """Returns one of so many shares of a save's trajectories, under new keys."""
-    engine = head_of(source, contents)
+    store = head_of(source, contents)
     sources = [restoring.restore(source, own, Access.SCAN) for own in manifest.stores_of(contents)]
-    merging.fill(engine, sources, at, of)
-    return engine
+    merging.fill(store, sources, at, of)
+    return store
 
 
-def head_of(source: File, contents: Manifest) -> Engine:
+def head_of(source: File, contents: Manifest) -> Store:
     """Returns an engine with all of a save but its steps."""
-    engine = restoring.empty_engine(contents)
-    engine.metadata = dict(restoring.read_value(source, contents, "metadata") or {})
-    engine.storage.next_id = checks.integer("next_id", contents["next_id"], most=2**56)
-    return engine
+    store = restoring.empty_store(contents)
+    store.metadata = dict(restoring.read_value(source, contents, "metadata") or {})
+    store.storage.next_id = checks.integer("next_id", contents["next_id"], most=2**56)
+    return store
 
 
 def consistently(

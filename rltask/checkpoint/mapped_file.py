@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rltask.checkpoint import manifest, parts
-from rltask.checkpoint.files import File
-from rltask.checkpoint.parts import Entry
-from rltask.fields import Array
-from rltask.store.blocks import Block
+from rltask.checkpoint.files.file import File
+from rltask.checkpoint.format import manifest, parts
+from rltask.checkpoint.format.parts import Entry
+from rltask.store.columns.blocks import Block
+from rltask.values.fields import Array
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Or no file could exceed the memory.
 

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from rltask.checkpoint import mapped_file, part_reading
-from rltask.checkpoint.local import LocalFile
+from rltask.checkpoint import mapped_file
+from rltask.checkpoint.files.local import LocalFile
+from rltask.checkpoint.format import part_reading
+from rltask.checkpoint.format.part_reading import Part
 from rltask.checkpoint.mapped_file import MappedFile
-from rltask.checkpoint.part_reading import Part
-from rltask.store import blocks, memory
-from rltask.store.blocks import Block
-from rltask.store.layout import ALIGNMENT
-from rltask.store.schema import Schema
-from rltask.store.tape import Range, Tape
+from rltask.store.columns import blocks
+from rltask.store.columns.blocks import Block
+from rltask.store.columns.columns import Columns, Range
+from rltask.store.columns.schema import Schema
+from rltask.system import memory
+from rltask.system.memory import ALIGNMENT
 
 # Smaller parts are read, since Linux gives a process 65,530 mappings for all its needs.
 MAPPED_FROM, MOST_MAPPED = 64 << 10, 48_000
@@ -27,7 +29,7 @@ def can_map(part: Part) -> bool:
     return is_local and not part.entry["compression"]
 
 
-def tape_of(in_order: Sequence[Part], schema: Schema) -> tuple[Tape, list[MappedFile]]:
+def columns_of(in_order: Sequence[Part], schema: Schema) -> tuple[Columns, list[MappedFile]]:
     """Returns the tape, and the files that it has mapped. It reads and checks the others."""
     sizes = [part.entry["size"] if can_map(part) else -1 for part in in_order]
     is_random, room = sum(sizes) > memory.available() // 2, MOST_MAPPED - len(mapped_file.alive)
@@ -37,17 +39,17 @@ def tape_of(in_order: Sequence[Part], schema: Schema) -> tuple[Tape, list[Mapped
     for at, (part, own) in enumerate(zip(in_order, _stretches(in_order), strict=True)):
         if sizes[at] < MAPPED_FROM or at not in largest:
             memory.check_room(part.rows * schema.row_bytes)
-            tape = Tape(schema, [blocks.zeros(schema, start, stop) for start, stop, _ in own])
-            part_reading.read_columns(part, tape)
+            columns = Columns(schema, [blocks.zeros(schema, start, stop) for start, stop, _ in own])
+            part_reading.read_columns(part, columns)
         else:
             files.append(MappedFile(part.path, part.entry, is_random))
-            tape = _over(files[-1], part, own, schema)
-        held += tape.blocks
-    return Tape.mapped(schema, sorted(held, key=lambda block: block.first)), files
+            columns = _over(files[-1], part, own, schema)
+        held += columns.blocks
+    return Columns.mapped(schema, sorted(held, key=lambda block: block.first)), files
 
 
-def _over(file: MappedFile, part: Part, own: list[Stretch], schema: Schema) -> Tape:
-    """Text, and columns that have widened or appeared since, take memory of their own."""
+def _over(file: MappedFile, part: Part, own: list[Stretch], schema: Schema) -> Columns:
+    """Text, and arrays that have widened or appeared since, take memory of their own."""
     views, copied, rows = {}, [], part.rows
     for index, dtype, offset in part.columns(schema):
         column = schema.columns[index]
@@ -61,11 +63,13 @@ def _over(file: MappedFile, part: Part, own: list[Stretch], schema: Schema) -> T
     rest = [(i, column) for i, column in enumerate(schema.columns) if i not in views]
     memory.check_room(rows * sum(column.row_bytes for _, column in rest))
     views |= {i: np.zeros((rows, *column.shape), column.dtype) for i, column in rest}
-    columns = [views[i] for i in range(len(schema.columns))]
-    tape = Tape(schema, [Block(a, b, [c[n : n + b - a] for c in columns], file) for a, b, n in own])
+    arrays = [views[i] for i in range(len(schema.columns))]
+    columns = Columns(
+        schema, [Block(a, b, [c[n : n + b - a] for c in arrays], file) for a, b, n in own]
+    )
     for index, dtype, offset in copied:
-        part_reading.read_column(_reader(file, offset), part, part.ranges, tape, index, dtype)
-    return tape
+        part_reading.read_column(_reader(file, offset), part, part.ranges, columns, index, dtype)
+    return columns
 
 
 def _reader(file: MappedFile, offset: int) -> part_reading.ReadInto:

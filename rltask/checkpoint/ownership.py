@@ -7,9 +7,10 @@ import time
 
 import xxhash
 
-from rltask.checkpoint import files, listing, manifest, parts
-from rltask.checkpoint.files import File
-from rltask.checkpoint.listing import Listing
+from rltask.checkpoint.files import file as files
+from rltask.checkpoint.files.file import File
+from rltask.checkpoint.format import listing, manifest, parts
+from rltask.checkpoint.format.listing import Listing
 from rltask.errors import CheckpointError, InvalidFile
 
 _LISTED_PATHS = 8  # A save to a path that was used longer ago writes everything anew.

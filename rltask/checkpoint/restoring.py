@@ -6,32 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks
-from rltask.checkpoint import (
-    listing,
-    manifest,
-    mapping,
-    metadata,
-    ownership,
-    part_reading,
-    parts,
-    tables,
-)
-from rltask.checkpoint.files import File
-from rltask.checkpoint.listing import Listing
-from rltask.checkpoint.manifest import Manifest
-from rltask.checkpoint.part_reading import Part
+from rltask.checkpoint import mapping, ownership
+from rltask.checkpoint.files.file import File
+from rltask.checkpoint.format import listing, manifest, metadata, part_reading, parts, tables
+from rltask.checkpoint.format.listing import Listing
+from rltask.checkpoint.format.manifest import Manifest
+from rltask.checkpoint.format.part_reading import Part
+from rltask.episodes.stacks import Stack
 from rltask.errors import Unfit
-from rltask.stacks import Stack
-from rltask.store import annotations, generators, marks, memory, priorities
-from rltask.store.engine import Engine
-from rltask.store.lanes import MAX_LANES
-from rltask.store.layout import EPOCH
-from rltask.store.schema import Schema
-from rltask.store.snapshot import Snapshot
+from rltask.kernel.layout import EPOCH
+from rltask.store import annotations
+from rltask.store.columns import marks
+from rltask.store.columns.columns import Columns
+from rltask.store.columns.schema import Schema
+from rltask.store.snapshots import Snapshot
 from rltask.store.storage import Storage
-from rltask.store.table import ranges_of
-from rltask.store.tape import Tape
+from rltask.store.store import Store
+from rltask.store.tables import priorities
+from rltask.store.tables.lanes import MAX_LANES
+from rltask.store.tables.table import ranges_of
+from rltask.system import memory
+from rltask.values import checks, generators
 
 
 class Access(enum.Enum):
@@ -51,19 +46,19 @@ class Unmappable(Unfit):
         super().__init__(f"mmap=True, but {path} {reason}. {remedy}", "mmap")
 
 
-def empty_engine(contents: Manifest) -> Engine:
+def empty_store(contents: Manifest) -> Store:
     """Returns one with the saved settings, generator and task."""
     settings = contents["settings"]
     stack = Stack(**settings["stack"]) if settings["stack"] else None
-    engine = Engine(
+    store = Store(
         Storage(checks.fraction("gamma", settings["gamma"]), stack),
         checks.optional_integer("n_replay_epochs", settings["n_replay_epochs"]),
         checks.optional_integer("max_replay_steps", settings["max_replay_steps"]),
         generators.restored(contents["generator"]),
     )
-    engine.storage.epochs.kept = frozenset(checks.epochs(settings["kept_epochs"]) or ())
-    engine.saved_task = contents["task"] and dict(contents["task"])
-    return engine
+    store.storage.epochs.kept = frozenset(checks.epochs(settings["kept_epochs"]) or ())
+    store.saved_task = contents["task"] and dict(contents["task"])
+    return store
 
 
 def read_value(source: File, contents: Manifest, name: str) -> Any:
@@ -71,19 +66,19 @@ def read_value(source: File, contents: Manifest, name: str) -> Any:
     return entry and metadata.decode(parts.read_value(source.beside(entry["file"]), entry, name))
 
 
-def restore(source: File, contents: Manifest, access: Access) -> Engine:
-    engine, schema = empty_engine(contents), manifest.schema_from_plain(contents["schema"])
+def restore(source: File, contents: Manifest, access: Access) -> Store:
+    store, schema = empty_store(contents), manifest.schema_from_plain(contents["schema"])
     epochs = listing.epochs_of(source, contents)
     found = _read_tables(source, epochs, schema)
     if access is Access.MAP and not all(map(mapping.can_map, found)):
         is_packed = any(part.entry["compression"] for part in found)
         raise Unmappable(source, "is compressed" if is_packed else "is not on a local disk")
-    storage = _assemble(engine.storage, contents, [e["id"] for e in epochs], found, schema)
-    engine.storage = storage
+    storage = _assemble(store.storage, contents, [e["id"] for e in epochs], found, schema)
+    store.storage = storage
     ownership.claim_on(storage.saves, source).listing = loaded = Listing(
         {epoch["id"]: epoch["parts"] for epoch in epochs},
         {epoch.id: epoch.edition for epoch in storage.epochs.values()},
-        storage.arrivals.clock,
+        storage.insertions.clock,
         storage.history,
         {name: contents[name] for name in manifest.VALUE_FILES},
     )
@@ -91,9 +86,9 @@ def restore(source: File, contents: Manifest, access: Access) -> Engine:
         with contextlib.suppress(OSError):
             loaded.statuses = {name: source.status_of(name) for name in loaded.names()}
     # These come first, so that what it takes to decode them is free again for the steps.
-    engine.metadata = dict(read_value(source, contents, "metadata") or {})
+    store.metadata = dict(read_value(source, contents, "metadata") or {})
     if saved := read_value(source, contents, "priorities"):
-        engine.priorities = priorities.restored(priorities.Saved(*saved), storage)
+        store.priorities = priorities.restored(priorities.Saved(*saved), storage)
     saved = read_value(source, contents, "annotations")
 
     # A later part may hold the step in a row of which an earlier one has only the observation.
@@ -101,24 +96,24 @@ def restore(source: File, contents: Manifest, access: Access) -> Engine:
     _attach_steps(storage, found, access)
     if saved:
         annotations.restore(storage, *saved)
-    engine.configure(engine.n_replay_epochs, engine.max_replay_steps, storage.stack)
-    return engine
+    store.configure(store.n_replay_epochs, store.max_replay_steps, storage.stack)
+    return store
 
 
 def _attach_steps(storage: Storage, in_order: list[Part], access: Access) -> None:
-    schema, ranges = storage.tape.schema, ranges_of(storage.table.held())
+    schema, ranges = storage.columns.schema, ranges_of(storage.table.held())
     if access is Access.READ:
         memory.check_room(sum(stop - start for start, stop in ranges) * schema.row_bytes)
-        storage.tape = Tape.covering(schema, ranges)
+        storage.columns = Columns.covering(schema, ranges)
         for part in in_order:
-            part_reading.read_columns(part, storage.tape)
+            part_reading.read_columns(part, storage.columns)
     elif access is not Access.NONE:
-        tape, files = mapping.tape_of(in_order, schema)
-        storage.tape = tape.only(ranges)
+        columns, files = mapping.columns_of(in_order, schema)
+        storage.columns = columns.only(ranges)
         for file in files if access is Access.SCAN else ():
             file.check_all()
     for part in in_order:
-        marks.fill(storage.tape, part.pieces, {column[0] for column in part.entry["columns"]})
+        marks.fill(storage.columns, part.pieces, {column[0] for column in part.entry["columns"]})
 
 
 def _read_tables(source: File, epochs: list[parts.Entry], schema: Schema) -> list[Part]:
@@ -140,7 +135,7 @@ def _assemble(
     empty: Storage, contents: Manifest, ids: list[int], found: list[Part], schema: Schema
 ) -> Storage:
     """Returns the storage with a tape that has no rows yet."""
-    oldest, clock = (checks.integer("stamps", stamp, 0, 2**61) for stamp in contents["stamps"])
+    oldest, clock = (checks.integer("stamps", seq, 0, 2**61) for seq in contents["stamps"])
     pieces = part_reading.pieces_of(found)
     runs = np.concatenate([np.zeros((0, 4), np.int64), *(part.runs for part in found)])
     found[:] = [part._replace(runs=runs[:0].copy()) for part in found]  # They may be many.
@@ -149,5 +144,5 @@ def _assemble(
     lane_ends = [checks.integer("lanes", end, most=2**56) for end in contents["lanes"]]
     next_id = checks.integer("next_id", contents["next_id"], most=2**56)
     tables.check_counters(entries, lane_ends, next_id)
-    held = Tape(schema), entries, runs, ids, lane_ends, next_id, clock
+    held = Columns(schema), entries, runs, ids, lane_ends, next_id, clock
     return Snapshot(empty.gamma, empty.stack, *held, kept=empty.epochs.kept).restored()

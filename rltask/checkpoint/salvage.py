@@ -7,28 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask.checkpoint import (
-    listing,
-    loading,
-    manifest,
-    part_reading,
-    parts,
-    restoring,
-    tables,
-    trax,
-)
-from rltask.checkpoint.files import File
-from rltask.checkpoint.manifest import Manifest
-from rltask.checkpoint.part_reading import Part
+from rltask.checkpoint import loading, restoring, trax
+from rltask.checkpoint.files.file import File
+from rltask.checkpoint.format import listing, manifest, part_reading, parts, tables
+from rltask.checkpoint.format.manifest import Manifest
+from rltask.checkpoint.format.part_reading import Part
 from rltask.checkpoint.restoring import Access
 from rltask.errors import InvalidFile, MissingFile
-from rltask.fields import Array
-from rltask.store import arrivals, generators
-from rltask.store.engine import Engine
-from rltask.store.lanes import MAX_LANES
-from rltask.store.layout import EPISODE, FLAGS, FLOOR, ID, LANE_ROWS, LIVE, ROW, STEPS
-from rltask.store.schema import Schema
-from rltask.store.tape import Tape
+from rltask.kernel.layout import EPISODE, FLAGS, FLOOR, ID, LANE_ROWS, LIVE, ROW, STEPS
+from rltask.store.columns.columns import Columns
+from rltask.store.columns.schema import Schema
+from rltask.store.store import Store
+from rltask.store.tables import insertions
+from rltask.store.tables.lanes import MAX_LANES
+from rltask.values import generators
+from rltask.values.fields import Array
 
 
 class Survey:
@@ -111,7 +104,7 @@ class Survey:
             return
         part = part_reading.read_tables(path, entry, epoch)
         part.check_size(schema)
-        part_reading.read_columns(part, Tape(schema))
+        part_reading.read_columns(part, Columns(schema))
 
     def _without_lost(self, contents: Manifest) -> Manifest:
         epochs = [epoch for epoch in contents["epochs"] if epoch["id"] not in self.lost_epochs]
@@ -128,7 +121,7 @@ def _without_remedy(error: Exception) -> str:
 
 class Recovered(NamedTuple):
     survey: Survey
-    engine: Engine
+    store: Store
 
 
 def verify(source: File) -> Survey:
@@ -248,7 +241,7 @@ def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
         "generator": generators.seeded(0).bit_generator.state,
         "lanes": lanes.tolist(),
         "next_id": int(pieces[:, [ID, EPISODE]].max()) + 1,
-        "stamps": (0, max(int(arrivals.ends_of(part.runs).max()) for part in found)),
+        "stamps": (0, max(int(insertions.ends_of(part.runs).max()) for part in found)),
         "amendments": _amendments(pieces),
         "epochs": epochs,
         "task": None,

@@ -12,17 +12,17 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from rltask import terminal
 from rltask.checkpoint import threads
 from rltask.errors import CheckpointError
-from rltask.store.alive import at_fork
-from rltask.store.engine import Engine
+from rltask.store.store import Store
+from rltask.system import terminal
+from rltask.system.alive import at_fork
 
 Say = Callable[[str], None]
 Action = Callable[[Say], None]
 
 _log = logging.getLogger("rltask")
-_savers: "weakref.WeakKeyDictionary[Engine, Saver]" = weakref.WeakKeyDictionary()
+_savers: "weakref.WeakKeyDictionary[Store, Saver]" = weakref.WeakKeyDictionary()
 at_fork(after_in_child=_savers.clear)  # Their threads are the parent's.
 
 
@@ -137,10 +137,10 @@ class Saver:
             job.future.has_ended = True
 
 
-def of(engine: Engine) -> Saver:
-    return _savers.get(engine) or _savers.setdefault(engine, Saver())
+def of(store: Store) -> Saver:
+    return _savers.get(store) or _savers.setdefault(store, Saver())
 
 
-def wait(engine: Engine) -> None:
+def wait(store: Store) -> None:
     """Returns once the store's saves have ended, well or not."""
-    of(engine).wait()
+    of(store).wait()

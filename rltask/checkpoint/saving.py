@@ -7,17 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
-from rltask import checks
-from rltask.checkpoint import compression as codecs
-from rltask.checkpoint import files, manifest, ownership, paths, pickles, saver
+from rltask.checkpoint import ownership, saver
 from rltask.checkpoint.capture import Capture
 from rltask.checkpoint.drafting import Draft
-from rltask.checkpoint.files import File, StrPath
-from rltask.checkpoint.listing import Listing
-from rltask.checkpoint.manifest import Manifest
+from rltask.checkpoint.files import file as files
+from rltask.checkpoint.files import paths
+from rltask.checkpoint.files.file import File, StrPath
+from rltask.checkpoint.format import compression as codecs
+from rltask.checkpoint.format import manifest, pickles
+from rltask.checkpoint.format.listing import Listing
+from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.ownership import Replacement
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.store.engine import Engine
+from rltask.store.store import Store
+from rltask.values import checks
 
 
 class Order(NamedTuple):
@@ -37,7 +40,7 @@ class Shards(Protocol):
 
 
 def save(
-    engine: Engine,
+    store: Store,
     path: StrPath | File,
     *,
     wait: bool = True,
@@ -50,10 +53,10 @@ def save(
     wait, overwrite = checks.flag("wait", wait), checks.flag("overwrite", overwrite)
 
     def prepare() -> saver.Action:
-        written = _Written(shards, target, compression, engine.storage.saves) if shards else None
-        return functools.partial(_save, Capture.of(engine), target, compression, overwrite, written)
+        written = _Written(shards, target, compression, store.storage.saves) if shards else None
+        return functools.partial(_save, Capture.of(store), target, compression, overwrite, written)
 
-    return saver.of(engine).save(str(target), prepare, wait)
+    return saver.of(store).save(str(target), prepare, wait)
 
 
 @contextlib.contextmanager
@@ -157,10 +160,10 @@ def _save(
                 _delete(path, outdated)
 
 
-def write_shard(engine: Engine, order: Order, shard: int) -> tuple[Manifest, set[str]]:
+def write_shard(store: Store, order: Order, shard: int) -> tuple[Manifest, set[str]]:
     """Writes one shard's files during a `save`. Returns its contents, and their names."""
     with _reporting(order.path):
-        capture = Capture.of(engine)
+        capture = Capture.of(store)
         claim = ownership.claim_on(capture.saves, order.path)
         old = claim.listing if order.may_reuse else Listing()
         draft = Draft(order.path, capture, old, order.compression, (shard, order.number))

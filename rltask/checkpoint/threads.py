@@ -13,9 +13,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from rltask import terminal
-from rltask.store.alive import at_fork
-from rltask.store.atomic import Call, at_once
+from rltask.system import terminal
+from rltask.system.alive import at_fork
+from rltask.system.atomic import Call, at_once
 
 _QUIET_SECONDS = 0.2
 

@@ -9,11 +9,10 @@ from typing import NoReturn
 
 import gin
 
-from rltask import __version__, checkpoint, gin_files
+from rltask import __version__, checkpoint, gin_files, kernel
 from rltask.cli import convert, interrupts, picture, repair, summary
 from rltask.errors import Error
-from rltask.store import kernel
-from rltask.terminal import safe, say
+from rltask.system.terminal import safe, say
 
 
 def run() -> None:
@@ -143,9 +142,9 @@ def _convert(given: argparse.Namespace) -> None:
 def _inspect(arguments: argparse.Namespace) -> None:
     source = convert.saved_task(arguments.path)
     target = None if arguments.plot is None else picture.target_of(arguments.plot)
-    engine = checkpoint.load(source, checkpoint.Access.SCAN)
-    episodes = summary.Episodes.of(engine.storage)
-    facts = summary.of(source, engine, episodes)
+    core = checkpoint.load(source, checkpoint.Access.SCAN)
+    episodes = summary.Episodes.of(core.storage)
+    facts = summary.of(source, core, episodes)
     if target:
-        picture.draw(engine.storage, episodes, arguments.path, *target)
+        picture.draw(core.storage, episodes, arguments.path, *target)
     say(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))

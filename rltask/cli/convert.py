@@ -6,11 +6,13 @@ import pickle
 import shlex
 from typing import Any
 
-from rltask import checkpoint, checks, datasets, envs
-from rltask.checkpoint import paths, trax
+from rltask import checkpoint, datasets, envs
+from rltask.checkpoint import trax
+from rltask.checkpoint.files import paths
 from rltask.cli.text import holding
 from rltask.datasets import array_files, minari_files
-from rltask.replay import ReplayStore
+from rltask.replay import ReplayStore, around, core_of
+from rltask.values import checks
 
 MINARI = "minari:"
 
@@ -42,7 +44,7 @@ def convert(
                 raise checks.refuse("--env", env, remedy)
             _settle_endings(store, env)
         data_set = datasets.to_minari(
-            store, new.removeprefix(MINARI), env=env or _env_of(store._engine.saved_task)
+            store, new.removeprefix(MINARI), env=env or _env_of(core_of(store).saved_task)
         )
         steps, episodes = data_set.total_steps, data_set.total_episodes
         return f"Wrote {steps:,} steps in {episodes:,} episodes to {new}."
@@ -60,8 +62,8 @@ def convert(
     if not old.startswith(MINARI):
         folder = minari_files.data_folder(old) if is_data_set else None
         file = file.as_private_as(checkpoint.find(folder / minari_files.ABOUT if folder else old))
-    checkpoint.save(store._engine, file, compression=compression)
-    return f"Wrote {holding(store._engine.storage)} to {target}."
+    checkpoint.save(core_of(store), file, compression=compression)
+    return f"Wrote {holding(core_of(store).storage)} to {target}."
 
 
 def _is_data_set(path: str) -> bool:
@@ -103,17 +105,17 @@ def _read(old: str, infos: bool, max_episode_steps: int | None) -> Any:
         return datasets.from_minari(old.removeprefix(MINARI), infos=infos)
     if _is_data_set(old):
         return datasets.from_d4rl(old, infos=infos, max_episode_steps=max_episode_steps)
-    return ReplayStore._around(checkpoint.load(checkpoint.find(old), checkpoint.Access.SCAN))
+    return around(checkpoint.load(checkpoint.find(old), checkpoint.Access.SCAN))
 
 
 def _has_guessed_endings(store: ReplayStore) -> bool:
-    task = store._engine.saved_task
+    task = core_of(store).saved_task
     return bool(task and task["guessed_below"])
 
 
 def _settle_endings(store: ReplayStore, env: str) -> None:
     with contextlib.closing(envs.make(env, envs.Options())) as made:
-        trax.apply_time_limits(store._engine, [envs.time_limit_of(made.env)])
+        trax.apply_time_limits(core_of(store), [envs.time_limit_of(made.env)])
 
 
 def _env_of(task: Any) -> str | None:

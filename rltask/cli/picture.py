@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, urls
-from rltask.checkpoint import File, paths
+from rltask.checkpoint import File
+from rltask.checkpoint.files import paths
 from rltask.cli import text
 from rltask.cli.summary import Episodes
+from rltask.episodes.trajectory import OPEN, TERMINATED, TRUNCATED
 from rltask.errors import MissingExtra
-from rltask.fields import GAPS, MARKS, Array
-from rltask.store.layout import FLAGS, LAZY, ROW, STEPS
+from rltask.kernel.layout import FLAGS, LAZY, ROW, STEPS
 from rltask.store.storage import Storage
-from rltask.trajectory import OPEN, TERMINATED, TRUNCATED
+from rltask.system import urls
+from rltask.values import checks
+from rltask.values.fields import GAPS, MARKS, Array
 
 _ENDINGS = {
     TERMINATED: ("terminated", "#0072b2"),
@@ -138,7 +140,7 @@ def _draw_ranges(axes: Any, ranges: list[Range]) -> None:
 
 def _ranges(storage: Storage) -> list[Range]:
     """A short vector has a range for each element, if there is room for them all."""
-    schema, entries = storage.tape.schema, storage.table.held()
+    schema, entries = storage.columns.schema, storage.table.held()
     columns = [(i, c) for i, c in enumerate(schema.columns) if c.dtype.kind != "c"]
     columns = [
         (i, c) for i, c in columns if c.gathered_bytes and c.field not in (*MARKS.values(), GAPS)
@@ -165,12 +167,12 @@ def _ranges(storage: Storage) -> list[Range]:
 
 def _values(storage: Storage, column: int, starts: Array, stops: Array, width: int) -> Any:
     """Yields float64[n, width], about so many values at a time however long the trajectories."""
-    waiting, count, tape = [], 0, storage.tape
-    mark = MARKS.get(tape.schema.columns[column].field)
+    waiting, count, columns = [], 0, storage.columns
+    mark = MARKS.get(columns.schema.columns[column].field)
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        for block, a, b in tape.split(start, stop):
+        for block, a, b in columns.split(start, stop):
             assert block is not None
-            given = block.rows(tape.schema.spans[mark][0], a, b) if mark else slice(None)
+            given = block.rows(columns.schema.spans[mark][0], a, b) if mark else slice(None)
             rows = block.rows(column, a, b)[given].reshape(-1, width)
             for at in range(0, len(rows), _VALUES_AT_ONCE):
                 waiting.append(rows[at : at + _VALUES_AT_ONCE])

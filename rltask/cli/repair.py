@@ -3,7 +3,8 @@
 import shlex
 
 from rltask import checkpoint
-from rltask.checkpoint import paths, salvage
+from rltask.checkpoint import salvage
+from rltask.checkpoint.files import paths
 from rltask.cli import convert, text
 from rltask.errors import InvalidFile
 
@@ -23,19 +24,17 @@ def recover(path: str, new: str) -> str:
     """Returns what it has kept and what is lost, in words. It changes no file that is there."""
     source = convert.saved_task(path)
     target = convert.unused(new, source.name, paths.is_folder(path))
-    survey, engine = salvage.recover(source)
-    is_in_vain = survey.faults and not engine.storage.n_trajectories
-    if is_in_vain and not engine.metadata:
+    survey, core = salvage.recover(source)
+    is_in_vain = survey.faults and not core.storage.n_trajectories
+    if is_in_vain and not core.metadata:
         raise InvalidFile("\n".join([*_losses(survey), "No epoch is sound. Nothing was written."]))
     checkpoint.save(
-        engine, paths.resolve(target).as_private_as(source), compression=survey.compression
+        core, paths.resolve(target).as_private_as(source), compression=survey.compression
     )
     if is_in_vain:
         problem = f"No epoch is sound. Wrote the metadata alone to {target}."
         raise InvalidFile("\n".join([*_losses(survey), problem]))
-    kept = (
-        f"Wrote {text.holding(engine.storage)} to {target}: {_ranges(engine.storage.epochs.ids)}."
-    )
+    kept = f"Wrote {text.holding(core.storage)} to {target}: {_ranges(core.storage.epochs.ids)}."
     return "\n".join([*(_losses(survey) or ["Nothing is lost."]), kept])
 
 

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import cells, checkpoint
+from rltask import checkpoint
 from rltask.cli.text import cell, table
-from rltask.fields import Array
-from rltask.store.engine import Engine
-from rltask.store.epochs import Epoch
-from rltask.store.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, START, STEPS
+from rltask.episodes.trajectory import TERMINATED, TRUNCATED
+from rltask.kernel.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, START, STEPS
 from rltask.store.storage import Storage
-from rltask.summaries import count_trajectories, counts
-from rltask.trajectory import TERMINATED, TRUNCATED
+from rltask.store.store import Store
+from rltask.store.tables.epochs import Epoch
+from rltask.values import cells
+from rltask.values.fields import Array
+from rltask.values.summaries import count_trajectories, counts
 
 
 class Episodes(NamedTuple):
@@ -40,15 +41,15 @@ class Episodes(NamedTuple):
 
 def _total_returns(storage: Storage, entries: Array) -> list[float]:
     """It reads the rewards alone, which matters in a store that is larger than memory."""
-    tape, totals = storage.tape, []
+    columns, totals = storage.columns, []
     for row, steps in entries[:, [ROW, STEPS]].tolist():
-        pieces = tape.pieces(tape.schema.spans["rewards"][0], row, row + steps)
+        pieces = columns.pieces(columns.schema.spans["rewards"][0], row, row + steps)
         totals.append(math.fsum(piece.sum(dtype=np.float64) for piece in pieces))
     return totals
 
 
-def of(path: object, engine: Engine, episodes: Episodes) -> dict[str, Any]:
-    storage, task = engine.storage, engine.saved_task
+def of(path: object, core: Store, episodes: Episodes) -> dict[str, Any]:
+    storage, task = core.storage, core.saved_task
     returns = collections.defaultdict(list)
     for epoch, total in zip(
         episodes.epochs[episodes.is_whole].tolist(),
@@ -76,9 +77,9 @@ def of(path: object, engine: Engine, episodes: Episodes) -> dict[str, Any]:
                 "shape": list(column.shape),
                 "bytes": storage.n_rows * column.row_bytes,
             }
-            for column in storage.tape.schema.columns
+            for column in storage.columns.schema.columns
         ],
-        "metadata": [str(key) for key in engine.metadata],
+        "metadata": [str(key) for key in core.metadata],
     }
 
 
@@ -94,7 +95,7 @@ def _epoch(storage: Storage, epoch: Epoch, returns: list[float]) -> dict[str, An
         "mean_return": sum(returns) / len(returns) if returns else None,
         "min_return": min(returns, default=None),
         "max_return": max(returns, default=None),
-        "bytes": (epoch.n_steps + epoch.n_trajectories) * storage.tape.schema.row_bytes,
+        "bytes": (epoch.n_steps + epoch.n_trajectories) * storage.columns.schema.row_bytes,
     }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rltask.store.storage import Storage
-from rltask.summaries import counts
+from rltask.values.summaries import counts
 
 
 def holding(storage: Storage) -> str:

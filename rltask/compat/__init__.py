@@ -5,5 +5,7 @@ from rltask.compat.task import RLTask
 from rltask.compat.timesteps import EnvInfo, TimeStepBatch
 from rltask.compat.trajectory import Trajectory
 from rltask.gin_files import parse_config_file
+from rltask.values import pickling
 
 __all__ = ["EnvInfo", "RLTask", "TimeStepBatch", "Trajectory", "parse_config_file", "play"]
+pickling.publish(globals())

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-import rltask.trajectory as core
-from rltask import checks, fields, timestep, trax_masks
 from rltask.compat import timesteps
 from rltask.compat.timesteps import TimeStepBatch
+from rltask.episodes import timestep, trax_masks
+from rltask.episodes import trajectory as plain
 from rltask.errors import InvalidData
-from rltask.fields import Fields
+from rltask.values import checks, fields
+from rltask.values.fields import Fields
 
 TimestepToNp = Callable[[TimeStepBatch], TimeStepBatch]
 
@@ -19,14 +20,14 @@ class Converter(timestep.WholeConverter):
         checks.function("timestep_to_np", function, "TimeStepBatch -> TimeStepBatch")
         self.function = function
 
-    def __call__(self, trajectory: core.Trajectory) -> Fields:
+    def __call__(self, trajectory: plain.Trajectory) -> Fields:
         steps = [timesteps.step_at(trajectory, t) for t in range(len(trajectory) - 1)]
         made = [self._converted(step) for step in steps]
         # The last observation is converted too, as part of a step that is then dropped.
         example = steps[-1] if steps else TimeStepBatch(None, 0, 0.0, False, 1, None)
         last = example._replace(observation=trajectory.last_observation)
         observations = [step.observation for step in (*made, self._converted(last))]
-        result = core.Trajectory(observations[0])
+        result = plain.Trajectory(observations[0])
         for before, step, after in zip(steps, made, observations[1:], strict=True):
             extras = timesteps.extras_of(step) or {}
             is_changed = fields.as_flag("done", step.done) != before.done
@@ -37,7 +38,7 @@ class Converter(timestep.WholeConverter):
                     | {timesteps.DONE_CHANGED: is_changed}
                 )
             result.extend(step.action, step.dist_inputs, step.reward, after, extras=extras or None)
-        held = core.record_of(result).fields
+        held = plain.record_of(result).fields
         if all(step.return_ is not None for step in made):
             returns = [fields.as_scalar("return_", step.return_) for step in made]
             held["returns"] = fields.plain(np.array(returns, np.float32))

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import rltask.trajectory as core
-from rltask import checks, collect, envs, trax_masks
+from rltask import envs
+from rltask.collection import collect
 from rltask.compat.timesteps import EnvInfo
 from rltask.compat.trajectory import Trajectory, viewing
+from rltask.episodes import trajectory as plain
+from rltask.episodes import trax_masks
+from rltask.values import checks
 
 Policy = Callable[[Trajectory], Any]
 
@@ -34,14 +37,14 @@ def play(
             extras_of_info=masks_of,
         )
         is_new = last_observation is None
-        start = collect.begin(game, seed) if is_new else core.Trajectory(last_observation)
+        start = collect.begin(game, seed) if is_new else plain.Trajectory(last_observation)
         return viewing(collect.play_from(start, game, adapted))
 
 
 def core_policy(policy: Policy) -> collect.Policy:
     collect.check_policy(policy)  # type: ignore[arg-type]
 
-    def adapted(trajectory: core.Trajectory) -> Any:
+    def adapted(trajectory: plain.Trajectory) -> Any:
         decision = policy(viewing(trajectory, is_shared=True))
         return tuple(decision) if isinstance(decision, list) else decision
 

@@ -11,8 +11,9 @@ import gin
 import numpy as np
 
 import rltask.task
-import rltask.trajectory as core
-from rltask import checkpoint, checks, collect
+from rltask import checkpoint
+from rltask.collection import collect, task_state
+from rltask.collection.epoch_views import EpochDict, Translation
 from rltask.compat import playing, spaces, streams
 from rltask.compat.converter import Converter, TimestepToNp
 from rltask.compat.playing import Policy
@@ -24,13 +25,15 @@ from rltask.compat.trajectory import (
     viewing,
     with_returns,
 )
-from rltask.epoch_views import EpochDict, Translation
+from rltask.episodes import trajectory as plain
 from rltask.errors import InvalidArgument
 from rltask.gin_files import registry, trax_configs
-from rltask.replay import ReplayStore
-from rltask.settings import Fixed
-from rltask.store.engine import Engine
-from rltask.task import Epochs, uniform_sampler
+from rltask.replay import ReplayStore, around, core_of
+from rltask.store.store import Store
+from rltask.task import Epochs, player_of, uniform_sampler
+from rltask.values import checks, pickling
+from rltask.values.pickling import Plain, Shared
+from rltask.values.settings import Fixed
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
@@ -38,7 +41,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 class _Core(rltask.task.RLTask):
     """Gets the gin bindings of `RLTask`, and reads two of them as Trax 1.4.1 does."""
 
-    example: Engine | None = None
+    example: Store | None = None
 
     def _set_converter(self, converter: Any) -> None:
         adapted = None if converter is None else Converter(converter)
@@ -46,6 +49,16 @@ class _Core(rltask.task.RLTask):
         if self.example:
             with self.example.lock:
                 self.example.storage.set_converter(adapted)  # type: ignore[arg-type]
+
+    def _to_plain(self) -> Plain:
+        return super()._to_plain() | {
+            "example": self.example and around(self.example),
+            "timestep_to_np": getattr(self.timestep_to_np, "function", None),
+        }
+
+    def _from_plain(self, plain: Plain) -> None:
+        self.example = plain["example"] and core_of(plain["example"])
+        super()._from_plain(plain)
 
     def _start_with(self, given: Any) -> int:
         if isinstance(given, str | os.PathLike):
@@ -55,19 +68,19 @@ class _Core(rltask.task.RLTask):
         elif isinstance(given, int | float | np.number | np.ndarray | None):
             count = checks.integer("initial_trajectories", given, least=0)
             if played := [self.play_one(self._random_policy(given)) for _ in range(count)]:
-                self._keep(played, 0, is_counted=False)
+                self._player.keep(played, 0, is_counted=False)
         else:
             super()._start_with(for_store(given, self.gamma))
-        if not self._engine.storage.epochs and hasattr(self.action_space, "sample"):
-            example = ReplayStore(gamma=self.gamma, stack=self._stack, seed=self.seed)
-            example._engine.storage.set_converter(self._engine.storage.converter)
+        if not self._core.storage.epochs and hasattr(self.action_space, "sample"):
+            example = ReplayStore(gamma=self.gamma, stack=self._player.stack, seed=self.seed)
+            example._core.storage.set_converter(self._core.storage.converter)
             example.add(self.play_one(self._random_policy(given), only_eval=True))
-            self.example = example._engine
-        return self._engine.storage.n_trajectories
+            self.example = example._core
+        return self._core.storage.n_trajectories
 
     def play_one(
         self, policy: collect.Policy, max_steps: int | None = None, only_eval: bool = False
-    ) -> core.Trajectory:
+    ) -> plain.Trajectory:
         player, max_steps = self._player, max_steps or self.max_steps
         game = player.game._replace(cut_after=max_steps, extras_of_info=playing.masks_of)
         if not only_eval:
@@ -104,13 +117,14 @@ def _passing_on_what_is_given(constructor: Constructor) -> Constructor:
     return cast(Constructor, construct)
 
 
-class RLTask:
+class RLTask(Shared):
     """Plays episodes into epochs, and streams slices of them.
 
     The arguments are those of `rltask.RLTask`, and gin gives both the bindings of `RLTask`. But
     `initial_trajectories=0` stores nothing, and `timestep_to_np` maps a TimeStepBatch to another.
     """
 
+    _OWN = "_task", "_player", "_core", "action_space", "observation_space"
     _task: _Core
 
     @_passing_on_what_is_given
@@ -127,7 +141,15 @@ class RLTask:
         num_stacked_frames: int = 1,
         n_replay_epochs: int | None = 1,
     ) -> None:
-        self._engine = self._task._engine
+        self._player, self._core = player_of(self._task), core_of(self._task.store)
+
+    def _to_plain(self) -> Plain:
+        return {k: v for k, v in self._task.__getstate__().items() if k != "others"}
+
+    def _from_plain(self, plain: Plain) -> None:
+        self._task = _Core.__new__(_Core)
+        pickling.restore(self._task, plain)
+        self._player, self._core = player_of(self._task), core_of(self._task.store)
 
     @Fixed
     def env(self) -> Any:
@@ -176,12 +198,12 @@ class RLTask:
     def trajectories(self) -> Mapping[int, Any]:
         """{epoch: list of Trajectory}. Assign or delete an epoch, or append to one."""
         shown = functools.partial(viewing, is_stored=True)
-        return EpochDict(self._engine, Translation(shown, lambda t: for_store(t, self.gamma)))
+        return EpochDict(self._core, Translation(shown, lambda t: for_store(t, self.gamma)))
 
     @property
     def timestep_to_np(self) -> TimestepToNp | None:
         """TimeStepBatch -> TimeStepBatch. Setting it converts what is stored."""
-        converter = self._engine.storage.converter
+        converter = self._core.storage.converter
         return converter.function if isinstance(converter, Converter) else None
 
     @timestep_to_np.setter
@@ -201,7 +223,7 @@ class RLTask:
         """Returns a saved task's trajectories, less those of its first so many epochs."""
         start = checks.integer("start_epoch_to_load", start_epoch_to_load, least=None)
         path = os.path.join(initial_trajectories_path, dictionary_file)
-        storage = self._task._read(path)._engine.storage
+        storage = core_of(task_state.read(self._player, path)).storage
         held = storage.trajectories(storage.epochs.choose()[start:])
         return [viewing(trajectory, is_shared=True) for trajectory in held]
 
@@ -241,7 +263,7 @@ class RLTask:
         only_eval = checks.flag("only_eval", only_eval)
         max_steps = checks.optional_integer("max_steps", max_steps, least=0) or self.max_steps
         if not only_eval:
-            epoch_id = self._engine.checked_epoch("epoch_id", epoch_id)
+            epoch_id = self._core.checked_epoch("epoch_id", epoch_id)
         if n_trajectories is not None:
             n = checks.integer("n_trajectories", n_trajectories, least=0)
             played = [play(max_steps, only_eval) for _ in range(n)]
@@ -254,7 +276,7 @@ class RLTask:
             problem = "n_trajectories and n_interactions are both None. Give one of them."
             raise InvalidArgument(problem, "n_trajectories")
         if played and not only_eval:
-            self._task._keep(played, epoch_id)
+            self._player.keep(played, epoch_id)
         return sum(trajectory.total_return for trajectory in played) / max(len(played), 1)
 
     def n_trajectories(self, epochs: Epochs = None) -> int:
@@ -306,17 +328,17 @@ class RLTask:
         query = self._task._query(epochs, length, 1, margin)
         sampler = uniform_sampler(sample_trajectories_uniformly)
 
-        def stream_of(engine: Engine) -> Iterator[Any]:
-            own = query if engine is self._engine else query._replace(epochs=None)
+        def stream_of(core: Store) -> Iterator[Any]:
+            own = query if core is self._core else query._replace(epochs=None)
             if trajectory_stream_preprocessing_fn is None:
-                return streams.Gathered(engine, own, sampler, batch_size, least)
-            return streams.Whole(engine, own, sampler)
+                return streams.Gathered(core, own, sampler, batch_size, least)
+            return streams.Whole(core, own, sampler)
 
-        stream = streams.WithExample(stream_of, self._engine, self._task.example)
+        stream = streams.WithExample(stream_of, self._core, self._task.example)
         if (function := trajectory_stream_preprocessing_fn) is None:
             return stream
         return streams.Preprocessed(
-            stream, function, self._engine, lambda: self.timestep_to_np, query, batch_size, least
+            stream, function, self._core, lambda: self.timestep_to_np, query, batch_size, least
         )
 
     def __repr__(self) -> str:

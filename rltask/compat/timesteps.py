@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import checks, joining, nest, stacks, trax_masks
+from rltask.episodes import stacks, trax_masks
+from rltask.episodes.trajectory import OPEN, Record, Trajectory
 from rltask.errors import InvalidData
-from rltask.fields import Array, Field
-from rltask.trajectory import OPEN, Record, Trajectory
+from rltask.values import checks, joining, nest
+from rltask.values.fields import Array, Field
 
 # An extra that only converted steps have: whether `timestep_to_np` has changed their `done`.
 DONE_CHANGED = "done_changed"

@@ -5,38 +5,46 @@ from typing import Any
 
 import numpy as np
 
-import rltask.trajectory as core
-from rltask import checks, fields, trax_masks
 from rltask.compat import timesteps
 from rltask.compat.converter import Converter, TimestepToNp
 from rltask.compat.timesteps import TimeStepBatch
+from rltask.episodes import trajectory as plain
+from rltask.episodes import trax_masks
+from rltask.episodes.trajectory import OPEN, TERMINATED, Record
 from rltask.errors import InvalidData, ReadOnly
-from rltask.store.batch import check_fits
-from rltask.store.schema import Schema
-from rltask.trajectory import OPEN, TERMINATED, Record
+from rltask.store.columns.batch import check_fits
+from rltask.store.columns.schema import Schema
+from rltask.values import checks, fields
+from rltask.values.pickling import Pickled, Plain
 
 MAX_MARGIN = 2**31 - 1
 
 
-class Trajectory:
+class Trajectory(Pickled):
     """T steps and T + 1 observations. Values are copied on the way in and on the way out."""
 
+    _OWN = "_plain", "_is_stored", "_is_shared", "_given_returns"
+
     def __init__(self, observation: Any) -> None:
-        self._core = core.Trajectory(observation)
+        self._plain = plain.Trajectory(observation)
         self._is_stored = False
         self._is_shared = False  # With another trajectory, so that a change must copy it first.
         self._given_returns: list[float] = []  # From `extend`. They count if every step has one.
 
     def __len__(self) -> int:
         """The number of observations."""
-        return len(self._core)
+        return len(self._plain)
 
     def __repr__(self) -> str:
-        return repr(self._core)
+        return repr(self._plain)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _to_plain(self) -> Plain:
+        return {"trajectory": self._plain, "given_returns": list(self._given_returns)}
+
+    def _from_plain(self, plain: Plain) -> None:
         """A copy is in no store, and may be changed."""
-        return self.__dict__ | {"_is_stored": False, "_is_shared": True}
+        self._plain, self._given_returns = plain["trajectory"], plain["given_returns"]
+        self._is_stored, self._is_shared = False, True
 
     def suffix(self, length: int) -> "Trajectory":
         """Returns the last `length` observations, and the steps between them, in O(length)."""
@@ -50,24 +58,24 @@ class Trajectory:
     @property
     def total_return(self) -> float:
         """The undiscounted sum of the rewards."""
-        return self._core.total_return
+        return self._plain.total_return
 
     @property
     def last_observation(self) -> Any:
-        return self._core.last_observation
+        return self._plain.last_observation
 
     @property
     def done(self) -> bool:
         """Whether the episode has ended, be it terminated or truncated."""
-        return self._core.terminated or self._core.truncated
+        return self._plain.terminated or self._plain.truncated
 
     @done.setter
     def done(self, done: bool) -> None:
         if len(self) == 1:
             raise InvalidData("This trajectory has no step to be done in. Extend it first.")
         if fields.as_flag("done", done) != self.done:
-            record = core.record_of(self._own())
-            self._core = core.writable(record._replace(ending=TERMINATED if done else OPEN))
+            record = plain.record_of(self._own())
+            self._plain = plain.writable(record._replace(ending=TERMINATED if done else OPEN))
 
     def extend(self, new_observation: Any, mask: Any = 1, **kwargs: Any) -> None:
         """Adds a step. Its keywords are the other fields of a TimeStepBatch."""
@@ -85,7 +93,7 @@ class Trajectory:
 
     def calculate_returns(self, gamma: float) -> None:
         """Gives every step its return. Nothing is discounted where `discount_mask` is 0."""
-        self._core, self._given_returns = with_returns(self._own(), gamma), []
+        self._plain, self._given_returns = with_returns(self._own(), gamma), []
 
     def to_np(self, margin: int = 1, timestep_to_np: TimestepToNp | None = None) -> TimeStepBatch:
         """Returns arrays of T + margin rows, or the observation alone if there is no step.
@@ -99,41 +107,41 @@ class Trajectory:
         batch = timesteps.first_of(timesteps.joined([piece], [width], width))
         return batch if len(self) > 1 else TimeStepBatch._make([batch.observation, *[None] * 7])
 
-    def _own(self) -> core.Trajectory:
+    def _own(self) -> plain.Trajectory:
         if self._is_stored:
             raise ReadOnly(
                 "A stored trajectory is read-only. Change a copy.deepcopy of it, and then "
                 "assign a new list to task.trajectories[epoch]."
             )
         if self._is_shared:
-            record = core.record_of(self._core)
+            record = plain.record_of(self._plain)
             copies = {name: field.copy() for name, field in record.fields.items()}
-            self._core, self._is_shared = core.writable(record._replace(fields=copies)), False
-        return self._core
+            self._plain, self._is_shared = plain.writable(record._replace(fields=copies)), False
+        return self._plain
 
-    def _with_returns(self) -> core.Trajectory:
+    def _with_returns(self) -> plain.Trajectory:
         if not 0 < len(self._given_returns) == len(self) - 1:
-            return self._core
-        return _having(self._core, np.array(self._given_returns, np.float32))
+            return self._plain
+        return _having(self._plain, np.array(self._given_returns, np.float32))
 
 
 def viewing(
-    viewed: core.Trajectory, is_shared: bool = False, is_stored: bool = False
+    viewed: plain.Trajectory, is_shared: bool = False, is_stored: bool = False
 ) -> Trajectory:
     view = Trajectory.__new__(Trajectory)
-    view._core, view._is_stored, view._is_shared = viewed, is_stored, is_shared
+    view._plain, view._is_stored, view._is_shared = viewed, is_stored, is_shared
     view._given_returns = []
     return view
 
 
-def _having(given: core.Trajectory, returns: fields.Array) -> core.Trajectory:
-    record = core.record_of(given)
+def _having(given: plain.Trajectory, returns: fields.Array) -> plain.Trajectory:
+    record = plain.record_of(given)
     held = record.fields | {"returns": fields.plain(returns)}
-    return core.writable(record._replace(fields=held, gamma=None))
+    return plain.writable(record._replace(fields=held, gamma=None))
 
 
-def with_returns(given: core.Trajectory, gamma: float) -> core.Trajectory:
-    rewards = core.record_of(given).fields["rewards"].columns[0]
+def with_returns(given: plain.Trajectory, gamma: float) -> plain.Trajectory:
+    rewards = plain.record_of(given).fields["rewards"].columns[0]
     gamma = checks.fraction("gamma", gamma)
     return _having(
         given, trax_masks.discounted_returns(rewards, given.extras, gamma, given.discounts)
@@ -144,7 +152,7 @@ def checked(given: Any) -> Trajectory:
     """Takes a trajectory of either interface, or one of Trax 1.4.1's own."""
     if isinstance(given, Trajectory):
         return given
-    if isinstance(given, core.Trajectory):
+    if isinstance(given, plain.Trajectory):
         return viewing(given, is_shared=True)
     if not all(hasattr(given, name) for name in ("timesteps", "last_observation", "suffix")):
         raise InvalidData(
@@ -158,13 +166,13 @@ def checked(given: Any) -> Trajectory:
     return made
 
 
-def for_store(given: Any, gamma: float) -> list[core.Trajectory]:
+def for_store(given: Any, gamma: float) -> list[plain.Trajectory]:
     """Returns trajectories whose returns a store of this gamma will keep."""
-    is_many = isinstance(given, Iterable) and not isinstance(given, core.Trajectory | str)
+    is_many = isinstance(given, Iterable) and not isinstance(given, plain.Trajectory | str)
     result = []
     for item in given if is_many else [given]:
         held = checked(item)._with_returns()
-        record = core.record_of(held)
+        record = plain.record_of(held)
         is_kept = "returns" in record.fields and record.gamma in (None, gamma)
         result.append(held if is_kept else with_returns(held, gamma))
     return result
@@ -174,13 +182,15 @@ def piece_of(given: Trajectory, start: int, width: int, converter: TimestepToNp 
     """Returns so many positions from `start` on, as far as they are not a blank margin."""
     whole = given._with_returns()
     piece = whole if not start and width >= len(whole) else whole[start : start + width]
-    record = core.record_of(piece)
+    record = plain.record_of(piece)
     if converter is not None:
-        record = Record(Converter(converter)(core.from_record(record)), record.steps, record.ending)
+        record = Record(
+            Converter(converter)(plain.from_record(record)), record.steps, record.ending
+        )
     if len(piece):
         return record
     # It is all blank, and its zeros have the shape in which an observation is shown.
-    shown = fields.required("observations", core.from_record(record).last_observation).as_row()
+    shown = fields.required("observations", plain.from_record(record).last_observation).as_row()
     held = record.fields | {"observations": shown}
     return Record({name: field.rows(0, 0) for name, field in held.items()}, 0, OPEN)
 

@@ -10,12 +10,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from rltask import checks, fields, nest
 from rltask.checkpoint import File
 from rltask.datasets import sizes
 from rltask.errors import Error, InvalidFile, MissingExtra, MissingFile
-from rltask.fields import Array
-from rltask.store import memory
+from rltask.system import memory
+from rltask.values import checks, fields, nest
+from rltask.values.fields import Array
 
 SUFFIXES = (".npz", ".h5", ".hdf5")
 ZIP, HDF5 = b"PK\x03\x04", b"\x89HDF"  # How the files begin.

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rltask import checks
 from rltask.datasets.marks import Kind, Mark
 from rltask.errors import InvalidData
-from rltask.fields import Array
+from rltask.values import checks
+from rltask.values.fields import Array
 
 LONGEST_UNMARKED = 1000  # D4RL's time limit. A longer run with no end is likely several episodes.
 

@@ -9,14 +9,15 @@ from typing import Any, cast
 import gin
 import numpy as np
 
-from rltask import checks, fields, joining, nest
-from rltask.checkpoint import StrPath, paths
+from rltask.checkpoint import StrPath
+from rltask.checkpoint.files import paths
 from rltask.datasets import array_files, boundaries, jumps, marks, minari_files, sizes
 from rltask.datasets.minari_in import from_minari
+from rltask.episodes.trajectory import Trajectory
 from rltask.errors import InvalidData
-from rltask.fields import Array, Field
 from rltask.replay import ReplayStore
-from rltask.trajectory import Trajectory
+from rltask.values import checks, fields, joining, nest
+from rltask.values.fields import Array, Field
 
 _NEEDED = ("observations", "actions", "rewards", "terminals")
 _OF_STEPS = ("observations", "actions", "rewards", "next_observations")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rltask import joining
-from rltask.fields import Array, Field
+from rltask.values import joining
+from rltask.values.fields import Array, Field
 
 # For each narrow float: the most by which rounding to it moves a value x is a * |x| + b. Both are
 # a little over half a step, since a value may have been rounded twice.

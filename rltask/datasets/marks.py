@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import checks, fields
 from rltask.errors import InvalidData
-from rltask.fields import Array
+from rltask.values import checks, fields
+from rltask.values.fields import Array
 
 _EPISODE = (
     "(episodes?|eps?|trajs?|trajectory|trajectories|rollout|path|demo|sequence|seq|mdp|session)"

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from rltask import checks
 from rltask.errors import MissingExtra
+from rltask.values import checks
 
 KEY = "minari"  # In a store's metadata: all of a data set that its steps do not hold.
 

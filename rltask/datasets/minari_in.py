@@ -8,12 +8,12 @@ from typing import Any
 import gin
 import numpy as np
 
-from rltask import checks, nest
 from rltask.datasets import array_files, marks, minari_files, sizes
 from rltask.datasets.minari_ids import KEY, folder_of, import_minari, is_id
+from rltask.episodes.trajectory import Trajectory
 from rltask.errors import InvalidData
-from rltask.replay import ReplayStore
-from rltask.trajectory import Trajectory
+from rltask.replay import ReplayStore, core_of
+from rltask.values import checks, nest
 
 
 @gin.configurable(module="rltask")
@@ -41,7 +41,7 @@ def from_minari(
         about["observation_space"], about["action_space"] = map(
             minari.serialization.serialize_space, (dataset.observation_space, dataset.action_space)
         )
-        rest, storage = {}, store._engine.storage
+        rest, storage = {}, core_of(store).storage
         notes = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
         for episode, note in zip(dataset.iterate_episodes(), notes, strict=True):
             try:

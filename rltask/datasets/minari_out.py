@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, envs, fields, joining, trajectory
-from rltask.checkpoint import files
+from rltask import envs
+from rltask.checkpoint.files import file as files
 from rltask.datasets import minari_spaces
 from rltask.datasets.minari_ids import KEY, folder_of, import_minari
 from rltask.datasets.minari_spaces import plain
+from rltask.episodes import trajectory
+from rltask.episodes.trajectory import Trajectory
 from rltask.errors import NotEnoughData
-from rltask.fields import Field
 from rltask.replay import ReplayStore
-from rltask.task import RLTask
-from rltask.trajectory import Trajectory
+from rltask.task import RLTask, player_of
+from rltask.values import checks, fields, joining
+from rltask.values.fields import Field
 
 _SPACES = {"observation_space": "observations", "action_space": "actions"}
 _OF_VECTORS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")  # make_vec's.
@@ -41,7 +43,7 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
     """
     minari, folder = import_minari(), folder_of("dataset_id", dataset_id)
     if isinstance(store, RLTask):
-        env = store._player.environment if env is None else env
+        env = player_of(store).environment if env is None else env
         store = store.store
     if not isinstance(store, ReplayStore):
         raise checks.refuse("store", store, "it must be a ReplayStore or an RLTask.")

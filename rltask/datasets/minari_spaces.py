@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, envs, fields, joining, nest
+from rltask import envs
 from rltask.envs.spaces import is_a
 from rltask.errors import InvalidData
-from rltask.fields import Field
+from rltask.values import checks, fields, joining, nest
+from rltask.values.fields import Field
 
 
 def plain(value: Any) -> Any:

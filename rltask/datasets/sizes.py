@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from rltask.errors import InvalidData, InvalidFile
-from rltask.fields import Array
-from rltask.store import memory
+from rltask.system import memory
+from rltask.values.fields import Array
 
 MOST_RATIO = 1000  # Of what a file unpacks to, to its size. Deflate reaches that on zeros alone.
 ANY_RATIO_UP_TO = 32 << 20

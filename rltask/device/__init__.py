@@ -3,5 +3,7 @@
 from rltask.device.ring import RingBuffer
 from rltask.device.staging import prefetch, shard
 from rltask.device.trajectory_ring import Rollout, TrajectoryRing
+from rltask.values import pickling
 
 __all__ = ["RingBuffer", "Rollout", "TrajectoryRing", "prefetch", "shard"]
+pickling.publish(globals())

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rltask import checks
 from rltask.device import leaves
 from rltask.errors import InvalidData
+from rltask.values import checks
 
 MAX_SLOTS = 2**30  # Two slot numbers can be added in int32.
 

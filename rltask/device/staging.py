@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask import ahead, checks, nest
 from rltask.device import leaves
 from rltask.errors import InvalidArgument, InvalidData
-from rltask.queue import Offer, Queue
-from rltask.ragged import RaggedBatch
-from rltask.store.atomic import at_once, setting
-from rltask.streams import Stream
+from rltask.system.atomic import at_once, setting
+from rltask.values import checks, nest
+from rltask.values.ragged import RaggedBatch
+from rltask.views import ahead
+from rltask.views.queue import Offer, Queue
+from rltask.views.streams import Stream
 
 Batch = TypeVar("Batch")
 

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask import checks, fields, trajectory
-from rltask.batches import SliceBatch
 from rltask.device import leaves, tree
 from rltask.device.ring import MAX_SLOTS
+from rltask.episodes import trajectory
+from rltask.episodes.trajectory import TERMINATED, TRUNCATED, Trajectory
 from rltask.errors import InvalidData
 from rltask.replay import ReplayStore
-from rltask.trajectory import TERMINATED, TRUNCATED, Trajectory
+from rltask.values import checks, fields
+from rltask.views.batches import SliceBatch
 
 _LARGEST_PRIORITY = 1e29  # The sum of MAX_SLOTS of them is finite in float32.
 

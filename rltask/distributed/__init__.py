@@ -3,5 +3,7 @@
 from rltask.distributed.collector import RayCollector
 from rltask.distributed.shards import ShardLost
 from rltask.distributed.store import ShardedStore
+from rltask.values import pickling
 
 __all__ = ["RayCollector", "ShardLost", "ShardedStore"]
+pickling.publish(globals())

@@ -6,8 +6,8 @@ import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rltask import checks
 from rltask.errors import ClusterError, Error, MissingExtra, TimedOut
+from rltask.values import checks
 
 TIMEOUT = 600.0
 _CONNECT_SECONDS, _CLIENT_PORT = 10, 10001

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Self
 
 import gin
 
-from rltask import checks, settings
 from rltask.distributed import cluster
 from rltask.distributed.runner import Haul, Policy, Recipe, Runner
 from rltask.distributed.store import ShardedStore
-from rltask.task import RLTask
-from rltask.trajectory import OPEN, Record
+from rltask.episodes.trajectory import OPEN, Record
+from rltask.replay import core_of
+from rltask.task import RLTask, player_of
+from rltask.values import checks, settings
 
 
 class _Flight(NamedTuple):
@@ -34,8 +35,8 @@ def _check_policy(policy: Policy) -> None:
 
 
 def _check_store(store: object, task: RLTask) -> None:
-    gamma, stack = task.gamma, task._engine.storage.stack
-    theirs = store._engine.storage if isinstance(store, ShardedStore) else None
+    gamma, stack = task.gamma, core_of(task.store).storage.stack
+    theirs = core_of(store).storage if isinstance(store, ShardedStore) else None
     if store is not None and not (theirs and (theirs.gamma, theirs.stack) == (gamma, stack)):
         remedy = f"it must be a ShardedStore with gamma={gamma} and stack={stack}."
         raise checks.refuse("store", store, remedy)
@@ -73,7 +74,7 @@ class RayCollector:
             raise checks.refuse("task", task, "it must be a rltask.RLTask.")
         _check_policy(policy)
         _check_store(store, task)
-        self._task, self._store = task, store
+        self._task, self._store, self._core = task, store, core_of(store or task.store)
         self._n_runners = checks.integer("n_runners", n_runners)
         self._max_staleness = checks.integer("max_staleness", max_staleness, least=0)
         self.version = 0  # Of the last parameters: how often `collect` has been called.
@@ -102,7 +103,7 @@ class RayCollector:
         round of a runner's is `collect_steps` of `n_steps / n_runners`.
         """
         n_steps = -(-checks.integer("n_steps", n_steps) // self._n_runners)
-        epoch_id = (self._store or self._task)._engine.checked_epoch("epoch_id", epoch_id)
+        epoch_id = self._core.checked_epoch("epoch_id", epoch_id)
         self._runners.check_open()
         jax = sys.modules.get("jax")
         shared = cluster.ray().put(jax.device_get(params) if jax else params)
@@ -129,9 +130,9 @@ class RayCollector:
         return returns
 
     def _launch(self, runner: int, params: Any, n_steps: int) -> None:
-        seed = int(self._task._player.generators[0].integers(2**63))
+        seed = int(player_of(self._task).generators[0].integers(2**63))
         recorded = self.version if self._max_staleness else None
-        statistics = self._task._player.normalizers.read()
+        statistics = player_of(self._task).normalizers.read()
         call = runner, "play", self._recipe, params, n_steps, seed, recorded, statistics
         self._flights[self._runners.send(*call)] = _Flight(runner, self.version, call)
 
@@ -142,13 +143,13 @@ class RayCollector:
         runners = [flight.runner for flight in flights.values()]
         records = [r for pair in zip(runners, hauls, strict=True) for r in self._adopted(*pair)]
         returns, task = [total for haul in hauls for total in haul.returns], self._task
-        task._player.observer.narrowed.update(*(haul.narrowed for haul in hauls))
-        (self._store or task)._engine.storage.narrowed = task._player.observer.narrowed
+        player_of(task).observer.narrowed.update(*(haul.narrowed for haul in hauls))
+        self._core.storage.narrowed = player_of(task).observer.narrowed
         if records:
-            (self._store._write if self._store else task._engine.write)(epoch, records)
-        task._n_interactions += sum(record.steps for record in records)
-        task._n_trajectories += len(returns)
-        task._player.normalizers.write(hauls[0].statistics)  # For its saves, and for `play`.
+            (self._store._write if self._store else core_of(task.store).write)(epoch, records)
+        player_of(task).n_interactions += sum(record.steps for record in records)
+        player_of(task).n_trajectories += len(returns)
+        player_of(task).normalizers.write(hauls[0].statistics)  # For its saves, and for `play`.
         return returns
 
     def _adopted(self, runner: int, haul: Haul) -> list[Record]:
@@ -158,11 +159,9 @@ class RayCollector:
             self._lives[runner], before, self.restarts = haul.life, {}, self.restarts + 1
             message = "Runner %d died and was restarted. Its open episodes end where they were cut."
             logging.getLogger("rltask").warning(message, runner)
-        engine, records = (self._store or self._task)._engine, []
+        core, records = self._core, []
         for record in haul.records:
-            own = before[record.episode_id] = (
-                before.get(record.episode_id) or engine.new_episode_id()
-            )
+            own = before[record.episode_id] = before.get(record.episode_id) or core.new_episode_id()
             if record.ending == OPEN:
                 self._open[runner][record.episode_id] = own
             records.append(record._replace(episode_id=own))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import gin
 
-from rltask import checks
 from rltask.distributed import cluster
 from rltask.gin_files import in_force, registry
+from rltask.values import checks
 
 
 class Config(NamedTuple):

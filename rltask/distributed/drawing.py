@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from rltask import ahead, nest
 from rltask.distributed.shard import Request
 from rltask.distributed.shards import Shards
 from rltask.errors import NotEnoughData
-from rltask.fields import Array
-from rltask.ragged import RaggedBatch
 from rltask.samplers import Keys, Passes, Prioritized, Uniform, shortage
-from rltask.store import keys as row_keys
-from rltask.store.layout import ALIGNMENT
-from rltask.store.ledger import expand
-from rltask.streams import BatchStream
+from rltask.system.memory import ALIGNMENT
+from rltask.values import keys as row_keys
+from rltask.values import nest
+from rltask.values.fields import Array, expand
+from rltask.values.ragged import RaggedBatch
+from rltask.views import ahead
+from rltask.views.streams import BatchStream
 
 Drawn = dict[int, tuple[Any, Array]]  # Each shard's batch, and which rows of the whole it is.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
-from rltask.fields import Array
+from rltask.values.fields import Array
 
 ID, SHARD, EPOCH, STEPS = range(4)  # A line is one trajectory.
 

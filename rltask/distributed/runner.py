@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import collect
+from rltask.collection import collect
+from rltask.collection.stepper import Context
 from rltask.distributed import cluster
 from rltask.distributed.config import Config, pickled
 from rltask.envs.normalizers import Statistics
-from rltask.stepper import Context
-from rltask.store import generators
-from rltask.task import RLTask
-from rltask.trajectory import Record
+from rltask.episodes.trajectory import Record
+from rltask.replay import core_of
+from rltask.task import RLTask, player_of
+from rltask.values import generators
 
 Policy = Callable[[Any, Any, Context, np.random.Generator], tuple[Any, ...]]
 
@@ -33,7 +34,7 @@ class Recipe(NamedTuple):
     def of(cls, task: RLTask, policy: Policy) -> "Recipe":
         import gymnasium
 
-        arguments = task._player.arguments()
+        arguments = player_of(task).arguments()
         arguments |= {"gamma": task.gamma, "timestep_to_np": None, "initial_trajectories": []}
         arguments |= {"n_replay_epochs": 1, "max_replay_steps": None, "seed": 0}
         # The program may have registered it, where a runner would not.
@@ -94,8 +95,8 @@ class Runner:
         task, self._round = self._task, self._round + 1
         assert task is not None
         if self._round == 1:
-            task._player.normalizers.write(statistics)
-        task._player.generators[0], generator = generators.for_playing(seed)
+            player_of(task).normalizers.write(statistics)
+        player_of(task).generators[0], generator = generators.for_playing(seed)
 
         def policy(observations: Any, context: Context) -> tuple[Any, ...]:
             decision = self._policy(params, observations, context, generator)
@@ -105,9 +106,9 @@ class Runner:
             return *chosen, {**(extras or {}), VERSION: np.full(task.n_envs, version, np.int32)}
 
         returns = task.collect_steps(policy, n_steps, self._round)
-        storage = task._engine.storage
+        storage = core_of(task.store).storage
         records = storage.trajectories(storage.epochs.choose([self._round])).records()
-        player = task._player
+        player = player_of(task)
         return Haul(
             self._life, records, returns, player.normalizers.read(), player.observer.narrowed
         )

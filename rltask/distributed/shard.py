@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask.checkpoint import Access, File, blaming, loading, manifest, restoring, saving
-from rltask.checkpoint.manifest import Manifest
+from rltask.checkpoint import Access, File, blaming, loading, restoring, saving
+from rltask.checkpoint.format import manifest
+from rltask.checkpoint.format.manifest import Manifest
 from rltask.distributed.register import Front
+from rltask.episodes.stacks import Stack
+from rltask.episodes.trajectory import Record
 from rltask.errors import Error, NotEnoughData
-from rltask.fields import Array
-from rltask.replay import ReplayStore
+from rltask.kernel.layout import EPOCH, FLAGS, GONE, ID, LANE_END, STEPS
+from rltask.replay import ReplayStore, around, core_of
 from rltask.samplers import Passes
 from rltask.samplers.sampler import Sampler
-from rltask.stacks import Stack
-from rltask.store import adding, removal
-from rltask.store.engine import Engine
-from rltask.store.layout import EPOCH, FLAGS, GONE, ID, LANE_END, STEPS
-from rltask.store.schema import Schema
-from rltask.trajectory import Record
+from rltask.store import removal
+from rltask.store.columns.schema import Schema
+from rltask.store.store import Store
+from rltask.store.writing import adding
+from rltask.values.fields import Array
 
 
 class Restarted(Error):
@@ -54,10 +56,10 @@ class Request(NamedTuple):
 
 class Shard:
     def __init__(self) -> None:
-        self._held: Engine | None = None
+        self._held: Store | None = None
 
     @property
-    def _engine(self) -> Engine:
+    def _core(self) -> Store:
         if self._held is None:
             raise Restarted
         return self._held
@@ -68,18 +70,18 @@ class Shard:
     def start(self, origin: Origin, at: int) -> Report:
         self._held, (path, contents) = None, origin[3:]
         if path is None or contents is None:
-            engine = ReplayStore(gamma=origin.gamma, stack=origin.stack, seed=0)._engine
+            core = core_of(ReplayStore(gamma=origin.gamma, stack=origin.stack, seed=0))
         else:
             with blaming(path):
                 if len(contents.get("shards", ())) == origin.n_shards:
-                    engine = restoring.restore(path, manifest.stores_of(contents)[at], Access.READ)
-                    if not engine.priorities and any(s["priorities"] for s in contents["shards"]):
+                    core = restoring.restore(path, manifest.stores_of(contents)[at], Access.READ)
+                    if not core.priorities and any(s["priorities"] for s in contents["shards"]):
                         # Its steps came before any update.
-                        engine.ensure_priorities().catch_up(engine.kernel, engine.storage)
+                        core.ensure_priorities().catch_up(core.kernel, core.storage)
                 else:
-                    engine = loading.share_of(path, contents, at, origin.n_shards)
-        engine.configure(None, None, origin.stack)
-        engine.metadata, engine.saved_task, self._held = {}, None, engine
+                    core = loading.share_of(path, contents, at, origin.n_shards)
+        core.configure(None, None, origin.stack)
+        core.metadata, core.saved_task, self._held = {}, None, core
         return self.report()
 
     def resume(
@@ -87,7 +89,7 @@ class Shard:
     ) -> Report:
         """Starts, less what has been pruned or evicted since the save. `ids` are still held."""
         self.start(origin, at)
-        storage = self._engine.storage
+        storage = self._core.storage
         unwanted = [
             e
             for e in storage.epochs.values()
@@ -101,16 +103,16 @@ class Shard:
         return self.report()
 
     def report(self) -> Report:
-        storage = self._engine.storage
+        storage = self._core.storage
         lines = storage.table.held()[:, [ID, EPOCH, STEPS]]
-        return Report(lines, storage.epochs.ids, storage.tape.schema)
+        return Report(lines, storage.epochs.ids, storage.columns.schema)
 
     def fit(self, schema: Schema, is_decided: bool) -> None:
         """Takes on the schema of all shards, or only sees whether it can."""
-        storage = self._engine.storage
-        storage.tape.check_fits(schema, storage.ranges())
+        storage = self._core.storage
+        storage.columns.check_fits(schema, storage.ranges())
         if is_decided:
-            storage.tape = storage.tape.fitted(schema)
+            storage.columns = storage.columns.fitted(schema)
 
     def write(
         self,
@@ -120,36 +122,36 @@ class Shard:
         dropped: Sequence[int],
         front: Front,
     ) -> None:
-        storage = self._engine.storage
+        storage = self._core.storage
         removal.drop(storage, storage.epochs.choose(dropped))
         if ids and storage.table.find(ids[-1]) < 0:
             adding.prepare(storage, {epoch: records}, (), ids).commit()
         self._evict(front)
 
     def _evict(self, front: Front) -> None:
-        storage = self._engine.storage
+        storage = self._core.storage
         span = storage.table.between(0, front[0])
         old = storage.table.array[span.start : span.stop]
         old = old[old[:, FLAGS] & GONE == 0]
         if excess := int(old[:, STEPS].sum()) - front[1] * (front[0] in old[-1:, ID]):
-            removal.evict(self._engine.kernel, storage, storage.n_steps - excess)
+            removal.evict(self._core.kernel, storage, storage.n_steps - excess)
 
     def _stream(self, request: Request, n: int = 1, seed: int = 0) -> Any:
-        view = getattr(ReplayStore._around(self._engine), request.view)
+        view = getattr(around(self._core), request.view)
         return view(n, **request.options, sampler=request.sampler, seed=seed)
 
     def mass(self, request: Request) -> tuple[float, float]:
         """Returns the sum of its items' odds of being drawn, and the least that is not 0."""
         index = self._stream(request)._source.index
-        index.refresh(self._engine)
+        index.refresh(self._core)
         return index.tree.total, index.tree.least
 
     def tiles(self, request: Request) -> tuple[Array, Array]:
         """Returns the trajectory's ID and the first row of each item of a pass."""
         source = self._stream(request._replace(sampler=Passes()))._source
-        source.index.refresh(self._engine)
-        found, rows = source.tiles(self._engine)
-        return self._engine.storage.table.array[found[0], ID], rows
+        source.index.refresh(self._core)
+        found, rows = source.tiles(self._core)
+        return self._core.storage.table.array[found[0], ID], rows
 
     def draw(self, request: Request, n: int, seed: int) -> Any:
         """Returns a batch, or the reason why there is none."""
@@ -159,16 +161,16 @@ class Shard:
             return str(error)
 
     def highest(self) -> float:
-        engine = self._engine
-        return engine.ensure_priorities().highest(engine.kernel, engine.storage)
+        core = self._core
+        return core.ensure_priorities().highest(core.kernel, core.storage)
 
     def catch_up(self, highest: float) -> None:
         """Gives its new steps the highest priority of all shards."""
-        engine = self._engine
-        engine.ensure_priorities().catch_up(engine.kernel, engine.storage, highest)
+        core = self._core
+        core.ensure_priorities().catch_up(core.kernel, core.storage, highest)
 
     def prioritize(self, keys: Array, values: Array) -> None:
-        ReplayStore._around(self._engine).update_priorities(keys.copy(), values.copy())
+        around(self._core).update_priorities(keys.copy(), values.copy())
 
     def save(self, order: saving.Order, at: int) -> tuple[Manifest, set[str]]:
-        return saving.write_shard(self._engine, order, at)
+        return saving.write_shard(self._core, order, at)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from rltask.checkpoint import File
-from rltask.checkpoint.manifest import Manifest
+from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.saving import Order
 from rltask.distributed import cluster
 from rltask.distributed.register import ID, SHARD, STEPS, Register
 from rltask.distributed.shard import Origin, Report, Restarted, Shard
 from rltask.errors import CheckpointError, ClusterError
-from rltask.store.engine import Engine
-from rltask.store.tape import Tape
+from rltask.store.columns.columns import Columns
+from rltask.store.store import Store
 
 
 class ShardLost(RuntimeWarning):
@@ -38,7 +38,7 @@ class Shards:
     ids, generator and metadata.
     """
 
-    def __init__(self, head: Engine, n: int, actor_options: object, timeout: object) -> None:
+    def __init__(self, head: Store, n: int, actor_options: object, timeout: object) -> None:
         self.head, self.n, self.register = head, n, Register(n)
         self.origin = Origin(head.storage.gamma, head.storage.stack, n)
         self._has_new_steps = True  # Which have no priority yet.
@@ -51,7 +51,7 @@ class Shards:
 
     def start(self, origin: Origin) -> None:
         reports = self.ask("start", {at: (origin, at) for at in range(self.n)})
-        self.origin, self.head.storage.tape = origin, Tape(reports[0].schema)
+        self.origin, self.head.storage.columns = origin, Columns(reports[0].schema)
         self.recount(reports)
 
     def recount(self, reports: Mapping[int, Report]) -> None:
@@ -124,7 +124,7 @@ class Shards:
         actors, register = self.actors, self.register
         if actors.call(at, "is_started"):  # It was only out of reach.
             return
-        now = self.head.storage.tape.schema, register.ids_on(at), register.front, self.rows[at]
+        now = self.head.storage.columns.schema, register.ids_on(at), register.front, self.rows[at]
         path = self.origin.path
         how = f"is back from {path}" if path else "is empty, as the store has never been saved"
         try:

@@ -7,22 +7,25 @@ from typing import Any, Self
 import gin
 import numpy as np
 
-from rltask import checkpoint, checks, settings
-from rltask.batches import SliceBatch, TransitionBatch
-from rltask.checkpoint import File, StrPath, loading, manifest, paths
+from rltask import checkpoint
+from rltask.checkpoint import File, StrPath, loading
+from rltask.checkpoint.files import paths
+from rltask.checkpoint.format import manifest
 from rltask.distributed import cluster
 from rltask.distributed.drawing import ShardedStream
 from rltask.distributed.register import EPOCH, SHARD
 from rltask.distributed.shard import Origin, Request
 from rltask.distributed.shards import ShardLost, Shards
+from rltask.episodes.stacks import Stack
+from rltask.episodes.trajectory import Record, Trajectory
 from rltask.errors import ClusterError, TimedOut
-from rltask.replay import ReplayStore, Settings
+from rltask.replay import ReplayStore, Settings, core_of
 from rltask.samplers import Uniform, own
-from rltask.stacks import Stack
-from rltask.store import keys as row_keys
-from rltask.store import priorities as raw_priorities
-from rltask.store.engine import Engine
-from rltask.trajectory import Record, Trajectory
+from rltask.store.store import Store
+from rltask.store.tables import priorities as raw_priorities
+from rltask.values import checks, settings
+from rltask.values import keys as row_keys
+from rltask.views.batches import SliceBatch, TransitionBatch
 
 _FROM_THE_TASK = ["gamma", "n_replay_epochs", "max_replay_steps", "stack", "seed"]
 
@@ -54,8 +57,8 @@ class ShardedStore(Settings):
         n_shards = checks.integer("n_shards", n_shards, most=row_keys.MAX_SHARDS)
         limits = {"n_replay_epochs": n_replay_epochs, "max_replay_steps": max_replay_steps}
         self._head = ReplayStore(gamma=gamma, stack=stack, seed=seed, **limits)
-        self._engine = self._head._engine
-        self._shards = Shards(self._engine, n_shards, actor_options, timeout)
+        self._core = core_of(self._head)
+        self._shards = Shards(self._core, n_shards, actor_options, timeout)
         with self._closed_on_error():
             self._shards.start(self._shards.origin)
 
@@ -69,7 +72,7 @@ class ShardedStore(Settings):
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Shards]:
-        with self._engine.lock:
+        with self._core.lock:
             self._shards.actors.check_open()
             try:
                 yield self._shards
@@ -84,7 +87,7 @@ class ShardedStore(Settings):
     @property
     def shard_steps(self) -> list[int]:
         """How many steps each shard holds."""
-        with self._engine.lock:
+        with self._core.lock:
             return list(self._shards.register.steps)
 
     @property
@@ -93,9 +96,9 @@ class ShardedStore(Settings):
 
     @property
     def nbytes(self) -> int:
-        with self._engine.lock:
+        with self._core.lock:
             rows = self.n_steps + len(self._shards.register)
-            return rows * self._engine.storage.tape.schema.row_bytes
+            return rows * self._core.storage.columns.schema.row_bytes
 
     @property
     def losses(self) -> list[ShardLost]:
@@ -121,12 +124,12 @@ class ShardedStore(Settings):
         epoch = checks.optional_integer("epoch", epoch, least=0)
         if shard is not None:
             shard = checks.integer("shard", shard, least=0, most=self._shards.n - 1)
-        if records := self._engine.records(trajectories):
+        if records := self._core.records(trajectories):
             self._write(epoch, records, shard)
 
     def _write(self, epoch: int | None, records: list[Record], shard: int | None = None) -> None:
         with self._changing() as shards:
-            head, storage = self._engine, self._engine.storage
+            head, storage = self._core, self._core.storage
             epoch, register = storage.epochs.newest if epoch is None else epoch, shards.register
             dropped, first_id = [old.id for old in head.outdated_by(epoch)], storage.next_id
             self._fit(records)
@@ -160,20 +163,20 @@ class ShardedStore(Settings):
 
     def _fit(self, records: Sequence[Record]) -> None:
         """Refuses what one store would, and keeps one schema on all shards."""
-        storage = self._engine.storage
-        tape, _ = storage.tape.admitting(
+        storage = self._core.storage
+        columns, _ = storage.columns.admitting(
             [record.fields for record in records], list, storage.narrowed
         )
-        if tape is not storage.tape:
-            self._shards.ask_all("fit", tape.schema, False)
-            storage.tape = tape
-            self._shards.ask_all("fit", tape.schema, True)
+        if columns is not storage.columns:
+            self._shards.ask_all("fit", columns.schema, False)
+            storage.columns = columns
+            self._shards.ask_all("fit", columns.schema, True)
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch from every shard, if it is held."""
         epoch = checks.integer("epoch", epoch, least=0)
-        with self._engine.entered(), self._changing() as shards:
-            self._engine.remove_epoch(epoch)
+        with self._core.entered(), self._changing() as shards:
+            self._core.remove_epoch(epoch)
             shards.register.remove(lambda line: line[EPOCH] == epoch)
             call: tuple[Any, ...] = 0, [], [], [epoch], shards.register.front
             shards.write_all(dict.fromkeys(range(shards.n), call))
@@ -223,7 +226,7 @@ class ShardedStore(Settings):
             raise checks.refuse("wait", wait, "a ShardedStore cannot save in the background.")
         with self._changing() as shards:
             checkpoint.save(
-                self._engine, path, compression=compression, overwrite=overwrite, shards=shards
+                self._core, path, compression=compression, overwrite=overwrite, shards=shards
             )
 
     @classmethod
@@ -249,17 +252,17 @@ class ShardedStore(Settings):
             store._load(source)
         return store
 
-    def _load(self, source: File, fit: Callable[[Engine], object] = lambda _: None) -> None:
+    def _load(self, source: File, fit: Callable[[Store], object] = lambda _: None) -> None:
         """Replaces everything. `fit` may first refuse the loaded head, or change its settings."""
 
         def read(data: bytes) -> None:
             contents = manifest.parse(source, data)
             head = loading.owning(loading.head_of(source, contents), source, data)
             fit(head)
-            self._engine.become(head)
+            self._core.become(head)
             shards.start(Origin(head.storage.gamma, head.storage.stack, shards.n, source, contents))
 
-        checkpoint.wait(self._engine)
+        checkpoint.wait(self._core)
         with self._changing() as shards:
             loading.consistently(source, read)
 

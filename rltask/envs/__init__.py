@@ -13,6 +13,7 @@ from rltask.envs.making import (
     name_of,
     spec_of,
     time_limit_of,
+    unadapted,
 )
 
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "spaces",
     "spec_of",
     "time_limit_of",
+    "unadapted",
 ]

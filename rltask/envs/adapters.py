@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import cells, checks, fields, nest
 from rltask.envs import dtypes
 from rltask.errors import InvalidData
-from rltask.fields import Field
+from rltask.values import cells, checks, fields, nest
+from rltask.values.fields import Field
 
 
 class Outcome(NamedTuple):

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rltask import checks
 from rltask.errors import InvalidData, MissingExtra
+from rltask.values import checks
 
 _ID = re.compile(r"(ale_py:)?(ALE/.+|\w+NoFrameskip-v\d+)")
 _TRAX_NAME = re.compile(r"[a-z][a-z0-9_]*")

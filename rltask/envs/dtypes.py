@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rltask import fields, joining, nest
-from rltask.fields import Array
+from rltask.values import fields, joining, nest
+from rltask.values.fields import Array
 
 _UINT8 = np.dtype(np.uint8)
 Cast = Callable[[str, np.dtype[Any], Array], Array]  # Takes a path, the declared dtype, and a leaf.

@@ -4,12 +4,13 @@ import contextlib
 import inspect
 import io
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from rltask import checks
 from rltask.envs import atari, vectors
 from rltask.envs.adapters import Environment, adapt
 from rltask.errors import MissingExtra
+from rltask.values import checks
 
 EnvSource: TypeAlias = Any  # An id, an environment, or a function that makes one.
 
@@ -24,15 +25,17 @@ def can_make(source: EnvSource) -> bool:
     return isinstance(source, str | type) or (callable(source) and not hasattr(source, "step"))
 
 
-def make(source: EnvSource, options: Options) -> Environment:
+def make(source: EnvSource, options: Options, env: Any = None) -> Environment:
+    """Returns a new environment from the source, or adapts one that has come from it before."""
     if isinstance(source, str):  # A registry's entries speak its own API.
-        return adapt(_by_id(source, options), dm_suite=False)
-    env = source() if can_make(source) else source
+        return adapt(_by_id(source, options) if env is None else env, dm_suite=False)
+    if env is None:
+        env = source() if can_make(source) else source
     return vectors.FirstOfVector(env) if vectors.is_vector(env) else adapt(env, options.dm_suite)
 
 
 def make_vector(
-    source: EnvSource, first: Environment, n_envs: int, options: Options
+    source: EnvSource, first: Environment, n_envs: int, options: Options, made: Sequence[Any] = ()
 ) -> vectors.Vector:
     """Returns the environments that `collect_steps` steps, of which one is made already."""
     if isinstance(first, vectors.FirstOfVector):
@@ -43,10 +46,15 @@ def make_vector(
     if n_envs > 1 and not can_make(source):
         remedy = "env is one environment. Give an id, a function or a vector environment."
         raise checks.refuse("n_envs", n_envs, remedy)
-    environments = [first, *(make(source, options) for _ in range(n_envs - 1))]
+    environments = [first, *(make(source, options, env) for env in made or [None] * (n_envs - 1))]
     if len({id(environment.env) for environment in environments}) < n_envs:
         raise checks.refuse("env", source, "it must make a new environment each time it is called.")
     return vectors.Serial(environments)
+
+
+def unadapted(first: Environment, vector: vectors.Vector) -> list[Any]:
+    """Returns the user's own objects, from which `make` and `make_vector` give these two again."""
+    return [first.env] if isinstance(first, vectors.FirstOfVector) else list(vector.envs)
 
 
 def name_of(source: EnvSource, env: Any) -> str:

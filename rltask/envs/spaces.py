@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rltask import fields, joining
 from rltask.envs.adapters import Environment
-from rltask.stacks import Stack
+from rltask.episodes.stacks import Stack
+from rltask.values import fields, joining
 
 
 def is_a(space: Any, name: str) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, fields, joining
 from rltask.envs import atari, dtypes, spaces
 from rltask.envs.adapters import Environment, Outcome
 from rltask.errors import InvalidData
-from rltask.fields import Array, Field
+from rltask.values import checks, fields, joining
+from rltask.values.fields import Array, Field
 
 NextSeed = Callable[[], int]
 

@@ -16,10 +16,10 @@ import gin
 import webencodings
 from gin import config_parser
 
-from rltask import checks
 from rltask.errors import BatchTooLarge, InvalidArgument
 from rltask.gin_files import files, registry, trax_configs
 from rltask.gin_files.files import ConfigError, Place
+from rltask.values import checks
 
 _LIMITS = {"files": 200, "bytes": 2**20, "tokens": 50_000, "values": 100_000}
 _DEEPEST, _MOST_JOINED, _MACRO = 50, 200, "gin.macro"

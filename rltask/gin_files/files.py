@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import gin
 
-from rltask import checks
 from rltask.errors import Error
+from rltask.values import checks
 
 # Gin does not tell its search paths, but it asks every reader about each. This one only listens.
 _asked: list[str] = []

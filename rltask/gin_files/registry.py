@@ -8,7 +8,7 @@ from typing import Any
 
 import gin
 
-from rltask import checks
+from rltask.values import checks
 
 _OURS = ("AWR", "DQN", "PPO", "RayCollector", "ShardedStore", "from_d4rl", "from_minari", "train")
 

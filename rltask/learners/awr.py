@@ -16,16 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rltask import checks, returns
+from rltask import returns
 from rltask.envs.spaces import is_a
+from rltask.episodes.trajectory import Trajectory, TrajectoryNp
 from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.learners.distributions import Categorical, FixedGaussian
 from rltask.learners.fitting import DataCheck
 from rltask.learners.remote import MakeCollector, RunnerPolicy
-from rltask.settings import fixed_arguments
-from rltask.task import RLTask
-from rltask.trajectory import Trajectory, TrajectoryNp
+from rltask.task import RLTask, player_of
+from rltask.values import checks
+from rltask.values.settings import fixed_arguments
 
 
 class State(NamedTuple):
@@ -186,10 +187,10 @@ class AWR:
 
     def _play_on(self, epoch: int) -> list[float]:
         """Stores one trajectory. Returns its episode's total return, if it has played all of it."""
-        goes_on = self._task._player.is_within_episode
+        goes_on = player_of(self._task).is_within_episode
         total = self._task.collect_trajectories(self.policy, 1, epoch)
         self._return_so_far = total + (self._return_so_far if goes_on else 0)
-        is_whole = not (self._task._player.is_within_episode or np.isnan(self._return_so_far))
+        is_whole = not (player_of(self._task).is_within_episode or np.isnan(self._return_so_far))
         return [self._return_so_far] * is_whole
 
     def _update_step(

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import optax
 
-from rltask import checks
 from rltask.learners.networks import Params
+from rltask.values import checks
 
 
 class AnnealedAdam:

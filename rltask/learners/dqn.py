@@ -15,17 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rltask import checks, envs, samplers
-from rltask.batches import TransitionBatch
+from rltask import envs, samplers
 from rltask.distributed import ShardedStore
+from rltask.episodes.trajectory import Trajectory
 from rltask.errors import InvalidArgument, NotEnoughData
 from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
 from rltask.learners.fitting import DataCheck
 from rltask.learners.remote import MakeCollector, RunnerPolicy
-from rltask.settings import fixed_arguments
 from rltask.task import RLTask
-from rltask.trajectory import Trajectory
+from rltask.values import checks
+from rltask.values.settings import fixed_arguments
+from rltask.views.batches import TransitionBatch
 
 _LEAST_PRIORITY = 1e-6  # A step with no error must still be drawn again.
 _MAX_GRADIENT_NORM = 10.0

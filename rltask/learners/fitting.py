@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from rltask import joining, nest
 from rltask.envs.spaces import is_a
+from rltask.episodes.trajectory import record_of
 from rltask.errors import InvalidData
 from rltask.learners import networks
-from rltask.task import RLTask
-from rltask.trajectory import record_of
+from rltask.task import RLTask, player_of
+from rltask.values import joining, nest
 
 _OVERSTEP = 10  # Given values that lie so many ranges beyond a Box are on another scale.
 
@@ -28,7 +28,7 @@ class DataCheck:
             "actions": task.action_space,
         }
         if converter is None:
-            single = self._spaces | {"observations": task._player.environment.observation_space}
+            single = self._spaces | {"observations": player_of(task).environment.observation_space}
             for trajectory in task.store.trajectories():
                 held = record_of(trajectory).fields
                 for name in single.keys() & held.keys():
@@ -74,7 +74,7 @@ class DataCheck:
         elif values.dtype.kind == "f" and mask is None:  # Later ones end the run as divergence.
             is_bad, remedy = ~np.isfinite(values), "Scale or mend the data, or declare its space."
             if (
-                self._task._has_foreign_steps
+                player_of(self._task).has_foreign_steps
                 and is_a(space, "Box")
                 and values.shape[1:] == space.shape
             ):

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rltask.checkpoint import metadata
+from rltask.checkpoint.format import metadata
 from rltask.device.leaves import spelt
 from rltask.errors import InvalidArgument
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask import checks, nest
 from rltask.envs.spaces import is_a
 from rltask.errors import InvalidArgument
-from rltask.ragged import Ragged, RaggedBatch
 from rltask.task import RLTask
+from rltask.values import checks, nest
+from rltask.values.ragged import Ragged, RaggedBatch
 
 Params = Any
 

@@ -15,17 +15,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask import checks, returns, stacks
-from rltask.batches import SliceBatch, TransitionBatch
+from rltask import returns
+from rltask.episodes import stacks
+from rltask.episodes.trajectory import Trajectory
 from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
 from rltask.learners.distributions import Distribution, joint
 from rltask.learners.fitting import DataCheck
 from rltask.learners.remote import MakeCollector, RunnerPolicy
+from rltask.replay import core_of
 from rltask.samplers import Passes
-from rltask.settings import fixed_arguments
 from rltask.task import RLTask
-from rltask.trajectory import Trajectory
+from rltask.values import checks
+from rltask.values.settings import fixed_arguments
+from rltask.views.batches import SliceBatch, TransitionBatch
 
 _MAX_GRADIENT_NORM = 0.5
 _SLICES_PER_BATCH = 32
@@ -135,9 +138,9 @@ class PPO:
         self._collector = collector and collector(RunnerPolicy(self._actor.act))
         self._n_envs = task.n_envs * (self._collector.n_runners if self._collector else 1)
         self._rollout_length = checks.integer("rollout_length", rollout_length)
-        engine = task.store._engine
-        needed = self._n_envs * (self._rollout_length + stacks.history(engine.storage.stack))
-        if (limit := engine.max_replay_steps) is not None and limit < needed:
+        core = core_of(task.store)
+        needed = self._n_envs * (self._rollout_length + stacks.history(core.storage.stack))
+        if (limit := core.max_replay_steps) is not None and limit < needed:
             remedy = f"one rollout needs {needed} steps. PPO keeps no others, so leave it out."
             raise checks.refuse("max_replay_steps", limit, remedy)
         self._rollouts_per_epoch = checks.integer("rollouts_per_epoch", rollouts_per_epoch)

@@ -8,13 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from rltask import checkpoint, checks
+from rltask import checkpoint
+from rltask.collection import task_state
 from rltask.distributed import RayCollector, ShardedStore, cluster
 from rltask.errors import InvalidArgument
 from rltask.learners import networks
-from rltask.replay import ReplayStore
-from rltask.store.engine import Engine
-from rltask.task import RLTask
+from rltask.replay import ReplayStore, core_of
+from rltask.store.store import Store
+from rltask.task import RLTask, player_of
+from rltask.values import checks
 
 # (params, key, observations) -> (what a batched policy returns, the next key)
 Act = Callable[[Any, jax.Array, Any], tuple[Any, jax.Array]]
@@ -85,18 +87,18 @@ class Team:
         self._held.enter_context(cluster.joined(self._address))
         if self._make_store is None:
             return make(self._task, collector=self._start_runners)
-        task, engine = self._task, self._task._engine
+        task, core = self._task, core_of(self._task.store)
         self._shards = self._held.enter_context(
             self._make_store(
                 gamma=task.gamma,
-                n_replay_epochs=engine.n_replay_epochs,
-                max_replay_steps=engine.max_replay_steps,
-                stack=engine.storage.stack,
+                n_replay_epochs=core.n_replay_epochs,
+                max_replay_steps=core.max_replay_steps,
+                stack=core.storage.stack,
                 seed=task.seed,
             )
         )
-        self._shards._engine.storage.epochs.kept = engine.storage.epochs.kept
-        self._shards._engine.live_task = engine.live_task
+        core_of(self._shards).storage.epochs.kept = core.storage.epochs.kept
+        core_of(self._shards).live_task = core.live_task
         for epoch in task.store.epochs:
             self._shards.add(task.store.trajectories([epoch]), epoch)
             task.remove_epoch(epoch)
@@ -121,23 +123,26 @@ class Team:
         if self._shards:
             self._shards.save(path, compression=compression)
         else:
-            checkpoint.save(self._task._engine, path, compression=compression)
+            checkpoint.save(core_of(self._task.store), path, compression=compression)
 
-    def load(self, path: checkpoint.File, check: Callable[[Engine], None]) -> None:
+    def load(self, path: checkpoint.File, check: Callable[[Store], None]) -> None:
         """`check` may refuse what was saved, before anything has changed."""
-        task = self._task
+        player = player_of(self._task)
 
-        def fit(head: Engine) -> None:
+        def fit(head: Store) -> None:
             check(head)
-            resumed, empty = task._fitted(path, head), ReplayStore(gamma=head.storage.gamma)._engine
+            resumed, empty = (
+                task_state.fitted(head, path, player),
+                core_of(ReplayStore(gamma=head.storage.gamma)),
+            )
             empty.configure(head.n_replay_epochs, head.max_replay_steps, head.storage.stack)
-            task._take(resumed, empty)
+            task_state.take(player, resumed, empty)
 
         if self._shards:
             self._shards._load(path, fit)
         else:
             check(loaded := checkpoint.load(path))
-            task._take(task._fitted(path, loaded), loaded)
+            task_state.take(player, task_state.fitted(loaded, path, player), loaded)
 
     def close(self) -> None:
         self._held.close()

@@ -6,9 +6,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from rltask import terminal
 from rltask.checkpoint import File
 from rltask.errors import MissingExtra
+from rltask.system import terminal
 
 Row = dict[str, float]
 

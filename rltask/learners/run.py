@@ -11,15 +11,20 @@ import gin
 import numpy as np
 from tqdm import tqdm
 
-from rltask import checkpoint, checks, urls
-from rltask.checkpoint import File, StrPath, local, paths, upgrade
-from rltask.checkpoint import compression as codecs
+from rltask import checkpoint
+from rltask.checkpoint import File, StrPath
+from rltask.checkpoint.files import local, paths
+from rltask.checkpoint.format import compression as codecs
+from rltask.checkpoint.format import upgrade
 from rltask.distributed import RayCollector, ShardedStore
 from rltask.errors import InvalidData, InvalidFile, MissingFile
 from rltask.learners import leaves, report, setup
 from rltask.learners.remote import Team
-from rltask.store.engine import Engine
+from rltask.replay import core_of
+from rltask.store.store import Store
+from rltask.system import urls
 from rltask.task import RLTask
+from rltask.values import checks
 
 _RECENT_EPISODES, _CONFIG = 20, "operative_config.gin"
 _OWN_COLUMNS = {"epoch", "steps", "episodes", "mean_return", "seconds"}
@@ -82,7 +87,7 @@ def train(
         if saved.has_locks:
             refusal = f"Another run is using {folder}. Stop it, or choose another output directory."
             stack.enter_context(local.locked(str(saved.beside(".lock")), 2, refusal))
-        stack.callback(checkpoint.wait, team.store._engine)  # A Ctrl-C does not stop a save.
+        stack.callback(checkpoint.wait, core_of(team.store))  # A Ctrl-C does not stop a save.
         run = _Run(saved, task, team, agent, compression, fixed, inferred)
         if tensorboard:
             place = saved.folder if saved.has_locks else folder
@@ -190,19 +195,19 @@ class _Run:
             self._write_config(configs)
 
     def _resume(self) -> None:
-        engine = self._task._engine
-        limits = engine.n_replay_epochs, engine.max_replay_steps
+        core = core_of(self._task.store)
+        limits = core.n_replay_epochs, core.max_replay_steps
         self._team.load(self._path, self._take_record)
-        if limits != (engine.n_replay_epochs, engine.max_replay_steps):
+        if limits != (core.n_replay_epochs, core.max_replay_steps):
             for name in ("n_replay_epochs", "max_replay_steps"):
-                self._inferred[f"RLTask.{name}"] = repr(getattr(engine, name))
+                self._inferred[f"RLTask.{name}"] = repr(getattr(core, name))
         if self._team.collector:
             self._team.collector.version = int(
                 max(row.get("policy_version", 0) for row in self._rows)
             )
         report.say(f"Resuming {self._folder} after epoch {len(self._rows)}.")
 
-    def _take_record(self, loaded: Engine) -> None:
+    def _take_record(self, loaded: Store) -> None:
         saved, fresh = loaded.metadata.get("run"), self._learner.state
         if not isinstance(saved, dict) or "learner" not in saved:
             raise InvalidFile(

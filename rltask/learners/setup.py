@@ -10,11 +10,13 @@ import gin
 import numpy as np
 import xxhash
 
-from rltask import envs, nest, urls
+from rltask import envs
+from rltask.episodes.trajectory import Trajectory
 from rltask.errors import InvalidArgument
 from rltask.gin_files import in_force, registry, trax_configs
-from rltask.task import RLTask
-from rltask.trajectory import Trajectory
+from rltask.system import urls
+from rltask.task import RLTask, player_of
+from rltask.values import nest
 
 Facts = dict[str, Any]
 
@@ -49,7 +51,7 @@ def _digest(given: list[Trajectory]) -> str | None:
 def fixed_facts(task: RunTask) -> Facts:
     """Call it once the task has been made, and before anything else of gin's is called."""
     is_seeded = gin.get_bindings("RLTask", resolve_references=False).get("seed") is not None
-    arguments = task._player.arguments()
+    arguments = player_of(task).arguments()
     return {
         "env": task.env_name,
         "action_space": _outline(task.action_space),

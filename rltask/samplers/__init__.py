@@ -1,10 +1,12 @@
 """Samplers choose which items to draw. They see integers, and never a step's data."""
 
 from rltask.samplers.items import Items
-from rltask.samplers.listing import Keys, Passes
+from rltask.samplers.passes import Keys, Passes
 from rltask.samplers.prioritized import Prioritized
 from rltask.samplers.sampler import Draw, Sampler
 from rltask.samplers.uniform import Uniform
 from rltask.samplers.weighted import Weighted
+from rltask.values import pickling
 
 __all__ = ["Draw", "Items", "Keys", "Passes", "Prioritized", "Sampler", "Uniform", "Weighted"]
+pickling.publish(globals())

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rltask.fields import Array
-from rltask.store.engine import Engine
-from rltask.store.layout import POSITION_SIZE, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_SINCE, Count, Rule
+from rltask.kernel.layout import POSITION_SIZE, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_SINCE, Count, Rule
 from rltask.store.storage import Storage
+from rltask.store.store import Store
+from rltask.values.fields import Array
 
 WHOLE = 2**61  # A length that takes every trajectory whole.
 _CACHED_INDEXES = 8
@@ -60,12 +60,12 @@ class Index:
         self._journal: Any = None
         self._read = 0
 
-    def refresh(self, engine: Engine) -> None:
-        storage = engine.storage
+    def refresh(self, store: Store) -> None:
+        storage = store.storage
         table, counters = storage.table, storage.counters
         if counters[_VERSION] == self._version and table.generation is self._generation:
             return
-        since = storage.arrivals.stamp_of_newest(self.query.newest) if self.query.newest else 0
+        since = storage.insertions.seq_of_newest(self.query.newest) if self.query.newest else 0
         is_new = table.generation is not self._generation or since < self._since
         self._generation = None  # If this is interrupted, the next one starts anew.
         if is_new:
@@ -74,7 +74,7 @@ class Index:
                 0,
                 None,
             )
-            self._start(engine)
+            self._start(store)
         if table.journal is self._journal:
             where = table.journal[self._read : counters[_JOURNAL_SIZE]]
         else:
@@ -82,11 +82,11 @@ class Index:
         if self.query.epochs is not None:
             where = np.concatenate([where, *self._choose_epochs(storage)])
         if since > self._since:
-            runs = storage.arrivals.between(self._since, since)
+            runs = storage.insertions.between(self._since, since)
             passed = table.find_all(runs[:, RUN_ID])
             self.spans[passed, SPAN_SINCE] = runs[:, RUN_ROW] + runs[:, RUN_COUNT]
             where, self._since = np.concatenate([where, passed]), since
-        self._weigh(engine, where)
+        self._weigh(store, where)
         self._journal, self._read = table.journal, counters[_JOURNAL_SIZE]
         self._version, self._generation = counters[_VERSION], table.generation
 
@@ -97,12 +97,12 @@ class Index:
         self._epochs = np.array([-1, *ids], np.int64)  # An empty array would choose all.
         return [storage.indexes_of(storage.epochs[epoch]) for epoch in changed]
 
-    def _start(self, engine: Engine) -> None:
+    def _start(self, store: Store) -> None:
         """Called when every span has been emptied."""
 
-    def _weigh(self, engine: Engine, where: Array) -> Array:
+    def _weigh(self, store: Store, where: Array) -> Array:
         """Updates the spans at these indexes, and returns their counts."""
-        counts, table = np.empty(len(where)), engine.storage.table.array
+        counts, table = np.empty(len(where)), store.storage.table.array
         self.kernel.weigh(table, where, self._rule, self._epochs, self.spans, counts)
         return counts
 
@@ -115,13 +115,13 @@ class Index:
         return positions, shortest, longest
 
 
-def shared(engine: Engine, key: Hashable, make: Callable[[], SomeIndex]) -> SomeIndex:
+def shared(store: Store, key: Hashable, make: Callable[[], SomeIndex]) -> SomeIndex:
     """Returns a recent index, so that making the same stream anew does not weigh the store anew."""
-    with engine.lock:
-        index: SomeIndex = engine.indexes.pop(key, None) or make()
-        engine.indexes[key] = index
-        if len(engine.indexes) > _CACHED_INDEXES:
-            del engine.indexes[next(iter(engine.indexes))]
+    with store.lock:
+        index: SomeIndex = store.indexes.pop(key, None) or make()
+        store.indexes[key] = index
+        if len(store.indexes) > _CACHED_INDEXES:
+            del store.indexes[next(iter(store.indexes))]
         return index
 
 
@@ -132,7 +132,7 @@ class Source(abc.ABC):
     weights: Array | None = None  # Of the last draw, unless all are 1.
 
     @abc.abstractmethod
-    def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
+    def draw(self, store: Store, generator: np.random.Generator, n: int) -> Array | None:
         """Returns int64[2, n]: entries, and an item of each. None if there is nothing to draw."""
 
     def undo(self, generator: np.random.Generator, n: int) -> None:

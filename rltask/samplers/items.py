@@ -5,10 +5,10 @@ import itertools
 
 import numpy as np
 
-from rltask.fields import Array
-from rltask.store.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, STEPS
-from rltask.store.tape import Tape
-from rltask.trajectory import TERMINATED
+from rltask.episodes.trajectory import TERMINATED
+from rltask.kernel.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, STEPS
+from rltask.store.columns.columns import Columns
+from rltask.values.fields import Array
 
 _versions = itertools.count()
 
@@ -25,13 +25,13 @@ class Totals:
     def __init__(self) -> None:
         self._known, self._sums = np.zeros((1, 3), np.int64), np.zeros(1)  # No ID is 0.
 
-    def of(self, tape: Tape, entries: Array) -> Array:
+    def of(self, columns: Columns, entries: Array) -> Array:
         keys = entries[:, [ID, ROW, STEPS]]
         at = np.searchsorted(self._known[:, 0], keys[:, 0], side="right") - 1
         sums = self._sums[at]
         for new in np.flatnonzero((self._known[at] != keys).any(axis=1)).tolist():
             _, row, steps = keys[new].tolist()
-            sums[new] = tape.field("rewards", row, row + steps).columns[0].sum(dtype=np.float64)
+            sums[new] = columns.field("rewards", row, row + steps).columns[0].sum(dtype=np.float64)
         self._known, self._sums = np.concatenate([self._known[:1], keys]), np.append(0, sums)
         return sums
 
@@ -46,9 +46,9 @@ class Items:
         version: Another number whenever any of the arrays has changed.
     """
 
-    def __init__(self, counts: Array, entries: Array, tape: Tape, totals: Totals) -> None:
+    def __init__(self, counts: Array, entries: Array, columns: Columns, totals: Totals) -> None:
         self.counts, self.version = _read_only(counts), next(_versions)
-        self._entries, self._tape, self._totals = entries, tape, totals
+        self._entries, self._columns, self._totals = entries, columns, totals
 
     @functools.cached_property
     def steps(self) -> Array:
@@ -71,7 +71,7 @@ class Items:
     @functools.cached_property
     def total_returns(self) -> Array:
         """float64: the undiscounted sum of the rewards that each holds."""
-        return _read_only(self._totals.of(self._tape, self._entries))
+        return _read_only(self._totals.of(self._columns, self._entries))
 
     def __repr__(self) -> str:
         return f"<{self.counts.sum():,} items in {len(self.counts):,} trajectories>"

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks, fields
 from rltask.errors import InvalidData
-from rltask.fields import Array
+from rltask.kernel.layout import SPAN_COUNT
 from rltask.samplers.index import Index, Query, Source, shared
 from rltask.samplers.items import Items, Totals
 from rltask.samplers.sampler import Draw, Sampler
 from rltask.samplers.uniform import Uniform
-from rltask.store.engine import Engine
-from rltask.store.layout import SPAN_COUNT
+from rltask.store.store import Store
+from rltask.values import checks, fields
+from rltask.values.fields import Array
 
 
 def uses_draw(sampler: Sampler) -> bool:
@@ -21,27 +21,27 @@ def uses_draw(sampler: Sampler) -> bool:
     return lowest is Sampler or "_source" not in vars(lowest)
 
 
-def source_of(sampler: Sampler, engine: Engine, query: Query) -> Source:
+def source_of(sampler: Sampler, store: Store, query: Query) -> Source:
     """Returns the state with which one stream draws."""
     query = query._replace(newest=sampler.newest) if isinstance(sampler, Uniform) else query
-    return _Own(engine, query, sampler) if uses_draw(sampler) else sampler._source(engine, query)
+    return _Own(store, query, sampler) if uses_draw(sampler) else sampler._source(store, query)
 
 
 class _Own(Source):
-    def __init__(self, engine: Engine, query: Query, sampler: Sampler) -> None:
-        self.index = shared(engine, query, lambda: Index(engine.kernel, query))
+    def __init__(self, store: Store, query: Query, sampler: Sampler) -> None:
+        self.index = shared(store, query, lambda: Index(store.kernel, query))
         self._sampler, self._token = sampler, ""
         self._seen: object = None  # The store's version when `_items` were made.
 
-    def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
-        self.index.refresh(engine)
-        storage, counts = engine.storage, self.index.spans[:, SPAN_COUNT]
+    def draw(self, store: Store, generator: np.random.Generator, n: int) -> Array | None:
+        self.index.refresh(store)
+        storage, counts = store.storage, self.index.spans[:, SPAN_COUNT]
         if self._seen != (now := (storage.version, storage.table.generation)):
             if self._token != storage.token:  # After a load, IDs repeat.
                 self._token, self._totals = storage.token, Totals()
             self._at = np.flatnonzero(counts)
             self._items = Items(
-                counts[self._at], storage.table.array[self._at], storage.tape, self._totals
+                counts[self._at], storage.table.array[self._at], storage.columns, self._totals
             )
             self._seen = now
         if not len(self._at):

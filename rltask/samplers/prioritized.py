@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from rltask import checks
-from rltask.fields import Array
+from rltask.kernel.layout import SPAN_COUNT
 from rltask.samplers.index import Index, Query, Source, shared
 from rltask.samplers.sampler import Sampler
-from rltask.store.engine import Engine
-from rltask.store.layout import SPAN_COUNT
-from rltask.store.priorities import Priorities
-from rltask.store.tree import SumTree
+from rltask.store.store import Store
+from rltask.store.tables.priorities import Priorities
+from rltask.store.tables.tree import SumTree
+from rltask.values import checks
+from rltask.values.fields import Array
 
 _LARGEST_ALPHA = 4  # Keeps the sum of the largest priorities' powers far from overflow.
 
@@ -39,8 +39,8 @@ class Prioritized(Sampler):
     def beta(self, value: float) -> None:
         self._beta = checks.fraction("beta", value)
 
-    def _source(self, engine: Engine, query: Query) -> Source:
-        return _Source(engine, query, self)
+    def _source(self, store: Store, query: Query) -> Source:
+        return _Source(store, query, self)
 
     def __repr__(self) -> str:
         return f"Prioritized(alpha={self.alpha}, beta={self.beta})"
@@ -49,28 +49,28 @@ class Prioritized(Sampler):
 class _Masses(Index):
     """A sum tree over the priorities' slots. A step at which no item starts has no mass."""
 
-    def __init__(self, engine: Engine, query: Query, alpha: float) -> None:
-        super().__init__(engine.kernel, query)
+    def __init__(self, store: Store, query: Query, alpha: float) -> None:
+        super().__init__(store.kernel, query)
         self._alpha = alpha
         self._slots_generation: object = None
 
-    def refresh(self, engine: Engine) -> None:
-        priorities = engine.ensure_priorities()
-        priorities.catch_up(self.kernel, engine.storage)
+    def refresh(self, store: Store) -> None:
+        priorities = store.ensure_priorities()
+        priorities.catch_up(self.kernel, store.storage)
         if priorities.generation is not self._slots_generation:
             self._version = self._generation = None
-        super().refresh(engine)
+        super().refresh(store)
 
-    def _start(self, engine: Engine) -> None:
-        priorities = engine.ensure_priorities()
+    def _start(self, store: Store) -> None:
+        priorities = store.ensure_priorities()
         self.tree = SumTree(self.kernel, len(priorities.values))
         priorities.watch(self)
         self._slots_generation = priorities.generation
 
-    def _weigh(self, engine: Engine, where: Array) -> Array:
+    def _weigh(self, store: Store, where: Array) -> Array:
         where = np.unique(where) if len(where) > 200 else np.fromiter(set(where.tolist()), np.int64)
-        old, counts = self.spans.take(where, 0), super()._weigh(engine, where)
-        priorities = engine.ensure_priorities()
+        old, counts = self.spans.take(where, 0), super()._weigh(store, where)
+        priorities = store.ensure_priorities()
         slots = priorities.moved(self.kernel, old, self.spans.take(where, 0))
         self.reprice(priorities, slots, priorities.values[slots])
         return counts
@@ -84,20 +84,20 @@ class _Masses(Index):
 class _Source(Source):
     index: _Masses
 
-    def __init__(self, engine: Engine, query: Query, sampler: Prioritized) -> None:
+    def __init__(self, store: Store, query: Query, sampler: Prioritized) -> None:
         self._sampler, alpha = sampler, sampler.alpha
         self.index = shared(
-            engine, (Prioritized, query, alpha), lambda: _Masses(engine, query, alpha)
+            store, (Prioritized, query, alpha), lambda: _Masses(store, query, alpha)
         )
 
-    def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
+    def draw(self, store: Store, generator: np.random.Generator, n: int) -> Array | None:
         index = self.index
-        index.refresh(engine)
+        index.refresh(store)
         if not index.tree.total:
             return None
         numbers, found = generator.random(n), np.empty((2, n), np.int64)
-        slots = engine.ensure_priorities().for_kernel
-        engine.kernel.pick(*slots, index.spans, index.tree.nodes, numbers, found)
+        slots = store.ensure_priorities().for_kernel
+        store.kernel.pick(*slots, index.spans, index.tree.nodes, numbers, found)
         self.weights = numbers**self._sampler._beta
         return found
 

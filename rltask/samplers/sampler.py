@@ -7,7 +7,7 @@ import numpy as np
 from rltask.errors import InvalidArgument
 from rltask.samplers.index import Query, Source
 from rltask.samplers.items import Items
-from rltask.store.engine import Engine
+from rltask.store.store import Store
 
 
 class Draw(NamedTuple):
@@ -32,7 +32,7 @@ class Sampler:
             "sampler",
         )
 
-    def _source(self, engine: Engine, query: Query) -> Source:
+    def _source(self, store: Store, query: Query) -> Source:
         """Returns one stream's state. A sampler that defines this is not asked to `draw`."""
         raise NotImplementedError
 

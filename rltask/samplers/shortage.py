@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from rltask.kernel.layout import FLAGS, LIVE, START, STEPS
 from rltask.samplers.index import Query
-from rltask.store.layout import FLAGS, LIVE, START, STEPS
 from rltask.store.storage import Storage
 
 

@@ -4,14 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from rltask import checks
-from rltask.fields import Array
+from rltask.kernel.layout import SPAN_COUNT
 from rltask.samplers.index import Index, Query, Source, shared
 from rltask.samplers.items import Items
 from rltask.samplers.sampler import Draw, Sampler
-from rltask.store.engine import Engine
-from rltask.store.layout import SPAN_COUNT
-from rltask.store.tree import SumTree
+from rltask.store.store import Store
+from rltask.store.tables.tree import SumTree
+from rltask.values import checks
+from rltask.values.fields import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,22 +36,22 @@ class Uniform(Sampler):
         trajectories = generator.choice(len(items.counts), n, p=odds)
         return Draw(trajectories, generator.integers(items.counts[trajectories]))
 
-    def _source(self, engine: Engine, query: Query) -> "UniformSource":
-        return UniformSource(engine, query, self.by == "trajectory")
+    def _source(self, store: Store, query: Query) -> "UniformSource":
+        return UniformSource(store, query, self.by == "trajectory")
 
 
 class _Counts(Index):
     """A sum tree over the entries."""
 
-    def __init__(self, engine: Engine, query: Query, by_trajectory: bool) -> None:
-        super().__init__(engine.kernel, query)
+    def __init__(self, store: Store, query: Query, by_trajectory: bool) -> None:
+        super().__init__(store.kernel, query)
         self.by_trajectory = by_trajectory
 
-    def _start(self, engine: Engine) -> None:
+    def _start(self, store: Store) -> None:
         self.tree = SumTree(self.kernel, len(self.spans))
 
-    def _weigh(self, engine: Engine, where: Array) -> Array:
-        counts = super()._weigh(engine, where)
+    def _weigh(self, store: Store, where: Array) -> Array:
+        counts = super()._weigh(store, where)
         self.tree.assign(where, np.minimum(counts, 1) if self.by_trajectory else counts)
         return counts
 
@@ -59,16 +59,16 @@ class _Counts(Index):
 class UniformSource(Source):
     index: _Counts
 
-    def __init__(self, engine: Engine, query: Query, by_trajectory: bool = False) -> None:
+    def __init__(self, store: Store, query: Query, by_trajectory: bool = False) -> None:
         key = (Uniform, query, by_trajectory)
-        self.index = shared(engine, key, lambda: _Counts(engine, query, by_trajectory))
+        self.index = shared(store, key, lambda: _Counts(store, query, by_trajectory))
 
-    def has_items(self, engine: Engine) -> bool:
-        self.index.refresh(engine)
+    def has_items(self, store: Store) -> bool:
+        self.index.refresh(store)
         return self.index.tree.total > 0
 
-    def draw(self, engine: Engine, generator: np.random.Generator, n: int) -> Array | None:
-        if not self.has_items(engine):
+    def draw(self, store: Store, generator: np.random.Generator, n: int) -> Array | None:
+        if not self.has_items(store):
             return None
         found = self.index.tree.descend(generator.random(n), whole=True)
         if self.index.by_trajectory:

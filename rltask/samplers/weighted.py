@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rltask import checks
 from rltask.errors import InvalidData, NotEnoughData
 from rltask.samplers.items import Items
 from rltask.samplers.sampler import Draw, Sampler
+from rltask.values import checks
 
 
 class Weighted(Sampler):

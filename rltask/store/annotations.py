@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from rltask import fields, nest
+from rltask.episodes.timestep import TimeStep
 from rltask.errors import InvalidData
-from rltask.fields import Array, Field
-from rltask.store.atomic import at_once, setting
-from rltask.store.snapshot import Snapshot
+from rltask.store.columns.columns import Columns
+from rltask.store.snapshots import Snapshot
 from rltask.store.storage import Storage
-from rltask.store.table import ranges_of
-from rltask.store.tape import Tape
-from rltask.timestep import TimeStep
+from rltask.store.tables.table import ranges_of
+from rltask.system.atomic import at_once, setting
+from rltask.values import fields, nest
+from rltask.values.fields import Array, Field
 
 _OWN_NAMES = {*fields.NAMES, *TimeStep._fields, "mask", "terminated", "truncated"}
 
@@ -43,14 +43,14 @@ def checked(columns: Mapping[str, Any], lead: tuple[int, ...]) -> dict[str, Fiel
     return given
 
 
-def _by_name(tape: Tape, field: str) -> dict[str, Any]:
-    held = tape.schema.fields.get(field)
+def _by_name(columns: Columns, field: str) -> dict[str, Any]:
+    held = columns.schema.fields.get(field)
     return dict(held.structure.build(iter(held.columns))) if held else {}
 
 
 def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
     """Annotates the steps that are held. A repeated row takes its last value."""
-    tape, extras = storage.tape, _by_name(storage.tape, "extras")
+    columns, extras = storage.columns, _by_name(storage.columns, "extras")
     if taken := sorted(given.keys() & _OWN_NAMES - extras.keys()):
         raise InvalidData(
             f"{taken[0]!r} names a step's own field, which annotate cannot change. "
@@ -66,57 +66,60 @@ def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
         incoming["extras"] = fields.from_leaves("extras", extras | overwritten)
     if values:
         incoming["annotations"] = fields.from_leaves("extras", values)
-    tape, _ = tape.admitting([incoming], storage.ranges)
+    columns, _ = columns.admitting([incoming], storage.ranges)
     names = storage.overwritten.union(overwritten)
     # A save that is under way has its own copy of what has been annotated before. A reader has not.
     if (
-        shared := _changing_columns(tape, names)
+        shared := _changing_columns(columns, names)
         if storage.readers
-        else _columns_of(tape, "extras", names - storage.overwritten)
+        else _columns_of(columns, "extras", names - storage.overwritten)
     ):
-        tape = tape.with_copies(shared)
-    calls = setting(storage, tape=tape, overwritten=names, readers=weakref.WeakSet())
+        columns = columns.with_copies(shared)
+    calls = setting(storage, columns=columns, overwritten=names, readers=weakref.WeakSet())
     for name, own in (("extras", overwritten), ("annotations", values)):
         for column, leaf in zip(
-            _columns_of(tape, name, own), nest.flatten(own, name)[1], strict=True
+            _columns_of(columns, name, own), nest.flatten(own, name)[1], strict=True
         ):
-            calls += tape.putting(column, rows[is_held], leaf)
+            calls += columns.putting(column, rows[is_held], leaf)
     at_once(calls)
 
 
-def _columns_of(tape: Tape, field: str, names: Collection[str]) -> list[int]:
+def _columns_of(columns: Columns, field: str, names: Collection[str]) -> list[int]:
     """Returns those of some of the extras, or of the annotations."""
     if not names:
         return []
-    numbered = tape.schema.fields[field].structure.build(iter(tape.schema.spans[field]))
+    numbered = columns.schema.fields[field].structure.build(iter(columns.schema.spans[field]))
     return nest.flatten({name: numbered[name] for name in names}, field)[1]
 
 
-def _changing_columns(tape: Tape, overwritten: Collection[str]) -> list[int]:
-    return [*tape.schema.spans.get("annotations", ()), *_columns_of(tape, "extras", overwritten)]
+def _changing_columns(columns: Columns, overwritten: Collection[str]) -> list[int]:
+    return [
+        *columns.schema.spans.get("annotations", ()),
+        *_columns_of(columns, "extras", overwritten),
+    ]
 
 
 def saved(snapshot: Snapshot) -> tuple[Any, ...] | None:
     """Returns the overwritten names, some ranges of rows, and {column: a copy of those rows}."""
-    if not (columns := _changing_columns(snapshot.tape, snapshot.overwritten)):
+    if not (chosen := _changing_columns(snapshot.columns, snapshot.overwritten)):
         return None
-    tape, ranges, copies = snapshot.tape, ranges_of(snapshot.entries), {}
-    for at in columns:
-        nothing = np.zeros((0, *tape.schema.columns[at].shape), tape.schema.columns[at].dtype)
-        copies[at] = np.concatenate([nothing, *(p for r in ranges for p in tape.pieces(at, *r))])
+    columns, ranges, copies = snapshot.columns, ranges_of(snapshot.entries), {}
+    for at in chosen:
+        nothing = np.zeros((0, *columns.schema.columns[at].shape), columns.schema.columns[at].dtype)
+        copies[at] = np.concatenate([nothing, *(p for r in ranges for p in columns.pieces(at, *r))])
     return sorted(snapshot.overwritten), np.array(ranges, np.int64).reshape(-1, 2), copies
 
 
 def restore(storage: Storage, names: list[str], ranges: Array, copies: dict[int, Array]) -> None:
     """The inverse of `saved`. Raises ValueError unless they fit the storage."""
-    storage.overwritten, tape = frozenset(names), storage.tape
-    if sorted(copies) != sorted(_changing_columns(tape, names)):
+    storage.overwritten, columns = frozenset(names), storage.columns
+    if sorted(copies) != sorted(_changing_columns(columns, names)):
         raise ValueError("its annotations do not fit its columns")
     for at, values in copies.items():
-        column, done = tape.schema.columns[at], 0
+        column, done = columns.schema.columns[at], 0
         if (values.dtype, values.shape) != (column.dtype, (np.diff(ranges).sum(), *column.shape)):
             raise ValueError("its annotations do not fit its rows")
-        for target, n in tape.places(at, ranges.tolist()):
+        for target, n in columns.places(at, ranges.tolist()):
             if target is not None:
                 target[:] = values[done : done + n]
             done += n

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-from rltask import timestep, trajectory
-from rltask.fields import Array
-from rltask.stacks import Stack
+from rltask.episodes import timestep, trajectory
+from rltask.episodes.stacks import Stack
+from rltask.episodes.timestep import TimestepToNp
+from rltask.kernel.layout import ROW, STEPS
 from rltask.store import reading
-from rltask.store.layout import ROW, STEPS
-from rltask.store.schema import Schema
-from rltask.store.table import ranges_of
-from rltask.store.tape import Range, Tape
-from rltask.timestep import TimestepToNp
+from rltask.store.columns.columns import Columns, Range
+from rltask.store.columns.schema import Schema
+from rltask.store.tables.table import ranges_of
+from rltask.values.fields import Array
 
 
 class Conversion:
@@ -18,14 +18,18 @@ class Conversion:
 
     def __init__(self, converter: TimestepToNp, gamma: float, stack: Stack | None) -> None:
         self.converter, self._gamma, self._stack = converter, gamma, stack
-        self.tape = Tape(Schema({}))
+        self.columns = Columns(Schema({}))
         self.pending: set[int] = set()  # The IDs of entries that writers have added to since.
 
     def extended(
-        self, raw: Tape, entries: Array, held_ranges: Callable[[], Sequence[Range]], lane_rows: int
-    ) -> Tape:
+        self,
+        raw: Columns,
+        entries: Array,
+        held_ranges: Callable[[], Sequence[Range]],
+        lane_rows: int,
+    ) -> Columns:
         """Returns the tape with these entries converted. The rows of others are as they were."""
-        tape = self.tape
+        columns = self.columns
         for entry in entries.tolist():
             row, steps = entry[ROW], entry[STEPS]
             record = reading.whole_record(raw, entry, self._gamma, self._stack)
@@ -36,7 +40,9 @@ class Conversion:
                 made = self.converter(given)
             else:
                 made = timestep.converted(given, record.fields, self.converter)
-            tape, [made] = tape.admitting([made], lambda: [*held_ranges(), *ranges_of(entries)])
-            tape = tape.reserving([(row, row + steps + 1)], lane_rows)
-            tape.write(row, made, steps)
-        return tape
+            columns, [made] = columns.admitting(
+                [made], lambda: [*held_ranges(), *ranges_of(entries)]
+            )
+            columns = columns.reserving([(row, row + steps + 1)], lane_rows)
+            columns.write(row, made, steps)
+        return columns

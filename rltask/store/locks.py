@@ -7,7 +7,7 @@ import traceback
 from typing import Any
 
 from rltask.errors import Reentered
-from rltask.store.alive import Alive, at_fork
+from rltask.system.alive import Alive, at_fork
 
 _locks: Alive[Any] = Alive()
 _forking = threading.local()

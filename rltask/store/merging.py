@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rltask.fields import Array
-from rltask.store import adding, keys
-from rltask.store.engine import Engine
-from rltask.store.layout import EPOCH, ID, ROW, STEPS
-from rltask.store.ledger import expand
-from rltask.store.tape import Tape
+from rltask.kernel.layout import EPOCH, ID, ROW, STEPS
+from rltask.store.columns.columns import Columns
+from rltask.store.store import Store
+from rltask.store.writing import adding
+from rltask.values import keys
+from rltask.values.fields import Array, expand
 
 _STEPS_AT_ONCE = 2**16
 
 
-def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
+def fill(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
     """Gives an empty store its share of some others' trajectories, whose IDs must all differ.
 
     Each keeps its ID, and so its place in the order of arrival. Its steps get new keys.
@@ -28,8 +28,10 @@ def fill(target: Engine, sources: Sequence[Engine], at: int, of: int) -> None:
         raise ValueError("its shards overlap")
     order = order[_shared_out(entries[order, STEPS], of) == at]
     entries, homes = entries[order], homes[order]
-    next_id = max(engine.storage.next_id for engine in [target, *sources])
-    target.storage.tape = Tape(sources[0].storage.tape.schema)  # Also if its share is empty.
+    next_id = max(store.storage.next_id for store in [target, *sources])
+    target.storage.columns = Columns(
+        sources[0].storage.columns.schema
+    )  # Also if its share is empty.
     turns = entries[:, STEPS].cumsum() // _STEPS_AT_ONCE
     for (epoch, _), group in itertools.groupby(
         range(len(entries)), lambda i: (int(entries[i, EPOCH]), turns[i])
@@ -60,7 +62,7 @@ def _shared_out(steps: Array, n: int) -> Array:
     return shards
 
 
-def _copy_priorities(source: Engine, old: Array, target: Engine, new: Array) -> None:
+def _copy_priorities(source: Store, old: Array, target: Store, new: Array) -> None:
     theirs, ours = source.ensure_priorities(), target.ensure_priorities()
     values = theirs.values[theirs.slots_of(expand(old[:, ROW], old[:, STEPS]))]
     rows = expand(new[:, ROW], new[:, STEPS])

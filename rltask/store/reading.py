@@ -8,45 +8,40 @@ from typing import overload
 
 import numpy as np
 
-from rltask import fields, stacks, trajectory
-from rltask.fields import Array, Field, Fields
-from rltask.stacks import Stack
-from rltask.store import kernel
-from rltask.store.layout import (
-    ENDING,
-    EPISODE,
-    FLAGS,
-    FLOOR,
-    FRESH,
-    LAZY,
-    ROW,
-    START,
-    STEPS,
-)
-from rltask.store.table import Table
-from rltask.store.tape import Tape
-from rltask.trajectory import OPEN, Record, Trajectory
+from rltask import kernel
+from rltask.episodes import stacks, trajectory
+from rltask.episodes.stacks import Stack
+from rltask.episodes.trajectory import OPEN, Record, Trajectory
+from rltask.kernel.layout import ENDING, EPISODE, FLAGS, FLOOR, FRESH, LAZY, ROW, START, STEPS
+from rltask.store.columns.columns import Columns
+from rltask.store.tables.table import Table
+from rltask.values import fields
+from rltask.values.fields import Array, Field, Fields
 
 SUMMED = ("rewards", fields.GAPS)  # All that returns are made of.
 
 
 def record_of(
-    tape: Tape, entry: Sequence[int], gamma: float, stack: Stack | None, row: int, steps: int
+    columns: Columns, entry: Sequence[int], gamma: float, stack: Stack | None, row: int, steps: int
 ) -> Record:
     """Returns some of an entry's steps, with the returns that the tape has for them."""
-    held = {n: tape.field(n, row, row + steps + (n == "observations")) for n in tape.schema.fields}
+    held = {
+        n: columns.field(n, row, row + steps + (n == "observations")) for n in columns.schema.fields
+    }
     changing = ["extras", "annotations"] + ["returns"] * bool(entry[FLAGS] & LAZY)
     held |= {name: held[name].copy() for name in changing if name in held}
     ending = entry[FLAGS] & ENDING if row + steps == entry[ROW] + entry[STEPS] else OPEN
     floor = max(row - stacks.history(stack), entry[FLOOR])
-    earlier = tape.field("observations", floor, row) if stack else None
+    earlier = columns.field("observations", floor, row) if stack else None
     first_step = entry[START] + row - entry[ROW]
     return Record(held, steps, ending, gamma, first_step, entry[EPISODE], stack, earlier)
 
 
-def whole_record(tape: Tape, entry: Sequence[int], gamma: float, stack: Stack | None) -> Record:
+def whole_record(
+    columns: Columns, entry: Sequence[int], gamma: float, stack: Stack | None
+) -> Record:
     """Returns all of an entry's steps. It needs no lock, and no returns to be fresh."""
-    record = record_of(tape, entry, gamma, stack, entry[ROW], entry[STEPS])
+    record = record_of(columns, entry, gamma, stack, entry[ROW], entry[STEPS])
     if entry[FLAGS] & LAZY:
         record.fields["returns"] = returns_of(kernel.select(), record.fields, gamma)
     return record
@@ -61,18 +56,20 @@ def returns_of(kernel: ModuleType, held: Fields, gamma: float) -> Field:
     return fields.plain(fields.as_float32("returns", returns))
 
 
-def refresh_returns(kernel: ModuleType, tape: Tape, table: Table, gamma: float, at: Array) -> None:
+def refresh_returns(
+    kernel: ModuleType, columns: Columns, table: Table, gamma: float, at: Array
+) -> None:
     """Brings the tape's returns up to date for the entries at these indexes. -1 is skipped."""
     entries = table.array[at]
     is_stale = entries[:, FRESH] != entries[:, ROW] + entries[:, STEPS]
-    columns = [tape.schema.spans[n][0] for n in ("returns", *SUMMED) if n in tape.schema.spans]
+    chosen = [columns.schema.spans[n][0] for n in ("returns", *SUMMED) if n in columns.schema.spans]
     for index in set(at[is_stale & (entries[:, FLAGS] & LAZY > 0) & (at >= 0)].tolist()):
         cells = table.cells
         row, end = cells[index, ROW], cells[index, ROW] + cells[index, STEPS]
         fresh, now = max(cells[index, FRESH], row), 0.0
         cells[index, FRESH] = 0  # If this is interrupted, none of them can be trusted.
         for start, stop, before in ((fresh, end, math.nan), (row, fresh, 0.0)):
-            pieces = (tape.pieces(column, start, stop) for column in columns)
+            pieces = (columns.pieces(column, start, stop) for column in chosen)
             for returns, rewards, *gaps in reversed(list(zip(*pieces, strict=True))):
                 now, before = kernel.discount(rewards, returns, gamma, now, before, *gaps)
         cells[index, FRESH] = end
@@ -83,8 +80,8 @@ class Trajectories(Sequence[Trajectory]):
 
     _whole: "Trajectories"  # Of a part. While that lives, `annotate` leaves their tape as it is.
 
-    def __init__(self, tape: Tape, entries: Array, gamma: float, history: int = 0) -> None:
-        self._tape, self._entries, self._gamma, self._history = tape, entries, gamma, history
+    def __init__(self, columns: Columns, entries: Array, gamma: float, history: int = 0) -> None:
+        self._columns, self._entries, self._gamma, self._history = columns, entries, gamma, history
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -99,9 +96,9 @@ class Trajectories(Sequence[Trajectory]):
             part._entries, part._whole = self._entries[key], self
             return part
         entry = self._entries[range(len(self))[key]].tolist()
-        record = whole_record(self._tape, entry, self._gamma, None)
+        record = whole_record(self._columns, entry, self._gamma, None)
         if (floor := max(entry[FLOOR], entry[ROW] - self._history)) < entry[ROW]:
-            lead = {n: self._tape.field(n, floor, entry[ROW]).copy() for n in record.fields}
+            lead = {n: self._columns.field(n, floor, entry[ROW]).copy() for n in record.fields}
             record = record._replace(lead=lead)
         return trajectory.from_record(record)
 

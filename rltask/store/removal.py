@@ -5,12 +5,8 @@ from types import ModuleType
 
 import numpy as np
 
-from rltask import stacks
-from rltask.fields import Array
-from rltask.store import blocks
-from rltask.store.atomic import at_once, atomically, putting, setting
-from rltask.store.epochs import Epoch, new_edition
-from rltask.store.layout import (
+from rltask.episodes import stacks
+from rltask.kernel.layout import (
     ENDING,
     EPISODE,
     EPOCH,
@@ -26,13 +22,18 @@ from rltask.store.layout import (
     RUN_COUNT,
     RUN_ID,
     RUN_ROW,
-    RUN_STAMP,
+    RUN_SEQ,
     START,
     STEPS,
 )
+from rltask.store.columns import blocks
+from rltask.store.columns.columns import Columns
+from rltask.store.finishing import atomically
 from rltask.store.storage import Storage
-from rltask.store.table import ranges_of
-from rltask.store.tape import Tape
+from rltask.store.tables.epochs import Epoch, new_edition
+from rltask.store.tables.table import ranges_of
+from rltask.system.atomic import at_once, putting, setting
+from rltask.values.fields import Array
 
 
 def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
@@ -43,14 +44,14 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
     storage.recycler.clear()
     table, indexes = storage.table, [storage.indexes_of(epoch) for epoch in epochs]
     remains = [
-        storage.view(own, storage.tape.only(ranges_of(own)))
+        storage.view(own, storage.columns.only(ranges_of(own)))
         for own in (table.array[at] for at in indexes)
     ]
     at = np.concatenate(indexes)
     entries = table.array[at]
     unended = entries[entries[:, FLAGS] & (LAZY | ENDING) == LAZY].tolist()
     totals = storage.n_trajectories - len(at), storage.n_steps - int(entries[:, STEPS].sum())
-    removal = storage.arrivals.removal(entries[:, ID], max(e.last_stamp for e in epochs))
+    removal = storage.insertions.removal(entries[:, ID], max(e.last_seq for e in epochs))
 
     def commit() -> None:
         at_once(removal)
@@ -82,34 +83,34 @@ def _kept_from(storage: Storage, row: int) -> int:
     return row - storage.history
 
 
-def _release(storage: Storage, trimmed: Callable[[Tape], Tape]) -> None:
-    storage.tape, storage.unreleased = trimmed(storage.tape), 0
+def _release(storage: Storage, trimmed: Callable[[Columns], Columns]) -> None:
+    storage.columns, storage.unreleased = trimmed(storage.columns), 0
     if conversion := storage.conversion:
-        conversion.tape = trimmed(conversion.tape)
+        conversion.columns = trimmed(conversion.columns)
         conversion.pending = {i for i in conversion.pending if storage.table.find(i) >= 0}
 
 
 def _release_spent(storage: Storage) -> None:
     spent = storage.lanes.spent()
-    _release(storage, lambda tape: tape.without(spent))
+    _release(storage, lambda columns: columns.without(spent))
 
 
 def _release_all_unused(storage: Storage) -> None:
     needed = storage.ranges()
-    _release(storage, lambda tape: tape.only(needed))
+    _release(storage, lambda columns: columns.only(needed))
 
 
 def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
     """A new tape has a cost for each of its blocks, so many steps' blocks go together."""
     storage.unreleased += steps_gone
-    least = blocks.SMALLEST_BLOCK // 2 // max(storage.tape.schema.row_bytes, 1)
+    least = blocks.SMALLEST_BLOCK // 2 // max(storage.columns.schema.row_bytes, 1)
     storage.release_at = max(least, storage.n_rows // 64, 1)
     return storage.unreleased >= storage.release_at
 
 
 def _remove_if_empty(storage: Storage, epoch: Epoch) -> None:
     if not epoch.n_trajectories:
-        epoch.remains = storage.view(storage.table.array[:0].copy(), storage.tape.only([]))
+        epoch.remains = storage.view(storage.table.array[:0].copy(), storage.columns.only([]))
         storage.epochs.remove(epoch)
 
 
@@ -124,11 +125,11 @@ def evict(kernel: ModuleType, storage: Storage, max_steps: int | None) -> None:
 
 
 def _evict_from_oldest_epoch(kernel: ModuleType, storage: Storage, max_steps: int) -> None:
-    table, arrivals = storage.table, storage.arrivals
+    table, insertions = storage.table, storage.insertions
     table.make_journal_room(2 * stacks.MAX_FRAMES)
-    epoch = storage.epochs[table.cells[table.find(arrivals.cells[arrivals.lo, RUN_ID]), EPOCH]]
+    epoch = storage.epochs[table.cells[table.find(insertions.cells[insertions.lo, RUN_ID]), EPOCH]]
     atomically(
-        lambda: kernel.evict(storage.books(epoch), max_steps, storage.history),
+        lambda: kernel.evict(storage.tables(epoch), max_steps, storage.history),
         lambda: _remove_if_empty(storage, epoch),
     )
 
@@ -138,8 +139,8 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
 
     Unlike an eviction, this keeps the frames that the store's stack needs.
     """
-    table, arrivals, lanes = storage.table, storage.arrivals, storage.lanes
-    runs = arrivals.held()[: len(arrivals.first(among))].copy()
+    table, insertions, lanes = storage.table, storage.insertions, storage.lanes
+    runs = insertions.held()[: len(insertions.first(among))].copy()
     owners = table.find_all(runs[:, RUN_ID])
     # A trajectory of no steps has nothing to deliver, and leaves in its turn.
     empty = owners[runs[:, RUN_COUNT] == 0]
@@ -159,9 +160,9 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
 
     own = np.minimum(np.searchsorted(at, owners), len(at) - 1)
     taken = np.clip(rows[own] - runs[:, RUN_ROW], 0, runs[:, RUN_COUNT]) * (at[own] == owners)
-    last_stamp = int((runs[:, RUN_STAMP] + taken).max())
+    last_seq = int((runs[:, RUN_SEQ] + taken).max())
     runs += taken[:, None] * np.array([0, 1, -1, 1])
-    calls = arrivals.replacement(len(runs), runs[runs[:, RUN_COUNT] > 0], last_stamp)
+    calls = insertions.replacement(len(runs), runs[runs[:, RUN_COUNT] > 0], last_seq)
     calls.append(putting(table.array, at, new))
     epochs = [storage.epochs[epoch] for epoch in np.unique(old[:, EPOCH]).tolist()]
     shares: list[tuple[Storage | Epoch, Array]] = [(e, old[:, EPOCH] == e.id) for e in epochs]

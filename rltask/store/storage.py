@@ -12,21 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from rltask import stacks
-from rltask.fields import Array
-from rltask.stacks import Stack
-from rltask.store import counters, memory
-from rltask.store.arrivals import Arrivals
+from rltask.episodes import stacks
+from rltask.episodes.stacks import Stack
+from rltask.episodes.timestep import TimestepToNp
+from rltask.kernel.layout import EPOCH, FLAGS, GONE, ROW, STEPS, Count
+from rltask.store.columns.columns import Columns, Range
+from rltask.store.columns.schema import Schema
 from rltask.store.conversion import Conversion
-from rltask.store.counters import Counter
-from rltask.store.epochs import Epoch, Epochs
-from rltask.store.lanes import Lanes
-from rltask.store.layout import EPOCH, FLAGS, GONE, ROW, STEPS, Count
 from rltask.store.reading import Trajectories
-from rltask.store.schema import Schema
-from rltask.store.table import Table, merged, ranges_of
-from rltask.store.tape import Range, Tape
-from rltask.timestep import TimestepToNp
+from rltask.store.tables.epochs import Epoch, Epochs
+from rltask.store.tables.insertions import InsertionLog
+from rltask.store.tables.lanes import Lanes
+from rltask.store.tables.table import Table, merged, ranges_of
+from rltask.system import counters, memory
+from rltask.system.counters import Counter
+from rltask.values.fields import Array
 
 
 class Storage:
@@ -37,9 +37,9 @@ class Storage:
 
     def __init__(self, gamma: float, stack: Stack | None = None) -> None:
         self.gamma, self.stack, self.history = gamma, stack, stacks.history(stack)
-        self.tape = Tape(Schema({}))
+        self.columns = Columns(Schema({}))
         self.counters = counters.zeros(len(Count))
-        self.table, self.arrivals = Table(self.counters), Arrivals(self.counters)
+        self.table, self.insertions = Table(self.counters), InsertionLog(self.counters)
         self.lanes, self.epochs = Lanes(), Epochs()
         self.next_id = 1
         self.has_lazy_returns = False
@@ -67,21 +67,21 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        return self.n_rows * self.tape.schema.row_bytes
+        return self.n_rows * self.columns.schema.row_bytes
 
     def make_room(self, n: int) -> None:
         """Sees to it that n environments can write a step."""
         ahead = min(n * n, 2**12)  # Many environments fill the arrays quickly.
         self.table.make_room(n, ahead)
-        self.arrivals.make_room(n, 16 * ahead)
+        self.insertions.make_room(n, 16 * ahead)
         self.table.make_journal_room(2 * n, 256 * min(ahead, 512))
 
-    def books(self, epoch: Epoch) -> tuple[Any, ...]:
+    def tables(self, epoch: Epoch) -> tuple[Any, ...]:
         """Returns what the kernel's `write` and `evict` change."""
         table = self.table
         return (
             table.array,
-            self.arrivals.array,
+            self.insertions.array,
             table.journal,
             self.lanes.array,
             self.counters,
@@ -127,8 +127,8 @@ class Storage:
         self.readers.add(read := self.view(entries))
         return read
 
-    def view(self, entries: Array, tape: Tape | None = None) -> Trajectories:
-        return Trajectories(tape or self.tape, entries, self.gamma, self.history)
+    def view(self, entries: Array, columns: Columns | None = None) -> Trajectories:
+        return Trajectories(columns or self.columns, entries, self.gamma, self.history)
 
     @property
     def converter(self) -> TimestepToNp | None:
@@ -138,18 +138,20 @@ class Storage:
         conversion = None
         if converter is not None:
             conversion = Conversion(converter, self.gamma, self.stack)
-            conversion.tape = conversion.extended(
-                self.tape, self.table.held(), list, self.lane_rows
+            conversion.columns = conversion.extended(
+                self.columns, self.table.held(), list, self.lane_rows
             )
         self.conversion = conversion
 
-    def converted(self) -> Tape | None:
+    def converted(self) -> Columns | None:
         """Returns the converted tape, if there is one, after converting what writers have added."""
         if (conversion := self.conversion) is None:
             return None
         if conversion.pending:
             at = self.table.find_all(np.array(sorted(conversion.pending)))
             entries = self.table.array[at[at >= 0]]
-            conversion.tape = conversion.extended(self.tape, entries, self.ranges, self.lane_rows)
+            conversion.columns = conversion.extended(
+                self.columns, entries, self.ranges, self.lane_rows
+            )
             conversion.pending.clear()
-        return conversion.tape
+        return conversion.columns

@@ -14,7 +14,8 @@ import pytest
 
 import rltask
 from rltask import ReplayStore
-from rltask.checkpoint import part_reading, paths
+from rltask.checkpoint.files import paths
+from rltask.checkpoint.format import part_reading
 from rltask.samplers import Prioritized
 from tests.helpers import (
     assert_same,

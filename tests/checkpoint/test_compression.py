@@ -6,7 +6,7 @@ import zstandard
 
 import rltask
 from rltask import ReplayStore, RLTask, Trajectory
-from rltask.checkpoint import compression
+from rltask.checkpoint.format import compression
 from tests.helpers import assert_same, contents, episode, task_of
 
 

@@ -69,7 +69,15 @@ def changes(task, writers, path):
 
 
 # The modules that change a store, and those that change a saver. The rest only read.
-CHANGING = ("rltask.store", "rltask.task", "rltask.queue", "rltask.epoch_views")
+CHANGING = (
+    "rltask.store",
+    "rltask.task",
+    "rltask.views.queue",
+    "rltask.kernel",
+    "rltask.system.atomic",
+    "rltask.collection.task_state",
+    "rltask.collection.epoch_views",
+)
 SAVING = tuple(f"rltask.checkpoint.{name}" for name in ("saver", "saving", "threads", "capture"))
 CAP, WINDOW = {"max_replay_steps": 6}, {"n_replay_epochs": 2}
 CASES = [(name, CAP) for name in ("step", "step that cuts", "add", "add of many")]
@@ -87,8 +95,8 @@ def test_a_save_at_any_bytecode_has_the_store_as_it_was_before_or_after(gather, 
     def save():
         """A save writes just what it captures, so it is spared where that is the same again."""
         nonlocal last
-        snapshot, *rest, _ = Capture.of(store._engine)
-        if (now := (id(snapshot.tape), pickle.dumps((snapshot[3:], rest)))) != last:
+        snapshot, *rest, _ = Capture.of(store._core)
+        if (now := (id(snapshot.columns), pickle.dumps((snapshot[3:], rest)))) != last:
             last = now
             store.save(path)
             found.update(map(seen, [ReplayStore.load(path), pickle.loads(pickle.dumps(store))]))
@@ -106,7 +114,7 @@ def test_a_handler_may_read_trajectories_but_is_refused_a_write_or_a_draw_within
     calls = [lambda: store.add(episode(1, 1)), lambda: writers[1].step(0, 1, 0.0), stream.__next__]
 
     def handle():
-        if store._engine.is_held():
+        if store._core.is_held():
             outcomes.add(len(store.trajectories([2])))
             for call in calls:
                 with pytest.raises(rltask.Error, match="signal handler"):
@@ -138,7 +146,7 @@ def test_a_save_that_is_interrupted_at_any_bytecode_yields_to_the_next(path, wai
             save_anew()
         if next(bytecodes) <= at:
             break
-        rltask.checkpoint.wait(store._engine)
+        rltask.checkpoint.wait(store._core)
         assert ReplayStore.load(path).metadata["mark"] == 2 * at + 1
     assert at > 300
 
@@ -160,7 +168,7 @@ def test_2000_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
     writer, t, n = write(store, [0]), 0, 0
 
     def handle(*_):
-        if not store._engine.is_held():
+        if not store._core.is_held():
             signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 1e-3))
             return
         store.save(path)

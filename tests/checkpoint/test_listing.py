@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rltask import ReplayStore
-from rltask.checkpoint import listing, paths
+from rltask.checkpoint.files import paths
+from rltask.checkpoint.format import listing
 from tests.checkpoint.test_saving import written_by
 from tests.helpers import assert_same, contents, episode, names_in, numbers, task_of, write
 

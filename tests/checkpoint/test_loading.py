@@ -11,8 +11,8 @@ import pytest
 
 import rltask
 from rltask import ReplayStore, RLTask, Trajectory
-from rltask.checkpoint import manifest
-from rltask.store import memory
+from rltask.checkpoint.format import manifest
+from rltask.system import memory
 from tests.helpers import Counter, assert_same, contents, episode, numbers, task_of
 
 Pose = collections.namedtuple("Pose", "x y")

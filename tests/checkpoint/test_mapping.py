@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import ReplayStore, Trajectory
-from rltask.checkpoint import mapped_file, mapping, paths
+from rltask.checkpoint import mapped_file, mapping
+from rltask.checkpoint.files import paths
 from rltask.samplers import Keys, Passes, Prioritized
 from tests.checkpoint.test_loading import rewrite
 from tests.helpers import assert_same, contents, episode, everything, numbers, task_of, write

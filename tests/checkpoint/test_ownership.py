@@ -16,8 +16,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import rltask
 from rltask import ReplayStore, RLTask
-from rltask.checkpoint import paths, salvage
+from rltask.checkpoint import salvage
+from rltask.checkpoint.files import paths
 from rltask.cli import main
+from rltask.replay import around
 from tests.checkpoint.test_saving import intercept
 from tests.checkpoint.test_trax import DATA
 from tests.helpers import Counter, episode, names_in, numbers, task_of
@@ -276,8 +278,8 @@ class OnePath(RuleBasedStateMachine):
 
 def recovered(path):
     with contextlib.suppress(FileNotFoundError):
-        engine = salvage.recover(paths.resolve(path)).engine
-        return set(numbers(ReplayStore._around(engine).trajectories()))
+        core = salvage.recover(paths.resolve(path)).core
+        return set(numbers(around(core).trajectories()))
     return set()
 
 

@@ -12,7 +12,8 @@ import pytest
 
 import rltask
 from rltask import ReplayStore, RLTask
-from rltask.checkpoint import listing, part_reading, paths, remote
+from rltask.checkpoint.files import paths, remote
+from rltask.checkpoint.format import listing, part_reading
 from rltask.cli import main
 from tests.checkpoint.test_saving import changed_task, whole_version
 from tests.checkpoint.test_trax import DATA

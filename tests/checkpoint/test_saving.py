@@ -14,7 +14,8 @@ import pytest
 
 import rltask
 from rltask import ReplayStore
-from rltask.checkpoint import drafting, local, paths
+from rltask.checkpoint import drafting
+from rltask.checkpoint.files import local, paths
 from rltask.cli import main
 from tests.helpers import assert_same, contents, episode, names_in, numbers, task_of, write
 
@@ -32,7 +33,7 @@ def listing(path):
 def written_by(task, path):
     before = listing(path)
     task.save_to_file(path)
-    return {name for name, stamp in listing(path).items() if before.get(name) != stamp}
+    return {name for name, seq in listing(path).items() if before.get(name) != seq}
 
 
 def test_a_save_after_one_new_epoch_of_50_writes_that_epoch_alone(path):

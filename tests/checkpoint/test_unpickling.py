@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rltask.checkpoint import pickles, unpickling
+from rltask.checkpoint.format import pickles, unpickling
 
 PLAIN = st.recursive(
     st.none()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rltask import ReplayStore
-from rltask.checkpoint import listing
+from rltask.checkpoint.format import listing
 from rltask.cli import main
 from tests.helpers import (
     assert_same,

@@ -179,7 +179,11 @@ def test_episodes_come_out_as_they_were_laid_end_to_end(episodes, name, has_next
                 seen = []
     seen, terminals, marks = map(np.array, zip(*rows, strict=True))
     data = table(seen, terminals, next_observations=seen + 1 if has_next else None)
-    assert told(data | {name: marks}, max_episode_steps=limit) == expected
+    try:
+        assert told(data | {name: marks}, max_episode_steps=limit) == expected
+    except rltask.Error as error:  # Only where most rows would be lost.
+        is_mostly_lost = sum(episode.count(">") for episode in expected) * 2 < len(rows)
+        assert (is_mostly_lost, "episodes of one step" in str(error)) == (True, True)  # noqa: PT017
 
 
 def test_reagents_count_of_steps_is_no_episodes_id():

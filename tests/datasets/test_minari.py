@@ -195,7 +195,7 @@ def test_a_main_file_without_its_metadata_is_named(capsys):
         ("episode_0/terminations", [0, 1, 0], r"terminations has shape \(3,\)"),
         ("episode_0/truncations", [0, np.nan], "only 0 and 1"),
         ("episode_0/observations/pair/_index_0", [0, 0], "need 3 rows"),
-        ("episode_0/infos/lives", np.ones(4), r"infos\['lives'\] has shape.*infos=False"),
+        ("episode_0/infos/lives", np.ones(4), r"infos/lives has shape.*infos=False"),
         ("episode_0/rewards", h5py.ExternalLink("other.h5", "x"), "lies in another file"),
     ],
 )

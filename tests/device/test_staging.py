@@ -58,7 +58,7 @@ def test_a_large_integer_is_refused_and_never_wraps():
     write(store, [{"id": 2**40 + 5}, {"id": 0}])
     with (
         prefetch(store.transitions(1)) as staged,
-        pytest.raises(rltask.Error, match=r"\['id'\] has the value 1099511627781"),
+        pytest.raises(rltask.Error, match=r"/id has the value 1099511627781"),
     ):
         next(staged)
 

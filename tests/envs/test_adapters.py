@@ -143,7 +143,8 @@ def test_real_environments_repeat_with_a_seed(library, env_id):
         return contents(rltask.RLTask(env, 5, seed=seed).store)
 
     assert_same(held(1), held(1))
-    assert repr(held(1)) != repr(held(2))
+    with pytest.raises(AssertionError):
+        assert_same(held(1), held(2))
 
 
 def test_a_step_of_another_form_is_explained():

@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rltask
 from rltask import learners
-from rltask.checkpoint import paths
+from rltask.checkpoint.files import paths
 from rltask.cli import main
 from rltask.learners import report
 from tests.helpers import QUICK

@@ -9,7 +9,7 @@ import gymnasium
 import pytest
 
 import rltask
-from rltask.checkpoint import local
+from rltask.checkpoint.files import local
 from rltask.learners import train
 from tests.helpers import Counter
 

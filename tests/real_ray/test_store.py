@@ -10,7 +10,7 @@ from scipy import stats
 
 import rltask
 from rltask import Ragged, ReplayStore, Trajectory
-from rltask.checkpoint import paths
+from rltask.checkpoint.files import paths
 from rltask.cli import main
 from rltask.distributed import ShardedStore, ShardLost
 from rltask.samplers import Keys, Passes, Prioritized, Uniform

@@ -9,7 +9,7 @@ import pytest
 
 import rltask
 from rltask import ReplayStore, Trajectory
-from rltask.checkpoint import paths, remote
+from rltask.checkpoint.files import paths, remote
 from tests.checkpoint.test_background import ROOT, assert_one_version, keep_saving
 from tests.checkpoint.test_ownership import asides
 from tests.checkpoint.test_remote import *  # noqa: F403

@@ -53,7 +53,9 @@ def facts(value):
         return [facts(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return [value.dtype.name, facts(value.tolist())]
-    return value if isinstance(value, str | int | float | None) else repr(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    return repr(value).replace(", shard=None", "")  # Passes has gained that.
 
 
 def rich_store():

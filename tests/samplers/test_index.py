@@ -8,9 +8,9 @@ from tests.helpers import episode, task_of
 def test_adding_pruning_and_drawing_weigh_each_trajectory_a_few_times(monkeypatch, epochs):
     weighed, weights = [], Index._weigh
 
-    def counting(self, engine, entries):
+    def counting(self, core, entries):
         weighed.append(len(entries))
-        return weights(self, engine, entries)
+        return weights(self, core, entries)
 
     monkeypatch.setattr(Index, "_weigh", counting)
     task, one = task_of([], n_replay_epochs=200), episode(0, 3)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import rltask
-from rltask import ReplayStore, Stack
-from rltask.store import batch, kernel
+from rltask import ReplayStore, Stack, kernel
+from rltask.store.columns import batch
 from tests.helpers import assert_same, each_gather, run_python
 
 

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import ReplayStore
-from rltask.store import blocks, stepping
-from rltask.store.engine import Engine
+from rltask.store.columns import blocks
+from rltask.store.store import Store
+from rltask.store.writing import stepping
 from tests.helpers import assert_same, contents, each_gather, episode, everything, write
 from tests.store.test_storage import interrupt_at
 
-pytest.importorskip("rltask.store._native")
+pytest.importorskip("rltask.kernel._native")
 
 Pair = collections.namedtuple("Pair", "a b")
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -167,7 +168,7 @@ def test_usual_steps_and_adds_take_the_shortcut(monkeypatch):
     added.add([episode(1, 2)] * 2)
     added.add(episode(1, 2))
     monkeypatch.setattr(stepping, "attempt", None)
-    monkeypatch.setattr(Engine, "write", None)
+    monkeypatch.setattr(Store, "write", None)
     writer.step(
         {"x": (GRID, 2.0)}, np.float32(7), {"x": (GRID, np.float64(3))}, terminated=np.True_
     )
@@ -193,7 +194,7 @@ def test_an_interrupt_while_the_runs_move_loses_none():
         store = ReplayStore(seed=0)
         for number in range(9):
             store.add(episode(number, 1), number)
-        runs = store._engine.storage.arrivals
+        runs = store._core.storage.insertions
         runs._hold(runs.held(), 0)
         for number in range(9, len(runs.array)):
             store.add(episode(number, 1), number)

@@ -14,7 +14,13 @@ def interrupt_at(line, action):
     def trace(frame, event, argument):
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt
-        return trace if frame.f_globals["__name__"].startswith("rltask.store.") else None
+        return (
+            trace
+            if frame.f_globals["__name__"].startswith(
+                ("rltask.store.", "rltask.kernel", "rltask.system")
+            )
+            else None
+        )
 
     before = sys.gettrace()
     sys.settrace(trace)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import ReplayStore
-from rltask.store import blocks
+from rltask.store.columns import blocks
 from tests.helpers import assert_same, contents, each_gather, everything
 
 FLAGS = st.lists(st.sampled_from([False, False, True]), min_size=3, max_size=3)

@@ -9,7 +9,7 @@ import pytest
 import rltask
 from rltask import ReplayStore
 from rltask.samplers import Prioritized, Uniform
-from rltask.store import lanes
+from rltask.store.tables import lanes
 from tests.helpers import (
     assert_same,
     at_every_bytecode,
@@ -223,7 +223,7 @@ def test_writers_that_are_dropped_give_their_lane_back(monkeypatch):
 def test_nothing_grows_once_eviction_has_begun(length, n_writers):
     store, sizes = ReplayStore(max_replay_steps=500, stack=2), []
     writers = [write(store, [np.zeros(256)]) for _ in range(n_writers)]
-    stream, tape = store.transitions(4, sampler=Prioritized()), store._engine.storage
+    stream, columns = store.transitions(4, sampler=Prioritized()), store._core.storage
     tracemalloc.start()
     for t, writer in zip(range(10_000), itertools.cycle(writers), strict=False):
         writer.step(0, 0, np.zeros(256), epoch=t // 1000)
@@ -231,7 +231,7 @@ def test_nothing_grows_once_eviction_has_begun(length, n_writers):
             writer.reset(np.zeros(256))
         if t % 100 == 99:
             next(stream)
-            blocks = sum(c.nbytes for block in tape.tape.blocks for c in block.columns)
+            blocks = sum(c.nbytes for block in columns.columns.blocks for c in block.columns)
             sizes.append(tracemalloc.get_traced_memory()[0] + blocks)
     tracemalloc.stop()
     assert max(sizes[60:]) < 1.1 * max(sizes[10:40])

@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask import checks, fields, trajectory, trax_masks
-from rltask.checkpoint import files, parts
+from rltask.checkpoint.files import file as files
+from rltask.checkpoint.format import parts
 from rltask.checkpoint.trax import unpickling
 from rltask.checkpoint.trax.unpickling import Budget, Call, Refused
 from rltask.checkpoint.trax.values import built
+from rltask.episodes import trajectory, trax_masks
+from rltask.episodes.trajectory import OPEN, TERMINATED, TRUNCATED, Record, Trajectory
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.store import generators
-from rltask.store.engine import Engine
-from rltask.store.epochs import new_edition
-from rltask.store.layout import ENDING, EPOCH, FLAGS, GONE, ID, START, STEPS
+from rltask.kernel.layout import ENDING, EPOCH, FLAGS, GONE, ID, START, STEPS
 from rltask.store.storage import Storage
-from rltask.trajectory import OPEN, TERMINATED, TRUNCATED, Record, Trajectory
+from rltask.store.store import Store
+from rltask.store.tables.epochs import new_edition
+from rltask.values import checks, fields, generators
 
 _GZIP = b"\x1f\x8b"
 
@@ -36,7 +37,7 @@ class _Step(NamedTuple):
     extras: Any = None
 
 
-def load(path: files.File, seed: int = 0) -> Engine:
+def load(path: files.File, seed: int = 0) -> Store:
     """Trax saved no seed, and no limit on epochs."""
     budget = Budget()
     with _opened(path, "is not a saved task, of rltask's or of Trax's") as file:
@@ -55,23 +56,23 @@ def load(path: files.File, seed: int = 0) -> Engine:
             "generators": [g.bit_generator.state for g in generators.for_playing(seed)],
         }
         epochs = sorted({checks.integer("epoch", epoch, 0) for epoch in header["all_epochs"]})
-    engine = Engine(Storage(gamma), None, None, generators.seeded(seed))
+    store = Store(Storage(gamma), None, None, generators.seeded(seed))
     stem, suffix = os.path.splitext(path.name)
-    episodes = _Episodes(engine, state["max_steps"])
+    episodes = _Episodes(store, state["max_steps"])
     for epoch in epochs:
         with _opened(path.beside(f"{stem}_epoch{epoch}{suffix}"), "is damaged") as file:
             if records := [episodes.placed(*read) for read in _read_epoch(file, gamma)]:
-                engine.write(epoch, records)
-    engine.saved_task = state | {"guessed_below": engine.storage.next_id}
-    return engine
+                store.write(epoch, records)
+    store.saved_task = state | {"guessed_below": store.storage.next_id}
+    return store
 
 
-def apply_time_limits(engine: Engine, limits: Iterable[int | None]) -> None:
+def apply_time_limits(store: Store, limits: Iterable[int | None]) -> None:
     """Truncates those of a loaded engine's episodes from Trax that ended at one of these lengths.
 
     Trax did not record why an episode ended, and only a task knows its environment's limit.
     """
-    storage, state = engine.storage, engine.saved_task
+    storage, state = store.storage, store.saved_task
     if state and (guessed := checks.integer("guessed_below", state["guessed_below"], 0)):
         entries = storage.table.array[: storage.table.hi]
         is_at_limit = np.isin(entries[:, START] + entries[:, STEPS], list(filter(None, limits)))
@@ -174,8 +175,8 @@ def _record(steps: list[_Step], last_observation: Any, gamma: float) -> Record:
 class _Episodes:
     """Guesses which trajectories go on from the one before, and why each episode ended."""
 
-    def __init__(self, engine: Engine, max_steps: int | None) -> None:
-        self._engine, self._max_steps = engine, max_steps
+    def __init__(self, store: Store, max_steps: int | None) -> None:
+        self._store, self._max_steps = store, max_steps
         # Of an episode that was cut: its last observation, that one's number, and its id.
         self._open: tuple[list[Any], int, int | None] | None = None
 
@@ -184,7 +185,7 @@ class _Episodes:
         goes_on = self._open and all(map(np.array_equal, self._open[0], first))
         start, episode = self._open[1:] if self._open and goes_on else (0, None)
         if not has_ended:
-            episode = episode or self._engine.new_episode_id()
+            episode = episode or self._store.new_episode_id()
         self._open = None if has_ended else (list(last), start + record.steps, episode)
         is_at_limit = self._max_steps in (start + record.steps, record.steps)
         ending = OPEN if not has_ended else TRUNCATED if is_at_limit else TERMINATED

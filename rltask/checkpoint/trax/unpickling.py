@@ -6,7 +6,7 @@ import os
 import pickle
 from typing import Any, ClassVar, NoReturn
 
-from rltask import checks
+from rltask.values import checks
 
 LIMIT_VARIABLE = "RLTASK_TRAX_MAX_BYTES"
 _DEFAULT_LIMIT = 4 << 30

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rltask import nest
 from rltask.checkpoint.trax.unpickling import OBJECT_BYTES, Budget, Call, Name
+from rltask.values import nest
 
 _NUMERIC = re.compile(r"[biufc]\d\d?")
 

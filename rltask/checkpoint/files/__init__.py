@@ -1,0 +1,1 @@
+"""Files on disks and at URLs, behind one interface."""

@@ -1,0 +1,1 @@
+"""The bytes of a save, which docs/format.md describes."""

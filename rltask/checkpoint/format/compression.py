@@ -1,0 +1,66 @@
+"""A compressed column: a pickled list of Zstandard frames, each of at most a chunk."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from rltask.values import checks
+
+CHUNK = 1 << 20  # Small enough to be in the cache still when it is hashed.
+MAX_RATIO = CHUNK // 16  # No frame with its opcodes is shorter than 16 bytes.
+_LEVEL = 3
+
+
+def checked(compression: object) -> str | None:
+    if compression is not None and compression != "zstd":
+        raise checks.refuse("compression", compression, "it must be 'zstd' or None.")
+    return None if compression is None else "zstd"
+
+
+def compressed(chunks: Iterable[Any]) -> Iterator[bytes]:
+    """Yields the opcodes that append these bytes to a list. Short chunks are joined first."""
+    import zstandard
+
+    compressor, waiting = zstandard.ZstdCompressor(_LEVEL), bytearray()
+
+    def frame() -> bytes:
+        data = compressor.compress(waiting)
+        waiting.clear()
+        return pickle.BINBYTES + len(data).to_bytes(4, "little") + data + pickle.APPEND
+
+    for chunk in chunks:
+        if len(waiting) + len(chunk) > CHUNK:
+            yield frame()
+        waiting += chunk
+    if waiting:
+        yield frame()
+
+
+class Unpacker:
+    """Reads what `compressed` wrote. Raises ValueError for anything else."""
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        import zstandard
+
+        self._read, self._zstandard = read, zstandard
+        self._decompressor = zstandard.ZstdDecompressor(max_window_size=8 * CHUNK)
+        self._left = memoryview(b"")
+
+    def read_into(self, target: memoryview) -> None:
+        while target:
+            self._left = self._left or memoryview(self._next_frame())
+            n = min(len(target), len(self._left))
+            target[:n] = self._left[:n]
+            target, self._left = target[n:], self._left[n:]
+
+    def _next_frame(self) -> bytes:
+        head = self._read(5)
+        if head[:1] != pickle.BINBYTES or (size := int.from_bytes(head[1:], "little")) > 2 * CHUNK:
+            raise ValueError("a compressed column of it is not valid")
+        frame = self._read(size + 1)[:-1]
+        try:
+            if not 0 < self._zstandard.frame_content_size(frame) <= CHUNK:
+                raise ValueError("a frame of it has the wrong size")
+            return self._decompressor.decompress(frame)
+        except self._zstandard.ZstdError as error:
+            raise ValueError(f"it cannot be decompressed ({error})") from None

@@ -1,0 +1,1 @@
+"""Playing a task's environments into its store, and what the task keeps beside the steps."""

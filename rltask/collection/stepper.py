@@ -1,0 +1,145 @@
+"""Stepping environments into a store, with episodes that go on from one call to the next."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltask import envs
+from rltask.collection import collect
+from rltask.collection.collect import Game
+from rltask.envs.vectors import NextSeed, Vector
+from rltask.episodes import stacks
+from rltask.errors import InvalidData
+from rltask.store.writing.sources import as_rows
+from rltask.store.writing.stepping import Written
+from rltask.store.writing.writer import Writer
+from rltask.values import checks, fields, joining
+from rltask.values.fields import Array
+
+
+class Context(NamedTuple):
+    """What a recurrent policy needs beside the observations. Each member is [n_envs, ...]."""
+
+    first: Any  # Whether the observation starts an episode. The other two are then zero.
+    previous_actions: Any
+    previous_rewards: Any
+
+
+BatchedPolicy = Callable[[Any, Context], tuple[Any, ...]]
+
+
+def check_policy(policy: BatchedPolicy) -> None:
+    checks.function("batched_policy", policy, "(observations, context) -> (actions, dist_inputs)")
+
+
+class Stepper:
+    """The episodes in progress. After an error it is out of step with them: drop it."""
+
+    def __init__(self, game: Game, vector: Vector, writer: Writer, next_seed: NextSeed) -> None:
+        self._game, self._vector, self._writer, self._next_seed = game, vector, writer, next_seed
+        self._lead = (vector.n,)
+        self._clock, self._began = 0, np.zeros(vector.n, np.int64)  # In vector steps.
+        self._rewards, self._none = np.zeros(vector.n, np.float32), np.zeros(vector.n, bool)
+        zero = fields.split("actions", envs.spaces.zeros(game.environment.action_space))
+        self._actions = (
+            zero and joining.concatenated("actions", [zero.as_row()] * vector.n).as_nest()
+        )
+        # Each of these three is None where it would be all false, which is most of the time.
+        self._first: Array | None = None
+        self._ended: Array | None = None  # In the last step, and not restarted yet ...
+        self._stopped: Array | None = None  # ... and of those, by the time limit alone.
+        self._stacker = stacks.FrameStacker(game.stack)
+        observations = game.observer(vector.reset(next_seed), 1)
+        writer.reset(observations)
+        self._begin(observations, np.ones(vector.n, bool))
+
+    def _begin(self, observations: Any, chosen: Array) -> None:
+        self._first = chosen if self._first is None else chosen | self._first
+        self._began[chosen], self._rewards[chosen] = self._clock, 0
+        self._stacker.restart(observations, chosen)
+
+    def _restart(self, ended: Array) -> Array | None:
+        """Returns which environments will spend the next step on their reset."""
+        if (restarted := self._vector.restart(ended, self._stopped, self._next_seed)) is None:
+            return ended
+        observations, chosen = self._game.observer(restarted[0], 1), restarted[1]
+        self._writer.reset(observations, chosen)
+        self._begin(observations, chosen)
+        return None if chosen is ended else ended & ~chosen
+
+    def step(self, policy: BatchedPolicy, epoch: int) -> Written:
+        """This runs between an environment and JAX, with cold caches, so each call in it counts."""
+        game, writer, stacker = self._game, self._writer, self._stacker
+        resetting = None if self._ended is None else self._restart(self._ended)
+        first, actions = self._first, self._actions
+        if first is None:
+            first = self._none.copy()
+        elif type(actions) is np.ndarray and not actions.dtype.hasobject:
+            actions[first] = 0
+        else:
+            actions = _zeroed(actions, first)
+        context = tuple.__new__(Context, (first, actions, self._rewards))
+        actions, dist_inputs, extras = collect.decision_of(policy(stacker.shown(), context))
+        actions = np.array(actions) if hasattr(actions, "shape") else actions
+        if type(actions) is not np.ndarray or actions.shape[:1] != self._lead:
+            given = as_rows({"actions": fields.required("actions", actions)}, self._lead)
+            actions = given["actions"].copy_out(slice(None))
+
+        observations, rewards, terminated, truncated = self._vector.step(actions)
+        observations = game.observer(observations, 1)
+        rewards, terminated, truncated = writer._signals(rewards, terminated, truncated)
+        self._clock += 1
+        if game.time_limit:
+            is_due = self._clock - self._began == game.time_limit
+            is_due = is_due if resetting is None else is_due & ~resetting
+            self._stopped, truncated = is_due & ~(terminated | truncated), truncated | is_due
+        if game.info_keys:
+            extras = self._with_info(extras, resetting)
+        more = {
+            "dist_inputs": dist_inputs,
+            "extras": extras,
+            "epoch": epoch,
+            "discount": self._vector.discounts,
+        }
+        try:
+            writer.step(
+                actions, rewards, observations, terminated=terminated, truncated=truncated, **more
+            )
+        except InvalidData:
+            if resetting is None or not rewards[resetting].any():
+                raise
+            rewards = np.where(resetting, 0.0, rewards)  # A wrapper has made one of a reset's zero.
+            writer.step(
+                actions, rewards, observations, terminated=terminated, truncated=truncated, **more
+            )
+        stored, returns = writer._written[:2]
+        if game.cut_after:
+            writer._cut((self._clock - self._began) % game.cut_after == 0)
+
+        # The writer has seen to it that a step spent on a reset has no reward.
+        self._first, self._actions, self._rewards = resetting, actions, rewards.astype(np.float32)
+        self._ended = np.logical_or(terminated, truncated) if returns else None
+        stacker.push(observations)
+        if resetting is not None and (game.stack or game.time_limit or game.info_keys):
+            self._begin(observations, resetting)
+        return stored, returns
+
+    def _with_info(self, extras: Any, resetting: Array | None) -> Any:
+        """Adds the entries of the info to record. A step that only resets need have none."""
+        if resetting is not None and resetting.all():
+            return None
+        entries = {}
+        for key in self._game.info_keys:
+            entries[key], is_given = self._vector.info(key)
+            if not (has_all := is_given if resetting is None else is_given | resetting).all():
+                step = int(self._clock - self._began[np.argmin(has_all)]) - 1
+                raise collect.at_step(step, collect.missing_info(key))
+        return collect.joined_extras(extras, entries)
+
+
+def _zeroed(actions: Any, rows: Array) -> Any:
+    if field := fields.split("actions", actions):
+        for column in field.columns:
+            column[rows] = 0
+    return field and field.as_nest()

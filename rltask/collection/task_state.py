@@ -1,0 +1,123 @@
+"""What a save keeps of a task beside its steps, and what a task makes of that when it loads."""
+
+from typing import Any, NamedTuple
+
+from rltask import checkpoint, envs
+from rltask.checkpoint import trax
+from rltask.checkpoint.format import metadata
+from rltask.collection import collect
+from rltask.collection.player import Player
+from rltask.envs.normalizers import Statistics
+from rltask.episodes.stacks import Stack
+from rltask.errors import Unfit
+from rltask.replay import ReplayStore, around
+from rltask.store.store import Store, TaskState
+from rltask.system.atomic import setting
+from rltask.values import checks, generators
+
+_COUNTERS = "n_trajectories", "n_interactions"
+
+
+class Resumed(NamedTuple):
+    """What a task is to take from a save."""
+
+    settings: dict[str, Any]  # The player's attributes.
+    statistics: Statistics | None
+
+
+def of(player: Player) -> TaskState:
+    return {
+        **{name: getattr(player, name) for name in ("seed", *_COUNTERS)},
+        "env_name": envs.name_of(player.source, player.environment.env),
+        **_identity(player),
+        "max_steps": player.max_steps,
+        "time_limit": player.time_limit,
+        "info_keys": list(player.info_keys),
+        "generators": [g.bit_generator.state for g in player.generators],
+        "statistics": metadata.encode(player.normalizers.read()),
+        "guessed_below": 0,
+    }
+
+
+def _identity(player: Player) -> TaskState:
+    environment = player.environment
+    spaces = {"observations": environment.observation_space, "actions": environment.action_space}
+    outlines = {name: envs.spaces.outline(space) for name, space in spaces.items()}
+    return {"env_id": envs.id_of(environment.env), "spaces": outlines}
+
+
+def time_limits(player: Player) -> tuple[int | None, ...]:
+    return player.time_limit, envs.time_limit_of(player.environment.env)
+
+
+def fitted(loaded: Store, path: object, player: Player) -> Resumed:
+    """Gives a loaded store the settings that a task is to go on with. It changes no task."""
+    # A bare store has saved no state.
+    blank: TaskState = {"statistics": None, **dict.fromkeys(_COUNTERS, 0)}
+    state = loaded.saved_task or of(player) | blank
+    own, given = player.core, player.given
+    with checkpoint.blaming(path):
+        statistics = state["statistics"] and dict(metadata.decode(state["statistics"]))
+        difference = _difference(state, statistics, player)
+        is_from_trax = bool(state["guessed_below"])
+        trax.apply_time_limits(loaded, time_limits(player))
+        collecting, evaluating = map(generators.restored, state["generators"])
+        info_keys = player.info_keys if given.info_keys else state["info_keys"] or ()
+        settings = {
+            **{name: checks.integer(name, state[name], 0) for name in _COUNTERS},
+            "seed": checks.seed(state["seed"]),
+            "max_steps": checks.optional_integer("max_steps", state["max_steps"]),
+            # Without it, the saved max_steps would truncate where it used to cut.
+            "time_limit": checks.optional_integer("time_limit", state["time_limit"])
+            or player.time_limit,
+            "generators": [collecting, evaluating],
+            "info_keys": collect.checked_info_keys(info_keys),
+            "stack": player.stack if given.stack else _for_policy(loaded.storage.stack),
+        }
+    if difference:
+        raise Unfit(
+            f"{path} was saved {difference}, so their steps would mix. Resume it in the same "
+            "environment. To learn from its steps here all the same, pass its path as "
+            "initial_trajectories.",
+            "env",
+        )
+    epochs, source = loaded.storage.epochs, own if given.limits or is_from_trax else loaded
+    if given.limits or is_from_trax:  # Trax saved no limit, so its steps are like given ones.
+        epochs.kept = frozenset(() if given.limits else epochs)
+    stack = own.storage.stack if given.stack else loaded.storage.stack
+    loaded.configure(source.n_replay_epochs, source.max_replay_steps, stack)
+    return Resumed(settings, statistics)
+
+
+def take(player: Player, resumed: Resumed, loaded: Store) -> None:
+    """Has a task go on from a store that `fitted` has taken."""
+    with player.core.entered():
+        player.core.become(loaded, setting(player, **resumed.settings))
+        player.truncate()
+    if resumed.statistics:
+        player.normalizers.write(resumed.statistics)
+
+
+def read(player: Player, path: checkpoint.StrPath | checkpoint.File) -> ReplayStore:
+    """Returns a saved store, with the endings that the player's environment tells of."""
+    core = checkpoint.load(path)
+    with checkpoint.blaming(path):
+        trax.apply_time_limits(core, time_limits(player))
+    return around(core)
+
+
+def _for_policy(stack: Stack | None) -> Stack | None:
+    return stack if stack and "observations" in stack.fields else None
+
+
+def _difference(state: TaskState, statistics: Statistics | None, player: Player) -> str:
+    """Says how the saved environment differs from a task's, in all that both tell."""
+    ours, spaces = _identity(player), state["spaces"] or {}
+    pairs = [("in", state["env_id"], ours["env_id"])]
+    pairs += [(f"with the {k}", spaces.get(k), own) for k, own in ours["spaces"].items()]
+    for words, saved, own in pairs:
+        if saved and own and saved != own:
+            return f"{words} {checks.brief(saved)}, and this task has {checks.brief(own)}"
+    if statistics is not None and not player.normalizers.fits(statistics):
+        return "with other normalising wrappers than this task has"
+    return ""

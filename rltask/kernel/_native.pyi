@@ -1,0 +1,1 @@
+from rltask.kernel.fallback import *  # noqa: F403

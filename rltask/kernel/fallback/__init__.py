@@ -1,0 +1,31 @@
+"""The C extension in NumPy: its specification, its oracle, and its fallback."""
+
+from rltask.kernel.fallback.gathering import attach, gather, join, views
+from rltask.kernel.fallback.positions import place, weigh
+from rltask.kernel.fallback.priorities import enrol, highest, moved, pick, prioritize, reprice
+from rltask.kernel.fallback.returns import discount
+from rltask.kernel.fallback.shortcuts import append, step
+from rltask.kernel.fallback.tables import evict, write
+from rltask.kernel.fallback.tree import assign, descend
+
+__all__ = [
+    "append",
+    "assign",
+    "attach",
+    "descend",
+    "discount",
+    "enrol",
+    "evict",
+    "gather",
+    "highest",
+    "join",
+    "moved",
+    "pick",
+    "place",
+    "prioritize",
+    "reprice",
+    "step",
+    "views",
+    "weigh",
+    "write",
+]

@@ -1,0 +1,173 @@
+"""The integer arrays that Python, the C extension and its twin pass to one another."""
+
+import enum
+from typing import NamedTuple
+
+# A table entry, int64[10], is one trajectory.
+ROW, STEPS = 0, 1  # It fills STEPS + 1 rows of the tape from ROW on.
+EPOCH, FLAGS = 2, 3
+ID, EPISODE = 4, 5  # IDs count up from 1. An episode's is its first trajectory's, or a spare one.
+START = 6  # The number within the episode of the step at ROW.
+FLOOR = 7  # The earliest row that a stack may read. After a cut, it lies before ROW.
+FRESH = 8  # If LAZY, the row at which it ended when its returns were last calculated.
+NEXT = 9  # The ID of the trajectory after its cut, or 0.
+ENTRY_SIZE = 10
+
+ENDING = 3  # The bits of FLAGS that hold OPEN, TERMINATED or TRUNCATED.
+NO_DIST_INPUTS = 4  # Set only before format 5, whose columns say that of each step.
+LAZY = 8  # A writer made it, so its returns are calculated when they are read.
+LIVE = 16  # Its writer may still add to it.
+HEADLESS = 32  # Its first steps have been evicted.
+GONE = 64  # It has left, and its entry waits to be cleared away.
+
+# A run, int64[4], is COUNT steps of one trajectory that arrived one after another. They lie on the
+# rows from ROW on, and have the stamps from STAMP on. A trajectory of no steps uses up one stamp.
+RUN_ID, RUN_ROW, RUN_COUNT, RUN_SEQ = range(4)
+
+# A lane, int64[7], is a range of LANE_ROWS row numbers.
+LANE_END = 0  # Its next unused row. Unless it is CLOSED, the last observation is on the one before.
+LANE_STATE = 1
+LANE_ORIGIN = 2  # The row of its episode's first observation, or 0 before its writer's first reset.
+LANE_FLOOR = 3  # The earliest row of its episode that a stack may read.
+LANE_EPISODE = 4
+LANE_ENTRY = 5  # The ID of its episode's last trajectory, which may have left.
+LANE_SPENT = 6  # No row before this one is needed.
+LANE_SIZE = 7
+LANE_ROWS = 2**40
+
+# A span, int64[3], says which items a trajectory has: COUNT of them, on the rows from FIRST on.
+# The sampler sets SINCE, the earliest row that it wants.
+SPAN_FIRST, SPAN_COUNT, SPAN_SINCE = range(3)
+
+# A position, int64[7], is one slice or n-step window. Padding has a count of 0 and an entry of -1.
+POSITION_ROW = 0
+POSITION_COUNT = 1  # Its rows on the tape, ...
+POSITION_STEPS = 2  # ... of which all but a final state are steps.
+POSITION_ENDING = 3  # Its trajectory's ending if it reaches that far, else OPEN.
+POSITION_NUMBER = 4  # Its first step's number in the episode.
+POSITION_LEFT = 5  # The steps from its first to the trajectory's end. Negative within a margin.
+POSITION_ENTRY = 6
+POSITION_SIZE = 7
+
+
+class State(enum.IntEnum):
+    """Of a lane."""
+
+    CLOSED = 0
+    READY = 1  # It has an episode's first observation.
+    OPEN = 2
+    CUT = 3  # Open, and its next step begins another trajectory.
+
+
+class Mode(enum.IntEnum):
+    """What a write does in each of its lanes."""
+
+    CLOSE = 0  # Truncates an open episode.
+    RESET = 1  # Likewise, and begins the next.
+    STEP = 2
+    STEP_OR_RESET = 3  # Where the episode has ended, the observation begins the next.
+
+
+class Status(enum.IntEnum):
+    """Why a write did nothing."""
+
+    WRITTEN = 0
+    NEEDS_ROOM = 1
+    NO_EPISODE = 2
+    BAD_REWARD = 3
+    NOT_BLANK = 4  # A step that resets has a reward or an ending.
+    NO_KEYS = 5
+
+
+class Role(enum.IntEnum):
+    """What a write puts in a column."""
+
+    STEP = 0
+    OBSERVATION = 1  # On the row after the step's.
+    REWARD = 2
+    RETURN = 3  # A writer leaves it for a draw to calculate.
+    HAS_DIST_INPUTS = 4  # Like a STEP. The shortcut makes these two itself.
+    HAS_EXTRAS = 5
+    GAP = 6  # Like a STEP: 1 less its discount.
+
+
+class Count(enum.IntEnum):
+    """A store's counters, int64[11]."""
+
+    TABLE_LO, TABLE_HI, RUNS_LO, RUNS_HI = range(4)
+    JOURNAL_SIZE, NEXT_ID, CLOCK, TRAJECTORIES, STEPS, VERSION = range(4, 10)
+    UNRELEASED = 10  # The steps that have left since blocks were last freed.
+
+
+class Tally(enum.IntEnum):
+    """An epoch's counters, int64[6]."""
+
+    ID, TRAJECTORIES, STEPS, FIRST_ID, LAST_ID, LAST_SEQ = range(6)
+
+
+class Rule(NamedTuple):
+    """At which rows of a trajectory an item starts."""
+
+    length: int  # So many positions must follow, unless the trajectory has fewer in all.
+    min_length: int  # A trajectory with fewer positions has no item.
+    live_length: int  # If not 0, so many steps must follow in a trajectory that is LIVE.
+    margin: int  # So many positions follow the last step: the final state, and then blank ones.
+    history: int  # So many earlier frames must be held, unless the episode starts among them.
+    whole: bool  # Whether an item needs every step that the trajectory ever had.
+
+
+class Kind(enum.IntEnum):
+    """What the gather writes to an output."""
+
+    COLUMN = 0  # A column's rows.
+    MASK = 1  # float32
+    KEYS = 2  # uint32[2]: the low and high halves of a row number.
+    TERMINATED = 3  # bool
+    TRUNCATED = 4  # bool
+    SUM = 5  # float32[B]: the discounted sum of a float32 column over the steps.
+    COUNT = 6  # int32[B]: the steps.
+    DISCOUNT = 7  # float32[B]: the product of the steps' gammas, or 0 if terminated.
+    NUMBER = 8  # int32: each step's number in its episode.
+    STEP_DISCOUNT = 9  # float32: each step's own discount.
+
+
+class Window(enum.IntEnum):
+    """Which rows of each position an output covers. The rest of it is zero."""
+
+    POSITIONS = 0  # [B, L]: the steps, and a final state.
+    STEPS = 1  # [B, L]
+    FIRST = 2  # [B]: the first step.
+    AFTER = 3  # [B]: the row after the last step.
+    NEXT_STEP = 4  # [B]: the same, if it is a step of this trajectory.
+
+
+class Output(NamedTuple):
+    """One array of a batch."""
+
+    kind: Kind
+    window: Window
+    column: int
+    offset: int  # In bytes.
+    frames: int = 1  # Each row comes with the frames - 1 before it.
+    zeros: bool = False  # Whether frames before the episode's start are zero, not the first.
+    interleave: int = 0  # The size of an element if the stack is the last axis, else 0.
+    gaps: int = -1  # The column that has 1 less each step's discount, if there is one.
+
+
+# A slot holds one step's priority, and the index of an entry that may hold that step.
+SLOT = [("value", "f8"), ("owner", "i8")]
+
+FAN = 8  # The children of a node of the sum tree: one cache line.
+
+
+def tree_levels(leaves: int) -> list[int]:
+    """Returns the size of each level of a sum tree, from the leaves to the root.
+
+    The tree is one float64 array: the sums of all levels, and then for each node above the
+    leaves its least positive leaf, or 0.
+    """
+    sizes: list[int] = []
+    while not sizes or leaves > 1:
+        leaves = -(-leaves // FAN)
+        sizes.append(leaves * FAN)
+    return [*sizes, 1]

@@ -1,0 +1,16 @@
+/* The extension module rltask.kernel._native. */
+#define IMPORTS_NUMPY
+#include "common.h"
+
+#define METHOD(name) \
+    {#name, (PyCFunction)(void (*)(void))rltask_##name, METH_FASTCALL, "See fallback." #name "."},
+
+static PyMethodDef methods[] = {EACH_FUNCTION(METHOD){NULL, NULL, 0, NULL}};
+
+static struct PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, .m_name = "rltask.kernel._native", .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    return PyArray_ImportNumPyAPI() < 0 ? NULL : PyModuleDef_Init(&module);
+}

@@ -1,1 +1,0 @@
-from rltask.store.twin import *  # noqa: F403

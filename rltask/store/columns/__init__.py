@@ -1,0 +1,1 @@
+"""The steps' values: one column for each leaf, held in blocks."""

@@ -1,0 +1,196 @@
+"""Lays a batch out in one buffer, and has the gather fill it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltask.episodes import stacks
+from rltask.episodes.stacks import Stack
+from rltask.errors import BatchTooLarge
+from rltask.kernel import threads
+from rltask.kernel.layout import Kind, Output, Window
+from rltask.store.columns.columns import Columns
+from rltask.store.columns.schema import Schema
+from rltask.system import memory
+from rltask.system.memory import ALIGNMENT, aligned
+from rltask.values import cells, keys, nest, selection, summaries
+from rltask.values.fields import GAPS, Array
+
+
+class Member(NamedTuple):
+    """What the gather writes to one member of a batch."""
+
+    kind: Kind
+    window: Window
+    field: str = ""
+
+
+class Recipe(NamedTuple):
+    members: Mapping[str, Member | None]
+    stack: Stack | None = None
+    ragged_size: int | None = None
+    fields: tuple[str, ...] | None = None  # The paths to gather, if not all.
+    shape: tuple[int, ...] | None = None  # Stands in for the batch's axis, if it is given.
+    has_width: bool = True  # False leaves out the axis of a width of 1.
+
+
+class _Merged(NamedTuple):
+    """Builds one dict of the extras and the annotations."""
+
+    parts: list[nest.Structure]
+
+    def build(self, leaves: Iterator[Any]) -> Any:
+        return {k: v for part in self.parts for k, v in (part.build(leaves) or {}).items()}
+
+
+_MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
+    Kind.MASK: (np.float32, ()),
+    Kind.KEYS: (np.uint32, (2,)),
+    Kind.TERMINATED: (np.bool_, ()),
+    Kind.TRUNCATED: (np.bool_, ()),
+    Kind.SUM: (np.float32, ()),
+    Kind.COUNT: (np.int32, ()),
+    Kind.DISCOUNT: (np.float32, ()),
+    Kind.NUMBER: (np.int32, ()),
+    Kind.STEP_DISCOUNT: (np.float32, ()),
+}
+_SHARED_FROM = 3 << 19  # A smaller batch is copied before a second thread has woken.
+
+
+def check_fits(size: int, batch_size: int, width: int) -> None:
+    """Refuses in time: an allocation that is too large often succeeds, and kills when filled."""
+    if size > memory.SURELY_FITS and size > (available := memory.available()):
+        raise BatchTooLarge(
+            f"batch_size={batch_size} at a width of {width} needs {size / 2**30:,.1f} GiB of "
+            f"memory, but {available / 2**30:,.1f} GiB are available. "
+            "Lower batch_size or the slice length."
+        )
+
+
+class Plan:
+    """Where each array of a batch lies, for one schema, batch size and width."""
+
+    def __init__(self, schema: Schema, recipe: Recipe, batch_size: int, width: int) -> None:
+        self.schema, self._recipe = schema, recipe
+        self._batch_size, self._width = batch_size, width
+        self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
+        self._cells: list[tuple[int, int, Stack | None]] = []  # Array, column, stack.
+        self._outputs: list[Output] = []
+        self.size = 0
+        self.summary: list[str] = []  # Each array's path, dtype and shape.
+        self._structures = [self._structure_of(*pair) for pair in recipe.members.items()]
+        # A padded id takes 8 bytes, its score 4 and its mask 4, and as much again while it is made.
+        n_cells = sum(
+            math.prod(self._arrays[i][0][:-1] + schema.columns[column].shape)
+            for i, column, _ in self._cells
+        )
+        self._peak = self.size + n_cells * 32 * (recipe.ragged_size or 1)
+        check_fits(self._peak, batch_size, width)
+        self._packed_outputs = np.array(self._outputs, np.int64)
+        self._is_shared = self.size >= _SHARED_FROM and threads() > 1
+        self._is_flat = not self._cells and all(
+            s in (nest.LEAF, nest.NONE) for s in self._structures
+        )
+        layouts = iter(self._arrays)
+        flat = (next(layouts) if s is nest.LEAF else None for s in self._structures)
+        self._layouts = tuple(flat if self._is_flat else layouts)
+
+    def _structure_of(self, name: str, member: Member | None) -> nest.Structure | _Merged:
+        """Lays out as much of a member as is asked for. Annotations count as extras."""
+        held, paths = (
+            self.schema.fields,
+            self._recipe.fields if name not in selection.ALWAYS else None,
+        )
+        if member is None or (member.field and not held):
+            return nest.NONE
+        names = [member.field] + ["annotations"] * (member.field == "extras")
+        is_column = member.kind == Kind.COLUMN
+        structures = {
+            n: held[n].structure if is_column else nest.LEAF for n in names if not n or n in held
+        }
+        before = len(self._arrays)
+        parts = [
+            self._lay_out(member._replace(field=field), is_chosen)
+            for field, is_chosen in selection.chosen(paths, name, structures).items()
+            if any(is_chosen)
+        ]
+        shown = zip(
+            [path for part in parts for path in part.paths(name)],
+            self._arrays[before:],
+            strict=True,
+        )
+        cells_at = {at: self.schema.columns[column] for at, column, _ in self._cells}
+        for at, (path, (shape, dtype, _)) in enumerate(shown, before):
+            if column := cells_at.get(at):
+                shape, dtype = shape[:-1] + column.shape, column.dtype
+            self.summary.append(summaries.leaf(path, dtype, shape))
+        return _Merged(parts) if len(parts) > 1 else parts[0] if parts else nest.NONE
+
+    def _lay_out(self, member: Member, is_chosen: list[bool]) -> nest.Structure:
+        (kind, window, field), spans = member, self.schema.spans
+        axes = (self._batch_size,) if self._recipe.shape is None else self._recipe.shape
+        axes += (self._width,) * (window <= Window.STEPS and self._recipe.has_width)
+        if kind != Kind.COLUMN:
+            at, gaps = spans[field][0] if field else 0, spans.get(GAPS, [-1])[0]
+            output = Output(kind, window, at, self.size, gaps=gaps)
+            self._add(output, axes + _MADE[kind][1], np.dtype(_MADE[kind][0]))
+            return nest.LEAF
+        stack = self._recipe.stack
+        goes_with = field.replace("annotations", "extras").removeprefix("has_")
+        stack = stack if stack and goes_with in stack.fields else None
+        frames = (stack.k,) if stack else ()
+        for index in itertools.compress(spans[field], is_chosen):
+            column = self.schema.columns[index]
+            output = Output(kind, window, index, self.size)
+            if stack:
+                output = output._replace(frames=stack.k, zeros=stack.fill == "zeros")
+            if column.dtype.hasobject:  # The gather says which rows, and Python takes the cells.
+                self._cells.append((len(self._arrays), index, stack))
+                self._add(output._replace(kind=Kind.KEYS), (*axes, *frames, 2), np.dtype(np.uint32))
+            elif stack and stack.axis:
+                output = output._replace(interleave=column.dtype.itemsize)
+                self._add(output, axes + column.shape + frames, column.dtype)
+            else:
+                self._add(output, axes + frames + column.shape, column.dtype)
+        structure = self.schema.fields[field].structure
+        return structure if all(is_chosen) else structure.only(iter(is_chosen))
+
+    def _add(self, output: Output, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._outputs.append(output)
+        self._arrays.append((shape, dtype, self.size))
+        self.size += aligned(math.prod(shape) * dtype.itemsize)
+
+    def gather(
+        self, kernel: ModuleType, columns: Columns, positions: Array, gamma: float
+    ) -> list[Any]:
+        """Returns the recipe's members. Their numbers are fresh, and share one allocation."""
+        if self._peak > memory.SURELY_FITS:
+            check_fits(self._peak, self._batch_size, self._width)
+        if columns.unchecked:
+            columns.check(positions, stacks.history(self._recipe.stack))
+        buffer, outputs = np.empty(self.size + ALIGNMENT, np.uint8), self._packed_outputs
+        shift = self.size and kernel.gather(
+            columns.attached or columns.handle(kernel),
+            positions,
+            self._width,
+            gamma,
+            outputs,
+            buffer,
+            self._is_shared,
+        )
+        arrays: list[Any] = kernel.views(buffer, shift, self._layouts)
+        if self._is_flat:
+            return arrays
+        for i, column, stack in self._cells:
+            rows = keys.rows_of(arrays[i])
+            taken = columns.take(column, rows)
+            if stack and stack.axis:
+                taken = np.moveaxis(taken, rows.ndim - 1, -1)
+            path = self.schema.columns[column].path
+            arrays[i] = cells.batched(taken, path, self._recipe.ragged_size)
+        leaves = iter(arrays)
+        return [structure.build(leaves) for structure in self._structures]

@@ -1,0 +1,54 @@
+"""What a queue shares with the store's writers: when they must wait, and when it may go on."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from rltask.errors import QueueClosed, TimedOut
+from rltask.kernel.layout import FLAGS, GONE, LIVE, STEPS
+from rltask.store.storage import Storage
+
+
+class RateLimiter:
+    """Use it only while holding the lock that it was given."""
+
+    def __init__(
+        self,
+        lock: "threading.RLock",
+        batch_size: int,
+        length: int,
+        max_steps: int,
+        timeout: float | None,
+    ) -> None:
+        self._lock, self.changed = lock, threading.Condition(lock)
+        self.batch_size, self.length = batch_size, length
+        self._max_steps, self._timeout = max_steps, timeout
+        self.is_closed = False
+
+    def _is_full(self, storage: Storage) -> bool:
+        """Half-written slices do not count, so a full queue always has a batch to give."""
+        if storage.n_steps < self._max_steps:
+            return False
+        entries = storage.table.array[storage.table.lo : storage.table.hi]
+        waiting = entries[entries[:, FLAGS] & (LIVE | GONE) == LIVE, STEPS] % self.length
+        return bool(storage.n_steps - np.sum(waiting) >= self._max_steps)
+
+    def wait_for_room(self, storage: Callable[[], Storage]) -> None:
+        if not self.is_closed and self._is_full(storage()):
+            full = f"The queue has stayed full, at max_steps={self._max_steps},"
+            self.wait(lambda: not self._is_full(storage()), full, "Draw from it")
+        if self.is_closed:
+            raise QueueClosed("The store's queue is closed, so nothing more can be written.")
+
+    def wait(self, is_ready: Callable[[], object], problem: str, remedy: str) -> None:
+        if not self.changed.wait_for(lambda: self.is_closed or is_ready(), self._timeout):
+            raise TimedOut(f"{problem} for {self._timeout} s. {remedy}, or raise timeout.")
+
+    def may_have_batch(self, storage: Storage) -> bool:
+        return storage.n_steps // self.length + storage.n_trajectories >= self.batch_size
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_closed = True
+            self.changed.notify_all()

@@ -1,0 +1,75 @@
+"""Lanes: separate ranges of the tape, so that episodes written side by side are each contiguous."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rltask.errors import InvalidData
+from rltask.kernel.layout import (
+    LANE_END,
+    LANE_EPISODE,
+    LANE_FLOOR,
+    LANE_ORIGIN,
+    LANE_ROWS,
+    LANE_SIZE,
+    LANE_SPENT,
+    LANE_STATE,
+    State,
+)
+from rltask.store.columns.columns import Range
+from rltask.values.fields import Array
+
+MAX_LANES = 2**16  # This leaves a key's top 8 bits free, for the number of a shard.
+
+
+class Lanes:
+    """Each open episode has a lane to itself. Within a lane, rows are in order of arrival."""
+
+    def __init__(self, ends: Sequence[int] = ()) -> None:
+        self.array = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)
+        self.array[:, LANE_END] = ends or 1  # Row 0 is padding's key.
+        self.in_use: set[int] = set()  # By writers.
+
+    @property
+    def ends(self) -> list[int]:
+        """Each lane's next row after a load, which drops a first observation with no step."""
+        return list((self.array[:, LANE_END] - (self.array[:, LANE_STATE] == State.READY)).tolist())
+
+    def free(self, n: int) -> list[int]:
+        """Returns the first n lanes that no writer uses, and that are not half spent."""
+        found: list[int] = []
+        for lane in range(len(self.array)):
+            if lane not in self.in_use and self.array[lane, LANE_END] % LANE_ROWS < LANE_ROWS // 2:
+                found.append(lane)
+                if len(found) == n:
+                    return found
+        new = range(len(self.array), len(self.array) + n - len(found))
+        if new.stop > MAX_LANES:
+            raise InvalidData(f"{MAX_LANES:,} episodes are open. End some, or drop their writers.")
+        lines = np.zeros((len(new), LANE_SIZE), np.int64)
+        lines[:, LANE_END] = np.array(new) * LANE_ROWS + 1
+        self.array = np.concatenate([self.array, lines])
+        return [*found, *new]
+
+    def claim(self, n: int) -> Array:
+        own = self.free(n)
+        self.array[own, LANE_ORIGIN] = 0
+        self.in_use.update(own)
+        return np.array(own, np.int64)
+
+    def raise_floor(self, row: int, episode_id: int, floor: int) -> None:
+        """Takes the frames before `floor` away from an episode, if it is open in this lane."""
+        lane = self.array[row // LANE_ROWS]
+        if lane[LANE_EPISODE] == episode_id:
+            lane[LANE_FLOOR] = max(lane[LANE_FLOOR], floor)
+
+    def ranges(self) -> list[Range]:
+        """Returns the rows that open episodes need in order to go on."""
+        lines = self.array[self.array[:, LANE_STATE] != State.CLOSED]
+        return list(zip(lines[:, LANE_FLOOR].tolist(), lines[:, LANE_END].tolist(), strict=True))
+
+    def spent(self) -> list[int]:
+        """Returns for each lane the row before which none is needed."""
+        is_empty = self.array[:, LANE_SPENT] >= self.array[:, LANE_END]
+        limits = np.arange(1, len(self.array) + 1) * LANE_ROWS
+        return list(np.where(is_empty, limits, self.array[:, LANE_SPENT]).tolist())

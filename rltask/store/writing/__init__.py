@@ -1,0 +1,1 @@
+"""Bringing steps and trajectories in."""

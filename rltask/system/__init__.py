@@ -1,0 +1,1 @@
+"""What rltask asks of the process and the machine: memory, forks, signals and terminals."""

@@ -1,0 +1,126 @@
+"""Asking the system for memory, and asking how much it has."""
+
+import contextlib
+import mmap
+import os
+import re
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+ALIGNMENT = 64  # JAX on CPU takes an array so aligned without a copy.
+HUGE_PAGE = 2 << 20
+SURELY_FITS = 256 << 20
+_MAPPED_FROM = 32 << 10
+_RECYCLED_UP_TO = 8 << 20  # A larger block would hold much memory while it is still empty.
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def zeros(size: int) -> NDArray[np.uint8]:
+    """Returns aligned zero bytes. Large ones are mapped, so that freeing them frees memory."""
+    if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
+        buffer = np.zeros(size + ALIGNMENT, np.uint8)
+        return buffer[-buffer.ctypes.data % ALIGNMENT :][:size]
+    return _aligned(_mapped(size), size)
+
+
+def _mapped(size: int) -> mmap.mmap:
+    slack = HUGE_PAGE if size >= HUGE_PAGE else 0
+    try:
+        mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"Cannot allocate {size:,} bytes: {error}") from error
+    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # Only a hint: random reads then miss the TLB less.
+            start = -np.frombuffer(mapping, np.uint8).ctypes.data % HUGE_PAGE
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    return mapping
+
+
+def _aligned(mapping: mmap.mmap, size: int) -> NDArray[np.uint8]:
+    buffer = np.frombuffer(mapping, np.uint8)
+    return buffer[-buffer.ctypes.data % HUGE_PAGE if size >= HUGE_PAGE else 0 :][:size]
+
+
+class Recycler:
+    """Gives zero bytes out of those that it gave before, once nothing refers to them.
+
+    Under a step cap each block that is freed so becomes the next. A new one would fault on each of
+    its pages, which costs more than writing the steps does.
+    """
+
+    def __init__(self) -> None:
+        self._spare: list[tuple[int, mmap.mmap]] = []
+        self.room = 0  # How many bytes may wait.
+        self._skew = 0
+
+    def clear(self) -> None:
+        self.room = 0
+        self._spare.clear()
+
+    def zeros(self, size: int) -> NDArray[np.uint8]:
+        if not _MAPPED_FROM <= size <= _RECYCLED_UP_TO or not hasattr(mmap, "MAP_PRIVATE"):
+            return zeros(size)
+        # Lanes fill in step. If their blocks began alike, they would fight over one cache set.
+        skew = self._skew = (self._skew + 5 * ALIGNMENT) % mmap.PAGESIZE
+        size, mapping = size + mmap.PAGESIZE, None
+        while self._spare and mapping is None:  # One of another size is of no more use.
+            spare_size, spare = self._spare.pop()
+            mapping = spare if spare_size == size else None
+        is_used, mapping = mapping is not None, mapping or _mapped(size)
+        buffer = _aligned(mapping, size)
+        if is_used:
+            buffer.fill(0)
+        weakref.finalize(buffer.base, _give_back, weakref.ref(self), size, mapping).atexit = False
+        return buffer[skew : skew + size - mmap.PAGESIZE]
+
+
+def _give_back(owner: "weakref.ref[Recycler]", size: int, mapping: mmap.mmap) -> None:
+    if (recycler := owner()) and size * (len(recycler._spare) + 1) <= recycler.room:
+        recycler._spare.append((size, mapping))
+
+
+def check_room(size: int) -> None:
+    """Raises MemoryError in time: too large an allocation often succeeds, and kills when filled."""
+    if size > SURELY_FITS:
+        swap = _read_number("/proc/meminfo", r"SwapFree:\s+(\d+)", 1024, 0)
+        room = min(available() + swap, _below_ulimit())
+        if size > room:
+            raise MemoryError(f"it needs {size / 2**30:,.1f} GiB, and {room / 2**30:,.1f} are free")
+
+
+def _read_number(path: str, pattern: str, unit: int, default: int) -> int:
+    with contextlib.suppress(OSError):
+        if found := re.search(pattern, Path(path).read_text()):
+            return int(found[1]) * unit
+    return default
+
+
+def _below_ulimit() -> int:
+    """Returns how many more bytes `ulimit -v` and `ulimit -d` let this process map."""
+    rooms = (
+        _read_number("/proc/self/limits", rf"Max {limit}\s+(\d+)", 1, sys.maxsize)
+        - _read_number("/proc/self/status", rf"{used}:\s+(\d+)", 1024, 0)
+        for limit, used in (("address space", "VmSize"), ("data size", "VmData"))
+    )
+    return max(min(rooms), 0)
+
+
+def available() -> int:
+    """Returns at most how many more bytes this process can fill."""
+    limits = [_below_ulimit()]
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path, pattern, unit in (
+        ("/proc/meminfo", r"MemAvailable:\s+(\d+)", 1024),
+        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
+        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
+    ):
+        limits.append(_read_number(path, pattern, unit, sys.maxsize))
+    return min(limits)

@@ -1,0 +1,102 @@
+"""Columns of text and of Ragged lists, whose cells refer to immutable Python objects.
+
+So a long value costs only its own bytes. The dtype's one field names what the column holds. A
+cell is a str, or the bytes of a Ragged, or 0 where nothing was written, which reads as empty.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rltask.values import checks, ragged
+from rltask.values.ragged import PaddedRagged, Ragged, RaggedBatch
+
+DTYPES = {name: np.dtype([(name, object)]) for name in ("text", "ids", "scored_ids")}
+ITEMS = {"ids": ragged.ID, "scored_ids": ragged.SCORED_ID}
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """Returns a key of DTYPES, or "" for a numeric dtype."""
+    return dtype.names[0] if dtype.names else ""
+
+
+def column_of(value: Any) -> NDArray[Any] | None:
+    """Returns cells for a str or a Ragged, or for an array of one kind of them. Else None."""
+    objects = np.array(value, dtype=object)
+    items = objects.ravel().tolist()
+    held: list[Any]
+    if items and all(isinstance(item, str) for item in items):
+        kind, held = "text", [str.__str__(item) for item in items]
+    elif items and all(isinstance(item, Ragged) for item in items):
+        pairs = [ragged.packed(item) for item in items]
+        if any(dtype != pairs[0][1] for _, dtype in pairs):
+            return None
+        kind, held = "ids" if pairs[0][1] == ragged.ID else "scored_ids", [p[0] for p in pairs]
+    else:
+        return None
+    column = np.zeros(objects.shape, DTYPES[kind])
+    column[kind] = _objects(held, objects.shape)
+    return column
+
+
+def _objects(items: list[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def contents(column: NDArray[Any]) -> list[Any]:
+    """Returns every cell's str or bytes, in row-major order."""
+    kind = kind_of(column.dtype)
+    empty = "" if kind == "text" else b""
+    return [cell or empty for cell in column[kind].ravel().tolist()]
+
+
+def shown(array: Any) -> Any:
+    """Returns a leaf as users see it: cells as a str or a Ragged, or as an object array of them."""
+    if not (kind := kind_of(array.dtype)):
+        return array
+    items = contents(np.asarray(array))
+    if kind != "text":
+        items = [ragged.unpacked(item, ITEMS[kind]) for item in items]
+    return _objects(items, array.shape)[()]
+
+
+def batched(column: NDArray[Any], path: str, size: int | None) -> Any:
+    """Returns cells in their form for a batch. Lists are padded to `size`, if it is given."""
+    if (kind := kind_of(column.dtype)) == "text":
+        return shown(column)
+    lists = contents(column)
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists)) // ITEMS[kind].itemsize
+    items = np.frombuffer(b"".join(lists), ITEMS[kind])
+    if size is None:
+        if len(items) >= 2**31:
+            remedy = f"that batch has {len(items)} ids in {path}, too many for int32. Lower it."
+            raise checks.refuse("batch_size", column.shape, remedy)
+        offsets = (lengths.cumsum() - lengths).astype(np.int32).reshape(column.shape)
+        return RaggedBatch(offsets, *_values_and_scores(items))
+    if lengths.max(initial=0) > size:
+        remedy = f"{path} has a list of {lengths.max()} ids. Raise ragged_size."
+        raise checks.refuse("ragged_size", size, remedy)
+    _check_jax_keeps(items["values"], path, size)
+    mask = np.arange(size) < lengths.reshape(*column.shape, 1)
+    padded = np.zeros(mask.shape, items.dtype)
+    padded[mask] = items
+    return PaddedRagged(*_values_and_scores(padded), mask.astype(np.float32))
+
+
+def _values_and_scores(items: NDArray[Any]) -> tuple[Any, Any]:
+    return items["values"].copy(), None if items.dtype == ragged.ID else items["scores"].copy()
+
+
+def _check_jax_keeps(ids: NDArray[Any], path: str, size: int) -> None:
+    """The padded form is made for `jit`, which would wrap a large id without a word."""
+    jax = sys.modules.get("jax")
+    if jax is not None and not jax.config.jax_enable_x64:
+        too_large = ids[ids != ids.astype(np.int32)]
+        if len(too_large):
+            remedy = (
+                f"{path} has the id {too_large[0]}, which JAX would cut to 32 bits. "
+                "Turn on jax_enable_x64, or hash the ids into a smaller range."
+            )
+            raise checks.refuse("ragged_size", size, remedy)

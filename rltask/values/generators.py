@@ -1,0 +1,80 @@
+"""The one kind of random generator that draws and plays, and whose state a save keeps."""
+
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+
+from rltask.system.alive import Alive, at_fork
+
+_alive: Alive["Generator"] = Alive()
+
+
+class Generator(np.random.Generator):
+    """Its copy in a worker process gives other numbers than it and than the other workers' do.
+
+    Those follow from its state and from how many workers it has had, so they repeat for a seed.
+    """
+
+    def __init__(self, bit_generator: np.random.PCG64) -> None:
+        super().__init__(bit_generator)
+        self.n_workers = 0
+        self.root = _increment(self)  # It follows from the seed alone. A worker's copy keeps it.
+        _alive.add(self)
+
+    def state_of_last_worker(self) -> Any:
+        own: Any = self.bit_generator.state
+        seed = np.random.SeedSequence(list(own["state"].values()), spawn_key=[self.n_workers])
+        return np.random.PCG64(seed).state
+
+
+def _increment(generator: np.random.Generator) -> int:
+    state: Any = generator.bit_generator.state
+    return int(state["state"]["inc"])
+
+
+class Sent:
+    """Pickles as the arguments of `restored`: a generator's own, or for a worker process others."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ((self.generator.bit_generator.state, self.generator.root),)
+
+
+def seeded(seed: int | np.random.SeedSequence) -> Generator:
+    """Names PCG64, since `default_rng` may change its choice and a saved state would not fit."""
+    return Generator(np.random.PCG64(seed))
+
+
+def for_playing(seed: int) -> list[Generator]:
+    """Returns one to collect with and one to evaluate with, so that neither disturbs the other."""
+    return [seeded(child) for child in np.random.SeedSequence(seed).spawn(2)]
+
+
+def restored(state: Any, root: int | None = None) -> Generator:
+    """Returns a generator that goes on from another's `bit_generator.state`."""
+    generator = seeded(0)
+    generator.bit_generator.state = state
+    generator.root = root or _increment(generator)
+    return generator
+
+
+def _sent_to_worker(sent: Sent) -> tuple[Any, ...]:
+    sent.generator.n_workers += 1
+    return tuple, ((sent.generator.state_of_last_worker(), sent.generator.root),)
+
+
+def _count_fork() -> None:
+    for generator in _alive.all():
+        generator.n_workers += 1
+
+
+def _become_worker() -> None:
+    for generator in _alive.all():
+        generator.bit_generator.state = generator.state_of_last_worker()
+
+
+ForkingPickler.register(Sent, _sent_to_worker)
+at_fork(before=_count_fork, after_in_child=_become_worker)

@@ -1,0 +1,1 @@
+"""Views turn the items that a sampler has chosen into batches."""
