@@ -240,7 +240,8 @@ class RLTask(Shared):
         """How many were given or asked for."""
         return self._player.n_initial
 
-    _initial_trajectories = initial_trajectories  # Trax's agents of 2020 compare this with 0.
+    # Trax's agents of 2020 compare this with 0.
+    _initial_trajectories = property(lambda self: self.initial_trajectories)
 
     dm_suite = Fixed(lambda self: bool(self._player.arguments()["dm_suite"]))
     random_starts = Fixed(lambda self: bool(self._player.arguments()["random_starts"]))

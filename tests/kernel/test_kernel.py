@@ -10,7 +10,7 @@ with warnings.catch_warnings(record=True) as caught:
         store = rltask.ReplayStore()
         store.add(rltask.Trajectory.from_arrays([1, 2], [3], [4]))
         batch = next(store.slices(1, 1))
-print(store._engine.kernel.__name__, batch.actions.item(), len(caught))
+print(store._core.kernel.__name__, batch.actions.item(), len(caught))
 """
 
 
