@@ -12,7 +12,7 @@ from rltask.episodes.timestep import TimeStep
 from rltask.episodes.trajectory import Trajectory, TrajectoryNp
 from rltask.errors import Error, NotEnoughData, QueueClosed
 from rltask.replay import ReplayStore
-from rltask.store.writing.writer import Writer
+from rltask.store import Writer
 from rltask.task import RLTask
 from rltask.values import pickling
 from rltask.values.nest import stand_in

@@ -1,7 +1,5 @@
 """ReplayStore: the store, its samplers and its checkpoints under one name."""
 
-import math
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, overload
@@ -11,25 +9,19 @@ from rltask.checkpoint import StrPath
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
-from rltask.samplers import Uniform
-from rltask.samplers.index import Query
-from rltask.samplers.sampler import Sampler
-from rltask.store import annotations
-from rltask.store.columns.batch import Recipe
-from rltask.store.storage import Storage
-from rltask.store.store import Store
-from rltask.store.tables import priorities as raw_priorities
-from rltask.store.tables.lanes import MAX_LANES
-from rltask.store.writing import appending
-from rltask.store.writing.writer import Writer
-from rltask.values import checks, generators, selection, summaries
+from rltask.samplers import Sampler
+from rltask.store import MAX_LANES, Store, Writer, append
+from rltask.values import checks, generators, summaries
 from rltask.values import keys as row_keys
 from rltask.values.pickling import Plain, Shared
 from rltask.values.settings import Fixed
-from rltask.views import batches, reads
+from rltask.views import reads
 from rltask.views.batches import PositionBatch, SliceBatch, TransitionBatch
+from rltask.views.options import Options
 from rltask.views.queue import Queue
-from rltask.views.streams import SliceStream, Stream, TransitionStream
+from rltask.views.slices import slices
+from rltask.views.streams import Stream
+from rltask.views.transitions import transitions
 
 
 class Settings:
@@ -37,9 +29,9 @@ class Settings:
 
     _core: Store
 
-    gamma = Fixed(lambda self: float(self._core.storage.gamma))
+    gamma = Fixed(lambda self: float(self._core.gamma))
     max_replay_steps: Fixed[int | None] = Fixed(lambda self: self._core.max_replay_steps)
-    stack: Fixed[Stack | None] = Fixed(lambda self: self._core.storage.stack)
+    stack: Fixed[Stack | None] = Fixed(lambda self: self._core.stack)
 
     @property
     def n_replay_epochs(self) -> int | None:
@@ -48,13 +40,7 @@ class Settings:
 
     @n_replay_epochs.setter
     def n_replay_epochs(self, value: int | None) -> None:
-        core, n = self._core, checks.optional_integer("n_replay_epochs", value)
-        with core.entered():
-            if n is not None and core.limiter and not core.limiter.is_closed:
-                raise checks.refuse(
-                    "n_replay_epochs", n, "the store has a queue. Close that first."
-                )
-            core.n_replay_epochs, core.storage.epochs.kept = n, frozenset()
+        self._core.set_n_replay_epochs(checks.optional_integer("n_replay_epochs", value))
 
 
 class ReplayStore(Settings, Shared):
@@ -84,7 +70,8 @@ class ReplayStore(Settings, Shared):
     ) -> None:
         self._seed = checks.seed(seed)
         self._core = Store(
-            Storage(checks.fraction("gamma", gamma), stacks.checked(stack)),
+            checks.fraction("gamma", gamma),
+            stacks.checked(stack),
             checks.optional_integer("n_replay_epochs", n_replay_epochs),
             checks.optional_integer("max_replay_steps", max_replay_steps),
             generators.seeded(self._seed),
@@ -95,12 +82,10 @@ class ReplayStore(Settings, Shared):
     ) -> None:
         """Copies in one trajectory or many, all or none. By default to the newest epoch, or 0."""
         epoch = checks.optional_integer("epoch", epoch, least=0)
-        if type(trajectories) is Trajectory and appending.append(self._core, trajectories, epoch):
+        if type(trajectories) is Trajectory and append(self._core, trajectories, epoch):
             return
         if records := self._core.records(trajectories):
-            with self._core.lock:
-                newest = self._core.storage.epochs.newest
-                self._core.write(newest if epoch is None else epoch, records)
+            self._core.write(epoch, records)
 
     def writer(self, n_envs: int | None = None) -> Writer:
         """Returns a new writer, which adds episodes step by step. Any number may be in use.
@@ -121,19 +106,16 @@ class ReplayStore(Settings, Shared):
     @property
     def epochs(self) -> list[int]:
         """The ids of the epochs held, in rising order."""
-        with self._core.lock:
-            return list(self._core.storage.epochs.ids)
+        return self._core.epochs()
 
     @property
     def n_steps(self) -> int:
-        with self._core.lock:
-            return self._core.storage.n_steps
+        return self._core.size().steps
 
     @property
     def nbytes(self) -> int:
         """The bytes of the rows held: one row per step, and one per final observation."""
-        with self._core.lock:
-            return self._core.storage.nbytes
+        return self._core.size().nbytes
 
     @property
     def metadata(self) -> dict[Any, Any]:
@@ -144,16 +126,11 @@ class ReplayStore(Settings, Shared):
     def metadata(self, value: Mapping[Any, Any]) -> None:
         if not isinstance(value, Mapping):
             raise checks.refuse("metadata", value, "it must be a dict.")
-        with self._core.lock:
-            self._core.metadata = dict(value)
+        self._core.metadata = dict(value)
 
     def trajectories(self, epochs: Iterable[int] | None = None) -> Sequence[Trajectory]:
         """Returns what these epochs hold now, read-only: by epoch, then in the order added."""
-        chosen = checks.epochs(epochs)
-        core, is_within = self._core, self._core.is_held()
-        with core.lock:
-            storage = core.snapshot().restored() if is_within else core.storage
-            return storage.trajectories(storage.epochs.choose(chosen))
+        return self._core.trajectories(checks.epochs(epochs))
 
     def slices(
         self,
@@ -182,22 +159,10 @@ class ReplayStore(Settings, Shared):
             seed: Gives the stream a generator of its own, in place of the store's saved one.
             ragged_size: Pads each Ragged list to this size, so that its shape is fixed too.
         """
-        length = checks.integer("length", length)
-        min_length = checks.integer("min_length", min_length)
-        if min_length > length:
-            raise checks.refuse("min_length", min_length, f"it cannot exceed length={length}.")
-        recipe = _recipe(batches.SLICE, self._stack(stack), ragged_size, fields, batch_size)
-        history = stacks.history(recipe.stack)
-        query = Query.of_slices(checks.epochs(epochs), length, min_length, 0, history)
-        return SliceStream(
-            self._core,
-            query,
-            _sampler(sampler),
-            recipe,
-            math.prod(recipe.shape or ()),
-            length,
-            _seed(seed),
+        options = Options(
+            batch_size, fields, epochs, sampler, self._stack(stack), seed, ragged_size
         )
+        return slices(self._core, length, min_length, options)
 
     def transitions(
         self,
@@ -218,26 +183,10 @@ class ReplayStore(Settings, Shared):
             n_step: The most rewards to sum. A window stops sooner at its trajectory's end.
             next_step: Also gives the action and the extras of the next observation.
         """
-        n_step, next_step = (
-            checks.integer("n_step", n_step, most=2**31 - 1),
-            checks.flag("next_step", next_step),
+        options = Options(
+            batch_size, fields, epochs, sampler, self._stack(stack), seed, ragged_size
         )
-        stack = self._stack(stack)
-        recipe = _recipe(
-            batches.transition(next_step, stack), stack, ragged_size, fields, batch_size
-        )
-        query = Query.of_transitions(
-            checks.epochs(epochs), n_step, next_step, stacks.history(stack)
-        )
-        return TransitionStream(
-            self._core,
-            query,
-            _sampler(sampler),
-            recipe,
-            math.prod(recipe.shape or ()),
-            n_step,
-            _seed(seed),
-        )
+        return transitions(self._core, n_step, next_step, options)
 
     def read(
         self,
@@ -257,10 +206,7 @@ class ReplayStore(Settings, Shared):
             fill: What stands outside the trajectory: "zeros", or at the "edge" the values of the
                 nearest step. For a key that names no step, all is zero either way.
         """
-        paths = selection.checked(fields, PositionBatch._fields)
-        is_edge = checks.choice("fill", fill, ("zeros", "edge")) == "edge"
-        options = reads.Options(paths, self._stack(stack), _ragged_size(ragged_size), is_edge)
-        return reads.read(self._core, row_keys.checked(keys), offsets, options)
+        return reads.read(self._core, keys, offsets, fields, self._stack(stack), fill, ragged_size)
 
     def queue(
         self, batch_size: int, length: int, *, max_steps: int, timeout: float | None = None
@@ -271,31 +217,17 @@ class ReplayStore(Settings, Shared):
             max_steps: Writers wait while so many steps are ready to be delivered.
             timeout: The seconds after which a writer or the stream stops waiting, and raises.
         """
-        batch_size, length = (
-            checks.integer("batch_size", batch_size),
-            checks.integer("length", length),
-        )
-        if checks.integer("max_steps", max_steps) < batch_size * length:
-            remedy = f"one batch can take {batch_size * length} steps. Raise it to that or more."
-            raise checks.refuse("max_steps", max_steps, remedy)
-        if (
-            timeout is not None
-            and not 0 <= checks.number("timeout", timeout) <= threading.TIMEOUT_MAX
-        ):
-            raise checks.refuse("timeout", timeout, "it must be 0 or more seconds, or None.")
-        return Queue(self._core, batch_size, length, int(max_steps), timeout and float(timeout))
+        return Queue(self._core, batch_size, length, max_steps, timeout)
 
     def _stack(self, given: object) -> Stack | None:
-        return stacks.checked(given) or self._core.storage.stack
+        return stacks.checked(given) or self._core.stack
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the raw priorities of a batch's steps, all or none. Shapes: [..., 2] and [...].
 
         Padding and steps that have left are ignored. For a repeated key the last value counts.
         """
-        core, (keys, values) = self._core, raw_priorities.checked(keys, priorities)
-        with core.entered():
-            core.ensure_priorities().update(core.kernel, core.storage, keys, values)
+        self._core.update_priorities(keys, priorities)
 
     def annotate(self, keys: Any, **columns: Any) -> None:
         """Gives a batch's steps further values, all or none. They come back in `extras`.
@@ -303,10 +235,7 @@ class ReplayStore(Settings, Shared):
         Shapes: keys [..., 2], and each leaf [..., its own axes]. Other steps read as zero, or keep
         their own value if the extras have that name. Padding and steps that have left are ignored.
         """
-        rows = row_keys.checked(keys)
-        given = annotations.checked(columns, rows.shape)
-        with (core := self._core).entered():
-            annotations.write(core.storage, rows.ravel(), given)
+        self._core.annotate(row_keys.checked(keys), columns)
 
     @overload
     def save(
@@ -371,11 +300,10 @@ class ReplayStore(Settings, Shared):
             name: getattr(self, name)
             for name in ("gamma", "n_replay_epochs", "max_replay_steps", "stack")
         }
-        with self._core.lock:
-            storage = self._core.storage
-            held = summaries.counts(storage.n_steps, storage.n_trajectories, len(storage.epochs))
-            title = f"{held}, {summaries.size(storage.nbytes)}, {summaries.options(**limits)}"
-            return summaries.block(f"ReplayStore of {title}", storage.columns.schema.summary())
+        size = self._core.size()
+        held = summaries.counts(size.steps, size.trajectories, size.epochs)
+        title = f"{held}, {summaries.size(size.nbytes)}, {summaries.options(**limits)}"
+        return summaries.block(f"ReplayStore of {title}", self._core.schema.summary())
 
 
 def core_of(store: Settings) -> Store:
@@ -388,31 +316,3 @@ def around(core: Store, cls: type[ReplayStore] = ReplayStore) -> ReplayStore:
     store = cls.__new__(cls)
     vars(store).update(_core=core)
     return store
-
-
-def _recipe(
-    members: batches.Members,
-    stack: Stack | None,
-    ragged_size: object,
-    fields: object,
-    batch_size: object,
-) -> Recipe:
-    paths = selection.checked(fields, (name for name, member in members.items() if member))
-    return Recipe(
-        members, stack, _ragged_size(ragged_size), paths, checks.shape("batch_size", batch_size)
-    )
-
-
-def _sampler(given: object) -> Sampler:
-    if given is not None and not isinstance(given, Sampler):
-        remedy = "it must be a rltask.samplers.Sampler, such as Uniform() or Prioritized()."
-        raise checks.refuse("sampler", given, remedy)
-    return Uniform() if given is None else given
-
-
-def _seed(given: object) -> int | None:
-    return None if given is None else checks.seed(given)
-
-
-def _ragged_size(given: object) -> int | None:
-    return checks.optional_integer("ragged_size", given)

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import gin
 
@@ -13,19 +13,20 @@ from rltask import checkpoint, envs
 from rltask.collection import collect, stepper, task_state
 from rltask.collection import player as players
 from rltask.collection.collect import Policy, play
+from rltask.collection.conversion import Conversion
 from rltask.collection.epoch_views import EpochDict
 from rltask.collection.player import Player
 from rltask.collection.stepper import BatchedPolicy
+from rltask.episodes import stacks
 from rltask.episodes.timestep import TimeStep, TimestepToNp
 from rltask.episodes.trajectory import Trajectory, TrajectoryNp, set_default_returns
 from rltask.replay import ReplayStore
 from rltask.samplers import Uniform
-from rltask.samplers.index import WHOLE, Query
-from rltask.store.store import TaskState
+from rltask.store import WHOLE, Query, Store, TaskState
 from rltask.values import checks, summaries
 from rltask.values.pickling import Plain, Shared
 from rltask.values.settings import Fixed
-from rltask.views.streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
+from rltask.views.trax_streams import POWER_OF_TWO, TrajectoryBatchStream, TrajectoryStream
 
 __all__ = ["RLTask", "TimeStep", "Trajectory", "TrajectoryNp", "play"]
 
@@ -80,7 +81,7 @@ class RLTask(Shared):
         random_starts: Whether an Atari game that is given by name begins with some no-ops.
     """
 
-    _OWN = "_store", "_core", "_player"
+    _OWN: ClassVar[tuple[str, ...]] = "_store", "_core", "_player", "_conversion"
 
     def __init__(
         self,
@@ -139,6 +140,7 @@ class RLTask(Shared):
     def _link(self, store: ReplayStore, player: Player, converter: Any) -> None:
         self._store, self._core, self._player = store, player.core, player
         self._core.live_task = weakref.WeakMethod(self._state)  # Every save of the store keeps it.
+        self._conversion = Conversion(self._core)
         self.timestep_to_np = converter
 
     def _to_plain(self) -> Plain:
@@ -167,7 +169,7 @@ class RLTask(Shared):
             given = {0: listed} if listed else {}
         if isinstance(given, Mapping):
             self._store_given(given)
-            return self._core.storage.n_trajectories
+            return self._core.size().trajectories
         count = checks.integer("initial_trajectories", given, least=0)
         policy, player = self._random_policy(given), self._player
         played = [player.play_on(player.game, policy) for _ in range(max(count, 1))]
@@ -177,8 +179,8 @@ class RLTask(Shared):
     def _store_given(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
         self.trajectories, self._player.has_foreign_steps = epochs, True
         if not self._player.given.limits:
-            held = self._core.storage.epochs
-            held.kept = frozenset(epoch.id for epoch in held.values() if epoch.n_trajectories)
+            core = self._core
+            core.keep_epochs(epoch for epoch in core.epochs() if core.size([epoch]).trajectories)
 
     def _saved_trajectories(self, path: Any) -> Sequence[Trajectory]:
         if not (path and checkpoint.is_url(path)) and not os.path.exists(os.path.expanduser(path)):
@@ -220,7 +222,7 @@ class RLTask(Shared):
 
     @Fixed
     def gamma(self) -> float:
-        return self._core.storage.gamma
+        return self._core.gamma
 
     @Fixed
     def seed(self) -> int:
@@ -278,22 +280,18 @@ class RLTask(Shared):
     def trajectories(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
         if not isinstance(epochs, Mapping):
             raise checks.refuse("trajectories", epochs, "it must be a dict of lists by epoch.")
-        self.trajectories._replace_all(epochs)
+        self.trajectories.replace_all(epochs)
 
     @property
     def timestep_to_np(self) -> TimestepToNp | None:
         """timestep -> (observation, action, dist_inputs, reward, return). Setting it converts."""
-        return self._core.storage.converter
+        return self._conversion.converter  # type: ignore[no-any-return]
 
     @timestep_to_np.setter
     def timestep_to_np(self, converter: TimestepToNp | None) -> None:
-        self._set_converter(converter)
-
-    def _set_converter(self, converter: Any) -> None:
         if converter is not None:
             checks.function("timestep_to_np", converter, "timestep -> five values")
-        with self._core.lock:
-            self._core.storage.set_converter(converter)
+        self._conversion.set(converter)
 
     def play(self, policy: Policy, max_steps: int | None = None) -> Trajectory:
         """Plays one episode and calculates its returns. It is neither stored nor counted."""
@@ -350,17 +348,13 @@ class RLTask(Shared):
         """Counts all that were ever collected or, given `epochs`, what those hold now."""
         if epochs is None:
             return self._player.n_trajectories
-        with self._core.lock:
-            return sum(
-                e.n_trajectories for e in self._core.storage.epochs.choose(checks.epochs(epochs))
-            )
+        return self._core.size(checks.epochs(epochs)).trajectories
 
     def n_interactions(self, epochs: Epochs = None) -> int:
         """Counts all steps ever collected or, given `epochs`, those that they hold now."""
         if epochs is None:
             return self._player.n_interactions
-        with self._core.lock:
-            return sum(e.n_steps for e in self._core.storage.epochs.choose(checks.epochs(epochs)))
+        return self._core.size(checks.epochs(epochs)).steps
 
     def set_n_replay_epochs(self, n: int | None) -> None:
         """Sets how many epochs are kept, from the next write on. That holds for given ones too."""
@@ -380,13 +374,8 @@ class RLTask(Shared):
     ) -> Iterator[Trajectory]:
         """Returns an endless, live stream of single slices. See `trajectory_batch_stream`."""
         final = checks.flag("include_final_state", include_final_state)
-        query = self._query(epochs, max_slice_length, 1, final)
+        query = query_of(self._core, epochs, max_slice_length, 1, final)
         return TrajectoryStream(self._core, query, uniform_sampler(sample_trajectories_uniformly))
-
-    def _query(self, epochs: Epochs, length: int | None, least: int, margin: int) -> Query:
-        length = checks.optional_integer("max_slice_length", length) or WHOLE
-        chosen = checks.epochs(epochs) or None  # In Trax, an empty list is all.
-        return Query.of_slices(chosen, length, least, margin, self._core.storage.history)
 
     def trajectory_batch_stream(
         self,
@@ -413,7 +402,7 @@ class RLTask(Shared):
         batch_size = checks.integer("batch_size", batch_size)
         least = checks.optional_integer("min_slice_length", min_slice_length, least=0) or 1
         final = checks.flag("include_final_state", include_final_state)
-        query = self._query(epochs, max_slice_length, least, final)
+        query = query_of(self._core, epochs, max_slice_length, least, final)
         if least > query.length:
             remedy = f"it cannot exceed max_slice_length={max_slice_length}."
             raise checks.refuse("min_slice_length", least, remedy)
@@ -425,7 +414,7 @@ class RLTask(Shared):
             if pad_to < (needed := least if max_slice_length is None else query.length):
                 raise checks.refuse("pad_to", pad_to, f"it must be at least {name}={needed}.")
         sampler = uniform_sampler(sample_trajectories_uniformly)
-        return TrajectoryBatchStream(self._core, query, sampler, batch_size, pad_to)
+        return TrajectoryBatchStream(self._conversion, query, sampler, batch_size, pad_to)
 
     def save_to_file(
         self,
@@ -469,6 +458,12 @@ class RLTask(Shared):
 def player_of(task: RLTask) -> Player:
     """Returns a task's environments and counters, for the rest of the package."""
     return task._player
+
+
+def query_of(core: Store, epochs: Epochs, length: int | None, least: int, margin: int) -> Query:
+    length = checks.optional_integer("max_slice_length", length) or WHOLE
+    chosen = checks.epochs(epochs) or None  # In Trax, an empty list is all.
+    return Query.of_slices(chosen, length, least, margin, stacks.history(core.stack))
 
 
 def uniform_sampler(by_trajectory: bool) -> Uniform:

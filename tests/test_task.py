@@ -160,13 +160,30 @@ def test_a_failing_converter_changes_nothing():
     def picky(step):
         return doubling(step) if step.observation < 200 else "no"
 
-    task = task_of([episode(1, 2)], timestep_to_np=picky, n_replay_epochs=1)
-    with pytest.raises(rltask.Error, match="timestep_to_np returned 'no'"):
-        task.store.add(episode(2, 2), 1)
+    task = task_of([episode(1, 2)], timestep_to_np=picky, n_replay_epochs=None)
+    stream = task.trajectory_batch_stream(1)
     with pytest.raises(ZeroDivisionError):
         task.timestep_to_np = lambda step: 1 / 0
-    assert (task.timestep_to_np, task.store.epochs) == (picky, [0])
-    assert next(task.trajectory_batch_stream(1)).observations.tolist() == [[200, 202]]
+    task.store.add(episode(2, 2), 1)
+    for _ in range(2):
+        with pytest.raises(rltask.Error, match="timestep_to_np returned 'no'"):
+            next(stream)
+    assert (task.timestep_to_np, task.store.epochs) == (picky, [0, 1])
+    task.remove_epoch(1)
+    assert next(stream).observations.tolist() == [[200, 202]]
+
+
+def test_converted_steps_follow_writers_eviction_and_loads(tmp_path):
+    task = RLTask(Counter(7), [], timestep_to_np=doubling, max_replay_steps=20, n_envs=2, seed=0)
+    converted = task.trajectory_batch_stream(64, max_slice_length=1)
+    for turn in range(30):
+        task.collect_steps(lambda *_: (np.zeros(2, int), None), 6)
+        if turn == 10:
+            task.save_to_file(tmp_path / "task.pkl")
+        if turn == 20:
+            task.init_from_file(tmp_path / "task.pkl")
+        held = {2 * int(x) for t in task.store.trajectories() for x in t.to_np().observations[:-1]}
+        assert set(next(converted).observations.ravel().tolist()) <= held
 
 
 @pytest.mark.parametrize(

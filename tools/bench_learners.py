@@ -13,7 +13,7 @@ import gin
 
 from rltask import ReplayStore, gin_files, learners
 from rltask.learners.remote import Team
-from rltask.store.writing.writer import Writer
+from rltask.store import Writer
 from rltask.views import streams
 
 RUNS = {

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 from rltask.checkpoint.format import manifest, metadata
 from rltask.checkpoint.format.manifest import Manifest
-from rltask.store import annotations
-from rltask.store.snapshots import Snapshot
-from rltask.store.store import Store
+from rltask.store import Snapshot, Store, annotations
 
 
 class Capture(NamedTuple):

@@ -11,8 +11,7 @@ from rltask.checkpoint.format import manifest
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.restoring import Access, Unmappable
 from rltask.errors import CheckpointError, Unfit
-from rltask.store import merging
-from rltask.store.store import Store
+from rltask.store import Store, merging
 from rltask.values import checks
 
 Result = TypeVar("Result")

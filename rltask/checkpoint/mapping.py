@@ -11,10 +11,10 @@ from rltask.checkpoint.files.local import LocalFile
 from rltask.checkpoint.format import part_reading
 from rltask.checkpoint.format.part_reading import Part
 from rltask.checkpoint.mapped_file import MappedFile
+from rltask.store import Schema
 from rltask.store.columns import blocks
 from rltask.store.columns.blocks import Block
 from rltask.store.columns.columns import Columns, Range
-from rltask.store.columns.schema import Schema
 from rltask.system import memory
 from rltask.system.memory import ALIGNMENT
 

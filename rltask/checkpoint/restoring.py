@@ -15,15 +15,11 @@ from rltask.checkpoint.format.part_reading import Part
 from rltask.episodes.stacks import Stack
 from rltask.errors import Unfit
 from rltask.kernel.layout import EPOCH
-from rltask.store import annotations
+from rltask.store import MAX_LANES, Schema, Snapshot, Store, annotations
 from rltask.store.columns import marks
 from rltask.store.columns.columns import Columns
-from rltask.store.columns.schema import Schema
-from rltask.store.snapshots import Snapshot
 from rltask.store.storage import Storage
-from rltask.store.store import Store
 from rltask.store.tables import priorities
-from rltask.store.tables.lanes import MAX_LANES
 from rltask.store.tables.table import ranges_of
 from rltask.system import memory
 from rltask.values import checks, generators
@@ -51,7 +47,8 @@ def empty_store(contents: Manifest) -> Store:
     settings = contents["settings"]
     stack = Stack(**settings["stack"]) if settings["stack"] else None
     store = Store(
-        Storage(checks.fraction("gamma", settings["gamma"]), stack),
+        checks.fraction("gamma", settings["gamma"]),
+        stack,
         checks.optional_integer("n_replay_epochs", settings["n_replay_epochs"]),
         checks.optional_integer("max_replay_steps", settings["max_replay_steps"]),
         generators.restored(contents["generator"]),

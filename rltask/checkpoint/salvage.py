@@ -15,11 +15,9 @@ from rltask.checkpoint.format.part_reading import Part
 from rltask.checkpoint.restoring import Access
 from rltask.errors import InvalidFile, MissingFile
 from rltask.kernel.layout import EPISODE, FLAGS, FLOOR, ID, LANE_ROWS, LIVE, ROW, STEPS
+from rltask.store import MAX_LANES, Schema, Store
 from rltask.store.columns.columns import Columns
-from rltask.store.columns.schema import Schema
-from rltask.store.store import Store
 from rltask.store.tables import insertions
-from rltask.store.tables.lanes import MAX_LANES
 from rltask.values import generators
 from rltask.values.fields import Array
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 
 from rltask.checkpoint import threads
 from rltask.errors import CheckpointError
-from rltask.store.store import Store
+from rltask.store import Store
 from rltask.system import terminal
 from rltask.system.alive import at_fork
 

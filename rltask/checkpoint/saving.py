@@ -19,7 +19,7 @@ from rltask.checkpoint.format.listing import Listing
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.ownership import Replacement
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.store.store import Store
+from rltask.store import Store
 from rltask.values import checks
 
 

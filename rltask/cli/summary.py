@@ -10,8 +10,8 @@ from rltask import checkpoint
 from rltask.cli.text import cell, table
 from rltask.episodes.trajectory import TERMINATED, TRUNCATED
 from rltask.kernel.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, START, STEPS
+from rltask.store import Store
 from rltask.store.storage import Storage
-from rltask.store.store import Store
 from rltask.store.tables.epochs import Epoch
 from rltask.values import cells
 from rltask.values.fields import Array

@@ -12,7 +12,7 @@ from rltask.episodes import cuts, stacks, trajectory
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
 from rltask.replay import ReplayStore, core_of
-from rltask.store.tables.lanes import MAX_LANES
+from rltask.store import MAX_LANES
 from rltask.values import checks, generators
 from rltask.values.pickling import Plain
 
@@ -71,7 +71,7 @@ class Player:
         self._writer = store.writer(self.vector.n)
         self.normalizers = Normalizers(self.vector.envs)
         self.observer = envs.Observer(self.environment.observation_space)
-        self.core.storage.narrowed = self.observer.narrowed
+        self.core.allow_narrowing(self.observer.narrowed)
 
     def arguments(self) -> dict[str, object]:
         """Returns those of RLTask's with which another task plays as this one does."""
@@ -117,7 +117,7 @@ class Player:
         """Stores what it has played. The pieces of an episode keep their common id."""
         pairs = zip(self.core.records(played), played, strict=True)
         records = [record._replace(episode_id=t.episode_id) for record, t in pairs]
-        with self.core.lock:
+        with self.core.transaction():
             self.core.write(epoch, records)
             if is_counted:
                 self.n_trajectories += len(records)
@@ -153,7 +153,7 @@ class Player:
 
     def truncate(self) -> None:
         self._stepper = self._rest = None
-        self._writer._truncate()
+        self._writer.close()
 
     def close(self) -> None:
         self.truncate()

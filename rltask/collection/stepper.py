@@ -11,9 +11,9 @@ from rltask.collection.collect import Game
 from rltask.envs.vectors import NextSeed, Vector
 from rltask.episodes import stacks
 from rltask.errors import InvalidData
+from rltask.store import Writer
 from rltask.store.writing.sources import as_rows
 from rltask.store.writing.stepping import Written
-from rltask.store.writing.writer import Writer
 from rltask.values import checks, fields, joining
 from rltask.values.fields import Array
 

@@ -11,7 +11,7 @@ from rltask.envs.normalizers import Statistics
 from rltask.episodes.stacks import Stack
 from rltask.errors import Unfit
 from rltask.replay import ReplayStore, around
-from rltask.store.store import Store, TaskState
+from rltask.store import Store, TaskState
 from rltask.system.atomic import setting
 from rltask.values import checks, generators
 
@@ -72,7 +72,7 @@ def fitted(loaded: Store, path: object, player: Player) -> Resumed:
             or player.time_limit,
             "generators": [collecting, evaluating],
             "info_keys": collect.checked_info_keys(info_keys),
-            "stack": player.stack if given.stack else _for_policy(loaded.storage.stack),
+            "stack": player.stack if given.stack else _for_policy(loaded.stack),
         }
     if difference:
         raise Unfit(
@@ -81,10 +81,10 @@ def fitted(loaded: Store, path: object, player: Player) -> Resumed:
             "initial_trajectories.",
             "env",
         )
-    epochs, source = loaded.storage.epochs, own if given.limits or is_from_trax else loaded
+    source = own if given.limits or is_from_trax else loaded
     if given.limits or is_from_trax:  # Trax saved no limit, so its steps are like given ones.
-        epochs.kept = frozenset(() if given.limits else epochs)
-    stack = own.storage.stack if given.stack else loaded.storage.stack
+        loaded.keep_epochs(() if given.limits else loaded.epochs())
+    stack = own.stack if given.stack else loaded.stack
     loaded.configure(source.n_replay_epochs, source.max_replay_steps, stack)
     return Resumed(settings, statistics)
 
@@ -93,7 +93,7 @@ def take(player: Player, resumed: Resumed, loaded: Store) -> None:
     """Has a task go on from a store that `fitted` has taken."""
     with player.core.entered():
         player.core.become(loaded, setting(player, **resumed.settings))
-        player.truncate()
+    player.truncate()
     if resumed.statistics:
         player.normalizers.write(resumed.statistics)
 

@@ -9,76 +9,57 @@ from rltask.compat import timesteps
 from rltask.compat.converter import TimestepToNp
 from rltask.compat.timesteps import TimeStepBatch
 from rltask.compat.trajectory import Trajectory, checked, piece_of, viewing
-from rltask.episodes import trajectory
 from rltask.episodes.trajectory import OPEN
-from rltask.kernel.layout import (
-    POSITION_ENDING,
-    POSITION_ENTRY,
-    POSITION_LEFT,
-    POSITION_STEPS,
-    ROW,
-    STEPS,
-)
-from rltask.samplers.index import Query
-from rltask.samplers.sampler import Sampler
-from rltask.store import reading
-from rltask.store.columns.batch import Recipe, check_fits
-from rltask.store.store import Store
+from rltask.samplers import Uniform
+from rltask.store import Derived, Query, Recipe, Store, check_fits
 from rltask.values import checks
-from rltask.views import batches, streams
+from rltask.views import batches
+from rltask.views.streams import Stream
+from rltask.views.trax_streams import TrajectoryStream, padded_width, reader
 
 Preprocessing = Callable[[Iterator[Trajectory]], Iterable[Trajectory]]
 
 _MEMBERS = {name: batches.SLICE[name] for name in (*timesteps.FIELDS, "mask")}
 
 
-class Gathered(streams.ConvertedStream[TimeStepBatch]):
+class Gathered(Stream[TimeStepBatch]):
     def __init__(
-        self, core: Store, query: Query, sampler: Sampler, batch_size: int, min_width: int
+        self, converted: Derived, query: Query, sampler: Uniform, batch_size: int, min_width: int
     ) -> None:
-        recipe = Recipe(_MEMBERS, core.storage.stack)
-        super().__init__(core, query, sampler, recipe, batch_size, None)
-        self._min_width = min_width
+        def width(shortest: int, longest: int) -> int:
+            return padded_width(shortest, max(longest, min_width))
 
-    def _width(self, shortest: int, longest: int) -> int:
-        return streams.padded_width(shortest, max(longest, self._min_width))
+        recipe = Recipe(_MEMBERS, (batch_size,))
+        super().__init__(reader(converted.store, query, sampler, recipe, width, converted), sampler)
 
     def __next__(self) -> TimeStepBatch:
-        with self._store.entered():
-            (*members, is_step), positions = self._gather()
-        widths = np.minimum(
-            positions[:, POSITION_LEFT] + self._query.rule.margin, self._query.length
-        )
-        has_ended = positions[:, POSITION_ENDING] != OPEN
-        done = timesteps.done_of(positions[:, POSITION_STEPS], widths, has_ended, is_step.shape[1])
+        with self._reader.store.entered():
+            (*members, is_step), at = self._reader.gather(), self._reader.positions()
+        query = self._reader.query
+        widths = np.minimum(at.left + query.rule.margin, query.length)
+        done = timesteps.done_of(at.steps, widths, at.ending != OPEN, is_step.shape[1])
         return timesteps.assembled(members, is_step, done)
 
 
-class Whole(streams.Stream[Trajectory]):
+class Whole(TrajectoryStream):
     """Whole trajectories, each as likely as it is that the query's next slice lies in it."""
 
-    def __next__(self) -> Trajectory:
-        with self._store.entered():
-            at, storage = self._draw(1)[0][0, POSITION_ENTRY], self._store.storage
-            entry = storage.table.array[at].tolist()
-            record = reading.record_of(
-                storage.columns, entry, storage.gamma, storage.stack, entry[ROW], entry[STEPS]
-            )
-        return viewing(trajectory.from_record(record), is_shared=True)
+    def __next__(self) -> Any:
+        return viewing(self._reader.trajectory(is_whole=True), is_shared=True)
 
 
 class WithExample(Iterator[Any]):
     """Draws from an example while the store is empty: agents take their shapes from a batch."""
 
     def __init__(
-        self, make: Callable[[Store], Iterator[Any]], core: Store, example: Store | None
+        self, make: Callable[[Derived], Iterator[Any]], own: Derived, example: Derived | None
     ) -> None:
-        self._core, self._stream = core, make(core)
-        self._example = example and make(example)
+        self._core, self._stream, self._example = own.store, make(own), example and make(example)
 
     def __next__(self) -> Any:
-        is_empty = not self._core.storage.epochs
-        return next(self._example if self._example and is_empty else self._stream)
+        return next(
+            self._example if self._example and not self._core.size().epochs else self._stream
+        )
 
 
 class Preprocessed(Iterator[TimeStepBatch]):
@@ -103,7 +84,7 @@ class Preprocessed(Iterator[TimeStepBatch]):
         self._check_fits(min_width)
 
     def _check_fits(self, width: int) -> None:
-        row_bytes = self._core.storage.columns.schema.row_bytes + timesteps.MASK_BYTES
+        row_bytes = self._core.schema.row_bytes + timesteps.MASK_BYTES
         check_fits(self._batch_size * width * row_bytes, self._batch_size, width)
 
     def __next__(self) -> TimeStepBatch:
@@ -112,10 +93,10 @@ class Preprocessed(Iterator[TimeStepBatch]):
             given = checked(next(self._given))
             positions = max(len(given) - 1 + self._query.rule.margin, 1)
             widths.append(min(positions, self._query.length))
-            with self._core.lock:
+            with self._core.transaction():
                 start = int(self._core.generator.integers(positions - widths[-1] + 1))
             pieces.append(piece_of(given, start, widths[-1], self._converter()))
-        width = streams.padded_width(min(widths), max(*widths, self._min_width))
+        width = padded_width(min(widths), max(*widths, self._min_width))
         self._check_fits(width)
         return timesteps.joined(pieces, widths, width)
 

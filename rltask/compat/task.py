@@ -13,6 +13,7 @@ import numpy as np
 import rltask.task
 from rltask import checkpoint
 from rltask.collection import collect, task_state
+from rltask.collection.conversion import Conversion
 from rltask.collection.epoch_views import EpochDict, Translation
 from rltask.compat import playing, spaces, streams
 from rltask.compat.converter import Converter, TimestepToNp
@@ -29,8 +30,8 @@ from rltask.episodes import trajectory as plain
 from rltask.errors import InvalidArgument
 from rltask.gin_files import registry, trax_configs
 from rltask.replay import ReplayStore, around, core_of
-from rltask.store.store import Store
-from rltask.task import Epochs, player_of, uniform_sampler
+from rltask.store import Derived
+from rltask.task import Epochs, player_of, query_of, uniform_sampler
 from rltask.values import checks, pickling
 from rltask.values.pickling import Plain, Shared
 from rltask.values.settings import Fixed
@@ -41,23 +42,27 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 class _Core(rltask.task.RLTask):
     """Gets the gin bindings of `RLTask`, and reads two of them as Trax 1.4.1 does."""
 
-    example: Store | None = None
+    _OWN = (*rltask.task.RLTask._OWN, "example")
+    example: Conversion | None = None  # Of a store with one episode, while its own has none.
 
-    def _set_converter(self, converter: Any) -> None:
-        adapted = None if converter is None else Converter(converter)
-        super()._set_converter(adapted)
-        if self.example:
-            with self.example.lock:
-                self.example.storage.set_converter(adapted)  # type: ignore[arg-type]
+    @property
+    def conversion(self) -> Conversion:
+        return self._conversion
+
+    @property
+    def timestep_to_np(self) -> Any:
+        return self._conversion.converter and self._conversion.converter.function
+
+    @timestep_to_np.setter
+    def timestep_to_np(self, function: Any) -> None:
+        for conversion in filter(None, (self._conversion, self.example)):
+            conversion.set(None if function is None else Converter(function))
 
     def _to_plain(self) -> Plain:
-        return super()._to_plain() | {
-            "example": self.example and around(self.example),
-            "timestep_to_np": getattr(self.timestep_to_np, "function", None),
-        }
+        return super()._to_plain() | {"example": self.example and around(self.example.store)}
 
     def _from_plain(self, plain: Plain) -> None:
-        self.example = plain["example"] and core_of(plain["example"])
+        self.example = plain["example"] and Conversion(core_of(plain["example"]))
         super()._from_plain(plain)
 
     def _start_with(self, given: Any) -> int:
@@ -71,12 +76,12 @@ class _Core(rltask.task.RLTask):
                 self._player.keep(played, 0, is_counted=False)
         else:
             super()._start_with(for_store(given, self.gamma))
-        if not self._core.storage.epochs and hasattr(self.action_space, "sample"):
+        if not self._core.epochs() and hasattr(self.action_space, "sample"):
             example = ReplayStore(gamma=self.gamma, stack=self._player.stack, seed=self.seed)
-            example._core.storage.set_converter(self._core.storage.converter)
             example.add(self.play_one(self._random_policy(given), only_eval=True))
-            self.example = example._core
-        return self._core.storage.n_trajectories
+            self.example = Conversion(core_of(example))
+            self.example.set(self._conversion.converter)
+        return self._core.size().trajectories
 
     def play_one(
         self, policy: collect.Policy, max_steps: int | None = None, only_eval: bool = False
@@ -203,12 +208,11 @@ class RLTask(Shared):
     @property
     def timestep_to_np(self) -> TimestepToNp | None:
         """TimeStepBatch -> TimeStepBatch. Setting it converts what is stored."""
-        converter = self._core.storage.converter
-        return converter.function if isinstance(converter, Converter) else None
+        return self._task.timestep_to_np  # type: ignore[no-any-return]
 
     @timestep_to_np.setter
     def timestep_to_np(self, converter: TimestepToNp | None) -> None:
-        self._task._set_converter(converter)
+        self._task.timestep_to_np = converter
 
     def set_n_replay_epochs(self, n_replay_epochs: int | None) -> None:
         """Sets how many epochs are kept, from the next write on."""
@@ -223,8 +227,8 @@ class RLTask(Shared):
         """Returns a saved task's trajectories, less those of its first so many epochs."""
         start = checks.integer("start_epoch_to_load", start_epoch_to_load, least=None)
         path = os.path.join(initial_trajectories_path, dictionary_file)
-        storage = core_of(task_state.read(self._player, path)).storage
-        held = storage.trajectories(storage.epochs.choose()[start:])
+        saved = task_state.read(self._player, path)
+        held = saved.trajectories(saved.epochs[start:])
         return [viewing(trajectory, is_shared=True) for trajectory in held]
 
     def init_from_file(self, file_name: checkpoint.StrPath) -> None:
@@ -325,16 +329,16 @@ class RLTask(Shared):
         least = checks.optional_integer("min_slice_length", min_slice_length, least=0) or 1
         length = checks.optional_integer("max_slice_length", max_slice_length, least=0) or None
         margin = checks.integer("margin", margin, least=0, most=MAX_MARGIN)
-        query = self._task._query(epochs, length, 1, margin)
+        query = query_of(self._core, epochs, length, 1, margin)
         sampler = uniform_sampler(sample_trajectories_uniformly)
 
-        def stream_of(core: Store) -> Iterator[Any]:
-            own = query if core is self._core else query._replace(epochs=None)
+        def stream_of(converted: Derived) -> Iterator[Any]:
+            own = query if converted.store is self._core else query._replace(epochs=None)
             if trajectory_stream_preprocessing_fn is None:
-                return streams.Gathered(core, own, sampler, batch_size, least)
-            return streams.Whole(core, own, sampler)
+                return streams.Gathered(converted, own, sampler, batch_size, least)
+            return streams.Whole(converted.store, own, sampler)
 
-        stream = streams.WithExample(stream_of, self._core, self._task.example)
+        stream = streams.WithExample(stream_of, self._task.conversion, self._task.example)
         if (function := trajectory_stream_preprocessing_fn) is None:
             return stream
         return streams.Preprocessed(

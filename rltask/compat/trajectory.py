@@ -12,8 +12,7 @@ from rltask.episodes import trajectory as plain
 from rltask.episodes import trax_masks
 from rltask.episodes.trajectory import OPEN, TERMINATED, Record
 from rltask.errors import InvalidData, ReadOnly
-from rltask.store.columns.batch import check_fits
-from rltask.store.columns.schema import Schema
+from rltask.store import Schema, check_fits
 from rltask.values import checks, fields
 from rltask.values.pickling import Pickled, Plain
 

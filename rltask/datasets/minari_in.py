@@ -41,13 +41,13 @@ def from_minari(
         about["observation_space"], about["action_space"] = map(
             minari.serialization.serialize_space, (dataset.observation_space, dataset.action_space)
         )
-        rest, storage = {}, core_of(store).storage
+        rest = {}
         notes = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
         for episode, note in zip(dataset.iterate_episodes(), notes, strict=True):
             try:
                 trajectory, own = _converted(episode, infos)
                 own["notes"] = {k: v for k, v in note.items() if k not in ("id", "total_steps")}
-                rest[storage.next_id] = own
+                rest[core_of(store).new_episode_id(0)] = own  # The id that it is about to get.
                 store.add(trajectory)
             except InvalidData as error:
                 hint = " To leave the infos out, pass infos=False." * ("extras" in str(error))

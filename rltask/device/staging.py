@@ -15,10 +15,10 @@ import numpy as np
 
 from rltask.device import leaves
 from rltask.errors import InvalidArgument, InvalidData
+from rltask.system import ahead
 from rltask.system.atomic import at_once, setting
 from rltask.values import checks, nest
 from rltask.values.ragged import RaggedBatch
-from rltask.views import ahead
 from rltask.views.queue import Offer, Queue
 from rltask.views.streams import Stream
 
@@ -90,7 +90,7 @@ class _Stage:
     def _draw(self) -> _Drawn:
         if self.queue is None:
             return _Drawn(self._placed(next(self._stream)))
-        offer = self.queue._offer(lambda: self.is_stopped)
+        offer = self.queue.offer(lambda: self.is_stopped)
         return _Drawn(self._placed(offer.batch), offer=offer)
 
     def _placed(self, batch: Any) -> Any:
@@ -117,7 +117,7 @@ class _Stage:
         self.has_room.ring()
         self.has_news.ring()
         if self.queue:
-            self.queue._wake()
+            self.queue.wake()
 
 
 class Prefetched(Iterator[Batch], Generic[Batch]):
@@ -150,7 +150,7 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
             with contextlib.suppress(IndexError):
                 drawn = stage.ready.popleft()
             is_good = drawn and (
-                not (drawn.offer and stage.queue) or stage.queue._accept(drawn.offer)
+                not (drawn.offer and stage.queue) or stage.queue.accept(drawn.offer)
             )
             if drawn is None and stage.has_failed and not stage.ready:
                 stage.has_failed = False

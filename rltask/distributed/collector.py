@@ -35,8 +35,8 @@ def _check_policy(policy: Policy) -> None:
 
 
 def _check_store(store: object, task: RLTask) -> None:
-    gamma, stack = task.gamma, core_of(task.store).storage.stack
-    theirs = core_of(store).storage if isinstance(store, ShardedStore) else None
+    gamma, stack = task.gamma, task.store.stack
+    theirs = store if isinstance(store, ShardedStore) else None
     if store is not None and not (theirs and (theirs.gamma, theirs.stack) == (gamma, stack)):
         remedy = f"it must be a ShardedStore with gamma={gamma} and stack={stack}."
         raise checks.refuse("store", store, remedy)
@@ -144,9 +144,9 @@ class RayCollector:
         records = [r for pair in zip(runners, hauls, strict=True) for r in self._adopted(*pair)]
         returns, task = [total for haul in hauls for total in haul.returns], self._task
         player_of(task).observer.narrowed.update(*(haul.narrowed for haul in hauls))
-        self._core.storage.narrowed = player_of(task).observer.narrowed
+        self._core.allow_narrowing(player_of(task).observer.narrowed)
         if records:
-            (self._store._write if self._store else core_of(task.store).write)(epoch, records)
+            (self._store or self._core).write(epoch, records)
         player_of(task).n_interactions += sum(record.steps for record in records)
         player_of(task).n_trajectories += len(returns)
         player_of(task).normalizers.write(hauls[0].statistics)  # For its saves, and for `play`.

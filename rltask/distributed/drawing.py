@@ -10,14 +10,15 @@ import numpy as np
 from rltask.distributed.shard import Request
 from rltask.distributed.shards import Shards
 from rltask.errors import NotEnoughData
-from rltask.samplers import Keys, Passes, Prioritized, Uniform, shortage
+from rltask.samplers import Keys, Passes, Prioritized, Uniform
+from rltask.store import explain_shortage
+from rltask.system import ahead
 from rltask.system.memory import ALIGNMENT
 from rltask.values import keys as row_keys
 from rltask.values import nest
 from rltask.values.fields import Array, expand
 from rltask.values.ragged import RaggedBatch
-from rltask.views import ahead
-from rltask.views.streams import BatchStream
+from rltask.views.streams import Stream, reader_of
 
 Drawn = dict[int, tuple[Any, Array]]  # Each shard's batch, and which rows of the whole it is.
 
@@ -25,22 +26,25 @@ Drawn = dict[int, tuple[Any, Array]]  # Each shard's batch, and which rows of th
 class ShardedStream(Iterator[Any]):
     """`checked` is the same stream of the head, which has refused any bad argument."""
 
-    def __init__(self, shards: Shards, request: Request, checked: BatchStream[Any]) -> None:
+    def __init__(self, shards: Shards, request: Request, checked: Stream[Any]) -> None:
         self._shards, self._request, self._checked = shards, request, checked
-        self._n, sampler = checked._batch_size, request.sampler
+        self._reader = reader_of(checked)
+        self._n, sampler = self._reader.n, request.sampler
         self._masses: tuple[int, dict[int, Request], Array] | None = None  # As at a version.
-        self._listed = sampler._rows if isinstance(sampler, Keys) else np.zeros(0, np.int64)
+        self._listed = sampler.rows if isinstance(sampler, Keys) else np.zeros(0, np.int64)
         self._passes_left = sampler.n if isinstance(sampler, Passes) else 0
 
     def __next__(self) -> Any:
-        shards, bits = self._shards, self._checked._generator.bit_generator
-        with shards.head.lock:
+        shards, bits = self._shards, self._reader.generator.bit_generator
+        with shards.head.transaction():
             before = bits.state, self._listed, self._passes_left
             try:
                 return self._next()
             except BaseException as error:  # A failed draw changes nothing.
                 bits.state, self._listed, self._passes_left = before
-                if isinstance(error, NotEnoughData) and ahead.wait_until_asked(shards.head.lock):
+                if isinstance(error, NotEnoughData) and ahead.wait_until_asked(
+                    shards.head.transaction()
+                ):
                     return next(self)
                 raise
 
@@ -55,16 +59,16 @@ class ShardedStream(Iterator[Any]):
             shards.report_losses()
         self._listed = self._listed[self._n :]
         batches = [b._replace(keys=row_keys.on_shard(b.keys, at)) for at, (b, _) in drawn.items()]
-        return _merged(batches, [rows for _, rows in drawn.values()], self._checked._recipe.shape)
+        return _merged(batches, [rows for _, rows in drawn.values()], self._reader.recipe.shape)
 
     def __repr__(self) -> str:
         return repr(self._checked)
 
     def _now(self) -> Request:
         """Returns the request with the ids that its epochs stand for now."""
-        storage, query = self._shards.head.storage, self._checked._query
-        if not (chosen := [epoch.id for epoch in storage.epochs.choose(query.epochs)]):
-            raise NotEnoughData(shortage.explain(storage, query, "min_length"))
+        head, query = self._shards.head, self._reader.query
+        if not (chosen := head.epochs(query.epochs)):
+            raise NotEnoughData(explain_shortage(head, query))
         options = self._request.options | {"epochs": query.epochs and chosen}
         return self._request._replace(options=options)
 
@@ -96,7 +100,7 @@ class ShardedStream(Iterator[Any]):
         requests, (totals, least) = self._weigh()
         if not totals.any():
             raise self._nothing(self._now())
-        generator, sampler = self._checked._generator, self._request.sampler
+        generator, sampler = self._reader.generator, self._request.sampler
         homes = generator.choice(len(totals), self._n, p=totals / totals.sum())
         rows = _rows_by_shard(homes)
         calls = {
@@ -143,8 +147,8 @@ class ShardedStream(Iterator[Any]):
             raise self._nothing(request)
         listed = row_keys.rows_of(np.concatenate(keys))[np.argsort(ids, kind="stable")]
         assert isinstance(request.sampler, Passes)
-        generator, left = self._checked._generator, self._passes_left
-        self._listed = listed[request.sampler._order(len(listed), generator, left)]
+        generator, left = self._reader.generator, self._passes_left
+        self._listed = listed[request.sampler.order(len(listed), generator, left)]
         self._passes_left -= 1
 
 

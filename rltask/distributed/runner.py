@@ -106,8 +106,7 @@ class Runner:
             return *chosen, {**(extras or {}), VERSION: np.full(task.n_envs, version, np.int32)}
 
         returns = task.collect_steps(policy, n_steps, self._round)
-        storage = core_of(task.store).storage
-        records = storage.trajectories(storage.epochs.choose([self._round])).records()
+        records = core_of(task.store).trajectories([self._round]).records()
         player = player_of(task)
         return Haul(
             self._life, records, returns, player.normalizers.read(), player.observer.narrowed

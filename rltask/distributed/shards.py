@@ -13,8 +13,7 @@ from rltask.distributed import cluster
 from rltask.distributed.register import ID, SHARD, STEPS, Register
 from rltask.distributed.shard import Origin, Report, Restarted, Shard
 from rltask.errors import CheckpointError, ClusterError
-from rltask.store.columns.columns import Columns
-from rltask.store.store import Store
+from rltask.store import Sharding, Store
 
 
 class ShardLost(RuntimeWarning):
@@ -32,15 +31,15 @@ class ShardLost(RuntimeWarning):
 
 
 class Shards:
-    """The actors, with a register of what they hold. Hold the head's lock.
+    """The actors, with a register of what they hold. Use it in a transaction of the head's.
 
-    The head is an engine with all of the whole store but its steps: the settings, schema, epoch
+    The head is a store with all of the whole store but its steps: the settings, schema, epoch
     ids, generator and metadata.
     """
 
     def __init__(self, head: Store, n: int, actor_options: object, timeout: object) -> None:
         self.head, self.n, self.register = head, n, Register(n)
-        self.origin = Origin(head.storage.gamma, head.storage.stack, n)
+        self.origin = Origin(head.gamma, head.stack, n)
         self._has_new_steps = True  # Which have no priority yet.
         self.rows = [0] * n  # At least as many as each has ever been sent.
         self.version = 0  # It rises with every change.
@@ -51,7 +50,8 @@ class Shards:
 
     def start(self, origin: Origin) -> None:
         reports = self.ask("start", {at: (origin, at) for at in range(self.n)})
-        self.origin, self.head.storage.columns = origin, Columns(reports[0].schema)
+        self.origin = origin
+        Sharding(self.head).fit(reports[0].schema)
         self.recount(reports)
 
     def recount(self, reports: Mapping[int, Report]) -> None:
@@ -60,7 +60,7 @@ class Shards:
         self.register = Register(self.n, (line for own in lines for line in own))
         self._has_new_steps, self.version = True, self.version + 1
         epochs = sorted({epoch for own in reports.values() for epoch in own.epochs})
-        self.head.replace({epoch: [] for epoch in epochs}, self.head.storage.epochs.choose())
+        self.head.replace_all({epoch: [] for epoch in epochs})
 
     def write_all(self, calls: Mapping[int, tuple[Any, ...]], sent_from: int = 2**62) -> None:
         """Has the shards write. If that is interrupted, the next write or save completes it."""
@@ -124,7 +124,7 @@ class Shards:
         actors, register = self.actors, self.register
         if actors.call(at, "is_started"):  # It was only out of reach.
             return
-        now = self.head.storage.columns.schema, register.ids_on(at), register.front, self.rows[at]
+        now = self.head.schema, register.ids_on(at), register.front, self.rows[at]
         path = self.origin.path
         how = f"is back from {path}" if path else "is empty, as the store has never been saved"
         try:

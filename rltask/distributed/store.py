@@ -16,16 +16,18 @@ from rltask.distributed.drawing import ShardedStream
 from rltask.distributed.register import EPOCH, SHARD
 from rltask.distributed.shard import Origin, Request
 from rltask.distributed.shards import ShardLost, Shards
+from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Record, Trajectory
 from rltask.errors import ClusterError, TimedOut
 from rltask.replay import ReplayStore, Settings, core_of
-from rltask.samplers import Uniform, own
-from rltask.store.store import Store
-from rltask.store.tables import priorities as raw_priorities
+from rltask.samplers import Uniform
+from rltask.samplers.sampler import uses_draw
+from rltask.store import Sharding, Store, checked_for_shards
 from rltask.values import checks, settings
 from rltask.values import keys as row_keys
 from rltask.views.batches import SliceBatch, TransitionBatch
+from rltask.views.streams import reader_of
 
 _FROM_THE_TASK = ["gamma", "n_replay_epochs", "max_replay_steps", "stack", "seed"]
 
@@ -72,7 +74,7 @@ class ShardedStore(Settings):
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Shards]:
-        with self._core.lock:
+        with self._core.transaction():
             self._shards.actors.check_open()
             try:
                 yield self._shards
@@ -87,7 +89,7 @@ class ShardedStore(Settings):
     @property
     def shard_steps(self) -> list[int]:
         """How many steps each shard holds."""
-        with self._core.lock:
+        with self._core.transaction():
             return list(self._shards.register.steps)
 
     @property
@@ -96,9 +98,9 @@ class ShardedStore(Settings):
 
     @property
     def nbytes(self) -> int:
-        with self._core.lock:
+        with self._core.transaction():
             rows = self.n_steps + len(self._shards.register)
-            return rows * self._core.storage.columns.schema.row_bytes
+            return rows * self._core.schema.row_bytes
 
     @property
     def losses(self) -> list[ShardLost]:
@@ -125,24 +127,25 @@ class ShardedStore(Settings):
         if shard is not None:
             shard = checks.integer("shard", shard, least=0, most=self._shards.n - 1)
         if records := self._core.records(trajectories):
-            self._write(epoch, records, shard)
+            self.write(epoch, records, shard)
 
-    def _write(self, epoch: int | None, records: list[Record], shard: int | None = None) -> None:
+    def write(self, epoch: int | None, records: list[Record], shard: int | None = None) -> None:
+        """Adds records whose episode ids are this store's already, as a collector has them."""
         with self._changing() as shards:
-            head, storage = self._core, self._core.storage
-            epoch, register = storage.epochs.newest if epoch is None else epoch, shards.register
-            dropped, first_id = [old.id for old in head.outdated_by(epoch)], storage.next_id
+            head, register, held = self._core, shards.register, self._core.epochs()
+            epoch = max(held, default=0) if epoch is None else epoch
+            dropped = [old.id for old in head.outdated_by(epoch)]
             self._fit(records)
-            if dropped or epoch not in storage.epochs:
+            if dropped or epoch not in held:
                 head.write(epoch, [])
             if dropped:
                 register.remove(lambda line: line[EPOCH] in dropped)
-            storage.next_id += len(records)
+            first_id = head.new_episode_id(len(records))
             sent: dict[int, list[int]] = {at: [] for at in range(shards.n) if dropped}
             for number, record in enumerate(records):
                 at = register.steps.index(min(register.steps)) if shard is None else shard
                 register.add([first_id + number, at, epoch, record.steps])
-                shards.rows[at] += record.steps + 1 + storage.history
+                shards.rows[at] += record.steps + 1 + stacks.history(head.stack)
                 sent.setdefault(at, []).append(number)
             for line in register.evict(head.max_replay_steps):
                 sent.setdefault(line[SHARD], [])
@@ -163,14 +166,10 @@ class ShardedStore(Settings):
 
     def _fit(self, records: Sequence[Record]) -> None:
         """Refuses what one store would, and keeps one schema on all shards."""
-        storage = self._core.storage
-        columns, _ = storage.columns.admitting(
-            [record.fields for record in records], list, storage.narrowed
-        )
-        if columns is not storage.columns:
-            self._shards.ask_all("fit", columns.schema, False)
-            storage.columns = columns
-            self._shards.ask_all("fit", columns.schema, True)
+        if (schema := Sharding(self._core).schema_for(records)) is not self._core.schema:
+            self._shards.ask_all("fit", schema, False)
+            Sharding(self._core).fit(schema)
+            self._shards.ask_all("fit", schema, True)
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch from every shard, if it is held."""
@@ -191,18 +190,17 @@ class ShardedStore(Settings):
 
     def _stream(self, view: str, batch_size: int, options: dict[str, Any]) -> Iterator[Any]:
         checked = getattr(self._head, view)(batch_size, **options)
-        if own.uses_draw(sampler := options.pop("sampler", None) or Uniform()):
+        if uses_draw(sampler := options.pop("sampler", None) or Uniform()):
             remedy = "shards take only Uniform, Prioritized, Passes and Keys. Use a ReplayStore."
             raise checks.refuse("sampler", sampler, remedy)
         options.pop("seed", None)
-        options["fields"] = checked._recipe.fields
+        options["fields"] = reader_of(checked).recipe.fields
         request = Request(view, options, sampler)
         return ShardedStream(self._shards, request, checked)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """As `ReplayStore.update_priorities`."""
-        keys, values = raw_priorities.checked(keys, priorities)
-        raw_priorities.check_range(values)
+        keys, values = checked_for_shards(keys, priorities)
         (homes, keys), values = row_keys.by_shard(keys), values.ravel()
         with self._changing() as shards:
             held = [at for at in np.unique(homes).tolist() if at < shards.n]
@@ -249,10 +247,10 @@ class ShardedStore(Settings):
         n_shards = n_saved if n_shards is None else n_shards
         store = cls(n_shards, seed=0, actor_options=actor_options, timeout=timeout)
         with store._closed_on_error():
-            store._load(source)
+            store.take_up(source)
         return store
 
-    def _load(self, source: File, fit: Callable[[Store], object] = lambda _: None) -> None:
+    def take_up(self, source: File, fit: Callable[[Store], object] = lambda _: None) -> None:
         """Replaces everything. `fit` may first refuse the loaded head, or change its settings."""
 
         def read(data: bytes) -> None:
@@ -260,7 +258,7 @@ class ShardedStore(Settings):
             head = loading.owning(loading.head_of(source, contents), source, data)
             fit(head)
             self._core.become(head)
-            shards.start(Origin(head.storage.gamma, head.storage.stack, shards.n, source, contents))
+            shards.start(Origin(head.gamma, head.stack, shards.n, source, contents))
 
         checkpoint.wait(self._core)
         with self._changing() as shards:

@@ -139,7 +139,7 @@ class PPO:
         self._n_envs = task.n_envs * (self._collector.n_runners if self._collector else 1)
         self._rollout_length = checks.integer("rollout_length", rollout_length)
         core = core_of(task.store)
-        needed = self._n_envs * (self._rollout_length + stacks.history(core.storage.stack))
+        needed = self._n_envs * (self._rollout_length + stacks.history(core.stack))
         if (limit := core.max_replay_steps) is not None and limit < needed:
             remedy = f"one rollout needs {needed} steps. PPO keeps no others, so leave it out."
             raise checks.refuse("max_replay_steps", limit, remedy)

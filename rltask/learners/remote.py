@@ -14,7 +14,7 @@ from rltask.distributed import RayCollector, ShardedStore, cluster
 from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.replay import ReplayStore, core_of
-from rltask.store.store import Store
+from rltask.store import Store
 from rltask.task import RLTask, player_of
 from rltask.values import checks
 
@@ -93,11 +93,11 @@ class Team:
                 gamma=task.gamma,
                 n_replay_epochs=core.n_replay_epochs,
                 max_replay_steps=core.max_replay_steps,
-                stack=core.storage.stack,
+                stack=core.stack,
                 seed=task.seed,
             )
         )
-        core_of(self._shards).storage.epochs.kept = core.storage.epochs.kept
+        core_of(self._shards).keep_epochs(core.kept_epochs)
         core_of(self._shards).live_task = core.live_task
         for epoch in task.store.epochs:
             self._shards.add(task.store.trajectories([epoch]), epoch)
@@ -133,13 +133,13 @@ class Team:
             check(head)
             resumed, empty = (
                 task_state.fitted(head, path, player),
-                core_of(ReplayStore(gamma=head.storage.gamma)),
+                core_of(ReplayStore(gamma=head.gamma)),
             )
-            empty.configure(head.n_replay_epochs, head.max_replay_steps, head.storage.stack)
+            empty.configure(head.n_replay_epochs, head.max_replay_steps, head.stack)
             task_state.take(player, resumed, empty)
 
         if self._shards:
-            self._shards._load(path, fit)
+            self._shards.take_up(path, fit)
         else:
             check(loaded := checkpoint.load(path))
             task_state.take(player, task_state.fitted(loaded, path, player), loaded)

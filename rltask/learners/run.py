@@ -21,7 +21,7 @@ from rltask.errors import InvalidData, InvalidFile, MissingFile
 from rltask.learners import leaves, report, setup
 from rltask.learners.remote import Team
 from rltask.replay import core_of
-from rltask.store.store import Store
+from rltask.store import Store
 from rltask.system import urls
 from rltask.task import RLTask
 from rltask.values import checks

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask.errors import InvalidArgument
-from rltask.samplers.index import Query, Source
-from rltask.samplers.items import Items
-from rltask.store.store import Store
+from rltask.errors import InvalidArgument, InvalidData
+from rltask.store import Items, Listed, Query, Source, Store
+from rltask.values import checks, fields
+from rltask.values.fields import Array
 
 
 class Draw(NamedTuple):
@@ -32,9 +32,81 @@ class Sampler:
             "sampler",
         )
 
-    def _source(self, store: Store, query: Query) -> Source:
-        """Returns one stream's state. A sampler that defines this is not asked to `draw`."""
-        raise NotImplementedError
+    def make_source(self, store: Store, query: Query) -> Source:
+        """Returns the state with which one stream draws. By default that calls `draw`.
+
+        The built-in samplers have sources of their own, for a sum tree or a place in a pass.
+        """
+        return _Drawing(store, query, self)
+
+    def narrowed(self, query: Query) -> Query:
+        """Returns the query for just the items that it draws from."""
+        return query
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def uses_draw(sampler: Sampler) -> bool:
+    """Says whether `draw` decides: a subclass of a built-in sampler may have replaced it."""
+    lowest = next(c for c in type(sampler).__mro__ if {"draw", "make_source"} & vars(c).keys())
+    return lowest is Sampler or "make_source" not in vars(lowest)
+
+
+def source_of(sampler: Sampler, store: Store, query: Query) -> Source:
+    query = sampler.narrowed(query)
+    return (
+        _Drawing(store, query, sampler) if uses_draw(sampler) else sampler.make_source(store, query)
+    )
+
+
+class _Drawing(Source):
+    """Runs a sampler's `draw`, and checks what it returns."""
+
+    index: Listed
+
+    def __init__(self, store: Store, query: Query, sampler: Sampler) -> None:
+        self.index, self._sampler = Listed.shared(store, query), sampler
+
+    def draw(self, generator: np.random.Generator, n: int) -> Array | None:
+        if not len(self.index.entries):
+            return None
+        self._before = generator.bit_generator.state
+        try:
+            drawn = self._sampler.draw(self.index.items, generator, n)
+            trajectories, offsets, self.weights = self._checked(drawn, n)
+        except BaseException:
+            self.undo(generator, n)
+            raise
+        return np.stack([self.index.entries[trajectories], offsets])
+
+    def undo(self, generator: np.random.Generator, n: int) -> None:
+        generator.bit_generator.state = self._before
+
+    def _checked(self, drawn: Any, n: int) -> tuple[Array, Array, Array | None]:
+        who, counts = f"{type(self._sampler).__name__}.draw", self.index.items.counts
+        if not isinstance(drawn, Draw):
+            raise InvalidData(f"{who} returned {checks.brief(drawn)}. Return a samplers.Draw.")
+
+        def below(name: str, limits: Any, kinds: str) -> Array:
+            values = fields.as_array(getattr(drawn, name), f"{who}'s {name}")
+            if values.shape != (n,) or values.dtype.kind not in kinds:
+                raise InvalidData(
+                    f"{who} gave {name} of {values.dtype}{list(values.shape)}, but they must be "
+                    f"{n} {'numbers' if 'f' in kinds else 'integers'}."
+                )
+            if not (is_good := (values >= 0) & (values < limits)).all():
+                bad = int(np.argmin(is_good))
+                raise InvalidData(
+                    f"{who} gave {name}[{bad}] = {values[bad]}, but that must be 0 or more, and "
+                    f"below {np.broadcast_to(limits, n)[bad]:g}."
+                )
+            return values if "f" in kinds else values.astype(np.int64)
+
+        trajectories = below("trajectories", len(counts), "iu")
+        weights = (
+            None
+            if drawn.weights is None
+            else below("weights", np.float64(fields.FLOAT32_MAX), "biuf")
+        )
+        return trajectories, below("offsets", counts[trajectories], "iu"), weights

@@ -4,12 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from rltask.kernel.layout import SPAN_COUNT
-from rltask.samplers.index import Index, Query, Source, shared
-from rltask.samplers.items import Items
 from rltask.samplers.sampler import Draw, Sampler
-from rltask.store.store import Store
-from rltask.store.tables.tree import SumTree
+from rltask.store import Counts, Items, Query, Source, Store
 from rltask.values import checks
 from rltask.values.fields import Array
 
@@ -36,43 +32,25 @@ class Uniform(Sampler):
         trajectories = generator.choice(len(items.counts), n, p=odds)
         return Draw(trajectories, generator.integers(items.counts[trajectories]))
 
-    def _source(self, store: Store, query: Query) -> "UniformSource":
-        return UniformSource(store, query, self.by == "trajectory")
+    def narrowed(self, query: Query) -> Query:
+        return query._replace(newest=self.newest)
+
+    def make_source(self, store: Store, query: Query) -> Source:
+        return _Source(Counts.shared(store, query, self.by == "trajectory"))
 
 
-class _Counts(Index):
-    """A sum tree over the entries."""
+class _Source(Source):
+    index: Counts
 
-    def __init__(self, store: Store, query: Query, by_trajectory: bool) -> None:
-        super().__init__(store.kernel, query)
-        self.by_trajectory = by_trajectory
+    def __init__(self, index: Counts) -> None:
+        self.index = index
 
-    def _start(self, store: Store) -> None:
-        self.tree = SumTree(self.kernel, len(self.spans))
-
-    def _weigh(self, store: Store, where: Array) -> Array:
-        counts = super()._weigh(store, where)
-        self.tree.assign(where, np.minimum(counts, 1) if self.by_trajectory else counts)
-        return counts
-
-
-class UniformSource(Source):
-    index: _Counts
-
-    def __init__(self, store: Store, query: Query, by_trajectory: bool = False) -> None:
-        key = (Uniform, query, by_trajectory)
-        self.index = shared(store, key, lambda: _Counts(store, query, by_trajectory))
-
-    def has_items(self, store: Store) -> bool:
-        self.index.refresh(store)
-        return self.index.tree.total > 0
-
-    def draw(self, store: Store, generator: np.random.Generator, n: int) -> Array | None:
-        if not self.has_items(store):
+    def draw(self, generator: np.random.Generator, n: int) -> Array | None:
+        if not self.index.tree.total:
             return None
         found = self.index.tree.descend(generator.random(n), whole=True)
         if self.index.by_trajectory:
-            counts = self.index.spans[found[0], SPAN_COUNT]
+            counts = self.index.counts_of(found[0])
             found[1] = np.minimum((generator.random(n) * counts).astype(np.int64), counts - 1)
         return found
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from rltask.errors import InvalidData, NotEnoughData
-from rltask.samplers.items import Items
 from rltask.samplers.sampler import Draw, Sampler
+from rltask.store import Items
 from rltask.values import checks
 
 

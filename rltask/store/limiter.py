@@ -48,6 +48,10 @@ class RateLimiter:
     def may_have_batch(self, storage: Storage) -> bool:
         return storage.n_steps // self.length + storage.n_trajectories >= self.batch_size
 
+    def wake(self) -> None:
+        with self._lock:
+            self.changed.notify_all()
+
     def close(self) -> None:
         with self._lock:
             self.is_closed = True

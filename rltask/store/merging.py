@@ -40,7 +40,7 @@ def fill(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
         records = [sources[homes[i]].storage.view(entries[i : i + 1]).records()[0] for i in chosen]
         adding.prepare(target.storage, {epoch: records}, (), entries[chosen, ID].tolist()).commit()
     empty = {epoch for source in sources for epoch in source.storage.epochs} - {*entries[:, EPOCH]}
-    target.replace({epoch: [] for epoch in sorted(empty)}, ())
+    adding.prepare(target.storage, {epoch: [] for epoch in sorted(empty)}, ()).commit()
     target.storage.next_id = next_id
     if any(source.priorities for source in sources):
         added = target.storage.table.held()

@@ -1,10 +1,9 @@
 """Reading trajectories, and their returns, off the tape."""
 
-import copy
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import overload
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
 
@@ -14,9 +13,11 @@ from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import OPEN, Record, Trajectory
 from rltask.kernel.layout import ENDING, EPISODE, FLAGS, FLOOR, FRESH, LAZY, ROW, START, STEPS
 from rltask.store.columns.columns import Columns
-from rltask.store.tables.table import Table
 from rltask.values import fields
 from rltask.values.fields import Array, Field, Fields
+
+if TYPE_CHECKING:
+    from rltask.store.storage import Storage
 
 SUMMED = ("rewards", fields.GAPS)  # All that returns are made of.
 
@@ -56,10 +57,9 @@ def returns_of(kernel: ModuleType, held: Fields, gamma: float) -> Field:
     return fields.plain(fields.as_float32("returns", returns))
 
 
-def refresh_returns(
-    kernel: ModuleType, columns: Columns, table: Table, gamma: float, at: Array
-) -> None:
-    """Brings the tape's returns up to date for the entries at these indexes. -1 is skipped."""
+def refresh_returns(kernel: ModuleType, storage: "Storage", at: Array) -> None:
+    """Brings the stored returns up to date for the entries at these indexes. -1 is skipped."""
+    columns, table, gamma = storage.columns, storage.table, storage.gamma
     entries = table.array[at]
     is_stale = entries[:, FRESH] != entries[:, ROW] + entries[:, STEPS]
     chosen = [columns.schema.spans[n][0] for n in ("returns", *SUMMED) if n in columns.schema.spans]
@@ -78,9 +78,10 @@ def refresh_returns(
 class Trajectories(Sequence[Trajectory]):
     """Some of a store's trajectories as they were at one moment. Each is read when asked for."""
 
-    _whole: "Trajectories"  # Of a part. While that lives, `annotate` leaves their tape as it is.
-
-    def __init__(self, columns: Columns, entries: Array, gamma: float, history: int = 0) -> None:
+    def __init__(
+        self, columns: Columns, entries: Array, gamma: float, history: int = 0, whole: object = None
+    ) -> None:
+        self._whole = whole  # Of a part. While that lives, `annotate` leaves these columns alone.
         self._columns, self._entries, self._gamma, self._history = columns, entries, gamma, history
 
     def __len__(self) -> int:
@@ -92,9 +93,7 @@ class Trajectories(Sequence[Trajectory]):
     def __getitem__(self, key: slice) -> "Trajectories": ...
     def __getitem__(self, key: int | slice) -> "Trajectory | Trajectories":
         if isinstance(key, slice):
-            part = copy.copy(self)
-            part._entries, part._whole = self._entries[key], self
-            return part
+            return Trajectories(self._columns, self._entries[key], self._gamma, self._history, self)
         entry = self._entries[range(len(self))[key]].tolist()
         record = whole_record(self._columns, entry, self._gamma, None)
         if (floor := max(entry[FLOOR], entry[ROW] - self._history)) < entry[ROW]:

@@ -1,6 +1,6 @@
 """Removing epochs, the oldest steps, and those that a queue has delivered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
@@ -27,7 +27,6 @@ from rltask.kernel.layout import (
     STEPS,
 )
 from rltask.store.columns import blocks
-from rltask.store.columns.columns import Columns
 from rltask.store.finishing import atomically
 from rltask.store.storage import Storage
 from rltask.store.tables.epochs import Epoch, new_edition
@@ -83,21 +82,12 @@ def _kept_from(storage: Storage, row: int) -> int:
     return row - storage.history
 
 
-def _release(storage: Storage, trimmed: Callable[[Columns], Columns]) -> None:
-    storage.columns, storage.unreleased = trimmed(storage.columns), 0
-    if conversion := storage.conversion:
-        conversion.columns = trimmed(conversion.columns)
-        conversion.pending = {i for i in conversion.pending if storage.table.find(i) >= 0}
-
-
 def _release_spent(storage: Storage) -> None:
-    spent = storage.lanes.spent()
-    _release(storage, lambda columns: columns.without(spent))
+    storage.columns, storage.unreleased = storage.columns.without(storage.lanes.spent()), 0
 
 
 def _release_all_unused(storage: Storage) -> None:
-    needed = storage.ranges()
-    _release(storage, lambda columns: columns.only(needed))
+    storage.columns, storage.unreleased = storage.columns.only(storage.ranges()), 0
 
 
 def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:

@@ -14,11 +14,9 @@ import numpy as np
 
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
-from rltask.episodes.timestep import TimestepToNp
 from rltask.kernel.layout import EPOCH, FLAGS, GONE, ROW, STEPS, Count
 from rltask.store.columns.columns import Columns, Range
 from rltask.store.columns.schema import Schema
-from rltask.store.conversion import Conversion
 from rltask.store.reading import Trajectories
 from rltask.store.tables.epochs import Epoch, Epochs
 from rltask.store.tables.insertions import InsertionLog
@@ -43,7 +41,6 @@ class Storage:
         self.lanes, self.epochs = Lanes(), Epochs()
         self.next_id = 1
         self.has_lazy_returns = False
-        self.conversion: Conversion | None = None
         self.overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
         self.narrowed: Container[str] = ()  # See `joining.joint_dtypes`.
         self.readers: weakref.WeakSet[Trajectories] = weakref.WeakSet()  # Of the present tape.
@@ -129,29 +126,3 @@ class Storage:
 
     def view(self, entries: Array, columns: Columns | None = None) -> Trajectories:
         return Trajectories(columns or self.columns, entries, self.gamma, self.history)
-
-    @property
-    def converter(self) -> TimestepToNp | None:
-        return self.conversion.converter if self.conversion else None
-
-    def set_converter(self, converter: TimestepToNp | None) -> None:
-        conversion = None
-        if converter is not None:
-            conversion = Conversion(converter, self.gamma, self.stack)
-            conversion.columns = conversion.extended(
-                self.columns, self.table.held(), list, self.lane_rows
-            )
-        self.conversion = conversion
-
-    def converted(self) -> Columns | None:
-        """Returns the converted tape, if there is one, after converting what writers have added."""
-        if (conversion := self.conversion) is None:
-            return None
-        if conversion.pending:
-            at = self.table.find_all(np.array(sorted(conversion.pending)))
-            entries = self.table.array[at[at >= 0]]
-            conversion.columns = conversion.extended(
-                self.columns, entries, self.ranges, self.lane_rows
-            )
-            conversion.pending.clear()
-        return conversion.columns

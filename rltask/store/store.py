@@ -1,9 +1,9 @@
-"""The state that a ReplayStore, its streams and its task share."""
+"""Store: the one owner of the steps and their tables, and of the lock that guards them."""
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,32 +11,49 @@ from rltask import kernel
 from rltask.episodes import cuts, stacks, trajectory
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Record, Trajectory
-from rltask.store import locks, reading, removal
+from rltask.errors import InvalidArgument
+from rltask.store import annotations, locks, reading, removal
+from rltask.store.columns.schema import Schema
 from rltask.store.finishing import atomically
 from rltask.store.limiter import RateLimiter
+from rltask.store.reading import Trajectories
 from rltask.store.snapshots import Change, Snapshot
 from rltask.store.storage import Storage
+from rltask.store.tables import priorities
 from rltask.store.tables.epochs import Epoch
 from rltask.store.tables.priorities import Priorities, Saved
 from rltask.store.writing import adding
 from rltask.system.atomic import Call, at_once, setting
 from rltask.values import checks, generators
+from rltask.values.fields import Array
 from rltask.values.pickling import Plain
 
 TaskState = dict[str, Any]  # A task's counters and settings, in plain values.
 
 
+class Size(NamedTuple):
+    steps: int
+    trajectories: int
+    epochs: int
+    nbytes: int
+
+
 class Store:
-    """Read or change any attribute only while holding `lock`."""
+    """What a ReplayStore, its streams and its task share. Each method takes the lock itself.
+
+    `storage`, `lock`, `kernel`, `priorities` and `limiter` are for this package alone.
+    """
 
     def __init__(
         self,
-        storage: Storage,
+        gamma: float,
+        stack: Stack | None,
         n_replay_epochs: int | None,
         max_replay_steps: int | None,
         generator: np.random.Generator,
+        snapshot: Snapshot | None = None,
     ) -> None:
-        self.storage = storage
+        self.storage = Storage(gamma, stack) if snapshot is None else snapshot.restored()
         self.n_replay_epochs, self.max_replay_steps = n_replay_epochs, max_replay_steps
         self.generator = generator
         self.metadata: dict[Any, Any] = {}
@@ -58,8 +75,98 @@ class Store:
         state = self.live_task and self.live_task()
         return state() if state else self.saved_task
 
+    @property
+    def gamma(self) -> float:
+        return self.storage.gamma
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.storage.stack
+
+    @property
+    def schema(self) -> Schema:
+        return self.storage.columns.schema
+
+    def epochs(self, chosen: Sequence[int] | None = None) -> list[int]:
+        """Returns the held ids among these, or all, in rising order. -1 is the newest."""
+        with self.lock:
+            return [epoch.id for epoch in self.storage.epochs.choose(chosen)]
+
+    def size(self, epochs: Sequence[int] | None = None) -> Size:
+        """Returns how much these epochs hold, or the whole store."""
+        with self.lock:
+            storage = self.storage
+            parts = [storage] if epochs is None else storage.epochs.choose(epochs)
+            steps, n = sum(p.n_steps for p in parts), sum(p.n_trajectories for p in parts)
+            n_epochs = len(storage.epochs if epochs is None else parts)
+            return Size(steps, n, n_epochs, (steps + n) * self.schema.row_bytes)
+
+    def trajectories(self, epochs: Sequence[int] | None = None) -> Trajectories:
+        """Returns what these epochs hold now. A signal handler may call it in mid-write."""
+        is_within = self.is_held()
+        with self.lock:
+            storage = self.snapshot().restored() if is_within else self.storage
+            return storage.trajectories(storage.epochs.choose(epochs))
+
+    @property
+    def kept_epochs(self) -> frozenset[int]:
+        """Those that `n_replay_epochs` does not prune."""
+        return self.storage.epochs.kept
+
+    def keep_epochs(self, epochs: Iterable[int]) -> None:
+        with self.lock:
+            self.storage.epochs.kept = frozenset(epochs)
+
+    def set_n_replay_epochs(self, n: int | None) -> None:
+        """Sets the limit, for the kept epochs too, from the next write on."""
+        with self.entered():
+            if n is not None and self.limiter and not self.limiter.is_closed:
+                remedy = "the store has a queue. Close that first."
+                raise checks.refuse("n_replay_epochs", n, remedy)
+            self.n_replay_epochs, self.storage.epochs.kept = n, frozenset()
+
+    def allow_narrowing(self, paths: Container[str]) -> None:
+        """Takes a live set of the columns that may narrow. See `joining.joint_dtypes`."""
+        self.storage.narrowed = paths
+
+    def open_queue(
+        self, batch_size: int, length: int, max_steps: int, timeout: float | None
+    ) -> RateLimiter:
+        """Has writers wait while so many steps are ready for a queue."""
+        with self.lock:
+            for name in ("n_replay_epochs", "max_replay_steps"):
+                if (limit := getattr(self, name)) is not None:
+                    problem = f"The store has {name}={limit}, and so could evict steps unread."
+                    raise InvalidArgument(f"{problem} A queue needs {name}=None.", name)
+            if self.limiter and not self.limiter.is_closed:
+                raise InvalidArgument("The store has a queue already. Close that one first.")
+            self.limiter = RateLimiter(self.lock, batch_size, length, max_steps, timeout)
+            return self.limiter
+
+    def may_fill_queue(self, limiter: RateLimiter) -> bool:
+        """Says whether it is the store's last queue, and there may be steps for a batch of it."""
+        return limiter is self.limiter and (
+            limiter.is_closed or limiter.may_have_batch(self.storage)
+        )
+
+    def update_priorities(self, keys: Any, values: Any) -> None:
+        """Checks what a user gave, and sets those raw priorities, all or none."""
+        keys, values = priorities.checked(keys, values)
+        with self.entered():
+            self.ensure_priorities().update(self.kernel, self.storage, keys, values)
+
+    def annotate(self, rows: Array, values: Mapping[str, Any]) -> None:
+        """Checks what a user gave, and writes it to the steps on these rows, all or none."""
+        given = annotations.checked(values, rows.shape)
+        with self.entered():
+            annotations.write(self.storage, rows.ravel(), given)
+
+    def transaction(self) -> Any:
+        """Returns a context within which no other thread uses the store."""
+        return self.lock
+
     def entered(self) -> Any:
-        """Returns the lock, for a write or a draw that begins here."""
+        """As `transaction`, for a write or a draw, which must not interrupt another."""
         if self.is_held():
             locks.refuse_reentry()
         return self.lock
@@ -76,7 +183,7 @@ class Store:
     def configure(
         self, n_replay_epochs: int | None, max_replay_steps: int | None, stack: Stack | None
     ) -> None:
-        """Sets the limits and the stack of an engine that is not in use yet."""
+        """Sets the limits and the stack of a store that is not in use yet."""
         self.n_replay_epochs, self.max_replay_steps = n_replay_epochs, max_replay_steps
         storage = self.storage
         storage.stack, storage.history = stack, stacks.history(stack)
@@ -91,11 +198,11 @@ class Store:
         records = [trajectory.to_record(each, gamma, returns_of) for each in given]
         return cuts.rejoined(records, self.new_episode_id, self.storage.history)
 
-    def new_episode_id(self) -> int:
-        """Returns an id for an episode whose pieces will be added one by one."""
+    def new_episode_id(self, n: int = 1) -> int:
+        """Returns the first of n unused ids, as for an episode whose pieces come one by one."""
         with self.lock:
-            self.storage.next_id += 1
-            return self.storage.next_id - 1
+            self.storage.next_id += n
+            return self.storage.next_id - n
 
     def checked_epoch(self, name: str, epoch: object) -> int:
         """Refuses to begin an epoch that would never be the newest, and be pruned unread."""
@@ -152,18 +259,22 @@ class Store:
     def wake(self) -> None:
         """Tells those who wait on a queue that the store has changed."""
         if self.limiter:
-            self.limiter.changed.notify_all()
+            self.limiter.wake()
 
-    def write(self, epoch: int, records: list[Record], replace: bool = False) -> None:
-        """Adds to an epoch or replaces it, and prunes the epochs that this makes too old."""
+    def write(self, epoch: int | None, records: list[Record], replace: bool = False) -> None:
+        """Adds to an epoch (None is the newest) or replaces it, and prunes what is then too old."""
         with self.lock:
             self.wait_for_room()
+            epoch = self.storage.epochs.newest if epoch is None else epoch
             replaced = self.storage.epochs.choose([epoch]) if replace else []
-            self.replace({epoch: records}, self.outdated_by(epoch) + replaced)
+            dropped = self.outdated_by(epoch) + replaced
+            self.apply(adding.prepare(self.storage, {epoch: records}, dropped), dropped)
 
-    def replace(self, groups: Mapping[int, Sequence[Record]], dropped: Sequence[Epoch]) -> None:
-        """Removes some epochs, and adds each group to its epoch."""
-        self.apply(adding.prepare(self.storage, groups, dropped), dropped)
+    def replace_all(self, groups: Mapping[int, Sequence[Record]]) -> None:
+        """Replaces every epoch at once, and prunes none of the new ones."""
+        with self.lock:
+            dropped = self.storage.epochs.choose()
+            self.apply(adding.prepare(self.storage, groups, dropped), dropped)
 
     def remove_epoch(self, epoch: int) -> None:
         with self.lock:
@@ -176,9 +287,8 @@ class Store:
         return self.priorities
 
     def become(self, other: "Store", along: Iterable[Call] = ()) -> None:
-        """Takes over all of a loaded engine, at once with some other calls."""
+        """Takes over all of a loaded store, at once with some other calls."""
         with self.lock:
-            other.storage.set_converter(self.storage.converter)
             other.storage.narrowed = self.storage.narrowed
             names = ("n_replay_epochs", "max_replay_steps", "generator", "priorities", "storage")
             own = setting(self, **{name: getattr(other, name) for name in (*names, "saved_task")})
@@ -203,7 +313,7 @@ class Store:
     def from_plain(cls, plain: Plain) -> "Store":
         limits = plain["n_replay_epochs"], plain["max_replay_steps"]
         generator = generators.restored(*plain["generator"])
-        store = cls(Snapshot.from_plain(plain).restored(), *limits, generator)
+        store = cls(plain["gamma"], plain["stack"], *limits, generator, Snapshot.from_plain(plain))
         store.metadata, store.saved_task = plain["metadata"], plain["task"]
         store.priorities = plain["priorities"] and Priorities(Saved(**plain["priorities"]))
         store.follow_write()

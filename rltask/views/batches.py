@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 from rltask.episodes.stacks import Stack
-from rltask.kernel.layout import Kind, Window
-from rltask.store.columns.batch import Member
+from rltask.store import Kind, Member, Window
 from rltask.values import summaries
 from rltask.values.fields import GAPS
 

@@ -1,5 +1,6 @@
 """The queue: slices, first in and first out, between actor threads and a learner."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,19 +9,13 @@ import numpy as np
 
 from rltask.episodes import stacks
 from rltask.errors import InvalidArgument
-from rltask.kernel.layout import FLAGS, ID, LIVE, ROW, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_FIRST, STEPS
-from rltask.samplers.index import Index, Query, Source
-from rltask.samplers.passes import padded
-from rltask.samplers.sampler import Sampler
-from rltask.store import removal
-from rltask.store.columns.batch import Recipe
-from rltask.store.limiter import RateLimiter
-from rltask.store.storage import Storage
-from rltask.store.store import Store
-from rltask.values.fields import Array, expand
-from rltask.views import ahead, batches
+from rltask.store import Oldest, Query, Reader, Recipe, Source, Store
+from rltask.system import ahead
+from rltask.values import checks
+from rltask.values.fields import Array
+from rltask.views import batches
 from rltask.views.batches import SliceBatch
-from rltask.views.streams import SliceStream
+from rltask.views.streams import Stream
 
 
 def _check_is_used() -> None:
@@ -36,72 +31,45 @@ class Offer(NamedTuple):
     """A queue's next batch, whose steps are still held."""
 
     batch: SliceBatch
-    storage: Storage
-    slices: list[list[int]]  # Their trajectories' IDs and first rows, and their own ends.
+    identity: object  # Of those steps.
 
 
-class Oldest(Sampler):
-    def _source(self, store: Store, query: Query) -> Source:
-        return _Oldest(store, query)
+class _Found(Source):
+    """Gives the slices that its index has just found."""
 
+    index: Oldest
 
-class _Oldest(Source):
-    """Finds the slices that were completed first."""
+    def __init__(self, index: Oldest) -> None:
+        self.index = index
 
-    def __init__(self, store: Store, query: Query) -> None:
-        self.index = Index(store.kernel, query.from_any_step())
-
-    def find(self, store: Store, n: int, takes_open_ends: bool) -> bool:
-        """Looks for n slices, and says whether there are so many."""
-        self.index.refresh(store)
-        storage, length = store.storage, self.index.query.length
-        reach = (n + len(storage.lanes.array)) * length
-        while True:
-            runs = storage.insertions.first(reach)
-            rows = expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])
-            at = np.repeat(storage.table.find_all(runs[:, RUN_ID]), runs[:, RUN_COUNT])
-            table, items = storage.table.array, rows - self.index.spans[at, SPAN_FIRST]
-            is_end = rows + 1 == table[at, ROW] + table[at, STEPS]
-            is_end &= takes_open_ends | (table[at, FLAGS] & LIVE == 0)
-            lasts = np.flatnonzero(is_end | ((items >= 0) & (items % length == length - 1)))
-            is_slice = items[lasts] >= 0  # The others lack frames for a stack, and only leave.
-            if np.count_nonzero(is_slice) >= n or reach >= storage.n_steps:
-                break
-            reach *= 2
-        lasts = lasts[is_slice.cumsum() - is_slice < n]
-        self.taken = at[lasts], rows[lasts] + 1, int(lasts.max(initial=-1)) + 1
-        lasts = lasts[items[lasts] >= 0]
-        self.found = np.stack([at[lasts], items[lasts] - items[lasts] % length])
-        return len(lasts) == n
-
-    def draw(self, store: Store, generator: np.random.Generator, n: int) -> Array:
-        return padded(self.found, n)
+    def draw(self, generator: np.random.Generator, n: int) -> Array:
+        return self.padded(self.index.found, n)
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
         """Nothing has been taken yet."""
 
+    def __repr__(self) -> str:
+        return "Oldest()"
 
-class Queue(SliceStream):
-    """What `ReplayStore.queue` returns."""
 
-    _source: _Oldest
+class Queue(Stream[SliceBatch]):
+    """What `ReplayStore.queue` returns. `offer`, `accept` and `wake` are for `prefetch`."""
 
     def __init__(
-        self, store: Store, batch_size: int, length: int, max_steps: int, timeout: float | None
+        self, store: Store, batch_size: object, length: object, max_steps: object, timeout: object
     ) -> None:
-        stack = store.storage.stack
-        query = Query.of_slices(None, length, 1, 0, stacks.history(stack))
-        super().__init__(store, query, Oldest(), Recipe(batches.SLICE, stack), batch_size, length)
-        with store.lock:
-            for name in ("n_replay_epochs", "max_replay_steps"):
-                if (limit := getattr(store, name)) is not None:
-                    problem = f"The store has {name}={limit}, and so could evict steps unread."
-                    raise InvalidArgument(f"{problem} A queue needs {name}=None.", name)
-            if store.limiter and not store.limiter.is_closed:
-                raise InvalidArgument("The store has a queue already. Close that one first.")
-            self._limiter = store.limiter = RateLimiter(
-                store.lock, batch_size, length, max_steps, timeout
-            )
+        n, width = checks.integer("batch_size", batch_size), checks.integer("length", length)
+        if (most := checks.integer("max_steps", max_steps)) < n * width:
+            remedy = f"one batch can take {n * width} steps. Raise it to that or more."
+            raise checks.refuse("max_steps", max_steps, remedy)
+        seconds = None if timeout is None else checks.number("timeout", timeout)
+        if seconds is not None and not 0 <= seconds <= threading.TIMEOUT_MAX:
+            raise checks.refuse("timeout", timeout, "it must be 0 or more seconds, or None.")
+        query = Query.of_slices(None, width, 1, 0, stacks.history(store.stack))
+        self._store, self._oldest = store, Oldest(store, query)
+        source, recipe = _Found(self._oldest), Recipe(batches.SLICE, (n,), store.stack)
+        super().__init__(Reader(store, query, source, recipe, width), source, SliceBatch)
+        self._limiter = store.open_queue(n, width, most, seconds)
         weakref.finalize(self, self._limiter.close)  # Or its writers would wait for ever.
 
     def __next__(self) -> SliceBatch:
@@ -111,51 +79,40 @@ class Queue(SliceStream):
             self._consume()
             return batch
 
-    def _wake(self) -> None:
-        with self._store.lock:
-            self._limiter.changed.notify_all()
+    def offer(self, is_cancelled: Callable[[], bool]) -> Offer:
+        """Waits for the next batch, and leaves its steps in the store."""
+        with self._store.transaction():
+            return Offer(self._await_batch(is_cancelled), self._oldest.identity())
 
-    def _await_batch(self, is_cancelled: Callable[[], bool]) -> SliceBatch:
-        """Waits for a batch, unless it is cancelled and then woken. Hold the engine's lock."""
-        limiter = self._limiter
-        limiter.wait(
-            lambda: is_cancelled() or self._has_batch(),
-            "The queue has had no whole batch",
-            "Write to the store",
-        )
-        if is_cancelled() or (limiter.is_closed and not self._has_batch()):
-            raise StopIteration
-        return SliceBatch._make(self._gather()[0])
-
-    def _offer(self, is_cancelled: Callable[[], bool]) -> Offer:
-        with self._store.lock:
-            return Offer(self._await_batch(is_cancelled), self._store.storage, self._found())
-
-    def _accept(self, offer: Offer) -> bool:
+    def accept(self, offer: Offer) -> bool:
         """Takes an offer's steps, unless the store has changed so that they are not the next."""
         _check_is_used()
         with self._store.entered():
-            is_next = offer.storage is self._store.storage and self._has_batch()
-            if is_next := is_next and self._found() == offer.slices:
+            if is_next := self._has_batch() and self._oldest.identity() == offer.identity:
                 self._consume()
             return is_next
 
-    def _has_batch(self) -> bool:
-        store, limiter, oldest = self._store, self._limiter, self._source
-        if not limiter.is_closed:
-            return limiter.may_have_batch(store.storage) and oldest.find(
-                store, limiter.batch_size, False
-            )
-        oldest.find(store, limiter.batch_size, takes_open_ends=True)
-        return store.limiter is limiter and bool(oldest.found.size)
+    def wake(self) -> None:
+        """Has an `offer` that waits see whether it is cancelled."""
+        self._limiter.wake()
 
-    def _found(self) -> list[list[int]]:
-        at, stops, _ = self._source.taken
-        return [*self._store.storage.table.array[at][:, [ID, ROW]].T.tolist(), stops.tolist()]
+    def _await_batch(self, is_cancelled: Callable[[], bool]) -> SliceBatch:
+        problem, limiter = "The queue has had no whole batch", self._limiter
+        limiter.wait(lambda: is_cancelled() or self._has_batch(), problem, "Write to the store")
+        if is_cancelled() or (limiter.is_closed and not self._has_batch()):
+            raise StopIteration
+        return SliceBatch._make(self._reader.gather())
+
+    def _has_batch(self) -> bool:
+        """A queue that is closed gives what is left, the ends of open episodes too."""
+        if not self._store.may_fill_queue(self._limiter):
+            return False
+        is_whole = self._oldest.find(self._reader.n, self._limiter.is_closed)
+        return is_whole or (self._limiter.is_closed and bool(self._oldest.found.size))
 
     def _consume(self) -> None:
-        removal.consume(self._store.storage, *self._source.taken)
-        self._limiter.changed.notify_all()
+        self._oldest.consume()
+        self.wake()
 
     def close(self) -> None:
         """Makes every write raise. The queue gives the steps that are left, and then ends."""

@@ -1,6 +1,6 @@
 import pytest
 
-from rltask.samplers.index import Index
+from rltask.store import Index
 from tests.helpers import episode, task_of
 
 

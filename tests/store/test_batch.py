@@ -8,14 +8,14 @@ import pytest
 
 import rltask
 from rltask import ReplayStore, Stack, kernel
-from rltask.store.columns import batch
+from rltask.store.drawing import plan
 from tests.helpers import assert_same, each_gather, run_python
 
 
 @pytest.fixture(autouse=True)
 def shared(monkeypatch):
-    monkeypatch.setattr(batch, "_SHARED_FROM", 0)
-    monkeypatch.setattr(batch, "threads", lambda: 2)
+    monkeypatch.setattr(plan, "_SHARED_FROM", 0)
+    monkeypatch.setattr(plan, "threads", lambda: 2)
 
 
 def filled():

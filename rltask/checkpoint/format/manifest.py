@@ -9,7 +9,7 @@ import xxhash
 from rltask.checkpoint.files.file import File
 from rltask.checkpoint.format import pickles, unpickling, upgrade
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.store.columns.schema import Schema
+from rltask.store import Schema
 from rltask.values import checks, nest
 from rltask.values.fields import GAPS, MARKS, NAMES, Field, marked
 from rltask.values.keys import MAX_SHARDS

@@ -23,8 +23,8 @@ from rltask.checkpoint.format import (
 from rltask.checkpoint.format.compression import CHUNK
 from rltask.checkpoint.format.part_writing import CELLS_AT_ONCE, chunked, seal
 from rltask.checkpoint.format.parts import Entry
+from rltask.store import Schema
 from rltask.store.columns.columns import Columns, Range
-from rltask.store.columns.schema import Schema
 from rltask.store.tables.table import ranges_of
 from rltask.system import memory
 from rltask.values import cells, joining

@@ -32,7 +32,7 @@ from rltask.kernel.layout import (
     START,
     STEPS,
 )
-from rltask.store.snapshots import Snapshot
+from rltask.store import Snapshot
 from rltask.store.tables import insertions
 from rltask.store.tables.table import ranges_of
 from rltask.values.fields import Array

@@ -20,8 +20,7 @@ from rltask.episodes import trajectory, trax_masks
 from rltask.episodes.trajectory import OPEN, TERMINATED, TRUNCATED, Record, Trajectory
 from rltask.errors import CheckpointError, InvalidFile
 from rltask.kernel.layout import ENDING, EPOCH, FLAGS, GONE, ID, START, STEPS
-from rltask.store.storage import Storage
-from rltask.store.store import Store
+from rltask.store import Store
 from rltask.store.tables.epochs import new_edition
 from rltask.values import checks, fields, generators
 
@@ -56,7 +55,7 @@ def load(path: files.File, seed: int = 0) -> Store:
             "generators": [g.bit_generator.state for g in generators.for_playing(seed)],
         }
         epochs = sorted({checks.integer("epoch", epoch, 0) for epoch in header["all_epochs"]})
-    store = Store(Storage(gamma), None, None, generators.seeded(seed))
+    store = Store(gamma, None, None, None, generators.seeded(seed))
     stem, suffix = os.path.splitext(path.name)
     episodes = _Episodes(store, state["max_steps"])
     for epoch in epochs:

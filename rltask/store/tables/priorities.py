@@ -196,3 +196,10 @@ def restored(saved: Saved, storage: Storage) -> Priorities:
     ):
         raise ValueError("its priorities do not fit its steps")
     return priorities
+
+
+def checked_for_shards(keys: Any, priorities: Any) -> tuple[Array, Array]:
+    """As `checked`, with their range too, which otherwise the kernel checks."""
+    keys, values = checked(keys, priorities)
+    check_range(values)
+    return keys, values

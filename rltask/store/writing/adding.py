@@ -69,8 +69,6 @@ def prepare(
     for (first, _, steps), held in zip(written, given, strict=True):
         columns.write(first, held, steps)
     new = np.array(entries, np.int64).reshape(n, ENTRY_SIZE)
-    conversion = storage.conversion
-    converted = conversion and conversion.extended(columns, new, storage.ranges, lane_rows)
     table.make_room(n)
     insertions.make_room(n)
     table.array[table.hi : table.hi + n] = new
@@ -90,8 +88,6 @@ def prepare(
 
     def commit() -> None:
         at_once(calls)
-        if conversion and converted:
-            conversion.columns = converted
         table.touch(np.arange(table.hi - n, table.hi))
         for epoch in epochs:
             storage.epochs.put(epoch)

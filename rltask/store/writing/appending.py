@@ -14,13 +14,7 @@ def append(store: Store, given: Trajectory, epoch: int | None) -> bool:
         storage, cap = store.storage, store.max_replay_steps
         schema, epochs = storage.columns.schema, storage.epochs
         epoch = epochs.newest if epoch is None else epoch
-        if (
-            lead
-            or store.limiter
-            or storage.conversion
-            or epoch not in epochs
-            or store.outdated_by(epoch)
-        ):
+        if lead or store.limiter or epoch not in epochs or store.outdated_by(epoch):
             return False
         sources: Sources = [None] * len(schema.columns)
         for name, (structure, columns) in held.items():

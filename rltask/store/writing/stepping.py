@@ -121,10 +121,6 @@ class Write:
         storage.columns, storage.has_lazy_returns = self.columns, True
         for epoch in self.epochs:
             storage.epochs.put(epoch)
-        if storage.conversion and self._mode >= Mode.STEP:
-            storage.conversion.pending.update(
-                storage.lanes.array[self._own.lanes, LANE_ENTRY].tolist()
-            )
 
     def _try(self) -> None:
         sources, n = self._sources, len(self._own.lanes)

@@ -196,7 +196,7 @@ class Writer:
                 and tally
                 and self._lanes is storage.lanes
                 and self._matcher.schema is columns.schema
-                and not (store.limiter or storage.conversion or (keep and lowest <= at - keep))
+                and not (store.limiter or (keep and lowest <= at - keep))
             ):
                 runs, lanes = storage.insertions.array, storage.lanes.array
                 try:
@@ -281,7 +281,7 @@ class Writer:
             stepping.check_returns(store, self._own.lanes, signals[0], epoch)
         sources, held = self._match(columns, values), storage.epochs.get(epoch)
         status, written = _UNTRIED
-        is_usual = self._lanes is storage.lanes and not (columns.schema.cells or storage.conversion)
+        is_usual = self._lanes is storage.lanes and not (columns.schema.cells)
         if sources and held and is_usual and not store.outdated_by(epoch):
             try:
                 status, _, written = stepping.attempt(

@@ -8,6 +8,7 @@ import numpy as np
 from rltask.episodes.trajectory import TERMINATED
 from rltask.kernel.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, STEPS
 from rltask.store.columns.columns import Columns
+from rltask.store.drawing.index import Index
 from rltask.values.fields import Array
 
 _versions = itertools.count()
@@ -19,7 +20,7 @@ def _read_only(values: Array) -> Array:
     return copy
 
 
-class Totals:
+class _Totals:
     """The sums of trajectories' rewards. Only those that have changed are summed again."""
 
     def __init__(self) -> None:
@@ -46,7 +47,7 @@ class Items:
         version: Another number whenever any of the arrays has changed.
     """
 
-    def __init__(self, counts: Array, entries: Array, columns: Columns, totals: Totals) -> None:
+    def __init__(self, counts: Array, entries: Array, columns: Columns, totals: _Totals) -> None:
         self.counts, self.version = _read_only(counts), next(_versions)
         self._entries, self._columns, self._totals = entries, columns, totals
 
@@ -75,3 +76,22 @@ class Items:
 
     def __repr__(self) -> str:
         return f"<{self.counts.sum():,} items in {len(self.counts):,} trajectories>"
+
+
+class Listed(Index):
+    """Shows its spans as `Items`, for a sampler's `draw`."""
+
+    items: Items
+    _token = ""
+    _listed: object = None  # The version of which `items` are.
+
+    def refresh(self) -> None:
+        super().refresh()
+        if self._listed != self.version:
+            storage, counts = self._store().storage, self.counts_of(slice(None))
+            if self._token != storage.token:  # After a load, IDs repeat.
+                self._token, self._totals = storage.token, _Totals()
+            self.entries = np.flatnonzero(counts)  # Of each trajectory in `items`.
+            held = storage.table.array[self.entries]
+            self.items = Items(counts[self.entries], held, storage.columns, self._totals)
+            self._listed = self.version

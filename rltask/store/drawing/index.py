@@ -1,13 +1,20 @@
-"""What samplers share: which items each trajectory has, kept up to date as the store changes."""
+"""Which items each trajectory has, kept up to date as the store changes."""
 
-import abc
-from collections.abc import Callable, Hashable
-from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+import weakref
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rltask.kernel.layout import POSITION_SIZE, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_SINCE, Count, Rule
+from rltask.kernel.layout import (
+    POSITION_SIZE,
+    RUN_COUNT,
+    RUN_ID,
+    RUN_ROW,
+    SPAN_COUNT,
+    SPAN_SINCE,
+    Count,
+    Rule,
+)
 from rltask.store.storage import Storage
 from rltask.store.store import Store
 from rltask.values.fields import Array
@@ -17,7 +24,6 @@ _CACHED_INDEXES = 8
 _VERSION, _JOURNAL_SIZE = int(Count.VERSION), int(Count.JOURNAL_SIZE)  # Read at every draw.
 
 Chosen = tuple[int, ...] | None  # Epoch ids, or all.
-SomeIndex = TypeVar("SomeIndex", bound="Index")
 
 
 class Query(NamedTuple):
@@ -47,21 +53,38 @@ class Query(NamedTuple):
 
 
 class Index:
-    """A span for each entry of the table. It weighs only the entries that have changed."""
+    """For each entry of the table, its span: the rows at which an item of the query starts.
 
-    def __init__(self, kernel: ModuleType, query: Query) -> None:
-        self.kernel, self.query = kernel, query
+    A refresh looks only at the entries that the table's journal lists as changed. Use an index
+    only while the store is locked, as it is during a source's `draw`.
+    """
+
+    @classmethod
+    def shared(cls, store: Store, query: Query, *options: Any) -> Self:
+        """Returns a recent one if there is one, so that a new stream need not weigh everything."""
+        with store.lock:
+            key = cls, query, options
+            index: Self = store.indexes.pop(key, None) or cls(store, query, *options)
+            store.indexes[key] = index
+            if len(store.indexes) > _CACHED_INDEXES:
+                del store.indexes[next(iter(store.indexes))]
+            return index
+
+    def __init__(self, store: Store, query: Query) -> None:
+        self._store: Any = weakref.ref(store)  # The store keeps its indexes.
+        self._kernel, self.query = store.kernel, query
         self.spans = np.zeros((0, 3), np.int64)
         self._rule = np.array(query.rule, np.int64)
         self._epochs = np.zeros(0, np.int64)  # The chosen ones, if the query chooses.
-        self._since = 0  # The stamp of the oldest of the newest steps.
+        self._since = 0  # The sequence number of the oldest of the newest steps.
         self._version: object = None
         self._generation: object = None
         self._journal: Any = None
         self._read = 0
 
-    def refresh(self, store: Store) -> None:
-        storage = store.storage
+    def refresh(self) -> None:
+        """Catches up with the store."""
+        storage = (store := self._store()).storage
         table, counters = storage.table, storage.counters
         if counters[_VERSION] == self._version and table.generation is self._generation:
             return
@@ -103,42 +126,22 @@ class Index:
     def _weigh(self, store: Store, where: Array) -> Array:
         """Updates the spans at these indexes, and returns their counts."""
         counts, table = np.empty(len(where)), store.storage.table.array
-        self.kernel.weigh(table, where, self._rule, self._epochs, self.spans, counts)
+        self._kernel.weigh(table, where, self._rule, self._epochs, self.spans, counts)
         return counts
 
     def place(self, storage: Storage, found: Array) -> tuple[Array, int, int]:
         """Returns the positions of (entry, item) pairs, with their least and greatest length."""
         positions, query = np.empty((found.shape[1], POSITION_SIZE), np.int64), self.query
-        shortest, longest = self.kernel.place(
+        shortest, longest = self._kernel.place(
             storage.table.array, self.spans, found, query.length, query.rule.margin, positions
         )
         return positions, shortest, longest
 
+    @property
+    def version(self) -> object:
+        """Another value whenever a refresh has changed a span, or moved an entry."""
+        return self._version, self._generation
 
-def shared(store: Store, key: Hashable, make: Callable[[], SomeIndex]) -> SomeIndex:
-    """Returns a recent index, so that making the same stream anew does not weigh the store anew."""
-    with store.lock:
-        index: SomeIndex = store.indexes.pop(key, None) or make()
-        store.indexes[key] = index
-        if len(store.indexes) > _CACHED_INDEXES:
-            del store.indexes[next(iter(store.indexes))]
-        return index
-
-
-class Source(abc.ABC):
-    """One stream's use of a sampler. Call it only while holding the engine's lock."""
-
-    index: Index
-    weights: Array | None = None  # Of the last draw, unless all are 1.
-
-    @abc.abstractmethod
-    def draw(self, store: Store, generator: np.random.Generator, n: int) -> Array | None:
-        """Returns int64[2, n]: entries, and an item of each. None if there is nothing to draw."""
-
-    def undo(self, generator: np.random.Generator, n: int) -> None:
-        """Takes back the last draw, whose batch could not be made."""
-        generator.bit_generator.advance(-n)  # type: ignore[attr-defined]
-
-    def why_not(self) -> str:
-        """Says why there is nothing to draw, if the sampler is the reason."""
-        return ""
+    def counts_of(self, entries: Array | slice) -> Array:
+        """Returns how many items some entries have."""
+        return self.spans[entries, SPAN_COUNT]

@@ -3,11 +3,13 @@
 import numpy as np
 
 from rltask.kernel.layout import FLAGS, LIVE, START, STEPS
-from rltask.samplers.index import Query
-from rltask.store.storage import Storage
+from rltask.store.drawing.index import Query
+from rltask.store.store import Store
 
 
-def explain(storage: Storage, query: Query, min_length_name: str) -> str:
+def explain_shortage(store: Store, query: Query, min_length_name: str = "min_length") -> str:
+    """Returns the message of a NotEnoughData."""
+    storage = store.storage
     if not storage.epochs:
         return "The store is empty. Collect or add trajectories first."
     chosen, rule = storage.epochs.choose(query.epochs), query.rule

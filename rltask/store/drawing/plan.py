@@ -30,12 +30,13 @@ class Member(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    members: Mapping[str, Member | None]
+    """What a view asks the gather for."""
+
+    members: Mapping[str, Member | None]  # By name. None stands for a member that is None.
+    shape: tuple[int, ...] = (1,)  # The batch's axes.
     stack: Stack | None = None
     ragged_size: int | None = None
     fields: tuple[str, ...] | None = None  # The paths to gather, if not all.
-    shape: tuple[int, ...] | None = None  # Stands in for the batch's axis, if it is given.
-    has_width: bool = True  # False leaves out the axis of a width of 1.
 
 
 class _Merged(NamedTuple):
@@ -72,11 +73,11 @@ def check_fits(size: int, batch_size: int, width: int) -> None:
 
 
 class Plan:
-    """Where each array of a batch lies, for one schema, batch size and width."""
+    """Where each array of a batch lies in its buffer. A width of None is 1, with no axis."""
 
-    def __init__(self, schema: Schema, recipe: Recipe, batch_size: int, width: int) -> None:
-        self.schema, self._recipe = schema, recipe
-        self._batch_size, self._width = batch_size, width
+    def __init__(self, schema: Schema, recipe: Recipe, width: int | None) -> None:
+        self.schema, self._recipe, self._has_width = schema, recipe, width is not None
+        self._batch_size, self._width = math.prod(recipe.shape), width or 1
         self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
         self._cells: list[tuple[int, int, Stack | None]] = []  # Array, column, stack.
         self._outputs: list[Output] = []
@@ -89,7 +90,7 @@ class Plan:
             for i, column, _ in self._cells
         )
         self._peak = self.size + n_cells * 32 * (recipe.ragged_size or 1)
-        check_fits(self._peak, batch_size, width)
+        check_fits(self._peak, self._batch_size, self._width)
         self._packed_outputs = np.array(self._outputs, np.int64)
         self._is_shared = self.size >= _SHARED_FROM and threads() > 1
         self._is_flat = not self._cells and all(
@@ -132,8 +133,7 @@ class Plan:
 
     def _lay_out(self, member: Member, is_chosen: list[bool]) -> nest.Structure:
         (kind, window, field), spans = member, self.schema.spans
-        axes = (self._batch_size,) if self._recipe.shape is None else self._recipe.shape
-        axes += (self._width,) * (window <= Window.STEPS and self._recipe.has_width)
+        axes = self._recipe.shape + (self._width,) * (window <= Window.STEPS and self._has_width)
         if kind != Kind.COLUMN:
             at, gaps = spans[field][0] if field else 0, spans.get(GAPS, [-1])[0]
             output = Output(kind, window, at, self.size, gaps=gaps)

@@ -1,0 +1,187 @@
+"""A draw: under the store's lock, a source chooses items and the gather copies their rows."""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rltask.episodes import trajectory
+from rltask.episodes.trajectory import Trajectory
+from rltask.errors import NotEnoughData
+from rltask.kernel import layout
+from rltask.store import reading
+from rltask.store.columns.columns import Columns
+from rltask.store.drawing.derived import Derived
+from rltask.store.drawing.index import Index, Query
+from rltask.store.drawing.plan import Plan, Recipe, check_fits
+from rltask.store.drawing.shortage import explain_shortage
+from rltask.store.store import Store
+from rltask.system import ahead
+from rltask.values import generators
+from rltask.values.fields import Array
+
+_CACHED_PLANS = 64
+_SCRATCH_BYTES = 160  # Per item, for its random numbers and its position, here and in C.
+
+Width = int | Callable[[int, int], int]  # Fixed, or from the shortest and the longest slice.
+
+
+class Source(abc.ABC):
+    """A sampler's state for one stream."""
+
+    index: Index  # It is refreshed before each draw.
+    weights: Array | None = None  # Of the last draw, unless all are 1.
+
+    @abc.abstractmethod
+    def draw(self, generator: np.random.Generator, n: int) -> Array | None:
+        """Returns int64[2, n]: entries, and an item of each. None if there is nothing to draw."""
+
+    def undo(self, generator: np.random.Generator, n: int) -> None:
+        """Takes back the last draw, whose batch could not be made."""
+        generator.bit_generator.advance(-n)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def padded(found: Array, n: int) -> Array:
+        """Returns n pairs, of which those beyond the given ones are padding."""
+        result = np.full((2, n), -1, np.int64)
+        result[:, : found.shape[1]] = found
+        return result
+
+    def why_not(self) -> str:
+        """Says why there is nothing to draw, if the sampler is the reason."""
+        return ""
+
+
+class Positions:
+    """Where a batch's items lie. Each attribute is int64[B]."""
+
+    def __init__(self, lines: Array) -> None:
+        self.count = lines[:, layout.POSITION_COUNT]  # Its positions, a final state included.
+        self.steps = lines[:, layout.POSITION_STEPS]
+        self.ending = lines[:, layout.POSITION_ENDING]  # OPEN, unless it reaches the end.
+        self.left = lines[:, layout.POSITION_LEFT]  # The steps from its first to the end.
+
+
+class Reader:
+    """One stream's way into a store. A draw that fails changes nothing.
+
+    Args:
+        recipe: What a batch holds, and its shape.
+        seed: Of a generator of its own, in place of the store's.
+        derived: Columns to gather in place of the store's, if it has any.
+        min_length_name: What the user calls the query's `min_length`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        query: Query,
+        source: Source,
+        recipe: Recipe,
+        width: Width = 1,
+        *,
+        seed: int | None = None,
+        derived: Derived | None = None,
+        min_length_name: str = "min_length",
+    ) -> None:
+        self.store, self.query, self.source, self.recipe = store, query, source, recipe
+        self.n, self._width, self._derived = math.prod(recipe.shape), width, derived
+        self.fixed_width = width if isinstance(width, int) else 0
+        self._own_generator = None if seed is None else generators.seeded(seed)
+        self._min_length_name, self._plans = min_length_name, dict[int, Plan]()
+        self._has_returns = "returns" in (
+            recipe.members if recipe.fields is None else recipe.fields
+        )
+        names = list(recipe.members)
+        self._weights_at = names.index("weights") if "weights" in names else None
+        check_fits(self.n * _SCRATCH_BYTES, self.n, self.fixed_width or 1)
+        self.plan()
+
+    @property
+    def generator(self) -> np.random.Generator:
+        return self._own_generator or self.store.generator
+
+    def plan(self) -> Plan:
+        """Returns the layout of its next batch. Of a width that varies, it takes 1."""
+        with self.store.lock:
+            return self._plan(self._columns(), self.fixed_width or 1)
+
+    def batch(self) -> list[Any]:
+        """Draws, and returns the recipe's members."""
+        store = self.store
+        with store.entered() if store.is_held() else store.lock:
+            return self.gather()
+
+    def gather(self) -> list[Any]:
+        """As `batch`, for a view that does more within the same `store.entered()`."""
+        store, source = self.store, self.source
+        positions, shortest, longest = self._draw(self._has_returns)
+        try:
+            columns = self._columns() if self._derived else store.storage.columns
+            width = self.fixed_width or self._width(shortest, longest)  # type: ignore[operator]
+            plan = self._plans.get(width)
+            if plan is None or plan.schema is not columns.schema:
+                plan = self._plan(columns, width)
+            members = plan.gather(store.kernel, columns, positions, store.storage.gamma)
+        except BaseException:
+            source.undo(self.generator, self.n)
+            raise
+        if source.weights is not None and self._weights_at is not None:
+            members[self._weights_at].flat = source.weights
+        self._last = positions
+        return members
+
+    def positions(self) -> Positions:
+        """Returns those of the batch that it has just gathered."""
+        return Positions(self._last)
+
+    def more(self, recipe: Recipe, width: int) -> list[Any]:
+        """Returns other members of the batch that it has just gathered."""
+        columns, store = self.store.storage.columns, self.store
+        return Plan(columns.schema, recipe, width).gather(
+            store.kernel, columns, self._last, store.gamma
+        )
+
+    def trajectory(self, is_whole: bool = False) -> Trajectory:
+        """Draws one item, and returns it or all of its trajectory, read-only."""
+        with self.store.entered():
+            [position], storage = self._draw(True)[0].tolist(), self.store.storage
+            entry = storage.table.array[position[layout.POSITION_ENTRY]].tolist()
+            row, steps = position[layout.POSITION_ROW], position[layout.POSITION_STEPS]
+            if is_whole:
+                row, steps = entry[layout.ROW], entry[layout.STEPS]
+            record = reading.record_of(
+                storage.columns, entry, storage.gamma, storage.stack, row, steps
+            )
+        return trajectory.from_record(record, None if is_whole else position[layout.POSITION_COUNT])
+
+    def _draw(self, needs_returns: bool) -> tuple[Array, int, int]:
+        """Returns n positions, with their least and greatest length."""
+        store, source, storage = self.store, self.source, self.store.storage
+        source.index.refresh()
+        if (found := source.draw(self._own_generator or store.generator, self.n)) is None:
+            if ahead.wait_until_asked(store.lock):
+                return self._draw(needs_returns)
+            query = self.query._replace(newest=source.index.query.newest)
+            reason = source.why_not() or explain_shortage(store, query, self._min_length_name)
+            raise NotEnoughData(reason)
+        try:
+            if needs_returns and storage.has_lazy_returns:
+                reading.refresh_returns(store.kernel, storage, found[0])
+            return source.index.place(storage, found)
+        except BaseException:
+            source.undo(self.generator, self.n)
+            raise
+
+    def _columns(self) -> Columns:
+        return (self._derived and self._derived.columns()) or self.store.storage.columns
+
+    def _plan(self, columns: Columns, width: int) -> Plan:
+        if len(self._plans) >= _CACHED_PLANS:
+            self._plans.clear()
+        is_derived = columns is not self.store.storage.columns  # From stacks, so stacked already.
+        recipe = self.recipe._replace(stack=None) if is_derived else self.recipe
+        plan = self._plans[width] = Plan(columns.schema, recipe, width)
+        return plan
