@@ -308,7 +308,7 @@ class ReplayStore(Settings, Shared):
 
 def core_of(store: Settings) -> Store:
     """Returns the Store behind a public one, for the rest of the package."""
-    return store._core
+    return store._core  # noqa: SLF001  This is the one way to it.
 
 
 def around(core: Store, cls: type[ReplayStore] = ReplayStore) -> ReplayStore:

@@ -457,7 +457,7 @@ class RLTask(Shared):
 
 def player_of(task: RLTask) -> Player:
     """Returns a task's environments and counters, for the rest of the package."""
-    return task._player
+    return task._player  # noqa: SLF001  This is the one way to them.
 
 
 def query_of(core: Store, epochs: Epochs, length: int | None, least: int, margin: int) -> Query:

@@ -72,7 +72,7 @@ def test_it_trains_on_the_native_gather_by_a_configs_bare_name(programs, sources
     assert list(programs.parent.glob("lib/*/site-packages/rltask/py.typed"))
 
 
-def test_without_a_compiler_it_trains_on_the_twin(programs, sources, tmp_path):
+def test_without_a_compiler_it_trains_on_the_fallback(programs, sources, tmp_path):
     output = install_and_train(programs, tmp_path, sources["sdist"], CC="no-such-compiler")
     assert "on the NumPy gather" in output
     assert output.count("C extension is not available") == 1

@@ -174,7 +174,9 @@ def test_a_failing_converter_changes_nothing():
 
 
 def test_converted_steps_follow_writers_eviction_and_loads(tmp_path):
-    task = RLTask(Counter(7), [], timestep_to_np=doubling, max_replay_steps=20, n_envs=2, seed=0)
+    task = RLTask(
+        lambda: Counter(7), [], timestep_to_np=doubling, max_replay_steps=20, n_envs=2, seed=0
+    )
     converted = task.trajectory_batch_stream(64, max_slice_length=1)
     for turn in range(30):
         task.collect_steps(lambda *_: (np.zeros(2, int), None), 6)
@@ -182,7 +184,7 @@ def test_converted_steps_follow_writers_eviction_and_loads(tmp_path):
             task.save_to_file(tmp_path / "task.pkl")
         if turn == 20:
             task.init_from_file(tmp_path / "task.pkl")
-        held = {2 * int(x) for t in task.store.trajectories() for x in t.to_np().observations[:-1]}
+        held = {2 * x for t in task.store.trajectories() for x in t.to_np().observations[:-1].flat}
         assert set(next(converted).observations.ravel().tolist()) <= held
 
 

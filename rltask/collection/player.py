@@ -97,7 +97,7 @@ class Player:
         return self._rest is not None
 
     def _next_seed(self) -> int:
-        return collect.next_seed(self.generators[0], self.environment.action_space)
+        return collect.next_seed(self.generators.collecting, self.environment.action_space)
 
     def play_on(self, game: Game, policy: Policy) -> Trajectory:
         """Plays the next trajectory of an episode that was cut, or else the first of a new one."""
@@ -134,7 +134,7 @@ class Player:
         space = None if self._stepper or self._rest else self.environment.action_space
         own = Normalizers([self._evaluation.env]) if self._evaluation else self.normalizers
         with own.frozen_at(self.normalizers.read()):
-            start = collect.begin(game, collect.next_seed(self.generators[1], space))
+            start = collect.begin(game, collect.next_seed(self.generators.evaluating, space))
             return collect.play_from(start, game, policy)
 
     def stepper(self) -> Stepper:
@@ -175,7 +175,9 @@ class Player:
         player = cls(store, **plain["arguments"], seed=0, made=plain["envs"])
         vars(player).update({name: plain[name] for name in _PLAIN})
         player.given = Given(**plain["given"])
-        player.generators = [generators.restored(*own) for own in plain["generators"]]
+        player.generators = generators.Playing(
+            *(generators.restored(*own) for own in plain["generators"])
+        )
         return player
 
 

@@ -61,7 +61,6 @@ def fitted(loaded: Store, path: object, player: Player) -> Resumed:
         difference = _difference(state, statistics, player)
         is_from_trax = bool(state["guessed_below"])
         trax.apply_time_limits(loaded, time_limits(player))
-        collecting, evaluating = map(generators.restored, state["generators"])
         info_keys = player.info_keys if given.info_keys else state["info_keys"] or ()
         settings = {
             **{name: checks.integer(name, state[name], 0) for name in _COUNTERS},
@@ -70,7 +69,7 @@ def fitted(loaded: Store, path: object, player: Player) -> Resumed:
             # Without it, the saved max_steps would truncate where it used to cut.
             "time_limit": checks.optional_integer("time_limit", state["time_limit"])
             or player.time_limit,
-            "generators": [collecting, evaluating],
+            "generators": generators.Playing(*map(generators.restored, state["generators"])),
             "info_keys": collect.checked_info_keys(info_keys),
             "stack": player.stack if given.stack else _for_policy(loaded.stack),
         }

@@ -42,7 +42,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 class _Core(rltask.task.RLTask):
     """Gets the gin bindings of `RLTask`, and reads two of them as Trax 1.4.1 does."""
 
-    _OWN = (*rltask.task.RLTask._OWN, "example")
+    _OWN = "_store", "_core", "_player", "_conversion", "example"
     example: Conversion | None = None  # Of a store with one episode, while its own has none.
 
     @property

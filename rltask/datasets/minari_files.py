@@ -13,7 +13,9 @@ import numpy as np
 from rltask.datasets import array_files, sizes
 
 MAIN, ABOUT = "main_data.hdf5", "metadata.json"
+DISCOUNT = "rltask_step_discount"  # An info. One named "discount" may mean anything.
 LARGEST_ABOUT = 64 << 20  # It spells out each pixel's bounds.
+DISCOUNT = "rltask_step_discount"  # An info. One named "discount" may mean anything.
 _LEAST_ENTRY = 128  # An HDF5 array takes more bytes of a file than that. A link to one does not.
 
 

@@ -101,8 +101,12 @@ def _converted(episode: Any, with_infos: bool) -> tuple[Trajectory, dict[str, An
         is_exact = np.array_equal(rewards.astype(np.float32), rewards)
     own["rewards"] = rewards[:0] if is_exact else rewards  # Their dtype, or all of them.
     extras, own["first_info"] = None, None
-    if with_infos and isinstance(episode.infos, Mapping):
-        structure, leaves = nest.flatten(episode.infos, "infos")
+    infos = dict(episode.infos) if isinstance(episode.infos, Mapping) else None
+    discounts = (
+        infos.pop(minari_files.DISCOUNT)[1:] if infos and minari_files.DISCOUNT in infos else None
+    )
+    if with_infos and infos is not None:
+        structure, leaves = nest.flatten(infos, "infos")
         leaves = [_as_text(np.asarray(leaf)) for leaf in leaves]
         for path, leaf in zip(structure.paths("infos"), leaves, strict=True):
             if leaf.shape[:1] not in ((n,), (n + 1,)):
@@ -118,6 +122,7 @@ def _converted(episode: Any, with_infos: bool) -> tuple[Trajectory, dict[str, An
         episode.actions,
         rewards,
         extras=extras,
+        discounts=discounts,
         terminated=own["ending"][0],
         truncated=own["ending"][1],
     )

@@ -14,11 +14,12 @@ import numpy as np
 from rltask import envs
 from rltask.checkpoint.files import file as files
 from rltask.datasets import minari_spaces
+from rltask.datasets.minari_files import DISCOUNT
 from rltask.datasets.minari_ids import KEY, folder_of, import_minari
 from rltask.datasets.minari_spaces import plain
 from rltask.episodes import trajectory
 from rltask.episodes.trajectory import Trajectory
-from rltask.errors import NotEnoughData
+from rltask.errors import InvalidData, NotEnoughData
 from rltask.replay import ReplayStore
 from rltask.task import RLTask, player_of
 from rltask.values import checks, fields, joining
@@ -177,7 +178,9 @@ def _buffer(
     if "annotations" in records[0].fields:
         infos = (infos or {}) | plain(_with_first_info(joined("annotations"), {}))
     if fields.GAPS in records[0].fields:
-        infos = (infos or {}) | {"discount": np.append(1, 1 - joined(fields.GAPS).columns[0])}
+        if DISCOUNT in (infos := infos or {}):
+            raise InvalidData(f"The extra {DISCOUNT!r} would hide the steps' discounts. Rename it.")
+        infos[DISCOUNT] = np.append(1, 1 - joined(fields.GAPS).columns[0])
     own = dict(rest["notes"]) if is_whole else {}
     notes.append(own)
     return {

@@ -130,7 +130,7 @@ class RayCollector:
         return returns
 
     def _launch(self, runner: int, params: Any, n_steps: int) -> None:
-        seed = int(player_of(self._task).generators[0].integers(2**63))
+        seed = int(player_of(self._task).generators.collecting.integers(2**63))
         recorded = self.version if self._max_staleness else None
         statistics = player_of(self._task).normalizers.read()
         call = runner, "play", self._recipe, params, n_steps, seed, recorded, statistics

@@ -94,9 +94,11 @@ class Runner:
         self.start(shared)
         task, self._round = self._task, self._round + 1
         assert task is not None
+        player = player_of(task)
         if self._round == 1:
-            player_of(task).normalizers.write(statistics)
-        player_of(task).generators[0], generator = generators.for_playing(seed)
+            player.normalizers.write(statistics)
+        player.generators = generators.for_playing(seed)
+        generator = player.generators.evaluating  # A runner never evaluates.
 
         def policy(observations: Any, context: Context) -> tuple[Any, ...]:
             decision = self._policy(params, observations, context, generator)
@@ -107,7 +109,6 @@ class Runner:
 
         returns = task.collect_steps(policy, n_steps, self._round)
         records = core_of(task.store).trajectories([self._round]).records()
-        player = player_of(task)
         return Haul(
             self._life, records, returns, player.normalizers.read(), player.observer.narrowed
         )

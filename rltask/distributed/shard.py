@@ -65,7 +65,7 @@ class Shard:
         return self._held is not None
 
     def start(self, origin: Origin, at: int) -> Report:
-        self._held, (path, contents) = None, origin[3:]
+        self._held, path, contents = None, origin.path, origin.contents
         if path is None or contents is None:
             core = core_of(ReplayStore(gamma=origin.gamma, stack=origin.stack, seed=0))
         else:

@@ -213,7 +213,8 @@ class Ready(Vector):
                 continue
             is_shared = is_changed = False
             if hasattr(vector, "_env_obs"):
-                own = fields.required("observations", vector._env_obs[i])
+                given = vector._env_obs[i]  # noqa: SLF001  Gymnasium shows it nowhere else.
+                own = fields.required("observations", given)
                 is_shared = np.may_share_memory(last, own.columns[at])
             elif hasattr(vector, "env_fns"):  # Its environments are in other processes.
                 self._reuse[i] = self._reuse.get(i) or _reuse_of(vector.env_fns[i]())

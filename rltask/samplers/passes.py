@@ -84,7 +84,7 @@ class _Source(Source):
         if self._version == self.index.version:
             return self._tiles.found[:, turn]
         found = self.index.in_trajectories(self._tiles.ids[turn], self._tiles.rows[turn])
-        return found[:, found[0] >= 0]
+        return found[:, found[Steps.ENTRY] >= 0]
 
     def _begin_pass(self, generator: np.random.Generator) -> bool:
         if not len((tiles := self.index.tiles()).rows):

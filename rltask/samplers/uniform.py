@@ -50,8 +50,10 @@ class _Source(Source):
             return None
         found = self.index.tree.descend(generator.random(n), whole=True)
         if self.index.by_trajectory:
-            counts = self.index.counts_of(found[0])
-            found[1] = np.minimum((generator.random(n) * counts).astype(np.int64), counts - 1)
+            counts = self.index.counts_of(found[Counts.ENTRY])
+            found[Counts.ITEM] = np.minimum(
+                (generator.random(n) * counts).astype(np.int64), counts - 1
+            )
         return found
 
     def undo(self, generator: np.random.Generator, n: int) -> None:

@@ -11,7 +11,7 @@ from rltask.store.storage import Storage
 
 
 class RateLimiter:
-    """Use it only while holding the lock that it was given."""
+    """Makes writers wait while a queue is full, and the queue while it has no whole batch."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """A store's lock, and the two ways round a lock: a fork, and a signal handler."""
 
+import inspect
 import itertools
-import sys
 import threading
 import traceback
 from typing import Any
@@ -36,11 +36,11 @@ at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_
 
 def refuse_reentry() -> None:
     """Call it if this thread holds a store's lock already as it begins a write or a draw."""
-    modules = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe()))
-    is_ours = (name.startswith("rltask.") for name in modules)
+    frames = traceback.walk_stack(inspect.currentframe())
+    is_ours = (f.f_globals.get("__name__", "").startswith("rltask.") for f, _ in frames)
     if sum(ours for ours, _ in itertools.groupby(is_ours)) > 1:  # The user's code lies between.
         raise Reentered(
-            "This call has interrupted another on the same store, as a signal handler does. "
-            "There you can save the store and read its trajectories, but not write or draw. "
-            "Set a flag, and do that once the handler has returned."
+            "This call is within another on the same store, as in a signal handler, a sampler or "
+            "a converter. There you can save the store and read its trajectories, but not write "
+            "or draw. Set a flag, and do that once the other call has returned."
         )

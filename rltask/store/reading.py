@@ -1,4 +1,4 @@
-"""Reading trajectories, and their returns, off the tape."""
+"""Reading trajectories, and their returns, out of the columns."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ SUMMED = ("rewards", fields.GAPS)  # All that returns are made of.
 def record_of(
     columns: Columns, entry: Sequence[int], gamma: float, stack: Stack | None, row: int, steps: int
 ) -> Record:
-    """Returns some of an entry's steps, with the returns that the tape has for them."""
+    """Returns some of an entry's steps, with the returns that are stored for them."""
     held = {
         n: columns.field(n, row, row + steps + (n == "observations")) for n in columns.schema.fields
     }

@@ -91,7 +91,7 @@ def _release_all_unused(storage: Storage) -> None:
 
 
 def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
-    """A new tape has a cost for each of its blocks, so many steps' blocks go together."""
+    """Says whether to free blocks now. That has a cost for each one held, so many go together."""
     storage.unreleased += steps_gone
     least = blocks.SMALLEST_BLOCK // 2 // max(storage.columns.schema.row_bytes, 1)
     storage.release_at = max(least, storage.n_rows // 64, 1)

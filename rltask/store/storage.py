@@ -1,7 +1,7 @@
-"""Storage: a tape with its table, arrivals, lanes and epochs.
+"""Storage: a store's columns, with the tables that say which rows are whose.
 
 `adding`, `stepping`, `removal` and `annotations` change it. Each works out every new value
-first, and then assigns them atomically. None of this is thread-safe: `Engine` holds the lock.
+first, and then assigns them atomically. None of this is thread-safe: `Store` holds the lock.
 """
 
 import os
@@ -28,6 +28,8 @@ from rltask.values.fields import Array
 
 
 class Storage:
+    """All that a load replaces at once."""
+
     n_trajectories, n_steps = Counter(Count.TRAJECTORIES), Counter(Count.STEPS)
     next_id = Counter(Count.NEXT_ID)
     version = Counter(Count.VERSION)  # It rises with every change.
@@ -43,14 +45,14 @@ class Storage:
         self.has_lazy_returns = False
         self.overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
         self.narrowed: Container[str] = ()  # See `joining.joint_dtypes`.
-        self.readers: weakref.WeakSet[Trajectories] = weakref.WeakSet()  # Of the present tape.
-        self.cap = 0  # The engine's max_replay_steps, if any.
+        self.readers: weakref.WeakSet[Trajectories] = weakref.WeakSet()  # Of the present columns.
+        self.cap = 0  # The store's max_replay_steps, if any.
         self.release_at = 0  # No blocks are freed before so many steps are unreleased.
         self.recycler = memory.Recycler()
         self.saves: dict[str, Any] = {}  # By path, what the saver knows of this history's saves.
         self.token, self.process = secrets.token_hex(8), os.getpid()  # A fork's copy has them too.
         self.left_open: Array = np.zeros(0, np.int64)  # The IDs that its load has truncated.
-        self._by_row: tuple[object, Array, Array] | None = None
+        self._sorted_as_of: object = None  # The version of the order that `locate` searches.
 
     @property
     def n_rows(self) -> int:
@@ -88,16 +90,13 @@ class Storage:
     def locate(self, rows: Array) -> Array:
         """Returns the index of the entry that holds the step on each row, or -1."""
         entries = self.table.array
-        if self._by_row is None or self._by_row[0] != (self.version, self.table.generation):
+        if self._sorted_as_of != (now := (self.version, self.table.generation)):
             held = entries[: self.table.hi]
             at = np.flatnonzero((held[:, FLAGS] & GONE == 0) & (held[:, STEPS] > 0))
             at = at[np.argsort(entries[at, ROW], kind="stable")]
-            self._by_row = (
-                (self.version, self.table.generation),
-                np.append(-1, at),
-                entries[at, ROW],
-            )
-        at = self._by_row[1][np.searchsorted(self._by_row[2], rows, side="right")]
+            self._by_row, self._first_rows = np.append(-1, at), entries[at, ROW]
+            self._sorted_as_of = now
+        at = self._by_row[np.searchsorted(self._first_rows, rows, side="right")]
         return np.where(rows < entries[at, ROW] + entries[at, STEPS], at, -1)
 
     def ranges(self) -> list[Range]:

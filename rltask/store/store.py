@@ -32,10 +32,20 @@ TaskState = dict[str, Any]  # A task's counters and settings, in plain values.
 
 
 class Size(NamedTuple):
+    """How much a store holds."""
+
     steps: int
     trajectories: int
     epochs: int
     nbytes: int
+
+
+class _Unfinished(NamedTuple):
+    """A change that has begun, which a snapshot completes on its own copy."""
+
+    version: int  # The storage's, before it.
+    change: Change | None
+    dropped: Sequence[Epoch]
 
 
 class Store:
@@ -61,10 +71,10 @@ class Store:
         self.saved_task: TaskState | None = None  # From a load. Its saves pass it on.
         self.storage.cap = self.max_replay_steps or 0
         self.lock = locks.new()
-        self.is_held: Callable[[], bool] = self.lock._is_owned  # By this thread.
+        # Whether this thread holds it.
+        self.is_held: Callable[[], bool] = self.lock._is_owned  # noqa: SLF001  Condition uses it too.
         self.live_task: weakref.WeakMethod[Callable[[], TaskState]] | None = None
-        # The version before a change that has begun, that change, and the epochs that go with it.
-        self._unfinished: tuple[int, Change | None, Sequence[Epoch]] | None = None
+        self._unfinished: _Unfinished | None = None
         self.kernel = kernel.select()
         self.limiter: RateLimiter | None = None  # Of the store's last queue.
         self.indexes: dict[Any, Any] = {}  # The samplers' recently used indexes.
@@ -176,8 +186,8 @@ class Store:
 
         Only an eviction may be left to do, which `configure` does on the other side.
         """
-        if self._unfinished and self._unfinished[0] != self.storage.version:
-            return Snapshot.of(self.storage, *self._unfinished[1:])
+        if self._unfinished and self._unfinished.version != self.storage.version:
+            return Snapshot.of(self.storage, self._unfinished.change, self._unfinished.dropped)
         return Snapshot.of(self.storage)
 
     def configure(
@@ -229,7 +239,7 @@ class Store:
     def apply(self, change: Change | None, dropped: Sequence[Epoch]) -> None:
         """Makes a write visible, removes some epochs, and evicts what then does not fit."""
         storage = self.storage
-        unfinished = storage.version if change else -1, change, dropped
+        unfinished = _Unfinished(storage.version if change else -1, change, dropped)
 
         def begin() -> None:
             self._unfinished = unfinished

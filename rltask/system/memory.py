@@ -56,13 +56,13 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._spare: list[tuple[int, mmap.mmap]] = []
+        self.spare_blocks: list[tuple[int, mmap.mmap]] = []
         self.room = 0  # How many bytes may wait.
         self._skew = 0
 
     def clear(self) -> None:
         self.room = 0
-        self._spare.clear()
+        self.spare_blocks.clear()
 
     def zeros(self, size: int) -> NDArray[np.uint8]:
         if not _MAPPED_FROM <= size <= _RECYCLED_UP_TO or not hasattr(mmap, "MAP_PRIVATE"):
@@ -70,8 +70,8 @@ class Recycler:
         # Lanes fill in step. If their blocks began alike, they would fight over one cache set.
         skew = self._skew = (self._skew + 5 * ALIGNMENT) % mmap.PAGESIZE
         size, mapping = size + mmap.PAGESIZE, None
-        while self._spare and mapping is None:  # One of another size is of no more use.
-            spare_size, spare = self._spare.pop()
+        while self.spare_blocks and mapping is None:  # One of another size is of no more use.
+            spare_size, spare = self.spare_blocks.pop()
             mapping = spare if spare_size == size else None
         is_used, mapping = mapping is not None, mapping or _mapped(size)
         buffer = _aligned(mapping, size)
@@ -82,8 +82,8 @@ class Recycler:
 
 
 def _give_back(owner: "weakref.ref[Recycler]", size: int, mapping: mmap.mmap) -> None:
-    if (recycler := owner()) and size * (len(recycler._spare) + 1) <= recycler.room:
-        recycler._spare.append((size, mapping))
+    if (recycler := owner()) and size * (len(recycler.spare_blocks) + 1) <= recycler.room:
+        recycler.spare_blocks.append((size, mapping))
 
 
 def check_room(size: int) -> None:

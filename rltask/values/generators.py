@@ -1,7 +1,7 @@
 """The one kind of random generator that draws and plays, and whose state a save keeps."""
 
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,9 +48,15 @@ def seeded(seed: int | np.random.SeedSequence) -> Generator:
     return Generator(np.random.PCG64(seed))
 
 
-def for_playing(seed: int) -> list[Generator]:
-    """Returns one to collect with and one to evaluate with, so that neither disturbs the other."""
-    return [seeded(child) for child in np.random.SeedSequence(seed).spawn(2)]
+class Playing(NamedTuple):
+    """A task's two generators. With one, an evaluation would change what is collected."""
+
+    collecting: Generator
+    evaluating: Generator
+
+
+def for_playing(seed: int) -> Playing:
+    return Playing(*map(seeded, np.random.SeedSequence(seed).spawn(2)))
 
 
 def restored(state: Any, root: int | None = None) -> Generator:

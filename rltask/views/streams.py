@@ -41,4 +41,4 @@ class Stream(Iterator[Item]):
 
 def reader_of(stream: Stream[Any]) -> Reader:
     """Returns what a stream draws with, for the rest of the package."""
-    return stream._reader
+    return stream._reader  # noqa: SLF001  This is the one way to it.

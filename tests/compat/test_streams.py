@@ -76,8 +76,8 @@ def test_a_batch_is_the_naive_slices_padded_by_traxs_rule(shapes, length, least,
         task = task_of([episode(i + 1, *shape) for i, shape in enumerate(shapes)])
         return next(task.trajectory_batch_stream(5, None, length, least, margin, False, function))
 
-    batch, twins = each_gather(draw)
-    assert_same(batch, twins)
+    batch, in_numpy = each_gather(draw)
+    assert_same(batch, in_numpy)
     slices = [
         s for i, shape in enumerate(shapes) for s in naive_rows(i + 1, *shape, length, margin)
     ]

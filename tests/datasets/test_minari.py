@@ -326,3 +326,15 @@ def test_an_added_episodes_pieces_annotations_and_dataclasses_are_written():
     [written] = to_minari(new, "pieces-v0")
     assert written.observations["x"].tolist() == [0, 1, 2, 3, 4]
     assert written.infos["label"].tolist() == [0, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("infos", [True, False])
+def test_step_discounts_come_back_beside_an_extra_named_discount(infos):
+    given = {"extras": {"discount": [7, 8]}, "discounts": [0.5, -1]}
+    (store := rltask.ReplayStore()).add(
+        rltask.Trajectory.from_arrays([0, 1, 2], [0, 1], [1, 1], **given)
+    )
+    to_minari(store, "discounted-v0")
+    [back] = from_minari("discounted-v0", gamma=1, infos=infos).trajectories()
+    assert (back.discounts.tolist(), back.to_np().returns.tolist()) == ([0.5, -1], [1.5, 1])
+    assert list(back.extras or ()) == ["discount"] * infos

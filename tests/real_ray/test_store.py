@@ -13,7 +13,7 @@ from rltask import Ragged, ReplayStore, Trajectory
 from rltask.checkpoint.files import paths
 from rltask.cli import main
 from rltask.distributed import ShardedStore, ShardLost
-from rltask.samplers import Keys, Passes, Prioritized, Uniform
+from rltask.samplers import Keys, Passes, Prioritized, Uniform, Weighted
 from tests.checkpoint.test_interrupts import on_alarm
 from tests.helpers import Counter, assert_same, contents, episode, everything, numbers
 from tests.real_ray.helpers import ask, kill
@@ -31,7 +31,7 @@ def fresh(actors, tmp_path):
 
     def make(**options):
         ReplayStore(seed=0, **options).save(tmp_path / "empty.pkl", overwrite=True)
-        actors._load(paths.resolve(tmp_path / "empty.pkl"))
+        actors.take_up(paths.resolve(tmp_path / "empty.pkl"))
         return actors
 
     return make
@@ -101,19 +101,40 @@ CHANGES = st.tuples(
 def test_it_holds_what_one_store_does_and_saves_as_one(fresh, tmp_path, changes, keep, cap):
     options = {"n_replay_epochs": keep, "max_replay_steps": cap, "stack": 2, "gamma": 0.5}
     stores = fresh(**options), ReplayStore(**options)
-    for at, (change, epoch, lengths) in enumerate([*changes, ("a", 3, [3])]):
+    for at, (change, epoch, lengths) in enumerate([*changes, ("a", None, [3])]):
         more = {"dist_inputs": np.ones(lengths[0])} if epoch == 4 else {}
         made = [
             episode(4 * at + i, n, terminated=n % 2, **{} if i else more)
             for i, n in enumerate(lengths)
         ]
+        is_refused = []
         for store in stores:
-            store.add(made, epoch) if change == "a" else store.remove_epoch(epoch)
+            try:
+                store.add(made, epoch) if change == "a" else store.remove_epoch(epoch)
+            except rltask.Error as error:
+                is_refused.append("keeps none that old" in str(error))
+        assert is_refused in ([], [True, True])
     assert_same(*((store.epochs, store.n_steps, store.nbytes) for store in stores))
     for epochs in (None, [-1, 3]):
         assert_same(*(without_keys(everything(store, n_step=2, epochs=epochs)) for store in stores))
     stores[0].save(tmp_path / "task.pkl")
     assert_same(contents(ReplayStore.load(tmp_path / "task.pkl")), contents(stores[1]))
+
+
+def test_discounts_fields_shapes_and_shares_are_those_of_one_store(fresh):
+    stores = fresh(gamma=1), ReplayStore(gamma=1)
+    for store in stores:
+        store.add([episode(1, 2), episode(2, 3, discounts=[0.5, -1, 0.25]), episode(3, 1)])
+    for share in (0, 1):
+        options = {"sampler": Passes(shard=(share, 2)), "seed": 0, "n_step": 2}
+        batches = [
+            next(store.transitions((2, 2), fields=["rewards", "discounts"], **options))
+            for store in stores
+        ]
+        assert_same(*map(without_keys, batches))
+        assert (batches[0].mask.shape, batches[0].mask.sum()) == ((2, 2), 3)
+    with pytest.raises(rltask.Error, match="Use a ReplayStore"):
+        stores[0].transitions(1, sampler=Weighted(lambda items: items.steps))
 
 
 def test_all_shards_have_one_schema_and_text_and_lists_are_merged(fresh):

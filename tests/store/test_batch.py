@@ -39,7 +39,7 @@ STREAMS = [
 
 
 @pytest.mark.parametrize("stream_of", STREAMS)
-def test_a_shared_batch_equals_the_twins(stream_of):
+def test_a_shared_batch_equals_the_fallbacks(stream_of):
     assert_same(*each_gather(lambda _: next(stream_of(filled()))))
 
 

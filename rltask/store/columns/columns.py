@@ -1,7 +1,7 @@
-"""The tape: numbered rows of every column, held in blocks.
+"""Columns: the steps' values on numbered rows, held in blocks.
 
 A row's number is never reused, so it is the step's key. A step that is held never changes, but for
-lazy returns and annotations, so a reader needs no lock: a Tape keeps the rows that it had.
+lazy returns and annotations, so a reader needs no lock: a Columns keeps its rows.
 """
 
 import bisect
@@ -28,7 +28,7 @@ Range = tuple[int, int]  # The rows from the first up to, but not including, the
 
 
 class Columns:
-    """A schema and its blocks, in order. Whatever would change those returns another Tape."""
+    """A schema and its blocks, in order. A method that would change those returns new Columns."""
 
     def __init__(
         self, schema: Schema, held: Sequence[Block] = (), unchecked: Unchecked | None = None
@@ -44,14 +44,14 @@ class Columns:
 
     @classmethod
     def mapped(cls, schema: Schema, held: Sequence[Block]) -> "Columns":
-        """Returns a tape of blocks of which some may lie in files."""
+        """Returns columns of blocks of which some may lie in files."""
         in_files = [block for block in held if block.file]
         widest = max((column.gathered_bytes for column in schema.columns), default=0)
         return cls(schema, held, Unchecked(in_files, widest) if in_files else None)
 
     @classmethod
     def covering(cls, schema: Schema, ranges: Sequence[Range]) -> "Columns":
-        """Returns a tape of zeros that holds these ranges, which must be in order."""
+        """Returns columns of zeros that hold these ranges, which must be in order."""
         merged: list[Range] = []
         lane_rows: dict[int, int] = collections.Counter()
         for start, stop in ranges:
@@ -70,7 +70,7 @@ class Columns:
         held_ranges: Callable[[], Iterable[Range]],
         narrowed: joining.Narrowed = None,
     ) -> tuple["Columns", Sequence[Fields]]:
-        """Returns a tape whose schema takes the incoming fields, and those in the form to write."""
+        """Returns columns that take the incoming fields, and those in the form to write."""
         columns, given = self, [each["observations"] for each in incoming if "observations" in each]
         example = self.schema.fields.get("observations") or next(iter(given), None)
         if example and any(field.structure != example.structure for field in given):
@@ -82,13 +82,13 @@ class Columns:
                 for each, field in zip(incoming, given, strict=True)
             ]
         if any("annotations" in each for each in incoming):
-            columns, incoming = columns._with_all_annotations(incoming)
+            columns, incoming = columns.with_all_annotations(incoming)
         schema = columns.schema.joined(
             incoming,
             lambda column: (p for r in held_ranges() for p in columns.pieces(column, *r)),
             narrowed,
         )
-        return columns if schema is columns.schema else columns._recast(schema), incoming
+        return columns if schema is columns.schema else columns.recast(schema), incoming
 
     def check_fits(self, schema: Schema, ranges: Sequence[Range]) -> None:
         """Refuses a wider schema, such as another shard needs, that would lose a value."""
@@ -100,9 +100,9 @@ class Columns:
                 raise joining.no_joint_dtype(column.path, column.dtype, str(dtype))
 
     def fitted(self, schema: Schema) -> "Columns":
-        """Returns the tape under a schema that `check_fits` takes."""
+        """Returns these columns under a schema that `check_fits` takes."""
         example = schema.fields.get("observations")
-        return (self._completed(example) if example else self)._recast(schema)
+        return (self._completed(example) if example else self).recast(schema)
 
     def _completed(self, example: Field) -> "Columns":
         """Gives the held observations the absent parts and flags that the example has."""
@@ -115,20 +115,20 @@ class Columns:
             held.append(block.with_columns(new.columns + block.columns[n:]))
         return self._of(Schema(self.schema.fields | {"observations": example}), held)
 
-    def _with_all_annotations(self, incoming: Sequence[Fields]) -> tuple["Columns", list[Fields]]:
-        """Gives the tape and the incoming fields each other's annotations, as zeros."""
+    def with_all_annotations(self, incoming: Sequence[Fields]) -> tuple["Columns", list[Fields]]:
+        """Gives these columns and the incoming fields each other's annotations, as zeros."""
         held, own = self.schema.fields.get("annotations"), [e.get("annotations") for e in incoming]
         example = joining.united([field.rows(0, 0) for field in [held, *own] if field])
         columns = self
         if held is None or held.structure != example.structure:
-            columns = self._recast(Schema(self.schema.fields | {"annotations": example}))
+            columns = self.recast(Schema(self.schema.fields | {"annotations": example}))
         return columns, [
             each | {"annotations": joining.united([field, example])} if field else each
             for each, field in zip(incoming, own, strict=True)
         ]
 
     def with_copies(self, columns: Sequence[int]) -> "Columns":
-        """Returns a tape in which these columns can change, and leave this one's as they are."""
+        """Returns the same columns, of which the chosen are copies that may be changed."""
         held = [
             b.with_columns(
                 [b.rows(i).copy() if i in columns else c for i, c in enumerate(b.columns)]
@@ -137,8 +137,8 @@ class Columns:
         ]
         return self._of(self.schema, held)
 
-    def _recast(self, schema: Schema) -> "Columns":
-        """A new field costs untouched zeros. Only a column that widens makes a copy."""
+    def recast(self, schema: Schema) -> "Columns":
+        """Returns them under another schema. Only a column that widens is copied."""
         before = {column.name: i for i, column in enumerate(self.schema.columns)}
         sources = [before.get(column.name) for column in schema.columns]
         widens = any(
@@ -164,7 +164,7 @@ class Columns:
     def reserving(
         self, ranges: Iterable[Range], lane_rows: int, allocate: blocks.Allocate = memory.zeros
     ) -> "Columns":
-        """Returns a tape that has these rows, of different lanes that each hold about so many."""
+        """Returns columns that have these rows, of different lanes that each hold about so many."""
         new = []
         for block, first, end in (
             part for start, stop in ranges for part in self.split(start, stop)
@@ -201,7 +201,7 @@ class Columns:
         return self.blocks[at] if at >= 0 and row < self.blocks[at].end else None
 
     def only(self, ranges: Sequence[Range]) -> "Columns":
-        """Returns the tape without the blocks that none of these sorted, merged ranges touches."""
+        """Returns them without the blocks that none of these sorted, merged ranges touches."""
 
         def is_used(block: Block) -> bool:
             last = bisect.bisect_left(ranges, (block.end,)) - 1
@@ -211,7 +211,7 @@ class Columns:
         return self if len(held) == len(self.blocks) else self._of(self.schema, held)
 
     def without(self, spent: Sequence[int]) -> "Columns":
-        """Returns the tape without the blocks that lie wholly before `spent[their lane]`."""
+        """Returns them without the blocks that lie wholly before `spent[their lane]`."""
         held: list[Block] = []
         for lane, row in enumerate(spent):  # A lane's spent blocks are its first.
             start = bisect.bisect_left(self._firsts, lane * LANE_ROWS)
@@ -233,13 +233,13 @@ class Columns:
             start = end
 
     def pieces(self, column: int, start: int, stop: int) -> Iterator[Array]:
-        """Yields views of as much of a range of one column as the tape has."""
+        """Yields views of as much of a range of one column as is held."""
         for block, a, b in self.split(start, stop):
             if block is not None:
                 yield block.rows(column, a, b)
 
     def places(self, column: int, ranges: Iterable[Range]) -> Iterator[tuple[Array | None, int]]:
-        """Yields each stretch of some ranges, or None where the tape lacks it, with its length."""
+        """Yields each stretch of some ranges, or None where no block has it, with its length."""
         for start, stop in ranges:
             for block, a, b in self.split(start, stop):
                 yield (block.rows(column, a, b) if block else None), b - a

@@ -59,6 +59,8 @@ class Index:
     only while the store is locked, as it is during a source's `draw`.
     """
 
+    ENTRY, ITEM = 0, 1  # The two rows of an array of drawn items, int64[2, n].
+
     @classmethod
     def shared(cls, store: Store, query: Query, *options: Any) -> Self:
         """Returns a recent one if there is one, so that a new stream need not weigh everything."""

@@ -169,7 +169,7 @@ class Reader:
             raise NotEnoughData(reason)
         try:
             if needs_returns and storage.has_lazy_returns:
-                reading.refresh_returns(store.kernel, storage, found[0])
+                reading.refresh_returns(store.kernel, storage, found[Index.ENTRY])
             return source.index.place(storage, found)
         except BaseException:
             source.undo(self.generator, self.n)

@@ -39,7 +39,9 @@ class Steps(Index):
         storage = self._store().storage
         at, rows = self._steps_of(storage.insertions.held())
         found = self._found(at, rows)
-        chosen = np.flatnonzero((found[0] >= 0) & (found[1] % self._asked.length == 0))
+        chosen = np.flatnonzero(
+            (found[self.ENTRY] >= 0) & (found[self.ITEM] % self._asked.length == 0)
+        )
         return Tiles(found[:, chosen], storage.table.array[at[chosen], ID], rows[chosen])
 
     def _steps_of(self, runs: Array) -> tuple[Array, Array]:

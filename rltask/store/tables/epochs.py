@@ -14,8 +14,10 @@ new_edition = itertools.count().__next__
 
 
 class Epoch:
+    """The counts and bounds of one epoch's trajectories."""
+
     n_trajectories, n_steps = Counter(Tally.TRAJECTORIES), Counter(Tally.STEPS)
-    # Its entries' IDs and its steps' stamps lie in these ranges, perhaps among other epochs'.
+    # Its entries' IDs and its steps' sequence numbers lie in these ranges, among other epochs'.
     first_id, last_id = Counter(Tally.FIRST_ID), Counter(Tally.LAST_ID)
     last_seq = Counter(Tally.LAST_SEQ)
 
@@ -29,7 +31,7 @@ class Epoch:
 
 
 class Epochs(dict[int, Epoch]):
-    """Change it only by `put` and `remove`, which are harmless to repeat."""
+    """The held epochs by id. Change it only by `put` and `remove`, which are harmless to repeat."""
 
     def __init__(self) -> None:
         super().__init__()

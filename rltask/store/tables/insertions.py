@@ -1,4 +1,4 @@
-"""The order in which steps arrived, which decides which are the oldest and the newest."""
+"""The insertion log: the order in which steps came, and so which are oldest and newest."""
 
 import array
 import bisect
@@ -13,14 +13,17 @@ from rltask.values.fields import Array
 
 
 class InsertionLog(Ledger):
-    """The runs of all held steps, oldest first."""
+    """All held steps, oldest first, in runs: steps of one trajectory that came one after another.
+
+    Every step gets the next sequence number ("seq") as it comes.
+    """
 
     lo, hi = Counter(Count.RUNS_LO), Counter(Count.RUNS_HI)
-    clock = Counter(Count.CLOCK)  # The next stamp.
+    clock = Counter(Count.CLOCK)  # The next sequence number.
 
     def __init__(self, counters: "array.array[int]") -> None:
         super().__init__(counters, 4, RUN_SEQ)
-        self.dense_from = 0  # Every stamp from this one on belongs to a step that is held.
+        self.dense_from = 0  # Every sequence number from this one on is a held step's.
 
     @property
     def oldest(self) -> int:
@@ -36,16 +39,16 @@ class InsertionLog(Ledger):
         at_once([putting(flat, slice(len(moved)), moved), *setting(self, lo=0, hi=held)])
 
     def _holding(self, seq: int) -> int:
-        """Returns the index of the last run that begins at or before a stamp, or of the first."""
+        """Returns the index of the last run that begins at or before a seq, or of the first."""
         lo = self.lo
         return max(bisect.bisect_right(self.keys, seq, lo, self.hi) - 1, lo)
 
     def reaching(self, seq: int) -> Array:
-        """Returns a view of the runs from the one that has this stamp on."""
+        """Returns a view of the runs from the one that has this seq on."""
         return self.array[self._holding(seq) : self.hi]
 
     def between(self, start: int, stop: int) -> Array:
-        """Returns a copy of the runs with stamps in this range, cut to fit it."""
+        """Returns a copy of the runs with seqs in this range, cut to fit it."""
         lo = self._holding(start)
         return clipped(
             self.array[lo : bisect.bisect_left(self.keys, stop, lo, self.hi)], start, stop
@@ -64,7 +67,7 @@ class InsertionLog(Ledger):
         return runs[: np.searchsorted(totals, n) + 1]
 
     def seq_of_newest(self, n: int) -> int:
-        """Returns a stamp from which on there are just the newest n steps, or all that are held."""
+        """Returns a seq from which on there are just the newest n steps, or all that are held."""
         if self.clock - n >= self.dense_from:
             return self.clock - n
         runs = self.held()[::-1]
@@ -73,7 +76,7 @@ class InsertionLog(Ledger):
         return int(runs[last, RUN_SEQ] + totals[last] - n) if last < len(runs) else self.oldest
 
     def removal(self, ids: Array, last_seq: int) -> list[Call]:
-        """Returns the calls that remove the runs of these entries, none later than a stamp."""
+        """Returns the calls that remove the runs of these entries, none later than a seq."""
         stop = bisect.bisect_right(self.keys, last_seq, self.lo, self.hi)
         runs = self.array[self.lo : stop]
         return self.replacement(len(runs), runs[~np.isin(runs[:, RUN_ID], ids)], last_seq)
@@ -86,12 +89,12 @@ class InsertionLog(Ledger):
 
 
 def ends_of(runs: Array) -> Array:
-    """Returns the stamp after each run."""
+    """Returns the seq after each run."""
     return np.asarray(runs[:, RUN_SEQ] + np.maximum(runs[:, RUN_COUNT], 1))
 
 
 def clipped(runs: Array, start: int, stop: int) -> Array:
-    """Returns a copy of the parts of these runs whose stamps lie in a range."""
+    """Returns a copy of the parts of these runs whose seqs lie in a range."""
     runs = runs[(ends_of(runs) > start) & (runs[:, RUN_SEQ] < stop) & (start < stop)]
     late = np.maximum(start - runs[:, RUN_SEQ], 0)
     runs[:, RUN_ROW] += late

@@ -1,4 +1,4 @@
-"""Lanes: separate ranges of the tape, so that episodes written side by side are each contiguous."""
+"""Lanes: separate ranges of row numbers, which keep episodes written side by side contiguous."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ MAX_LANES = 2**16  # This leaves a key's top 8 bits free, for the number of a sh
 
 
 class Lanes:
-    """Each open episode has a lane to itself. Within a lane, rows are in order of arrival."""
+    """The state of each lane. An open episode has one to itself, and fills its rows in order."""
 
     def __init__(self, ends: Sequence[int] = ()) -> None:
         self.array = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)

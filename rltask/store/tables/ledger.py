@@ -10,7 +10,7 @@ from rltask.values.fields import Array
 
 
 class Ledger:
-    """Holds `array[lo:hi]`, sorted by the column `key`."""
+    """The base of the table and the insertion log: `array[lo:hi]`, sorted by the column `key`."""
 
     lo: Counter
     hi: Counter

@@ -29,7 +29,7 @@ class Watcher(Protocol):
 
 
 class Saved(NamedTuple):
-    """All that decides the next draws. That includes which slot each step has."""
+    """Priorities as a save has them: all that decides the next draws, each step's slot too."""
 
     pages: Array
     values: Array
@@ -38,7 +38,7 @@ class Saved(NamedTuple):
 
 
 class Priorities:
-    """Holds them in slots, which a sum tree can lie over however far apart the lanes are."""
+    """Each step's priority, in a dense array of slots that a sum tree can lie over."""
 
     pages: Array  # The page that each run of slots is for, or _FREE.
     values: Array
@@ -50,7 +50,7 @@ class Priorities:
         saved = saved or Saved(np.zeros(0, np.int64), np.zeros(0), 1.0, 0)
         self._bounds = np.zeros(0)  # The kernel finds the highest priority by these.
         self._hold(saved.pages, _slots(saved.values, len(saved.values)))
-        self._clock = saved.clock  # Steps with earlier stamps have their slots.
+        self._clock = saved.clock  # Steps with lower sequence numbers have their slots.
         self._table_generation: object = None
         self.generation = object()  # Replaced whenever a slot changes hands.
         self.watchers: list[weakref.ref[Watcher]] = []

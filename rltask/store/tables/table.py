@@ -16,7 +16,7 @@ _SHORTEST_JOURNAL = 4096
 
 
 class Table(Ledger):
-    """An entry that leaves is only marked GONE, so the others stay where they are."""
+    """One entry of ten integers for each trajectory. One that leaves is only marked GONE."""
 
     lo, hi = Counter(Count.TABLE_LO), Counter(Count.TABLE_HI)
     journal_size = Counter(Count.JOURNAL_SIZE)
@@ -74,7 +74,7 @@ class Table(Ledger):
 
 
 def ranges_of(entries: Array) -> list[Range]:
-    """Returns the tape's rows that the entries and their stacks read, in order and merged."""
+    """Returns the rows that the entries and their stacks read, in order and merged."""
     return merged(entries[:, FLOOR], entries[:, ROW] + entries[:, STEPS] + 1)
 
 

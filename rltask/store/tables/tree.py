@@ -10,6 +10,8 @@ from rltask.values.fields import Array
 
 
 class SumTree:
+    """Each node is the sum of its 8 children, summed afresh so that nothing drifts."""
+
     def __init__(self, kernel: ModuleType, leaves: int) -> None:
         self._kernel, self._leaves = kernel, max(leaves, 1)
         sizes = tree_levels(self._leaves)
