@@ -22,7 +22,9 @@ import rltask
 from rltask.checkpoint import drafting, salvage
 from rltask.checkpoint.files import paths
 from rltask.checkpoint.format import listing
+from rltask.replay import core_of
 from rltask.samplers import Prioritized
+from rltask.store import Lineage
 
 
 def digest(store: rltask.ReplayStore) -> str:
@@ -92,7 +94,7 @@ def drill(path: Path, kills: int, seed: int) -> str:
             sys.exit(f"After kill {kill}: {faults}")
         during, committed, finished = during + bool(begun), committed + (found != finished), found
     (store := rltask.ReplayStore.load(path)).save(path)
-    named = store._core.storage.saves[str(paths.resolve(path))].listing.names() | {path.name}
+    named = Lineage.of(core_of(store)).saves[str(paths.resolve(path))].listing.names() | {path.name}
     files = (file.name for file in path.parent.iterdir() if file.is_file())
     if left := [name for name in files if name not in named and not name.endswith(".lock")]:
         sys.exit(f"The next save did not clear away {left}.")
@@ -109,7 +111,7 @@ if __name__ == "__main__":
     parser.add_argument("--dir", help="a folder on the disk to try; default: the temporary one")
     arguments = parser.parse_args()
     listing.CATALOG_EPOCHS = 2  # So that a short run has catalogs and threads too.
-    drafting._THREADED_FROM = 0
+    drafting.THREADED_FROM = 0
     rltask.RLTask("CartPole-v1").close()  # Each worker then finds the environment imported.
     with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
         print(drill(Path(folder) / "task.pkl", arguments.kills, arguments.seed))

@@ -144,7 +144,7 @@ def try_one(folder: Path, data: bytes) -> None:
         if action in (RECOVER, RECOVER_FROM_PARTS):
             with contextlib.suppress(rltask.Error):
                 salvage.verify(paths.resolve(path))
-            use(rltask.replay.around(salvage.recover(paths.resolve(path)).core))
+            use(rltask.replay.around(salvage.recover(paths.resolve(path)).store))
         else:
             use(rltask.ReplayStore.load(path, mmap=action == MAP))
 

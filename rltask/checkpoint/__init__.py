@@ -2,7 +2,8 @@
 
 from rltask.checkpoint.files.file import File, StrPath
 from rltask.checkpoint.files.paths import find, is_url
-from rltask.checkpoint.loading import blaming, load
+from rltask.checkpoint.format.manifest import blaming
+from rltask.checkpoint.loading import load
 from rltask.checkpoint.restoring import Access
 from rltask.checkpoint.saver import wait
 from rltask.checkpoint.saving import save

@@ -6,42 +6,37 @@ from typing import Any, NamedTuple
 
 from rltask.checkpoint.format import manifest, metadata
 from rltask.checkpoint.format.manifest import Manifest
-from rltask.store import Snapshot, Store, annotations
+from rltask.store import Snapshot, Store, capture
 
 
 class Capture(NamedTuple):
+    """A snapshot, with the rest of its store in the form that the files have."""
+
     snapshot: Snapshot
     contents: Manifest
     values: dict[str, Any]  # Encoded, by the name of their file.
-    saves: dict[str, Any]  # The storage's own, which only its saver's thread changes.
+    saves: dict[str, Any]  # The store's claims, which only its saver's thread changes.
     is_forked: bool  # Whether the store is a copy of another process's.
 
     @classmethod
     def of(cls, store: Store) -> "Capture":
-        """It changes nothing, so it may be interrupted, and may itself interrupt a write."""
-        with store.lock:
-            snapshot = store.snapshot()
-            priorities = store.priorities and tuple(store.priorities.saved(copy=False))
-            held = store.metadata, priorities, annotations.saved(snapshot)
-            values = {
-                name: metadata.checked_encoding(value) if value else None
-                for name, value in zip(manifest.VALUE_FILES, held, strict=True)
-            }
-            contents = {
-                "settings": {
-                    "gamma": snapshot.gamma,
-                    "n_replay_epochs": store.n_replay_epochs,
-                    "max_replay_steps": store.max_replay_steps,
-                    "stack": snapshot.stack and dataclasses.asdict(snapshot.stack),
-                    "kept_epochs": sorted(snapshot.kept),
-                },
-                "generator": store.generator.bit_generator.state,
-                "lanes": snapshot.lane_ends,
-                "next_id": snapshot.next_id,
-                "stamps": (snapshot.oldest, snapshot.clock),
-                "schema": manifest.schema_to_plain(snapshot.columns.schema),
-                "task": store.task,
-                "writer": store.storage.token,
-            }
-            is_forked = store.storage.process != os.getpid()
-            return cls(snapshot, contents, values, store.storage.saves, is_forked)
+        """Takes one. That changes nothing, so it may be interrupted, or interrupt a write."""
+        snapshot, state, lineage = capture(store, metadata.checked_encoding)
+        contents = {
+            "settings": {
+                "gamma": snapshot.gamma,
+                "n_replay_epochs": state.n_replay_epochs,
+                "max_replay_steps": state.max_replay_steps,
+                "stack": snapshot.stack and dataclasses.asdict(snapshot.stack),
+                "kept_epochs": sorted(snapshot.kept),
+            },
+            "generator": state.generator,
+            "lanes": snapshot.lane_ends,
+            "next_id": snapshot.next_id,
+            "stamps": (snapshot.oldest, snapshot.clock),
+            "schema": manifest.schema_to_plain(snapshot.columns.schema),
+            "task": state.task,
+            "writer": lineage.token,
+        }
+        values = {name: getattr(state, name) for name in manifest.VALUE_FILES}
+        return cls(snapshot, contents, values, lineage.saves, lineage.process != os.getpid())

@@ -8,24 +8,21 @@ from typing import Any
 from rltask.checkpoint import threads
 from rltask.checkpoint.capture import Capture
 from rltask.checkpoint.files.file import File
-from rltask.checkpoint.format import part_writing, parts, tables
+from rltask.checkpoint.format import manifest, part_writing, parts, tables
 from rltask.checkpoint.format.listing import Catalog, Listing, as_plain
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.format.parts import Entry
-from rltask.episodes import stacks
 from rltask.errors import CheckpointError
-from rltask.kernel.layout import STEPS
-from rltask.store.tables import insertions
 
-_THREADS, _THREADED_FROM = 4, 4 << 20  # So that one file is written while others are synced.
+_THREADS, THREADED_FROM = 4, 4 << 20  # So that one file is written while others are synced.
 
 
 class Draft:
-    """It overwrites and deletes nothing, so the last save stands whatever becomes of it.
+    """The new files of one save. It overwrites and deletes nothing, so the last save stands.
 
     Args:
         old: The files that it may name again, where they are still sound.
-        shard: Which one this is, and the number for its files' names.
+        shard: Which one this is, if any. Its files' names then have `number`.
     """
 
     def __init__(
@@ -34,17 +31,13 @@ class Draft:
         capture: Capture,
         old: Listing,
         compression: str | None,
-        shard: tuple[int, int] | None = None,
+        shard: int | None = None,
+        number: int = 0,
     ) -> None:
         self._path, self._capture, self._old, self._compression = path, capture, old, compression
-        self._shard = shard
+        self._shard, self._number = shard, number
         self._pattern, self._taken = parts.pattern_for(path.name), old.names()
-        snapshot = capture.snapshot
-        self.listing = Listing(
-            editions=dict(zip(snapshot.epoch_ids, snapshot.editions, strict=True)),
-            clock=snapshot.clock,
-            history=stacks.history(snapshot.stack),
-        )
+        self.listing = Listing.of(capture.snapshot)
         self.written: list[str] = []
 
     def write(self) -> Manifest:
@@ -68,7 +61,7 @@ class Draft:
         return {
             **capture.contents,
             **listing.values,
-            "amendments": tables.amendments(capture.snapshot.entries),
+            "amendments": tables.amendments(capture.snapshot.trajectories),
             "epochs": as_plain(listing.loose()),
             "catalogs": [catalog.entry for catalog in listing.catalogs],
         }
@@ -88,14 +81,14 @@ class Draft:
         return True
 
     def _keep_parts(self) -> int:
-        """Lists each epoch's leading parts that are good. Returns a stamp before the rest."""
+        """Lists each epoch's good leading parts. Returns a sequence number before the rest."""
         old, new, snapshot = self._old, self.listing, self._capture.snapshot
         form = part_writing.layout_of(snapshot.columns), self._compression, new.history
         oldest, since = snapshot.oldest, old.clock
         for epoch, edition in new.editions.items():
             kept = new.epochs[epoch] = []
             for entry in old.epochs.get(epoch, ()):
-                if entry["stamps"][1] <= oldest:  # All of its steps have been evicted.
+                if manifest.clock_of(entry) <= oldest:  # All of its steps have been evicted.
                     continue
                 is_fit = (entry["layout"], entry["compression"], old.history) == form
                 if not (is_fit and old.editions[epoch] == edition and self._is_sound(entry)):
@@ -105,22 +98,22 @@ class Draft:
         return since
 
     def _write_parts(self, since: int) -> None:
-        (snapshot, contents, *_), epochs = self._capture, self.listing.epochs
-        about = {name: contents[name] for name in ("settings", "schema")}
+        snapshot, epochs = self._capture.snapshot, self.listing.epochs
+        about = {name: self._capture.contents[name] for name in ("settings", "schema")}
         jobs, steps = [], 0
         for epoch, runs in tables.runs_by_epoch(snapshot, since):
             start = _end_of(epochs[epoch])
-            if not len(runs := insertions.clipped(runs, start, snapshot.clock)):
+            if not len(runs := tables.clipped(runs, start, snapshot.clock)):
                 continue
-            pieces, stop = tables.pieces_of(snapshot, runs), int(insertions.ends_of(runs[-1:])[0])
+            pieces, stop = tables.pieces_of(snapshot, runs), int(tables.ends_of(runs[-1:])[0])
             entry: Entry = {"stamps": (start, stop), "compression": self._compression}
             chunks = part_writing.epoch_chunks(
                 self._path.name, snapshot.columns, pieces, runs, entry, {"epoch": epoch, **about}
             )
             jobs.append(self._job(f"epoch{epoch}", chunks, entry))
             epochs[epoch].append(entry)
-            steps += int(pieces[:, STEPS].sum())
-        is_large = steps * snapshot.columns.schema.row_bytes >= _THREADED_FROM
+            steps += int(pieces["steps"].sum())
+        is_large = steps * snapshot.columns.schema.row_bytes >= THREADED_FROM
         threads.share(jobs, _THREADS if is_large else 1)
 
     def _write_value(self, name: str, encoded: Any) -> Entry:
@@ -135,8 +128,8 @@ class Draft:
     def _job(self, label: str, chunks: Iterable[Any], entry: Entry) -> Callable[[], None]:
         """Names a file, and returns an action that writes it and completes its entry."""
         owner = self._path.name
-        if self._shard:
-            entry["file"] = parts.name_for(owner, f"shard{self._shard[0]}_{label}", self._shard[1])
+        if self._shard is not None:
+            entry["file"] = parts.name_for(owner, f"shard{self._shard}_{label}", self._number)
         elif self._path.has_locks:
             names = (parts.name_for(owner, label, n) for n in itertools.count())
             entry["file"] = next(filter(self._is_free, names))
@@ -159,5 +152,5 @@ def _status(path: File, name: str) -> Hashable:
 
 
 def _end_of(own: list[Entry]) -> int:
-    """Returns the stamp up to which an epoch's parts have its steps."""
-    return int(own[-1]["stamps"][1]) if own else 0
+    """Returns the sequence number up to which an epoch's parts have its steps."""
+    return manifest.clock_of(own[-1]) if own else 0

@@ -1,7 +1,7 @@
 """Loading: one whole version of a save, whatever other processes are doing to it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 from rltask.checkpoint import ownership, restoring, trax
@@ -10,9 +10,8 @@ from rltask.checkpoint.files.file import File, StrPath
 from rltask.checkpoint.format import manifest
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.restoring import Access, Unmappable
-from rltask.errors import CheckpointError, Unfit
-from rltask.store import Store, merging
-from rltask.values import checks
+from rltask.errors import CheckpointError
+from rltask.store import Lineage, Store, merge, restored
 
 Result = TypeVar("Result")
 
@@ -35,8 +34,8 @@ def load(path: StrPath | File, access: Access = Access.READ, seed: int = 0) -> S
 
 
 def owning(store: Store, source: File, data: bytes) -> Store:
-    """Notes that an engine was loaded from this manifest."""
-    ownership.claim_on(store.storage.saves, source).add(data)
+    """Notes that a store was loaded from this manifest."""
+    ownership.claim_on(Lineage.of(store).saves, source).add(data)
     return store
 
 
@@ -52,16 +51,13 @@ def share_of(source: File, contents: Manifest, at: int, of: int) -> Store:
     """Returns one of so many shares of a save's trajectories, under new keys."""
     store = head_of(source, contents)
     sources = [restoring.restore(source, own, Access.SCAN) for own in manifest.stores_of(contents)]
-    merging.fill(store, sources, at, of)
+    merge(store, sources, at, of)
     return store
 
 
 def head_of(source: File, contents: Manifest) -> Store:
-    """Returns an engine with all of a save but its steps."""
-    store = restoring.empty_store(contents)
-    store.metadata = dict(restoring.read_value(source, contents, "metadata") or {})
-    store.storage.next_id = checks.integer("next_id", contents["next_id"], most=2**56)
-    return store
+    """Returns a store with all of a save but its steps."""
+    return restored(*restoring.without_steps(source, contents))
 
 
 def consistently(
@@ -77,7 +73,7 @@ def consistently(
         with source.undisturbed() if attempt else contextlib.nullcontext():
             data = manifest.read(source)
             try:
-                with blaming(source):
+                with manifest.blaming(source):
                     result = read(data)
             except CheckpointError:
                 if manifest.read(source) == data:
@@ -89,26 +85,3 @@ def consistently(
         f"{source} was saved anew during each of {_ATTEMPTS} tries to read it. "
         "Pause the process that saves, or give this one the right to write there."
     )
-
-
-@contextlib.contextmanager
-def blaming(path: object) -> Iterator[None]:
-    """Reports by name a manifest whose checksum is right, but whose contents make no sense."""
-    try:
-        yield
-    except (CheckpointError, Unfit):
-        raise
-    except MemoryError as error:
-        raise CheckpointError(
-            f"{path} does not fit in memory: {str(error) or 'an allocation failed'}. If it is "
-            "not compressed, draw from it in place: ReplayStore.load(path, mmap=True)."
-        ) from None
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as e:
-        raise manifest.damaged(path, f"its contents are not valid ({checks.brief(e)})") from e

@@ -9,7 +9,7 @@ import os
 import sys
 import weakref
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,7 +17,7 @@ import xxhash
 from rltask.checkpoint.files.file import File
 from rltask.checkpoint.format import manifest, parts
 from rltask.checkpoint.format.parts import Entry
-from rltask.store.columns.blocks import Block
+from rltask.store import Block
 from rltask.values.fields import Array
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Or no file could exceed the memory.
@@ -53,12 +53,10 @@ class MappedFile:
     """A part's bytes, for NumPy. They stay mapped while anything refers to it."""
 
     def __init__(self, path: File, entry: Entry, is_random: bool) -> None:
-        self._arguments, size = (path, entry, is_random), entry["size"]
+        self._path, self._entry, self._is_random, size = path, entry, is_random, entry["size"]
         with parts.opened(path, entry) as file:
-            self._start, self._opened = (
-                _map(file.fileno(), size, is_random, self),
-                os.fstat(file.fileno()),
-            )
+            self._start = _map(file.fileno(), size, is_random, self)
+            self._opened = os.fstat(file.fileno())
         data = self._start, False
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
         self._sums: Array | None = None  # They are read when first needed.
@@ -66,8 +64,9 @@ class MappedFile:
             self._chunk = self._end = size
             self._sums = np.array([int(entry["checksum"], 16)], np.uint64)
         else:
-            self._chunk, self._end, offset = map(operator.index, entry["chunks"][:3])
-            self._list = offset, entry["chunks"][3]
+            *numbers, checksum = entry["chunks"]
+            self._chunk, self._end, offset = map(operator.index, numbers)
+            self._list = offset, checksum
             if not (0 < self._end <= offset <= size and 4096 <= self._chunk <= size):
                 raise ValueError("its chunks are not valid")
         self._is_sound = bytearray(-(-self._end // self._chunk))
@@ -76,10 +75,10 @@ class MappedFile:
     def offset_of(self, view: Array) -> int | None:
         """Returns where in the file an array begins, if it lies there."""
         offset = int(view.__array_interface__["data"][0]) - self._start
-        return offset if 0 <= offset < self._arguments[1]["size"] else None
+        return offset if 0 <= offset < self._entry["size"] else None
 
     def check(self, view: Array) -> None:
-        """Nothing writes to a chunk before this has passed it, so it is still the file's."""
+        """Raises unless a view's chunks are as saved. Nothing writes to one before it passes."""
         if (start := self.offset_of(view)) is None or not view.nbytes:
             return
         at, stop = start // self._chunk, -(-(start + view.nbytes) // self._chunk)
@@ -87,10 +86,8 @@ class MappedFile:
             chunk = np.asarray(self)[: self._end][at * self._chunk :][: self._chunk]
             is_right = xxhash.xxh3_64_intdigest(chunk.data) == int(self._checksums()[at])
             if not (is_right or self._is_sound[at]):  # Another thread may have been quicker.
-                raise manifest.damaged(
-                    self._arguments[0],
-                    "its checksum is wrong, so a store that maps it must remove that epoch",
-                )
+                reason = "its checksum is wrong, so a store that maps it must remove that epoch"
+                raise manifest.damaged(self._path, reason)
             self._is_sound[at] = 1
 
     def check_all(self) -> None:
@@ -104,39 +101,44 @@ class MappedFile:
 
     def _checksums(self) -> Array:
         if self._sums is None:
-            path, (offset, checksum) = self._arguments[0], self._list
+            offset, checksum = self._list
             data = np.asarray(self)[offset:][: 8 * len(self._is_sound)].tobytes()
             if (len(data), xxhash.xxh3_64_hexdigest(data)) != (8 * len(self._is_sound), checksum):
-                raise manifest.damaged(path, "the checksum of its list of chunks is wrong")
+                raise manifest.damaged(self._path, "the checksum of its list of chunks is wrong")
             self._sums = np.frombuffer(data, "<u8")
         return self._sums
 
     def is_still_there(self) -> bool:
         with contextlib.suppress(OSError):
-            return os.path.samestat(os.stat(str(self._arguments[0])), self._opened)
+            return os.path.samestat(os.stat(str(self._path)), self._opened)
         return False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedFile, self._arguments
+        return MappedFile, (self._path, self._entry, self._is_random)
+
+
+class _Place(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
 
 
 def _sent_to_worker(block: Block) -> tuple[Any, ...]:
-    """The worker maps the file too, and so needs no copy of what lies there."""
+    """Pickles a block for a worker process, which maps the file too and so needs no copy."""
     file = block.file
     if not (isinstance(file, MappedFile) and file.is_still_there()):
         return block.__reduce__()
-    columns = [
-        column
-        if (offset := file.offset_of(column)) is None
-        else (column.shape, column.dtype, offset)
-        for column in block.columns
-    ]
+    places = [(c, file.offset_of(c)) for c in block.columns]
+    columns = [c if at is None else _Place(c.shape, c.dtype, at) for c, at in places]
     return _received, (block.first, block.end, columns, file)
 
 
 def _received(first: int, end: int, columns: list[Any], file: MappedFile) -> Block:
     data = np.asarray(file)
-    own = [np.ndarray(c[0], c[1], data, c[2]) if type(c) is tuple else c.copy() for c in columns]
+    own = [
+        np.ndarray(c.shape, c.dtype, data, c.offset) if type(c) is _Place else c.copy()
+        for c in columns
+    ]
     return Block(first, end, own, file)
 
 

@@ -96,7 +96,8 @@ def check_not_outdated(path: File, before: bytes | None, contents: manifest.Mani
     """Refuses a fork's copy of a store whose original has gone on, and has saved here since."""
     with contextlib.suppress(InvalidFile):
         present = manifest.parse(path, before or b"")
-        if present["writer"] == contents["writer"] and present["stamps"][1] > contents["stamps"][1]:
+        is_later = manifest.clock_of(present) > manifest.clock_of(contents)
+        if present["writer"] == contents["writer"] and is_later:
             raise CheckpointError(
                 f"This process has a forked copy of the store, and {path} holds a later state of "
                 "it. A worker inherits its parent's signal handlers: have them check os.getpid()."

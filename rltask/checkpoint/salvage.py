@@ -11,13 +11,10 @@ from rltask.checkpoint import loading, restoring, trax
 from rltask.checkpoint.files.file import File
 from rltask.checkpoint.format import listing, manifest, part_reading, parts, tables
 from rltask.checkpoint.format.manifest import Manifest
-from rltask.checkpoint.format.part_reading import Part
+from rltask.checkpoint.format.tables import LANE_ROWS, MAX_LANES
 from rltask.checkpoint.restoring import Access
 from rltask.errors import InvalidFile, MissingFile
-from rltask.kernel.layout import EPISODE, FLAGS, FLOOR, ID, LANE_ROWS, LIVE, ROW, STEPS
-from rltask.store import MAX_LANES, Schema, Store
-from rltask.store.columns.columns import Columns
-from rltask.store.tables import insertions
+from rltask.store import Columns, Schema, Store
 from rltask.values import generators
 from rltask.values.fields import Array
 
@@ -35,9 +32,9 @@ class Survey:
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
-        """A failure to read, as of a server, is no damage, and so still raises."""
+        """Notes damage as a fault. A failure to read, as of a server, still raises."""
         try:
-            with loading.blaming(self._source):
+            with manifest.blaming(self._source):
                 yield
         except InvalidFile as error:
             self.faults.append(_without_remedy(error))
@@ -71,11 +68,9 @@ class Survey:
         if unlisted:
             damaged: dict[int, list[str]] = {}
             listed = {epoch["id"] for epoch in epochs}
-            described, clock = (
-                _described_parts(self._source, damaged).get(shard, []),
-                contents["stamps"][1],
-            )
-            found = _newest_parts([own for own in described if own["entry"]["stamps"][1] <= clock])
+            described = _described_parts(self._source, damaged).get(shard, [])
+            clock = manifest.clock_of(contents)
+            found = _newest_parts([d for d in described if manifest.clock_of(d["entry"]) <= clock])
             epochs += listing.as_plain({e: own for e, own in found.items() if e not in listed})
             self.note_unlisted({e: own for e, own in damaged.items() if e not in listed})
             self.other_losses += [f"any epoch in {name} whose files are gone" for name in unlisted]
@@ -107,9 +102,9 @@ class Survey:
     def _without_lost(self, contents: Manifest) -> Manifest:
         epochs = [epoch for epoch in contents["epochs"] if epoch["id"] not in self.lost_epochs]
         if self.faults and contents["amendments"]:
-            held = part_reading.pieces_of(_read_tables(self._source, epochs))[:, ID]
-            lines = np.frombuffer(contents["amendments"], tables.DTYPE).reshape(-1, 3)
-            contents = contents | {"amendments": lines[np.isin(lines[:, 0], held)].tobytes()}
+            held = part_reading.pieces_of(part_reading.parts_of(self._source, epochs))["id"]
+            lines = np.frombuffer(contents["amendments"], tables.AMENDMENT)
+            contents = contents | {"amendments": lines[np.isin(lines["id"], held)].tobytes()}
         return contents | {"epochs": epochs}
 
 
@@ -153,7 +148,7 @@ def recover(source: File) -> Recovered:
     try:
         manifest.parse(source, manifest.read(source))
     except (InvalidFile, MissingFile) as error:
-        with loading.blaming(source):
+        with manifest.blaming(source):
             if isinstance(error, manifest.TooNew) or not (
                 found := _described_parts(source, damaged)
             ):
@@ -193,7 +188,7 @@ def _described_parts(
             if file.begins_with(signature):
                 found[int(name["shard"]) if name["shard"] else None].append(about)
     for own in found.values():
-        own.sort(key=lambda about: (about["entry"]["stamps"][1], about["entry"]["file"]))
+        own.sort(key=lambda about: (manifest.clock_of(about["entry"]), about["entry"]["file"]))
     return dict(found)
 
 
@@ -203,18 +198,10 @@ def _newest_parts(described: list[dict[str, Any]]) -> listing.Epochs:
     for about in reversed(described):
         entry, own = about["entry"], epochs.setdefault(about["epoch"], [])
         if entry["layout"] == described[-1]["entry"]["layout"] and (
-            not own or entry["stamps"][1] == own[0]["stamps"][0]
+            not own or manifest.clock_of(entry) == own[0]["stamps"][0]
         ):
             own.insert(0, entry)
     return {epoch: own for epoch, own in sorted(epochs.items()) if own}
-
-
-def _read_tables(source: File, epochs: list[parts.Entry]) -> list[Part]:
-    return [
-        part_reading.read_tables(source.beside(e["file"]), e, epoch["id"])
-        for epoch in epochs
-        for e in epoch["parts"]
-    ]
 
 
 def _manifest_of(source: File, found: dict[int | None, list[dict[str, Any]]]) -> Manifest:
@@ -227,9 +214,9 @@ def _manifest_of(source: File, found: dict[int | None, list[dict[str, Any]]]) ->
 
 def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
     epochs = listing.as_plain(_newest_parts(described))
-    found = _read_tables(source, epochs)
+    found = part_reading.parts_of(source, epochs)
     tables.check(pieces := part_reading.pieces_of(found))
-    ends = pieces[:, ROW] + pieces[:, STEPS] + 1
+    ends = pieces["row"] + pieces["steps"] + 1
     lanes = np.arange(min(ends.max() // LANE_ROWS + 1, MAX_LANES)) * LANE_ROWS + 1
     np.maximum.at(lanes, ends // LANE_ROWS, ends)
     return {
@@ -238,8 +225,8 @@ def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
         **{name: described[-1][name] for name in ("settings", "schema")},
         "generator": generators.seeded(0).bit_generator.state,
         "lanes": lanes.tolist(),
-        "next_id": int(pieces[:, [ID, EPISODE]].max()) + 1,
-        "stamps": (0, max(int(insertions.ends_of(part.runs).max()) for part in found)),
+        "next_id": int(max(pieces["id"].max(), pieces["episode"].max())) + 1,
+        "stamps": (0, max(int(tables.ends_of(part.runs).max()) for part in found)),
         "amendments": _amendments(pieces),
         "epochs": epochs,
         "task": None,
@@ -248,9 +235,9 @@ def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
 
 def _amendments(pieces: Array) -> bytes:
     """Gives each trajectory the frames saved before it. One that another goes on from was cut."""
-    pieces = pieces[np.lexsort((pieces[:, ROW], pieces[:, ID]))]
-    firsts = np.unique(pieces[:, ID], return_index=True)[1]
+    pieces = pieces[np.lexsort((pieces["row"], pieces["id"]))]
+    _, firsts = np.unique(pieces["id"], return_index=True)
     first, last = pieces[firsts], pieces[np.append(firsts[1:], len(pieces)) - 1]
-    is_cut = np.isin(last[:, ROW] + last[:, STEPS], first[:, ROW])
-    flags = np.where(is_cut, last[:, FLAGS] & ~LIVE, last[:, FLAGS])
-    return np.stack([first[:, ID], flags, first[:, FLOOR]], 1).astype(tables.DTYPE).tobytes()
+    is_cut = np.isin(last["row"] + last["steps"], first["row"])
+    first["flags"] = np.where(is_cut, last["flags"] & ~tables.FLAGS["is_open"], last["flags"])
+    return first[list(tables.AMENDMENT.names or ())].astype(tables.AMENDMENT).tobytes()

@@ -41,7 +41,7 @@ class _Job:
 
 
 class _Pending(Future[None]):
-    """Notes whether anyone has asked how the save ended."""
+    """A background save's future, which notes whether anyone has asked how it ended."""
 
     def __init__(self, key: tuple[object, str]) -> None:
         super().__init__()
@@ -62,6 +62,8 @@ class _Pending(Future[None]):
 
 
 class Saver:
+    """The queue of one store's saves."""
+
     def __init__(self) -> None:
         self._jobs: collections.deque[_Job] = collections.deque()  # The first may be running.
         self._numbers = itertools.count()
@@ -106,7 +108,7 @@ class Saver:
             job.log()
 
     def _work(self) -> None:
-        """Each job starts one thread, and each thread does the job that is first by then."""
+        """Does the job that is first by now. Each job starts one thread for this."""
         with self._turn:
             job, self._worker = self._jobs[0], threading.get_ident()
             self._run(job)

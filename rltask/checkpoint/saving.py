@@ -19,7 +19,7 @@ from rltask.checkpoint.format.listing import Listing
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.ownership import Replacement
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.store import Store
+from rltask.store import Lineage, Store
 from rltask.values import checks
 
 
@@ -53,7 +53,7 @@ def save(
     wait, overwrite = checks.flag("wait", wait), checks.flag("overwrite", overwrite)
 
     def prepare() -> saver.Action:
-        written = _Written(shards, target, compression, store.storage.saves) if shards else None
+        written = _Written(shards, target, compression, store) if shards else None
         return functools.partial(_save, Capture.of(store), target, compression, overwrite, written)
 
     return saver.of(store).save(str(target), prepare, wait)
@@ -76,11 +76,9 @@ class _Written:
     A signal handler may have interrupted Ray, whose locks no other thread could then get.
     """
 
-    def __init__(
-        self, shards: Shards, path: File, compression: str | None, claims: ownership.Claims
-    ) -> None:
+    def __init__(self, shards: Shards, path: File, compression: str | None, store: Store) -> None:
         with _reporting(path):
-            claim = claims.get(str(path))
+            claim = Lineage.of(store).saves.get(str(path))
             may_reuse = path.has_locks or bool(claim and claim.has(_read_old(path)))
             self.order = Order(
                 path.as_private_as(path), compression, may_reuse, secrets.randbits(60)
@@ -166,7 +164,7 @@ def write_shard(store: Store, order: Order, shard: int) -> tuple[Manifest, set[s
         capture = Capture.of(store)
         claim = ownership.claim_on(capture.saves, order.path)
         old = claim.listing if order.may_reuse else Listing()
-        draft = Draft(order.path, capture, old, order.compression, (shard, order.number))
+        draft = Draft(order.path, capture, old, order.compression, shard, order.number)
         contents, claim.listing = draft.write(), draft.listing
         return contents, draft.listing.names()
 
@@ -182,7 +180,7 @@ def _read_old(path: File) -> bytes | None:
 
 
 def _is_known_undone(path: File, data: bytes | None) -> bool:
-    """On a server a failed request may yet take effect, so there the next save clears up."""
+    """Says whether a commit surely failed. On a server, a failed request may yet take effect."""
     with contextlib.suppress(OSError):
         return path.has_locks and (data is None or _read_old(path) != data)
     return False

@@ -113,6 +113,7 @@ def _forget() -> None:
 
 
 if threading.main_thread().is_alive():
-    threading._register_atexit(_before_threads_end)  # type: ignore[attr-defined]
+    # No public hook runs before the interpreter waits for its threads.
+    threading._register_atexit(_before_threads_end)  # type: ignore[attr-defined]  # noqa: SLF001
 atexit.register(_at_exit)
 at_fork(after_in_child=_forget)

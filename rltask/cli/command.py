@@ -142,9 +142,9 @@ def _convert(given: argparse.Namespace) -> None:
 def _inspect(arguments: argparse.Namespace) -> None:
     source = convert.saved_task(arguments.path)
     target = None if arguments.plot is None else picture.target_of(arguments.plot)
-    core = checkpoint.load(source, checkpoint.Access.SCAN)
-    episodes = summary.Episodes.of(core.storage)
-    facts = summary.of(source, core, episodes)
+    store = checkpoint.load(source, checkpoint.Access.SCAN)
+    episodes = summary.Episodes.of(store.snapshot())
+    facts = summary.of(source, store, episodes)
     if target:
-        picture.draw(core.storage, episodes, arguments.path, *target)
+        picture.draw(store, episodes, arguments.path, *target)
     say(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))

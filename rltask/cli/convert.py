@@ -63,11 +63,11 @@ def convert(
         folder = minari_files.data_folder(old) if is_data_set else None
         file = file.as_private_as(checkpoint.find(folder / minari_files.ABOUT if folder else old))
     checkpoint.save(core_of(store), file, compression=compression)
-    return f"Wrote {holding(core_of(store).storage)} to {target}."
+    return f"Wrote {holding(core_of(store))} to {target}."
 
 
 def _is_data_set(path: str) -> bool:
-    """Goes by what is there, and by the name if that is neither a save nor a data set."""
+    """Says whether a path names a data set: by what is there, or else by its name."""
     if path.startswith(MINARI):
         return True
     is_named_so, start = path.lower().endswith(array_files.SUFFIXES), b""
@@ -119,7 +119,7 @@ def _settle_endings(store: ReplayStore, env: str) -> None:
 
 
 def _env_of(task: Any) -> str | None:
-    """Only an id that is registered: any other could let a file choose what is imported."""
+    """Returns a task's id if it is registered. Any other would let a file choose an import."""
     import gymnasium
 
     name = task.get("env_name") if isinstance(task, dict) else None

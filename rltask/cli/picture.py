@@ -2,7 +2,7 @@
 
 import io
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from rltask.cli import text
 from rltask.cli.summary import Episodes
 from rltask.episodes.trajectory import OPEN, TERMINATED, TRUNCATED
 from rltask.errors import MissingExtra
-from rltask.kernel.layout import FLAGS, LAZY, ROW, STEPS
-from rltask.store.storage import Storage
+from rltask.store import Columns, Snapshot, Store
 from rltask.system import urls
 from rltask.values import checks
 from rltask.values.fields import GAPS, MARKS, Array
@@ -26,9 +25,13 @@ _ENDINGS = {
 _MAX_BARS, _MAX_RANGES, _MAX_ELEMENTS = 60, 32, 8
 _VALUES_AT_ONCE = 2**20
 
-Range = tuple[
-    str, float, float, float, int
-]  # Name, least, mean, greatest, and how many not finite.
+
+class Range(NamedTuple):
+    name: str
+    low: float
+    mean: float
+    high: float
+    n_not_finite: int
 
 
 def target_of(path: str) -> tuple[File, str]:
@@ -43,19 +46,19 @@ def target_of(path: str) -> tuple[File, str]:
     return paths.resolve(path), suffix
 
 
-def draw(storage: Storage, episodes: Episodes, title: str, target: File, suffix: str) -> None:
+def draw(store: Store, episodes: Episodes, title: str, target: File, suffix: str) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     # A file's text is not TeX, whatever dollar signs it has.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure(figsize=(13, 8.5), layout="constrained")
-        figure.suptitle(f"{text.cell(urls.masked(title))}\n{text.holding(storage)}")
+        figure.suptitle(f"{text.cell(urls.masked(title))}\n{text.holding(store)}")
         (returns, lengths), (endings, ranges) = figure.subplots(2, 2)
         _draw_returns(returns, episodes)
         _draw_lengths(lengths, episodes)
         _draw_endings(endings, episodes)
-        _draw_ranges(ranges, _ranges(storage))
+        _draw_ranges(ranges, ranges_of(store.snapshot()))
         figure.savefig(image := io.BytesIO(), format=suffix, dpi=110)
     target.make_folder()
     target.as_private_as(target).publish([image.getvalue()])
@@ -119,7 +122,7 @@ def _draw_endings(axes: Any, episodes: Episodes) -> None:
 
 
 def _draw_ranges(axes: Any, ranges: list[Range]) -> None:
-    """Each has a scale of its own, or one large field would hide all the others."""
+    """Draws each range on a scale of its own, or one large field would hide all the others."""
     more = f" (the first {_MAX_RANGES} of {len(ranges)})" * (len(ranges) > _MAX_RANGES)
     axes.set(title=f"Least, mean and greatest of each field{more}", xlim=(-0.35, 1.65), xticks=[])
     ranges = ranges[:_MAX_RANGES]
@@ -134,40 +137,39 @@ def _draw_ranges(axes: Any, ranges: list[Range]) -> None:
             axes.text(0.5, y, f"always {low:.4g}", ha="center", va="center", size=size)
         if bad:
             axes.text(1.63, y, f"{bad:,} not finite", ha="right", va="center", size=size, c="red")
-    axes.set_yticks(range(len(ranges)), [text.cell(own[0])[-40:] for own in ranges], size=size)
+    axes.set_yticks(range(len(ranges)), [text.cell(own.name)[-40:] for own in ranges], size=size)
     axes.set_ylim(max(len(ranges), 1) - 0.3, -0.7)
 
 
-def _ranges(storage: Storage) -> list[Range]:
-    """A short vector has a range for each element, if there is room for them all."""
-    schema, entries = storage.columns.schema, storage.table.held()
-    columns = [(i, c) for i, c in enumerate(schema.columns) if c.dtype.kind != "c"]
-    columns = [
-        (i, c) for i, c in columns if c.gathered_bytes and c.field not in (*MARKS.values(), GAPS)
-    ]
+def ranges_of(snapshot: Snapshot) -> list[Range]:
+    """Returns each column's range, or each element's of a short vector if there is room."""
+    schema, table = snapshot.columns.schema, snapshot.trajectories
+    shown = [(i, c) for i, c in enumerate(schema.columns) if c.field not in (*MARKS.values(), GAPS)]
+    columns = [(i, c) for i, c in shown if c.gathered_bytes and c.dtype.kind != "c"]
     is_short = {i: len(c.shape) == 1 and 1 < c.shape[0] <= _MAX_ELEMENTS for i, c in columns}
     has_room = sum(c.shape[0] if is_short[i] else 1 for i, c in columns) <= _MAX_RANGES
     ranges: list[Range] = []
     for index, column in columns:
         # Zeros that stand in for values are left out.
-        own = entries[entries[:, FLAGS] & LAZY == 0] if column.field == "returns" else entries
+        own = ~table.is_lazy if column.field == "returns" else slice(None)
         width = column.shape[0] if has_room and is_short[index] else 1
-        stops = own[:, ROW] + own[:, STEPS] + (column.field == "observations")
+        stops = table.row[own] + table.steps[own] + (column.field == "observations")
         low, high, totals = np.full(width, np.inf), np.full(width, -np.inf), np.zeros((3, width))
-        for values in _values(storage, index, own[:, ROW], stops, width):
+        for values in _values(snapshot.columns, index, table.row[own], stops, width):
             is_finite = np.isfinite(values)
             low = np.minimum(low, values.min(0, initial=np.inf, where=is_finite))
             high = np.maximum(high, values.max(0, initial=-np.inf, where=is_finite))
             totals += values.sum(0, where=is_finite), is_finite.sum(0), (~is_finite).sum(0)
         for i, (total, count, bad) in enumerate(totals.T):
             name = column.path + f"[{i}]" * (width > 1)
-            ranges += [(name, low[i], total / max(count, 1), high[i], int(bad))] * bool(count + bad)
+            if count + bad:
+                ranges.append(Range(name, low[i], total / max(count, 1), high[i], int(bad)))
     return ranges
 
 
-def _values(storage: Storage, column: int, starts: Array, stops: Array, width: int) -> Any:
+def _values(columns: Columns, column: int, starts: Array, stops: Array, width: int) -> Any:
     """Yields float64[n, width], about so many values at a time however long the trajectories."""
-    waiting, count, columns = [], 0, storage.columns
+    waiting, count = [], 0
     mark = MARKS.get(columns.schema.columns[column].field)
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         for block, a, b in columns.split(start, stop):

@@ -24,17 +24,16 @@ def recover(path: str, new: str) -> str:
     """Returns what it has kept and what is lost, in words. It changes no file that is there."""
     source = convert.saved_task(path)
     target = convert.unused(new, source.name, paths.is_folder(path))
-    survey, core = salvage.recover(source)
-    is_in_vain = survey.faults and not core.storage.n_trajectories
-    if is_in_vain and not core.metadata:
+    survey, store = salvage.recover(source)
+    is_in_vain = survey.faults and not store.size().trajectories
+    if is_in_vain and not store.metadata:
         raise InvalidFile("\n".join([*_losses(survey), "No epoch is sound. Nothing was written."]))
-    checkpoint.save(
-        core, paths.resolve(target).as_private_as(source), compression=survey.compression
-    )
+    file = paths.resolve(target).as_private_as(source)
+    checkpoint.save(store, file, compression=survey.compression)
     if is_in_vain:
         problem = f"No epoch is sound. Wrote the metadata alone to {target}."
         raise InvalidFile("\n".join([*_losses(survey), problem]))
-    kept = f"Wrote {text.holding(core.storage)} to {target}: {_ranges(core.storage.epochs.ids)}."
+    kept = f"Wrote {text.holding(store)} to {target}: {_ranges(store.epochs())}."
     return "\n".join([*(_losses(survey) or ["Nothing is lost."]), kept])
 
 

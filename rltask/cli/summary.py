@@ -1,7 +1,7 @@
 """What `rltask inspect` says of a saved task."""
 
-import collections
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +9,9 @@ import numpy as np
 from rltask import checkpoint
 from rltask.cli.text import cell, table
 from rltask.episodes.trajectory import TERMINATED, TRUNCATED
-from rltask.kernel.layout import ENDING, EPISODE, EPOCH, FLAGS, ID, ROW, START, STEPS
-from rltask.store import Store
-from rltask.store.storage import Storage
-from rltask.store.tables.epochs import Epoch
+from rltask.store import Snapshot, Store
 from rltask.values import cells
-from rltask.values.fields import Array
+from rltask.values.fields import GAPS, Array
 from rltask.values.summaries import count_trajectories, counts
 
 
@@ -28,35 +25,30 @@ class Episodes(NamedTuple):
     is_whole: Array  # Whether it had ended by the save, and none of its steps has left.
 
     @classmethod
-    def of(cls, storage: Storage) -> "Episodes":
-        entries = storage.table.held()[::-1]
-        _, last, at = np.unique(entries[:, EPISODE], return_index=True, return_inverse=True)
-        lengths = np.bincount(at, entries[:, STEPS]).astype(np.int64)
-        returns = np.bincount(at, _total_returns(storage, entries))
-        endings = entries[last, FLAGS] & ENDING
-        is_whole = (endings > 0) & (entries[last, START] + entries[last, STEPS] == lengths)
-        is_whole &= ~np.isin(entries[last, ID], storage.left_open)
-        return cls(entries[last, EPOCH], endings, lengths, returns, is_whole)
+    def of(cls, snapshot: Snapshot) -> "Episodes":
+        table = snapshot.trajectories
+        at = np.unique(table.episode, return_inverse=True)[1]
+        last = len(at) - 1 - np.unique(at[::-1], return_index=True)[1]
+        lengths = np.bincount(at, table.steps).astype(np.int64)
+        returns = np.bincount(at, _total_returns(snapshot))
+        endings = (table.terminated * TERMINATED + table.truncated * TRUNCATED)[last]
+        is_whole = (endings > 0) & (table.start[last] + table.steps[last] == lengths)
+        is_whole &= ~np.isin(table.id[last], snapshot.left_open)
+        return cls(table.epoch[last], endings, lengths, returns, is_whole)
 
 
-def _total_returns(storage: Storage, entries: Array) -> list[float]:
-    """It reads the rewards alone, which matters in a store that is larger than memory."""
-    columns, totals = storage.columns, []
-    for row, steps in entries[:, [ROW, STEPS]].tolist():
+def _total_returns(snapshot: Snapshot) -> list[float]:
+    """Returns each trajectory's sum of rewards. It reads no other column of a mapped store."""
+    columns, table, totals = snapshot.columns, snapshot.trajectories, []
+    for row, steps in zip(table.row.tolist(), table.steps.tolist(), strict=True):
         pieces = columns.pieces(columns.schema.spans["rewards"][0], row, row + steps)
         totals.append(math.fsum(piece.sum(dtype=np.float64) for piece in pieces))
     return totals
 
 
-def of(path: object, core: Store, episodes: Episodes) -> dict[str, Any]:
-    storage, task = core.storage, core.saved_task
-    returns = collections.defaultdict(list)
-    for epoch, total in zip(
-        episodes.epochs[episodes.is_whole].tolist(),
-        episodes.returns[episodes.is_whole].tolist(),
-        strict=True,
-    ):
-        returns[epoch].append(total)
+def of(path: object, store: Store, episodes: Episodes) -> dict[str, Any]:
+    """Returns the facts of a loaded store, as `--json` prints them."""
+    task, size = store.saved_task, store.size()
     with checkpoint.blaming(path):
         collected = task and {
             "env": str(task["env_name"]),
@@ -64,39 +56,49 @@ def of(path: object, core: Store, episodes: Episodes) -> dict[str, Any]:
             "steps": int(task["n_interactions"]),
         }
     return {
-        "gamma": storage.gamma,
-        "trajectories": storage.n_trajectories,
-        "steps": storage.n_steps,
-        "bytes": storage.nbytes,
+        "gamma": store.gamma,
+        "trajectories": size.trajectories,
+        "steps": size.steps,
+        "bytes": size.nbytes,
         "collected": collected,
-        "epochs": [_epoch(storage, epoch, returns[epoch.id]) for epoch in storage.epochs.choose()],
+        "epochs": list(_epochs(store.snapshot(), episodes)),
         "fields": [
             {
-                "name": column.path,
-                "dtype": cells.kind_of(column.dtype) or column.dtype.name,
-                "shape": list(column.shape),
-                "bytes": storage.n_rows * column.row_bytes,
+                "name": c.path,
+                # Batches give the discounts as float32, however they are held.
+                "dtype": "float32" if c.field == GAPS else cells.kind_of(c.dtype) or c.dtype.name,
+                "shape": list(c.shape),
+                "bytes": (size.steps + size.trajectories) * c.row_bytes,
             }
-            for column in storage.columns.schema.columns
+            for c in store.schema.columns
         ],
-        "metadata": [str(key) for key in core.metadata],
+        "metadata": [str(key) for key in store.metadata],
     }
 
 
-def _epoch(storage: Storage, epoch: Epoch, returns: list[float]) -> dict[str, Any]:
-    """`returns` are those of the whole episodes that ended in it."""
-    endings = storage.entries_of(epoch)[:, FLAGS] & ENDING
-    return {
-        "epoch": epoch.id,
-        "trajectories": epoch.n_trajectories,
-        "terminated": int((endings == TERMINATED).sum()),
-        "truncated": int((endings == TRUNCATED).sum()),
-        "steps": epoch.n_steps,
-        "mean_return": sum(returns) / len(returns) if returns else None,
-        "min_return": min(returns, default=None),
-        "max_return": max(returns, default=None),
-        "bytes": (epoch.n_steps + epoch.n_trajectories) * storage.columns.schema.row_bytes,
-    }
+def _epochs(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
+    """Yields each epoch's facts. Its returns are those of the whole episodes that ended in it."""
+    held, ended = snapshot.trajectories, np.where(episodes.is_whole, episodes.epochs, -1)
+    groups = _indexes(held.epoch, snapshot.epochs), _indexes(ended, snapshot.epochs)
+    for epoch, own, whole in zip(snapshot.epochs, *groups, strict=True):
+        steps, returns = int(held.steps[own].sum()), episodes.returns[whole].tolist()
+        yield {
+            "epoch": epoch,
+            "trajectories": len(own),
+            "terminated": int(held.terminated[own].sum()),
+            "truncated": int(held.truncated[own].sum()),
+            "steps": steps,
+            "mean_return": sum(returns) / len(returns) if returns else None,
+            "min_return": min(returns, default=None),
+            "max_return": max(returns, default=None),
+            "bytes": (steps + len(own)) * snapshot.columns.schema.row_bytes,
+        }
+
+
+def _indexes(labels: Array, ids: Iterable[int]) -> list[Array]:
+    """Returns where each of some sorted labels is, of which none is negative."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.searchsorted(labels[order], list(ids)))[1:]
 
 
 def as_text(facts: dict[str, Any]) -> str:

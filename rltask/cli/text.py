@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rltask.store.storage import Storage
+from rltask.store import Store
 from rltask.values.summaries import counts
 
 
-def holding(storage: Storage) -> str:
-    return counts(storage.n_steps, storage.n_trajectories, len(storage.epochs))
+def holding(store: Store) -> str:
+    size = store.size()
+    return counts(size.steps, size.trajectories, size.epochs)
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:

@@ -1,6 +1,8 @@
 """The store. Other packages use these names alone, and never its lock or its tables."""
 
 from rltask.kernel.layout import Kind, Window
+from rltask.store.columns.blocks import Block
+from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.store.drawing.derived import Derived
 from rltask.store.drawing.index import WHOLE, Index, Query
@@ -13,23 +15,29 @@ from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.drawing.steps import Oldest, Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
 from rltask.store.limiter import RateLimiter
+from rltask.store.merging import merge
+from rltask.store.saves import Lineage, StoreState, attach_steps, capture, restored, truncate_at
 from rltask.store.sharding import Sharding
-from rltask.store.snapshots import Snapshot
+from rltask.store.snapshots import Runs, Snapshot, TrajectoryTable
 from rltask.store.store import Store, TaskState
 from rltask.store.tables.lanes import MAX_LANES
 from rltask.store.tables.priorities import checked_for_shards
+from rltask.store.tables.table import merged as merged_ranges
 from rltask.store.writing.appending import append
 from rltask.store.writing.writer import Writer
 
 __all__ = [
     "MAX_LANES",
     "WHOLE",
+    "Block",
+    "Columns",
     "Counts",
     "Derived",
     "HeldEpoch",
     "Index",
     "Items",
     "Kind",
+    "Lineage",
     "Listed",
     "Located",
     "Masses",
@@ -40,21 +48,30 @@ __all__ = [
     "RateLimiter",
     "Reader",
     "Recipe",
+    "Runs",
     "Schema",
     "Sharding",
     "Snapshot",
     "Source",
     "Steps",
     "Store",
+    "StoreState",
     "TaskState",
     "Tiles",
+    "TrajectoryTable",
     "Width",
     "Window",
     "Writer",
     "append",
+    "attach_steps",
+    "capture",
     "check_fits",
     "checked_for_shards",
     "explain_shortage",
     "gather_rows",
     "locate",
+    "merge",
+    "merged_ranges",
+    "restored",
+    "truncate_at",
 ]

@@ -16,7 +16,7 @@ from rltask.values.fields import Array, expand
 _STEPS_AT_ONCE = 2**16
 
 
-def fill(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
+def merge(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
     """Gives an empty store its share of some others' trajectories, whose IDs must all differ.
 
     Each keeps its ID, and so its place in the order of arrival. Its steps get new keys.
@@ -29,9 +29,7 @@ def fill(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
     order = order[_shared_out(entries[order, STEPS], of) == at]
     entries, homes = entries[order], homes[order]
     next_id = max(store.storage.next_id for store in [target, *sources])
-    target.storage.columns = Columns(
-        sources[0].storage.columns.schema
-    )  # Also if its share is empty.
+    target.storage.columns = Columns(sources[0].storage.columns.schema)  # Even with no share.
     turns = entries[:, STEPS].cumsum() // _STEPS_AT_ONCE
     for (epoch, _), group in itertools.groupby(
         range(len(entries)), lambda i: (int(entries[i, EPOCH]), turns[i])

@@ -1,44 +1,44 @@
 """A store's steps at one moment: what a save or a pickle takes, and what a load builds on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from rltask.episodes.stacks import Stack
-from rltask.episodes.trajectory import TRUNCATED
-from rltask.kernel.layout import (
-    EPOCH,
-    FLAGS,
-    FRESH,
-    ID,
-    LAZY,
-    LIVE,
-    RUN_COUNT,
-    RUN_ID,
-    RUN_SEQ,
-    STEPS,
-)
+from rltask.episodes.trajectory import TERMINATED, TRUNCATED
+from rltask.kernel import layout
+from rltask.kernel.layout import EPOCH, FLAGS, ID, LIVE, RUN_ID, STEPS
 from rltask.store.columns import blocks
-from rltask.store.columns.columns import Columns
+from rltask.store.columns.columns import Columns, Range
 from rltask.store.columns.schema import Schema
 from rltask.store.storage import Storage
 from rltask.store.tables import insertions
 from rltask.store.tables.epochs import Epoch
 from rltask.store.tables.lanes import Lanes
+from rltask.store.tables.table import merged
 from rltask.values import fields
 from rltask.values.fields import Array
 from rltask.values.pickling import Plain
 
+# The columns of the tables in memory, in order, by their names in a pickle.
 _ENTRY_NAMES = "row steps epoch flags id episode start floor fresh next".split()  # noqa: SIM905
 _RUN_NAMES = "id", "row", "count", "seq"
+_FLAGS = {
+    "terminated": TERMINATED,
+    "truncated": TRUNCATED,
+    "lacks_dist_inputs": layout.NO_DIST_INPUTS,
+    "is_lazy": layout.LAZY,
+    "is_open": LIVE,
+    "is_headless": layout.HEADLESS,
+}
 
 
 class Change(Protocol):
-    """A write. Its commit is harmless to repeat.
+    """A write that is ready to commit, which is harmless to repeat.
 
-    That brings in its steps and raises the storage's version at once. Its tape and its epochs may
-    follow a little later.
+    The commit brings in its steps and raises the storage's version at once. Its columns and its
+    epochs may follow a little later.
     """
 
     @property
@@ -48,21 +48,51 @@ class Change(Protocol):
     def commit(self) -> None: ...
 
 
+class TrajectoryTable(NamedTuple):
+    """Arrays with one element for each trajectory, in order of id."""
+
+    row: Array  # It fills steps + 1 rows of the columns from this one on.
+    steps: Array
+    epoch: Array
+    id: Array
+    episode: Array
+    start: Array  # Its first step's number in the episode.
+    floor: Array  # The earliest row that a stack may read.
+    next: Array  # The id of the trajectory after its cut, or 0.
+    terminated: Array
+    truncated: Array
+    lacks_dist_inputs: Array
+    is_lazy: Array  # Its returns are calculated when they are read.
+    is_open: Array  # Its writer may still add to it.
+    is_headless: Array  # Its first steps have left.
+
+
+class Runs(NamedTuple):
+    """Arrays with one element for each run of a trajectory's consecutive steps, oldest first."""
+
+    id: Array
+    row: Array
+    steps: Array
+    seq: Array  # The first step's sequence number. A run of no steps uses up one.
+
+
 class Snapshot(NamedTuple):
-    """It copies no steps. Those never change, and its tape keeps them even once they are pruned."""
+    """A store's steps at one moment. It shares the columns, which keep them even once pruned."""
 
     gamma: float
     stack: Stack | None
     columns: Columns
-    entries: Array
-    runs: Array
-    epoch_ids: Sequence[int]
+    trajectories: TrajectoryTable
+    runs: Runs
+    # Each epoch's edition, in order. While that stays, it only gains steps and loses the oldest.
+    # A store makes no negative edition, so a load can give those.
+    epochs: Mapping[int, int]
     lane_ends: Sequence[int]
     next_id: int
-    clock: int
-    overwritten: frozenset[str] = frozenset()
-    kept: frozenset[int] = frozenset()
-    editions: Sequence[int] = ()  # Of the epochs.
+    clock: int  # The next sequence number.
+    kept: frozenset[int] = frozenset()  # The epochs that pruning spares.
+    overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
+    left_open: Array | tuple[()] = ()  # The ids that the store's load has truncated.
 
     @classmethod
     def of(
@@ -81,10 +111,16 @@ class Snapshot(NamedTuple):
             # An epoch that has lost its last trajectory is about to go.
             if epoch not in gone and (epoch.n_trajectories or not epoch.last_id)
         }
-        ids, columns = sorted(editions), change.columns if change else storage.columns
+        columns = change.columns if change else storage.columns
+        table = _table_of(dict(zip(_ENTRY_NAMES, entries.T, strict=True)))
+        held = columns, table, Runs(*runs.T), dict(sorted(editions.items()))
         counters = storage.lanes.ends, storage.next_id, storage.insertions.clock
-        rest = storage.overwritten, storage.epochs.kept, [editions[epoch] for epoch in ids]
-        return cls(storage.gamma, storage.stack, columns, entries, runs, ids, *counters, *rest)
+        rest = storage.epochs.kept, storage.overwritten, storage.left_open
+        return cls(storage.gamma, storage.stack, *held, *counters, *rest)
+
+    @classmethod
+    def empty(cls, gamma: float, stack: Stack | None = None) -> "Snapshot":
+        return cls.of(Storage(gamma, stack))
 
     def to_plain(self) -> Plain:
         """Returns it for a pickle. The tables' columns go by name."""
@@ -94,8 +130,8 @@ class Snapshot(NamedTuple):
             "fields": fields.to_nests(self.columns.schema.fields),
             "blocks": list(self.columns.blocks),
             "trajectories": dict(zip(_ENTRY_NAMES, self.entries.T.copy(), strict=True)),
-            "runs": dict(zip(_RUN_NAMES, self.runs.T.copy(), strict=True)),
-            "epochs": list(self.epoch_ids),
+            "runs": dict(zip(_RUN_NAMES, np.stack(self.runs), strict=True)),
+            "epochs": list(self.epochs),
             "lane_ends": list(self.lane_ends),
             "next_id": self.next_id,
             "clock": self.clock,
@@ -110,60 +146,68 @@ class Snapshot(NamedTuple):
             plain["gamma"],
             plain["stack"],
             Columns.mapped(schema, [blocks.unpickled(block) for block in plain["blocks"]]),
-            np.stack([plain["trajectories"][name] for name in _ENTRY_NAMES], axis=1),
-            np.stack([plain["runs"][name] for name in _RUN_NAMES], axis=1),
-            plain["epochs"],
+            _table_of(plain["trajectories"]),
+            Runs(*(plain["runs"][name] for name in _RUN_NAMES)),
+            dict.fromkeys(plain["epochs"], -1),
             plain["lane_ends"],
             plain["next_id"],
             plain["clock"],
+            frozenset(plain["kept_epochs"]).intersection(plain["epochs"]),
             frozenset(plain["overwritten"]),
-            frozenset(plain["kept_epochs"]),
         )
 
     @property
     def oldest(self) -> int:
-        """The first stamp that is held."""
-        return int(self.runs[0, RUN_SEQ]) if len(self.runs) else self.clock
+        """The first sequence number that is held."""
+        return int(self.runs.seq[0]) if len(self.runs.seq) else self.clock
+
+    @property
+    def entries(self) -> Array:
+        """A copy of the trajectories in the kernel's layout, for the store's own use."""
+        named = self.trajectories._asdict()
+        named["flags"] = sum(named[name] * np.uint8(bit) for name, bit in _FLAGS.items())
+        named["fresh"] = np.zeros(len(self.trajectories.id), np.int64)
+        return np.stack([named[name] for name in _ENTRY_NAMES], axis=1)
+
+    def ranges(self) -> list[Range]:
+        """Returns the rows that the trajectories and their stacks read, in order and merged."""
+        table = self.trajectories
+        return merged(table.floor, table.row + table.steps + 1)
 
     def restored(self) -> Storage:
         """Returns the storage. Its writers are not there, so open episodes are truncated."""
-        storage, entries, runs = Storage(self.gamma, self.stack), self.entries.copy(), self.runs
-        is_open = entries[:, FLAGS] & LIVE > 0
-        entries[is_open, FLAGS] ^= LIVE | TRUNCATED
-        storage.left_open = entries[is_open, ID]
-        entries[:, FRESH] = 0
+        storage, table = Storage(self.gamma, self.stack), self.trajectories
+        entries, runs = self.entries, np.stack(self.runs, axis=1)
+        entries[table.is_open, FLAGS] ^= LIVE | TRUNCATED
         for ledger, lines in ((storage.table, entries), (storage.insertions, runs)):
             ledger.make_room(len(lines))
             ledger.array[: len(lines)], ledger.hi = lines, len(lines)
-        storage.columns, storage.lanes, storage.next_id = (
-            self.columns,
-            Lanes(self.lane_ends),
-            self.next_id,
-        )
-        storage.n_trajectories, storage.n_steps = len(entries), int(entries[:, STEPS].sum())
-        storage.has_lazy_returns = bool((entries[:, FLAGS] & LAZY).any())
-        following = np.append(runs[1:, RUN_SEQ], self.clock)
-        after_holes = (
-            following[runs[:, RUN_SEQ] + runs[:, RUN_COUNT] != following] if len(runs) else []
-        )
+        storage.columns, storage.lanes = self.columns, Lanes(self.lane_ends)
+        storage.next_id, storage.left_open = self.next_id, table.id[table.is_open]
+        storage.n_trajectories, storage.n_steps = len(entries), int(table.steps.sum())
+        storage.has_lazy_returns = bool(table.is_lazy.any())
+        following = np.append(self.runs.seq, self.clock)[1:]
+        after_holes = following[self.runs.seq + self.runs.steps != following]
         storage.insertions.clock, storage.overwritten = self.clock, self.overwritten
-        storage.insertions.dense_from = int(max([storage.insertions.oldest, *after_holes[-1:]]))
+        storage.insertions.dense_from = int(max([self.oldest, *after_holes[-1:]]))
 
-        ids = entries[storage.table.find_all(runs[:, RUN_ID]), EPOCH]
-        for epoch_id, own, own_runs in zip(
-            self.epoch_ids,
-            _grouped(entries, entries[:, EPOCH], self.epoch_ids),
-            _grouped(runs, ids, self.epoch_ids),
-            strict=True,
-        ):
-            epoch = Epoch(epoch_id)
+        ids, of_runs = list(self.epochs), table.epoch[storage.table.find_all(self.runs.id)]
+        groups = _grouped(entries, table.epoch, ids), _grouped(runs, of_runs, ids)
+        for epoch, own, own_runs in zip(map(Epoch, ids), *groups, strict=True):
+            epoch.edition = self.epochs[epoch.id]
             epoch.n_trajectories, epoch.n_steps = len(own), int(own[:, STEPS].sum())
             if len(own):
                 epoch.first_id, epoch.last_id = own[[0, -1], ID].tolist()
                 epoch.last_seq = int(insertions.ends_of(own_runs[-1:])[0]) - 1
             storage.epochs.put(epoch)
-        storage.epochs.kept = self.kept.intersection(self.epoch_ids)
+        storage.epochs.kept = self.kept
         return storage
+
+
+def _table_of(columns: Mapping[str, Array]) -> TrajectoryTable:
+    flags = columns["flags"].astype(np.uint8)
+    named = {**columns, **{name: flags & bit > 0 for name, bit in _FLAGS.items()}}
+    return TrajectoryTable(*(named[name] for name in TrajectoryTable._fields))
 
 
 def _grouped(lines: Array, labels: Array, ids: Sequence[int]) -> list[Array]:

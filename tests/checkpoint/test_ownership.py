@@ -278,7 +278,7 @@ class OnePath(RuleBasedStateMachine):
 
 def recovered(path):
     with contextlib.suppress(FileNotFoundError):
-        core = salvage.recover(paths.resolve(path)).core
+        core = salvage.recover(paths.resolve(path)).store
         return set(numbers(around(core).trajectories()))
     return set()
 

@@ -212,7 +212,7 @@ def test_a_full_disk_keeps_the_last_save_and_a_smaller_one_then_fits(tmp_path):
 def test_a_failure_at_any_step_leaves_a_whole_save(
     tmp_path, monkeypatch, fault, compression, threaded_from
 ):
-    monkeypatch.setattr(drafting, "_THREADED_FROM", threaded_from)
+    monkeypatch.setattr(drafting, "THREADED_FROM", threaded_from)
     for failing in itertools.count():
         path, calls = tmp_path / str(failing) / "task.pkl", itertools.count()
         task, raised = changed_task(path), None

@@ -3,6 +3,7 @@ import pytest
 
 from rltask import ReplayStore, Trajectory
 from rltask.cli import main, picture, summary
+from rltask.replay import core_of
 from tests.helpers import write
 
 
@@ -11,14 +12,14 @@ def test_an_episode_counts_once_over_its_pieces():
     writer = write(store, [0, 1, 2], rewards=[1, 2])
     write(store, [0, 1], "truncated")
     writer.step(0, 4, 3, terminated=True, epoch=5)
-    episodes = summary.Episodes.of(store._core.storage)
+    episodes = summary.Episodes.of(core_of(store).snapshot())
     assert [own.tolist() for own in episodes] == [[5, 0], [1, 2], [3, 1], [7, 1], [1, 1]]
 
 
 def test_ranges_leave_out_padding_and_count_what_is_not_finite():
     store = ReplayStore(gamma=0)
     store.add(Trajectory.from_arrays([[1, 5], [2, np.nan], [6, 7]], [3, 5], [1, 2]))
-    assert picture._ranges(store._core.storage) == [
+    assert picture.ranges_of(core_of(store).snapshot()) == [
         ("observations[0]", 1, 3, 6, 0),
         ("observations[1]", 5, 6, 7, 1),
         ("actions", 3, 4, 5, 0),

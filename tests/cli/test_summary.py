@@ -47,3 +47,12 @@ def test_returns_are_those_of_whole_episodes_in_the_epoch_where_they_ended(tmp_p
     assert main(["inspect", str(tmp_path), "--json"]) == 0
     epochs = json.loads(capsys.readouterr().out)["epochs"]
     assert [(e["mean_return"], e["min_return"]) for e in epochs] == [(None, None), (6, 6)]
+
+
+def test_step_discounts_have_the_dtype_that_batches_give(tmp_path, capsys):
+    store = ReplayStore()
+    store.add(Trajectory.from_arrays([0, 1], [0], [1], discounts=[0.5]))
+    store.save(tmp_path / "task.pkl")
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    dtypes = {f["name"]: f["dtype"] for f in json.loads(capsys.readouterr().out)["fields"]}
+    assert dtypes["step_discounts"] == next(store.slices(1, 1)).step_discounts.dtype

@@ -32,7 +32,7 @@ class File(abc.ABC):
     def __str__(self) -> str:
         return os.path.join(self.folder, self.name)
 
-    def _changed(self, **attributes: Any) -> Self:
+    def changed(self, **attributes: Any) -> Self:
         other = object.__new__(type(self))
         other.__dict__ = self.__dict__ | attributes
         return other
@@ -46,7 +46,7 @@ class File(abc.ABC):
         is_odd = "Cc" in map(unicodedata.category, set(name) - set(self.name))
         if is_odd or name in ("", ".", "..") or name != os.path.basename(name):
             raise ValueError(f"{name[:200]!r} is not a file's name")
-        return self._changed(name=name)
+        return self.changed(name=name)
 
     @property
     def temporary(self) -> Self:
@@ -54,7 +54,7 @@ class File(abc.ABC):
 
     def within(self, subfolder: str) -> Self:
         """Returns the file of this name in a folder beside it."""
-        return self._changed(folder=str(self.beside(subfolder)))
+        return self.changed(folder=str(self.beside(subfolder)))
 
     def as_private_as(self, model: "File") -> Self:
         """Returns this file, such that new ones here get another's permissions, if that has any."""

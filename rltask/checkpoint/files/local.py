@@ -68,7 +68,7 @@ class LocalFile(File):
     def as_private_as(self, model: File) -> Self:
         if isinstance(model, LocalFile) and sys.platform != "win32":
             with contextlib.suppress(FileNotFoundError):
-                return self._changed(_model=os.stat(str(model)))
+                return self.changed(_model=os.stat(str(model)))
         return self
 
     def copy_to(self, target: Self) -> None:

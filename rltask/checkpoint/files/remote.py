@@ -55,10 +55,10 @@ class RemoteFile(File):
 
     def within(self, subfolder: str) -> Self:
         folder = posixpath.join(self._folder, subfolder)
-        return super().within(subfolder)._changed(_folder=folder, _statuses={})
+        return super().within(subfolder).changed(_folder=folder, _statuses={})
 
     @property
-    def _path(self) -> str:
+    def key(self) -> str:
         return posixpath.join(self._folder, self.name)
 
     @contextlib.contextmanager
@@ -91,24 +91,24 @@ class RemoteFile(File):
 
     @contextlib.contextmanager
     def _open(self, is_bulk: bool) -> Iterator[BinaryIO]:
-        file = self._call("open", self._path, "rb", block_size=_BULK if is_bulk else _SMALL_READ)
+        file = self._call("open", self.key, "rb", block_size=_BULK if is_bulk else _SMALL_READ)
         if isinstance(file, io.BytesIO):  # memory:// gives all readers one file, with one position.
             file = io.BytesIO(file.getvalue())
         with self._as_os_errors(_PLAIN_MODULES), file:
             yield file
 
     def _read(self, limit: int) -> bytes:
-        info = self._call("info", self._path)
+        info = self._call("info", self.key)
         if info["type"] == "directory":
             raise OSError(f"it is a folder. Name a file, such as {self}/task.pkl")
         # A server refuses any range of an empty file.
-        return b"" if info["size"] == 0 else self._call("cat_file", self._path, start=0, end=limit)
+        return b"" if info["size"] == 0 else self._call("cat_file", self.key, start=0, end=limit)
 
     def _type(self) -> str | None:
         """fsspec's own `exists` takes any failure for a no."""
         try:
             with self._explaining():
-                return str(self._call("info", self._path)["type"])
+                return str(self._call("info", self.key)["type"])
         except FileNotFoundError:
             return None
 
@@ -145,12 +145,12 @@ class RemoteFile(File):
 
     def copy_to(self, target: Self) -> None:
         if self._is("s3", "gs", "abfs"):  # The server copies it.
-            self._call("cp_file", self._path, target._path)
+            self._call("cp_file", self.key, target.key)
         else:
             super().copy_to(target)
 
     def publish(self, chunks: Iterable[Any]) -> None:
-        file = self._call("open", self._path, "wb", block_size=_BULK)
+        file = self._call("open", self.key, "wb", block_size=_BULK)
         try:
             for chunk in chunks:
                 with self._as_os_errors():
@@ -178,7 +178,7 @@ class RemoteFile(File):
         import fsspec
 
         try:
-            info, now = self._call("info", self._path), self._read(len(before or b"?"))
+            info, now = self._call("info", self.key), self._read(len(before or b"?"))
         except FileNotFoundError:
             info = now = None
         if now != before:
@@ -186,15 +186,15 @@ class RemoteFile(File):
         # With a condition, the server refuses a request that comes late.
         if self._is("s3"):
             condition = {"IfMatch": info["ETag"]} if info else {"mode": "create"}
-            self._call("pipe_file", self._path, data, **condition)
+            self._call("pipe_file", self.key, data, **condition)
         elif self._is("gs"):
             generation = int(info["generation"]) if info else 0
-            self._call("pipe_file", self._path, data, if_generation_match=generation)
+            self._call("pipe_file", self.key, data, if_generation_match=generation)
         elif type(self._system).mv is fsspec.AbstractFileSystem.mv:  # That copies, and globs.
-            self._call("pipe_file", self._path, data)
+            self._call("pipe_file", self.key, data)
         else:  # With real folders, a write in place would not be atomic.
-            self._call("pipe_file", self.temporary._path, data)
-            self._call("mv", self.temporary._path, self._path)
+            self._call("pipe_file", self.temporary.key, data)
+            self._call("mv", self.temporary.key, self.key)
 
     @contextlib.contextmanager
     def _claimed(self) -> Iterator[None]:
@@ -203,13 +203,13 @@ class RemoteFile(File):
         holder, since, start = None, 0.0, time.monotonic()
         while holder != own:
             try:
-                self._call("pipe_file", claim._path, own, mode="create")
+                self._call("pipe_file", claim.key, own, mode="create")
                 break
             except FileExistsError:
                 if time.monotonic() - start > 3 * COMMIT_SECONDS:
                     raise CheckpointError(f"Other saves keep {self} busy. Save again.") from None
             with contextlib.suppress(FileNotFoundError):
-                if (seen := self._call("cat_file", claim._path)) != holder:
+                if (seen := self._call("cat_file", claim.key)) != holder:
                     holder, since = seen, time.monotonic()
                 elif time.monotonic() - since > COMMIT_SECONDS:
                     claim.delete()
@@ -222,7 +222,7 @@ class RemoteFile(File):
 
     def delete(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._call("rm_file", self._path)
+            self._call("rm_file", self.key)
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -8,6 +8,8 @@ from rltask.checkpoint.files.file import File
 from rltask.checkpoint.format import parts, upgrade
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.format.parts import Entry
+from rltask.episodes import stacks
+from rltask.store import Snapshot
 
 CATALOG_EPOCHS = 64
 
@@ -25,12 +27,16 @@ class Listing:
 
     epochs: Epochs = dataclasses.field(default_factory=dict)
     editions: dict[int, int] = dataclasses.field(default_factory=dict)  # Each epoch's, then.
-    clock: int = 0  # They hold all of the steps before this stamp.
+    clock: int = 0  # They hold all of the steps before this sequence number.
     history: int = 0  # They hold so many frames before each cut.
     values: dict[str, Entry | None] = dataclasses.field(default_factory=dict)
     catalogs: list[Catalog] = dataclasses.field(default_factory=list)
     # Each file's `status_of`, from when it was last known to be sound.
     statuses: dict[str, Hashable] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> "Listing":
+        return cls({}, dict(snapshot.epochs), snapshot.clock, stacks.history(snapshot.stack))
 
     def names(self) -> set[str]:
         entries = [entry for own in self.epochs.values() for entry in own]

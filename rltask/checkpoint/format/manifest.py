@@ -1,6 +1,8 @@
 """The manifest: the one file that names all the others, and whose replacement commits a save."""
 
+import contextlib
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import xxhash
 
 from rltask.checkpoint.files.file import File
 from rltask.checkpoint.format import pickles, unpickling, upgrade
-from rltask.errors import CheckpointError, InvalidFile
+from rltask.errors import CheckpointError, InvalidFile, Unfit
 from rltask.store import Schema
 from rltask.values import checks, nest
 from rltask.values.fields import GAPS, MARKS, NAMES, Field, marked
@@ -18,6 +20,8 @@ Manifest = dict[str, Any]
 
 VALUE_FILES = ("metadata", "priorities", "annotations")  # Rewritten whenever they change.
 MAX_BYTES = 256 << 20
+# What code raises when it takes a file's contents for something that they are not.
+NONSENSE = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 _ONE_NUMBER = {"rewards": "float32", "returns": "float32", GAPS: "float64"} | dict.fromkeys(
     MARKS.values(), "bool"
@@ -88,10 +92,8 @@ def parse(path: File, data: bytes) -> Manifest:
         )
     if not is_intact:
         raise damaged(path, "its checksum is wrong")
-    try:
+    with blaming(path):
         return upgrade.manifest(manifest)
-    except (AttributeError, LookupError, TypeError) as error:
-        raise damaged(path, f"its contents are not valid ({checks.brief(error)})") from None
 
 
 def stores_of(contents: Manifest) -> list[Manifest]:
@@ -102,10 +104,32 @@ def stores_of(contents: Manifest) -> list[Manifest]:
     return list(contents["shards"])
 
 
+def clock_of(described: dict[str, Any]) -> int:
+    """Returns the sequence number after the steps of a manifest, or of a part's entry."""
+    _, clock = described["stamps"]
+    return int(clock)
+
+
 def damaged(path: object, reason: object) -> InvalidFile:
     return InvalidFile(
         f"{path} is damaged: {reason}. Restore it from a copy, or see what `rltask recover` saves."
     )
+
+
+@contextlib.contextmanager
+def blaming(path: object) -> Iterator[None]:
+    """Reports by name a manifest whose checksum is right, but whose contents make no sense."""
+    try:
+        yield
+    except (CheckpointError, Unfit):
+        raise
+    except MemoryError as error:
+        raise CheckpointError(
+            f"{path} does not fit in memory: {str(error) or 'an allocation failed'}. If it is "
+            "not compressed, draw from it in place: ReplayStore.load(path, mmap=True)."
+        ) from None
+    except NONSENSE as error:
+        raise damaged(path, f"its contents are not valid ({checks.brief(error)})") from error
 
 
 def schema_to_plain(schema: Schema) -> dict[str, Any]:

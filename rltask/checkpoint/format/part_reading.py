@@ -23,9 +23,8 @@ from rltask.checkpoint.format import (
 from rltask.checkpoint.format.compression import CHUNK
 from rltask.checkpoint.format.part_writing import CELLS_AT_ONCE, chunked, seal
 from rltask.checkpoint.format.parts import Entry
-from rltask.store import Schema
-from rltask.store.columns.columns import Columns, Range
-from rltask.store.tables.table import ranges_of
+from rltask.checkpoint.format.tables import Ranges
+from rltask.store import Columns, Schema
 from rltask.system import memory
 from rltask.values import cells, joining
 from rltask.values.fields import Array
@@ -34,6 +33,8 @@ ReadInto = Callable[[memoryview], None]
 
 
 class Part(NamedTuple):
+    """One file of an epoch's steps, with its tables."""
+
     path: File
     entry: Entry
     epoch: int
@@ -41,8 +42,8 @@ class Part(NamedTuple):
     runs: Array
 
     @property
-    def ranges(self) -> list[Range]:
-        return ranges_of(self.pieces)
+    def ranges(self) -> Ranges:
+        return tables.ranges_of(self.pieces)
 
     @property
     def rows(self) -> int:
@@ -74,8 +75,14 @@ class Part(NamedTuple):
 
 
 def pieces_of(found: list[Part]) -> Array:
-    nothing = np.zeros((0, tables.PIECE_SIZE), np.int64)
-    return np.concatenate([nothing, *(part.pieces for part in found)])
+    return tables.joined([part.pieces for part in found], tables.PIECE)
+
+
+def parts_of(source: File, epochs: list[Entry]) -> list[Part]:
+    """Reads the tables of each part of some epochs."""
+    return [
+        read_tables(source.beside(e["file"]), e, own["id"]) for own in epochs for e in own["parts"]
+    ]
 
 
 def read_tables(path: File, entry: Entry, epoch: int) -> Part:
@@ -84,14 +91,16 @@ def read_tables(path: File, entry: Entry, epoch: int) -> Part:
     return Part(path, entry, epoch, pieces, runs)
 
 
-def _read_lines(file: BinaryIO, entry: Entry, name: str, count: int, width: int) -> Array:
-    (offset, checksum), size = entry[name], int(count) * width * tables.DTYPE.itemsize
+def _read_lines(
+    file: BinaryIO, entry: Entry, name: str, count: int, record: np.dtype[Any]
+) -> Array:
+    (offset, checksum), size = entry[name], int(count) * record.itemsize
     if not 0 <= offset < offset + size <= entry["size"]:
         raise ValueError(f"the extent of its {name} is wrong")
     file.seek(offset)
     if xxhash.xxh3_64_hexdigest(data := file.read(size)) != checksum:
         raise ValueError(f"the checksum of its {name} is wrong")
-    return np.frombuffer(data, tables.DTYPE).reshape(-1, width).astype(np.int64, copy=False)
+    return np.frombuffer(data, record)
 
 
 class _Reader:
@@ -128,7 +137,7 @@ def _filled(read_into: ReadInto, array: Array) -> Array:
 
 
 def read_columns(part: Part, columns: Columns) -> None:
-    """Reads a part's rows into such places as the tape has for them, and checks every byte."""
+    """Reads a part's rows into such places as the columns have for them, and checks every byte."""
     with parts.opened(part.path, part.entry, is_bulk=True) as file:
         reader, ranges = _Reader(file), part.ranges
         for index, dtype, offset in part.columns(columns.schema):
@@ -144,12 +153,12 @@ def read_columns(part: Part, columns: Columns) -> None:
 def read_column(
     read_into: ReadInto,
     part: Part,
-    ranges: list[Range],
+    ranges: Ranges,
     columns: Columns,
     index: int,
     dtype: np.dtype[Any],
 ) -> None:
-    """The tape's column may have widened since."""
+    """Reads one column of a part into the store's, which may have widened since."""
     column, done = columns.schema.columns[index], 0
     if dtype.hasobject:
         loaded = _read_cells(read_into, dtype, (part.rows, *column.shape), part.room)
@@ -189,7 +198,7 @@ def _read_cells(read_into: ReadInto, dtype: np.dtype[Any], shape: Any, room: int
 
 def read_about(path: File) -> dict[str, Any]:
     """Returns what a part says of itself, once all of it is checked."""
-    n, measure = len(seal(0, "0" * 16)), dict[str, Any]()
+    n, digest = len(seal(0, "0" * 16)), xxhash.xxh3_64()
     with parts.reading(path, is_bulk=True) as file:
         try:
             file.seek(0, io.SEEK_END)
@@ -198,22 +207,17 @@ def read_about(path: File) -> dict[str, Any]:
                 raise ValueError(
                     "it has no seal, so it is cut short, or too old to describe itself"
                 )
-            offset = int(digits, 16)
             file.seek(0)
-            chunks = (file.read(min(CHUNK, end - at)) for at in range(0, end, CHUNK))
-            for _ in parts.measured(_then(chunks, last, offset, measure), measure):
-                pass
+            for at in range(0, end, CHUNK):
+                digest.update(file.read(min(CHUNK, end - at)))
+            if last != seal(offset := int(digits, 16), digest.hexdigest()):
+                raise ValueError("its checksum is wrong")
             if not 0 <= end - offset <= manifest.MAX_BYTES:
                 raise ValueError("its description is out of place")
             file.seek(offset)
             about: dict[str, Any] = unpickling.loads(file.read(end - offset)[:-1] + pickle.STOP)
         except ValueError as error:
             raise manifest.damaged(path, error) from None
-    return upgrade.about(about | {"entry": about["entry"] | measure | {"file": path.name}})
-
-
-def _then(chunks: Iterator[bytes], last: bytes, offset: int, measure: Entry) -> Iterator[bytes]:
-    yield from chunks
-    if last != seal(offset, measure.get("checksum", "")):
-        raise ValueError("its checksum is wrong")
-    yield last
+    digest.update(last)
+    measured = {"size": end + n, "checksum": digest.hexdigest(), "file": path.name}
+    return upgrade.about(about | {"entry": about["entry"] | measured})

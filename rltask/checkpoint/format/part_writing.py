@@ -11,10 +11,7 @@ import xxhash
 from rltask.checkpoint.format import compression, parts, pickles, tables
 from rltask.checkpoint.format.compression import CHUNK
 from rltask.checkpoint.format.parts import Entry
-from rltask.kernel.layout import FLAGS, LAZY
-from rltask.store.columns.blocks import as_bytes
-from rltask.store.columns.columns import Columns
-from rltask.store.tables.table import ranges_of
+from rltask.store import Columns
 from rltask.values import cells
 from rltask.values.fields import Array
 
@@ -36,7 +33,7 @@ def seal(offset: int, checksum: str) -> bytes:
 def epoch_chunks(
     owner: str, columns: Columns, pieces: Array, runs: Array, entry: Entry, about: dict[str, Any]
 ) -> Iterator[Any]:
-    """Yields a part's bytes, straight from the tape. Pass them through `parts.measured`.
+    """Yields a part's bytes, straight from the columns. Pass them through `parts.measured`.
 
     `about` has the epoch, and what else it takes to read the part if the manifest is lost.
     """
@@ -83,17 +80,18 @@ def _body(
         head = pickles.items(dtype=pickles.dtype_name(dtype), shape=shape)
         return pickles.push(name) + pickle.EMPTY_DICT + head + pickles.push("data")
 
-    ranges = ranges_of(pieces)
+    ranges = tables.ranges_of(pieces)
     rows = sum(stop - start for start, stop in ranges)
     # A last row, lazy returns and annotated extras may change meanwhile. The loader uses none of
     # those, but the bytes that are hashed must be those that are written.
-    may_change = "extras" in columns.schema.fields or (pieces[:, FLAGS] & LAZY).any()
+    is_lazy = (pieces["flags"] & tables.FLAGS["is_lazy"]).any()
+    may_change = is_lazy or "extras" in columns.schema.fields
     entry.update(trajectories=len(pieces), n_runs=len(runs), layout=layout_of(columns), columns=[])
     yield parts.signature(owner)
     yield pickles.items(version=pickles.FORMAT_VERSION, epoch=epoch)
     for name, lines in (("table", pieces), ("runs", runs)):
-        data = as_bytes(np.ascontiguousarray(lines, tables.DTYPE)).data
-        yield opening(name, tables.DTYPE, lines.shape)
+        data = lines.view(np.uint8).data
+        yield opening(name, tables.DTYPE, (len(lines), len(lines[0])))
         yield pickles.bytes_header(entry["size"], len(data))
         entry[name] = (entry["size"], xxhash.xxh3_64_hexdigest(data))
         yield from (data, pickle.SETITEM * 2)
@@ -140,5 +138,5 @@ def _packed_cells(arrays: Iterable[Array]) -> tuple[Iterator[Array], int]:
 
 
 def chunked(array: Array) -> Iterator[memoryview]:
-    data = as_bytes(array).data
+    data = array.reshape(-1).view(np.uint8).data
     return (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))

@@ -1,155 +1,182 @@
-"""The table and the arrivals on disk: cut into pieces for parts, and put together on loading.
+"""The tables on disk: their records, cut from a snapshot for parts and put together on loading.
 
-A piece is the steps of one trajectory that one save found new. It has an entry's first eight
-columns, with FLOOR as the first row that the part holds for it.
+A piece is the steps of one trajectory that one save found new. Its floor is the first row that the
+part holds for it. A run is steps of one trajectory that arrived one after another.
 """
 
 import bisect
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from rltask.episodes import stacks
-from rltask.kernel.layout import (
-    ENDING,
-    ENTRY_SIZE,
-    EPISODE,
-    EPOCH,
-    FLAGS,
-    FLOOR,
-    GONE,
-    HEADLESS,
-    ID,
-    LANE_ROWS,
-    LAZY,
-    LIVE,
-    NEXT,
-    ROW,
-    RUN_COUNT,
-    RUN_ID,
-    RUN_ROW,
-    RUN_SEQ,
-    START,
-    STEPS,
-)
-from rltask.store import Snapshot
-from rltask.store.tables import insertions
-from rltask.store.tables.table import ranges_of
+from rltask.store import Runs, Snapshot, TrajectoryTable, merged_ranges
 from rltask.values.fields import Array
 
-PIECE_SIZE = 8
 DTYPE = np.dtype("<i8")
+_NUMBERS = "row", "steps", "epoch", "flags", "id", "episode", "start", "floor"
+PIECE = np.dtype([(name, DTYPE) for name in _NUMBERS])
+RUN = np.dtype([(name, DTYPE) for name in ("id", "row", "steps", "seq")])
+AMENDMENT = np.dtype([(name, DTYPE) for name in ("id", "flags", "floor")])
+FLAGS = {
+    "terminated": 1,
+    "truncated": 2,
+    "lacks_dist_inputs": 4,
+    "is_lazy": 8,
+    "is_open": 16,
+    "is_headless": 32,
+}
+LANE_ROWS, MAX_LANES = 2**40, 2**16
+
+Ranges = list[tuple[int, int]]  # Of rows: each one's first, and the one after its last.
+
+
+def _records(table: TrajectoryTable | Runs, at: Any, dtype: np.dtype[Any]) -> Array:
+    """Returns some of a snapshot's trajectories or runs as they are on disk."""
+    records = np.empty(len(table.id[at]), dtype)
+    for name in dtype.names or ():
+        if name == "flags":
+            records[name] = sum(getattr(table, flag)[at] * bit for flag, bit in FLAGS.items())
+        else:
+            records[name] = getattr(table, name)[at]
+    return records
+
+
+def joined(tables: Sequence[Array], dtype: np.dtype[Any]) -> Array:
+    return np.frombuffer(b"".join(table.data for table in tables), dtype)
+
+
+def ranges_of(table: Array) -> Ranges:
+    """Returns the rows that some pieces hold, as sorted ranges."""
+    return merged_ranges(table["floor"], table["row"] + table["steps"] + 1)
+
+
+def ends_of(runs: Array) -> Array:
+    """Returns the sequence number after each run. One of no steps uses up a number."""
+    return np.asarray(runs["seq"] + np.maximum(runs["steps"], 1))
+
+
+def clipped(runs: Array, start: int, stop: int) -> Array:
+    """Returns a copy of what these runs have in a range of sequence numbers."""
+    runs = runs.compress((ends_of(runs) > start) & (runs["seq"] < stop) & (start < stop))
+    late = np.maximum(start - runs["seq"], 0)
+    runs["row"] += late
+    runs["seq"] += late
+    runs["steps"] = np.minimum(runs["steps"] - late, stop - runs["seq"])
+    return runs
 
 
 def runs_by_epoch(snapshot: Snapshot, since: int) -> Iterator[tuple[int, Array]]:
-    """Yields each epoch that has steps from a stamp on, with their runs."""
-    entries, first = snapshot.entries, np.searchsorted(snapshot.runs[:, RUN_SEQ], since, "right")
-    runs = insertions.clipped(snapshot.runs[max(first - 1, 0) :], since, snapshot.clock)
-    epochs = entries[np.searchsorted(entries[:, ID], runs[:, RUN_ID]), EPOCH]
+    """Yields each epoch that has steps from a sequence number on, with their runs."""
+    table, first = snapshot.trajectories, max(bisect.bisect_right(snapshot.runs.seq, since) - 1, 0)
+    runs = clipped(_records(snapshot.runs, slice(first, None), RUN), since, snapshot.clock)
+    epochs = table.epoch[np.searchsorted(table.id, runs["id"])]
     order = np.argsort(epochs, kind="stable")
     ids, starts = np.unique(epochs[order], return_index=True)
-    return zip(ids.tolist(), (runs[own] for own in np.split(order, starts[1:])), strict=False)
+    return zip(ids.tolist(), map(runs.take, np.split(order, starts[1:])), strict=False)
 
 
 def pieces_of(snapshot: Snapshot, runs: Array) -> Array:
     """Returns a piece for each trajectory of which these runs are the last."""
-    ids, firsts = np.unique(runs[:, RUN_ID], return_index=True)
-    known = snapshot.entries[:, ID]
+    ids, firsts = np.unique(runs["id"], return_index=True)
+    known = snapshot.trajectories.id
     start, stop = bisect.bisect_left(known, ids[0]), bisect.bisect_right(known, ids[-1])
-    pieces = snapshot.entries[start + np.searchsorted(known[start:stop], ids), :PIECE_SIZE]
-    _skip_to(pieces, runs[firsts, RUN_ROW])
+    pieces = _records(snapshot.trajectories, start + np.searchsorted(known[start:stop], ids), PIECE)
+    _skip_to(pieces, runs["row"][firsts])
     # The frames that the store's stack needs must outlive the part of the epoch before a cut.
-    pieces[:, FLOOR] = np.maximum(pieces[:, FLOOR], pieces[:, ROW] - stacks.history(snapshot.stack))
+    pieces["floor"] = np.maximum(pieces["floor"], pieces["row"] - stacks.history(snapshot.stack))
     return pieces
 
 
-def _skip_to(entries: Array, rows: Array) -> None:
-    skipped = rows - entries[:, ROW]
-    entries[:, ROW] = rows
-    entries[:, STEPS] -= skipped
-    entries[:, START] += skipped
+def _skip_to(pieces: Array, rows: Array) -> None:
+    skipped = rows - pieces["row"]
+    pieces["row"] = rows
+    pieces["steps"] -= skipped
+    pieces["start"] += skipped
 
 
-def amendments(entries: Array) -> bytes:
-    """Returns (ID, FLAGS, FLOOR) for the few entries whose pieces may no longer tell all."""
-    flags = entries[:, FLAGS]
-    is_cut = flags & (LAZY | LIVE | ENDING) == LAZY
-    is_amended = is_cut | (flags & HEADLESS > 0) | (entries[:, FLOOR] != entries[:, ROW])
-    return np.asarray(entries[is_amended][:, [ID, FLAGS, FLOOR]], DTYPE).tobytes()
+def amendments(table: TrajectoryTable) -> bytes:
+    """Returns the flags and floors of the few trajectories whose pieces may no longer tell all."""
+    is_cut = table.is_lazy & ~(table.is_open | table.terminated | table.truncated)
+    is_amended = is_cut | table.is_headless | (table.floor != table.row)
+    return _records(table, np.flatnonzero(is_amended), AMENDMENT).tobytes()
 
 
-def check(table: Array) -> None:
-    """Refuses pieces or entries that no store has."""
-    flags, lead = table[:, FLAGS], table[:, ROW] - table[:, FLOOR]
-    if len(table) and not (
-        0 <= table.min() <= table[:, [ROW, STEPS, ID, START]].max() < 2**56
-        and ((flags < GONE) & (flags & ENDING != ENDING)).all()
-        and ((flags & LIVE == 0) | (flags & ENDING == 0)).all()
-        and ((lead >= 0) & (lead <= np.minimum(table[:, START], stacks.MAX_FRAMES))).all()
-        and (table[:, FLOOR] > 0).all()
+def check(pieces: Array) -> None:
+    """Refuses pieces that no store has."""
+    numbers, lead = pieces.view(DTYPE), pieces["row"] - pieces["floor"]
+    states = pieces["flags"] & (FLAGS["terminated"] | FLAGS["truncated"] | FLAGS["is_open"])
+    if len(pieces) and not (
+        numbers.min() >= 0
+        and all(pieces[name].max() < 2**56 for name in ("row", "steps", "id", "start"))
+        and pieces["flags"].max() <= sum(FLAGS.values())
+        and not (states & (states - 1)).any()  # They exclude each other.
+        and ((lead >= 0) & (lead <= np.minimum(pieces["start"], stacks.MAX_FRAMES))).all()
+        and pieces["floor"].min() > 0
     ):
         raise ValueError("its table is not valid")
 
 
 def assembled(
     pieces: Array, runs: Array, amended: bytes, oldest: int, clock: int
-) -> tuple[Array, Array]:
-    """Returns the entries and runs that are held: those with stamps from `oldest` on."""
+) -> tuple[TrajectoryTable, Runs]:
+    """Returns a snapshot's tables: the steps with sequence numbers from `oldest` on."""
     check(pieces)
-    if len(runs) and not 0 <= runs.min() <= runs.max() < 2**61:
+    if len(runs) and not 0 <= runs.view(DTYPE).min() <= runs.view(DTYPE).max() < 2**61:
         raise ValueError("its runs are not valid")
-    runs = insertions.clipped(runs[np.argsort(runs[:, RUN_SEQ], kind="stable")], oldest, clock)
-    by_entry = runs[np.argsort(runs[:, RUN_ID], kind="stable")]
-    ids, firsts = np.unique(by_entry[:, RUN_ID], return_index=True)
-    pieces = pieces[np.lexsort((pieces[:, ROW], pieces[:, ID]))]
-    entries = np.zeros((len(ids), ENTRY_SIZE), np.int64)
-    entries[:, :PIECE_SIZE] = pieces[np.searchsorted(pieces[:, ID], ids, side="right") - 1]
-    _skip_to(entries, by_entry[firsts, RUN_ROW])  # Back to its first step that is held.
-    entries[:, FLOOR] = entries[:, ROW]
+    runs = clipped(runs.take(np.argsort(runs["seq"], kind="stable")), oldest, clock)
+    by_id = runs.take(np.argsort(runs["id"], kind="stable"))
+    ids, firsts = np.unique(by_id["id"], return_index=True)
+    pieces = pieces.take(np.lexsort((pieces["row"], pieces["id"])))
+    whole = pieces.take(np.searchsorted(pieces["id"], ids, side="right") - 1)
+    _skip_to(whole, by_id["row"][firsts])  # Back to its first step that is held.
+    whole["floor"] = whole["row"]
 
-    ends = by_entry[:, RUN_ROW] + by_entry[:, RUN_COUNT]
-    following = np.roll(by_entry[:, RUN_ROW], -1)
-    following[np.roll(firsts, -1) - 1] = entries[:, ROW] + entries[:, STEPS]
-    is_in_order = (insertions.ends_of(runs[:-1]) <= runs[1:, RUN_SEQ]).all()
-    if not (is_in_order and (entries[:, ID] == ids).all() and (ends == following).all()):
+    ends, following = by_id["row"] + by_id["steps"], np.roll(by_id["row"], -1)
+    following[np.roll(firsts, -1) - 1] = whole["row"] + whole["steps"]
+    is_in_order = (ends_of(runs[:-1]) <= runs["seq"][1:]).all()
+    if not (is_in_order and (whole["id"] == ids).all() and (ends == following).all()):
         raise ValueError("its runs do not match its trajectories")
 
-    changes = np.frombuffer(amended, DTYPE).reshape(-1, 3)
-    at = np.searchsorted(ids, changes[:, 0])
-    entries[at, FLAGS], entries[at, FLOOR] = changes[:, 1], changes[:, 2]
-    check(entries)
-    if len(entries):
-        _keep_to_saved_rows(entries, np.array(ranges_of(pieces)))
-    _link(entries)
-    return entries, runs
+    changes = np.frombuffer(amended, AMENDMENT)
+    at = np.searchsorted(ids, changes["id"])
+    whole["flags"][at], whole["floor"][at] = changes["flags"], changes["floor"]
+    check(whole)
+    if len(whole):
+        _keep_to_saved_rows(whole, np.array(ranges_of(pieces)))
+    named = {name: whole[name] for name in _NUMBERS}
+    flags = named.pop("flags").astype(np.uint8)
+    named |= {name: flags & bit > 0 for name, bit in FLAGS.items()}
+    table = TrajectoryTable(**named, next=_ids_after_cuts(whole))
+    return table, Runs(**{name: runs[name] for name in Runs._fields})
 
 
-def _keep_to_saved_rows(entries: Array, saved: Array) -> None:
-    """No entry may read a row that no part holds, which would pass for a frame of zeros."""
-    starts, stops = saved[np.searchsorted(saved[:, 0], entries[:, ROW], side="right") - 1].T
-    if ((entries[:, ROW] < starts) | (entries[:, ROW] + entries[:, STEPS] >= stops)).any():
+def _keep_to_saved_rows(whole: Array, saved: Array) -> None:
+    """Raises floors to rows that a part holds. Any other would pass for a frame of zeros."""
+    starts, stops = saved[np.searchsorted(saved[:, 0], whole["row"], side="right") - 1].T
+    if ((whole["row"] < starts) | (whole["row"] + whole["steps"] >= stops)).any():
         raise ValueError("a trajectory's rows are missing")
-    entries[:, FLOOR] = np.maximum(entries[:, FLOOR], starts)
+    whole["floor"] = np.maximum(whole["floor"], starts)
 
 
-def _link(entries: Array) -> None:
-    """Joins each entry to the one after its cut, with which alone it may share a row."""
-    order = np.argsort(entries[:, ROW], kind="stable")
-    before, after = entries[order[:-1]], entries[order[1:]]
-    gaps = after[:, ROW] - before[:, ROW] - before[:, STEPS]
-    is_cut = (gaps == 0) & (before[:, EPISODE] == after[:, EPISODE])
-    if ((gaps < 1) & ~is_cut).any() or (after[is_cut, ID] <= before[is_cut, ID]).any():
+def _ids_after_cuts(whole: Array) -> Array:
+    """Returns the id that goes on from each trajectory, or 0. No others may share a row."""
+    order, following = np.argsort(whole["row"], kind="stable"), np.zeros(len(whole), np.int64)
+    before, after = whole.take(order[:-1]), whole.take(order[1:])
+    gaps = after["row"] - before["row"] - before["steps"]
+    is_cut = (gaps == 0) & (before["episode"] == after["episode"])
+    if ((gaps < 1) & ~is_cut).any() or (after["id"] <= before["id"])[is_cut].any():
         raise ValueError("its trajectories overlap")
-    entries[order[:-1][is_cut], NEXT] = after[is_cut, ID]
+    following[order[:-1][is_cut]] = after["id"][is_cut]
+    return following
 
 
-def check_counters(entries: Array, lane_ends: Sequence[int], next_id: int) -> None:
+def check_counters(table: TrajectoryTable, lane_ends: Sequence[int], next_id: int) -> None:
     ends = np.array(lane_ends, np.int64)
-    is_valid = (ends // LANE_ROWS == np.arange(len(ends))).all() and (
-        entries[:, ID] < next_id
-    ).all()
-    if (
-        not is_valid
-        or (entries[:, ROW] + entries[:, STEPS] >= ends[entries[:, ROW] // LANE_ROWS]).any()
+    if not (
+        (ends // LANE_ROWS == np.arange(len(ends))).all()
+        and (table.id < next_id).all()
+        and (table.row + table.steps < ends[table.row // LANE_ROWS]).all()
     ):
         raise ValueError("its trajectories lie beyond its counters")

@@ -1,4 +1,4 @@
-"""A header, and a gzipped list of trajectories for each epoch that it names."""
+"""Loading Trax's saves: a header, and a gzipped list of trajectories for each epoch."""
 
 import contextlib
 import gzip
@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltask.checkpoint.files import file as files
-from rltask.checkpoint.format import parts
+from rltask.checkpoint.format import manifest, parts
 from rltask.checkpoint.trax import unpickling
 from rltask.checkpoint.trax.unpickling import Budget, Call, Refused
 from rltask.checkpoint.trax.values import built
 from rltask.episodes import trajectory, trax_masks
 from rltask.episodes.trajectory import OPEN, TERMINATED, TRUNCATED, Record, Trajectory
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.kernel.layout import ENDING, EPOCH, FLAGS, GONE, ID, START, STEPS
-from rltask.store import Store
-from rltask.store.tables.epochs import new_edition
+from rltask.store import Store, truncate_at
 from rltask.values import checks, fields, generators
 
 _GZIP = b"\x1f\x8b"
+_UNREADABLE = EOFError, gzip.BadGzipFile, pickle.UnpicklingError, struct.error, zlib.error
+_DAMAGE = manifest.NONSENSE + _UNREADABLE
 
 
 class _Step(NamedTuple):
@@ -37,7 +37,7 @@ class _Step(NamedTuple):
 
 
 def load(path: files.File, seed: int = 0) -> Store:
-    """Trax saved no seed, and no limit on epochs."""
+    """Returns a store of what Trax saved, which has no seed and no limit on epochs."""
     budget = Budget()
     with _opened(path, "is not a saved task, of rltask's or of Trax's") as file:
         if path.begins_with(_GZIP):
@@ -62,25 +62,18 @@ def load(path: files.File, seed: int = 0) -> Store:
         with _opened(path.beside(f"{stem}_epoch{epoch}{suffix}"), "is damaged") as file:
             if records := [episodes.placed(*read) for read in _read_epoch(file, gamma)]:
                 store.write(epoch, records)
-    store.saved_task = state | {"guessed_below": store.storage.next_id}
+    store.saved_task = state | {"guessed_below": store.snapshot().next_id}
     return store
 
 
 def apply_time_limits(store: Store, limits: Iterable[int | None]) -> None:
-    """Truncates those of a loaded engine's episodes from Trax that ended at one of these lengths.
+    """Truncates those of a loaded store's episodes from Trax that ended at one of these lengths.
 
     Trax did not record why an episode ended, and only a task knows its environment's limit.
     """
-    storage, state = store.storage, store.saved_task
+    state = store.saved_task
     if state and (guessed := checks.integer("guessed_below", state["guessed_below"], 0)):
-        entries = storage.table.array[: storage.table.hi]
-        is_at_limit = np.isin(entries[:, START] + entries[:, STEPS], list(filter(None, limits)))
-        is_at_limit &= (entries[:, ID] < guessed) & (
-            entries[:, FLAGS] & (ENDING | GONE) == TERMINATED
-        )
-        entries[is_at_limit, FLAGS] ^= TERMINATED | TRUNCATED
-        for epoch in set(entries[is_at_limit, EPOCH].tolist()):
-            storage.epochs[epoch].edition = new_edition()
+        truncate_at(store, list(filter(None, limits)), below_id=guessed)
 
 
 @contextlib.contextmanager
@@ -92,19 +85,7 @@ def _opened(path: files.File, verdict: str) -> Iterator[Any]:
             raise
         except Refused as error:
             raise InvalidFile(f"{path} cannot be read: {error}.") from None
-        except (
-            ArithmeticError,
-            AttributeError,
-            EOFError,
-            LookupError,
-            RecursionError,
-            TypeError,
-            ValueError,
-            gzip.BadGzipFile,
-            pickle.UnpicklingError,
-            struct.error,
-            zlib.error,
-        ) as error:
+        except _DAMAGE as error:
             reason = str(error).rstrip(".")[:300] or "it ends early"
             raise InvalidFile(
                 f"{path} {verdict}: {reason}. Check the path, or restore it."

@@ -99,14 +99,14 @@ class _Metered:
         return self._file.readline(1024)
 
 
-class _Unpickler(pickle._Unpickler):
+class _Unpickler(pickle._Unpickler):  # noqa: SLF001 (It has no public name.)
     """Builds on the Python unpickler, since the C one does not let opcodes be refused."""
 
     stack: list[Any]
     metastack: list[Any]
     read: Any
     pop_mark: Any
-    _inherited: ClassVar[Any] = pickle._Unpickler.dispatch
+    _inherited: ClassVar[Any] = pickle._Unpickler.dispatch  # noqa: SLF001 (As above.)
 
     def __init__(self, file: io.BufferedIOBase, budget: Budget) -> None:
         super().__init__(_Metered(file, budget))

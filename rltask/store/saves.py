@@ -1,0 +1,85 @@
+"""What saving takes from a store, and how loading makes one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltask.episodes.trajectory import TERMINATED, TRUNCATED
+from rltask.kernel.layout import ENDING, EPOCH, FLAGS, GONE, ID, START, STEPS
+from rltask.store import annotations
+from rltask.store.columns.columns import Columns
+from rltask.store.snapshots import Snapshot
+from rltask.store.store import Store, TaskState
+from rltask.store.tables import priorities
+from rltask.store.tables.epochs import new_edition
+from rltask.values import generators
+
+
+class StoreState(NamedTuple):
+    """What a store has besides its steps. docs/format.md describes the last three."""
+
+    generator: Any  # The state of its bit generator.
+    n_replay_epochs: int | None = None
+    max_replay_steps: int | None = None
+    task: TaskState | None = None
+    metadata: Any = None
+    priorities: Any = None
+    annotations: Any = None
+
+
+class Lineage(NamedTuple):
+    """A store's identity, which its forked copies share. A load or a pickle begins a new one."""
+
+    token: str
+    process: int  # The one that it began in.
+    saves: dict[str, Any]  # The saver's own notes, by path.
+
+    @classmethod
+    def of(cls, store: Store) -> "Lineage":
+        storage = store.storage
+        return cls(storage.token, storage.process, storage.saves)
+
+
+def capture(store: Store, encode: Callable[[Any], Any]) -> tuple[Snapshot, StoreState, Lineage]:
+    """Returns all of a store at one moment. It changes nothing, and may interrupt a write.
+
+    `encode` copies the metadata, priorities and annotations before they can change.
+    """
+    with store.lock:
+        snapshot, limits = store.snapshot(), (store.n_replay_epochs, store.max_replay_steps)
+        slots = store.priorities and tuple(store.priorities.saved(copy=False))
+        values = (
+            encode(v) if v else None for v in (store.metadata, slots, annotations.saved(snapshot))
+        )
+        state = StoreState(store.generator.bit_generator.state, *limits, store.task, *values)
+        return snapshot, state, Lineage.of(store)
+
+
+def restored(snapshot: Snapshot, state: StoreState) -> Store:
+    """Returns a store, which `attach_steps` completes. Raises ValueError unless the two fit."""
+    limits = state.n_replay_epochs, state.max_replay_steps
+    generator = generators.restored(state.generator)
+    store = Store(snapshot.gamma, snapshot.stack, *limits, generator, snapshot)
+    store.metadata, store.saved_task = dict(state.metadata or {}), state.task
+    if state.priorities:
+        store.priorities = priorities.restored(priorities.Saved(*state.priorities), store.storage)
+    return store
+
+
+def attach_steps(store: Store, columns: Columns, annotated: Any) -> None:
+    """Gives a restored store its rows and annotations, and evicts what exceeds its cap."""
+    store.storage.columns = columns
+    if annotated:
+        annotations.restore(store.storage, *annotated)
+    store.follow_write()
+
+
+def truncate_at(store: Store, lengths: Sequence[int], below_id: int) -> None:
+    """Marks a just loaded store's episodes that terminated at one of these lengths as truncated."""
+    entries = store.storage.table.array[: store.storage.table.hi]
+    chosen = np.isin(entries[:, START] + entries[:, STEPS], lengths) & (entries[:, ID] < below_id)
+    chosen &= entries[:, FLAGS] & (ENDING | GONE) == TERMINATED
+    entries[chosen, FLAGS] ^= TERMINATED | TRUNCATED
+    for epoch in set(entries[chosen, EPOCH].tolist()):
+        store.storage.epochs[epoch].edition = new_edition()
