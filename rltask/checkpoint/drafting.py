@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rltask.checkpoint import threads
@@ -68,15 +68,14 @@ class Draft:
 
     def _is_sound(self, entry: Entry) -> bool:
         """Says whether an old file is as it was saved. If it was touched, that takes a read."""
-        name, status = entry["file"], _status(self._path, entry["file"])
         # The manifest may be a renamed copy, which names another's files.
-        if status is None or not self._pattern.fullmatch(name):
+        if not self._pattern.fullmatch(name := entry["file"]):
             return False
-        if status != self._old.statuses.get(name):
-            try:
+        try:
+            if (status := self._path.status_of(name)) != self._old.statuses.get(name):
                 parts.check(self._path.beside(name), entry)
-            except CheckpointError:
-                return False
+        except (FileNotFoundError, CheckpointError):
+            return False
         self.listing.statuses[name] = status
         return True
 
@@ -142,13 +141,6 @@ class Draft:
         """What a killed save left under a temporary name may yet have to be set aside."""
         file = self._path.beside(name)
         return not (name in self._taken or file.exists() or file.temporary.exists())
-
-
-def _status(path: File, name: str) -> Hashable:
-    try:
-        return path.status_of(name)
-    except FileNotFoundError:
-        return None
 
 
 def _end_of(own: list[Entry]) -> int:

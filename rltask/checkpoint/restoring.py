@@ -8,18 +8,11 @@ import numpy as np
 
 from rltask.checkpoint import mapping, ownership
 from rltask.checkpoint.files.file import File
-from rltask.checkpoint.format import (
-    listing,
-    manifest,
-    metadata,
-    part_reading,
-    parts,
-    tables,
-    upgrade,
-)
+from rltask.checkpoint.format import listing, manifest, metadata, part_reading, parts, tables
 from rltask.checkpoint.format.listing import Listing
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.format.part_reading import Part
+from rltask.checkpoint.format.upgrade import add_marks
 from rltask.episodes.stacks import Stack
 from rltask.errors import Unfit
 from rltask.store import (
@@ -46,6 +39,8 @@ class Access(enum.Enum):
 
 
 class Unmappable(Unfit):
+    """A save that `mmap=True` cannot open."""
+
     def __init__(self, path: File, reason: str) -> None:
         remedy = "Load it without mmap, or make a plain local copy: rltask convert OLD NEW"
         super().__init__(f"mmap=True, but {path} {reason}. {remedy}", "mmap")
@@ -75,19 +70,16 @@ def _read_value(source: File, contents: Manifest, name: str) -> Any:
 
 def restore(source: File, contents: Manifest, access: Access) -> Store:
     """Returns the store that a manifest, or one shard's share of it, describes."""
-    schema, epochs = (
-        manifest.schema_from_plain(contents["schema"]),
-        listing.epochs_of(source, contents),
-    )
+    schema = manifest.schema_from_plain(contents["schema"])
+    epochs = listing.epochs_of(source, contents)
     found = _read_tables(source, epochs, schema)
     if access is Access.MAP and not all(map(mapping.can_map, found)):
         is_packed = any(part.entry["compression"] for part in found)
         raise Unmappable(source, "is compressed" if is_packed else "is not on a local disk")
     snapshot, state = without_steps(source, contents)
     snapshot = _with_tables(snapshot._replace(columns=Columns(schema)), contents, epochs, found)
-    store = restored(
-        snapshot, state._replace(priorities=_read_value(source, contents, "priorities"))
-    )
+    state = state._replace(priorities=_read_value(source, contents, "priorities"))
+    store = restored(snapshot, state)
     ownership.claim_on(Lineage.of(store).saves, source).listing = loaded = Listing.of(snapshot)
     loaded.epochs = {epoch["id"]: epoch["parts"] for epoch in epochs}
     loaded.values = {name: contents[name] for name in manifest.VALUE_FILES}
@@ -95,7 +87,7 @@ def restore(source: File, contents: Manifest, access: Access) -> Store:
         with contextlib.suppress(OSError):
             loaded.statuses = {name: source.status_of(name) for name in loaded.names()}
     ranges = snapshot.ranges()
-    del snapshot  # The steps come last, when the memory for decoding the rest is free again.
+    del snapshot, state  # The steps come last, when the memory that the rest took is free again.
     annotations = _read_value(source, contents, "annotations")
     attach_steps(store, _read_steps(found, schema, ranges, access), annotations)
     return store
@@ -118,7 +110,7 @@ def _read_steps(
         for file in files if access is Access.SCAN else ():
             file.check_all()
     for part in in_order:
-        upgrade.add_marks(columns, part.entry, part.pieces)
+        add_marks(columns, part.entry, part.pieces)
     return columns
 
 

@@ -20,7 +20,7 @@ from rltask.values.fields import Array
 
 
 class Survey:
-    """Reads every byte of a save, a chunk at a time, and notes what is wrong with it."""
+    """What is wrong with a save, found by reading every byte of it, a chunk at a time."""
 
     def __init__(self, source: File) -> None:
         self._source = source
@@ -149,9 +149,8 @@ def recover(source: File) -> Recovered:
         manifest.parse(source, manifest.read(source))
     except (InvalidFile, MissingFile) as error:
         with manifest.blaming(source):
-            if isinstance(error, manifest.TooNew) or not (
-                found := _described_parts(source, damaged)
-            ):
+            found = not isinstance(error, manifest.TooNew) and _described_parts(source, damaged)
+            if not found:
                 raise
             recovered = read(_manifest_of(source, found))
         recovered.survey.faults.insert(0, _without_remedy(error))

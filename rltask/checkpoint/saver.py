@@ -74,7 +74,7 @@ class Saver:
     def save(self, path: str, prepare: Callable[[], Action], wait: bool) -> Future[None] | None:
         """Calls `prepare` once the earlier saves have ended, and has its action done."""
         self.wait()
-        failed = {key: text for key, text in list(threads.unheard.items()) if key[0] is self}
+        failed = {(who, at): why for (who, at), why in list(threads.unheard.items()) if who is self}
         job = _Job(next(self._numbers), path, prepare())
         if not wait and not failed:
             job.future, job.is_awaited = _Pending((self, path)), False

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import gin
@@ -25,9 +25,9 @@ def run() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = vars(_parser().parse_args(argv))
     try:
-        arguments.run(arguments)
+        say(arguments.pop("run")(**arguments))
         sys.stdout.flush()
     except BrokenPipeError:  # As after `rltask inspect PATH | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,11 +50,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = commands.add_parser("train", help="train from a gin config, or resume")
+    def command(run: Callable[..., str], about: str) -> argparse.ArgumentParser:
+        """Adds a function of the command's name, which takes its arguments and returns a text."""
+        (own := commands.add_parser(run.__name__.lstrip("_"), help=about)).set_defaults(run=run)
+        return own
+
+    train = command(_train, "train from a gin config, or resume")
     shipped = ", ".join(gin_files.shipped())
     train.add_argument("config", metavar="CONFIG", help=f"a gin file, or one of: {shipped}")
     train.add_argument(
         "--gin",
+        dest="overrides",
         action="append",
         default=[],
         metavar="BINDING",
@@ -64,25 +70,21 @@ def _parser() -> argparse.ArgumentParser:
         "--output-dir", metavar="DIR", help="a folder or a URL; default: runs/<the config's name>"
     )
     train.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard, in DIR")
-    train.set_defaults(run=_train)
 
     saved, new = "a saved task, or a run's directory", "a file that is not there yet, or a folder"
-    inspect = commands.add_parser("inspect", help="list or draw what a saved task holds")
+    inspect = command(_inspect, "list or draw what a saved task holds")
     inspect.add_argument("path", metavar="PATH", help=saved)
-    inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     inspect.add_argument("--plot", metavar="FILE", help="also draw it, to a .png, .svg or .pdf")
-    inspect.set_defaults(run=_inspect)
 
-    verify = commands.add_parser("verify", help="check every byte of a saved task")
+    verify = command(repair.verify, "check every byte of a saved task")
     verify.add_argument("path", metavar="PATH", help=saved)
-    verify.set_defaults(run=lambda given: say(repair.verify(given.path)))
 
-    recover = commands.add_parser("recover", help="copy the sound epochs out of a damaged save")
+    recover = command(repair.recover, "copy the sound epochs out of a damaged save")
     recover.add_argument("path", metavar="PATH", help=saved)
     recover.add_argument("new", metavar="NEW", help=new)
-    recover.set_defaults(run=lambda given: say(repair.recover(given.path, given.new)))
 
-    rewrite = commands.add_parser("convert", help="rewrite a saved task or a data set")
+    rewrite = command(convert.convert, "rewrite a saved task or a data set")
     rewrite.add_argument(
         "old",
         metavar="OLD",
@@ -102,17 +104,16 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="the time limit of an OLD of flat arrays that does not mark its timeouts",
     )
-    rewrite.set_defaults(run=_convert)
     return parser
 
 
-def _train(arguments: argparse.Namespace) -> None:
-    path = gin_files.find(arguments.config)
-    folder = arguments.output_dir or os.path.join("runs", path.stem)
+def _train(config: str, overrides: list[str], output_dir: str | None, tensorboard: bool) -> str:
+    path = gin_files.find(config)
+    folder = output_dir or os.path.join("runs", path.stem)
     from rltask import learners  # Imports JAX, which the other commands do without.
 
     bindings = gin_files.Bindings()
-    bindings.read(path, arguments.gin + ["train.tensorboard = True"] * arguments.tensorboard)
+    bindings.read(path, overrides + ["train.tensorboard = True"] * tensorboard)
     for notice in bindings.notices:
         say(f"rltask: warning: {notice}", sys.stderr)
     if "env" not in gin.get_bindings("RLTask", resolve_references=False):
@@ -121,30 +122,18 @@ def _train(arguments: argparse.Namespace) -> None:
     interrupts.unwind_first()
     with bindings.explaining_errors():
         last = learners.train(folder)[-1]
-    say(
+    return (
         f"Epoch {last['epoch']}: mean return {last['mean_return']:.1f} after {last['steps']:,} "
         f"steps and {last['seconds']:.0f} s. The results are in {folder}."
     )
 
 
-def _convert(given: argparse.Namespace) -> None:
-    done = convert.convert(
-        given.old,
-        given.new,
-        compression=given.compression,
-        env=given.env,
-        infos=not given.no_infos,
-        max_episode_steps=given.max_episode_steps,
-    )
-    say(done)
-
-
-def _inspect(arguments: argparse.Namespace) -> None:
-    source = convert.saved_task(arguments.path)
-    target = None if arguments.plot is None else picture.target_of(arguments.plot)
+def _inspect(path: str, as_json: bool, plot: str | None) -> str:
+    source = convert.saved_task(path)
+    target = None if plot is None else picture.target_of(plot)
     store = checkpoint.load(source, checkpoint.Access.SCAN)
     episodes = summary.Episodes.of(store.snapshot())
     facts = summary.of(source, store, episodes)
     if target:
-        picture.draw(store, episodes, arguments.path, *target)
-    say(json.dumps(facts, indent=2) if arguments.json else summary.as_text(facts))
+        picture.draw(store, episodes, path, *target)
+    return json.dumps(facts, indent=2) if as_json else summary.as_text(facts)

@@ -20,10 +20,9 @@ MINARI = "minari:"
 def convert(
     old: str,
     new: str,
-    *,
     compression: str | None,
     env: str | None,
-    infos: bool,
+    no_infos: bool,
     max_episode_steps: int | None,
 ) -> str:
     """Returns what it has done, in words. It changes no file that is there."""
@@ -34,7 +33,7 @@ def convert(
     if new.startswith(MINARI):
         if compression:
             raise checks.refuse("--compression", compression, "Minari has none that is exact.")
-        store = _read(old, infos, max_episode_steps)
+        store = _read(old, not no_infos, max_episode_steps)
         if _has_guessed_endings(store):
             if not env:
                 remedy = (
@@ -52,7 +51,7 @@ def convert(
         raise checks.refuse("NEW", new, f"D4RL's files are only read. Give a .pkl, or {MINARI}ID.")
     name = "task.pkl" if is_data_set else checkpoint.find(old).name
     target = unused(new, name, is_data_set or paths.is_folder(old))
-    store = _read(old, infos, max_episode_steps)
+    store = _read(old, not no_infos, max_episode_steps)
     if env and not _has_guessed_endings(store):
         remedy = f"it is only for an OLD of Trax's, or a NEW that begins with {MINARI}"
         raise checks.refuse("--env", env, remedy)

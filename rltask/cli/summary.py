@@ -1,7 +1,8 @@
 """What `rltask inspect` says of a saved task."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ def of(path: object, store: Store, episodes: Episodes) -> dict[str, Any]:
         "steps": size.steps,
         "bytes": size.nbytes,
         "collected": collected,
-        "epochs": list(_epochs(store.snapshot(), episodes)),
+        "epochs": list(_epochs(store, episodes)),
         "fields": [
             {
                 "name": c.path,
@@ -76,29 +77,26 @@ def of(path: object, store: Store, episodes: Episodes) -> dict[str, Any]:
     }
 
 
-def _epochs(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
+def _epochs(store: Store, episodes: Episodes) -> Iterator[dict[str, Any]]:
     """Yields each epoch's facts. Its returns are those of the whole episodes that ended in it."""
-    held, ended = snapshot.trajectories, np.where(episodes.is_whole, episodes.epochs, -1)
-    groups = _indexes(held.epoch, snapshot.epochs), _indexes(ended, snapshot.epochs)
-    for epoch, own, whole in zip(snapshot.epochs, *groups, strict=True):
-        steps, returns = int(held.steps[own].sum()), episodes.returns[whole].tolist()
+    table, whole, by_epoch = store.snapshot().trajectories, episodes.is_whole, defaultdict(list)
+    terminated = Counter(table.epoch[table.terminated].tolist())
+    truncated = Counter(table.epoch[table.truncated].tolist())
+    for epoch, total in zip(episodes.epochs[whole], episodes.returns[whole].tolist(), strict=True):
+        by_epoch[int(epoch)].append(total)
+    for epoch in store.epochs():
+        size, returns = store.size([epoch]), by_epoch[epoch]
         yield {
             "epoch": epoch,
-            "trajectories": len(own),
-            "terminated": int(held.terminated[own].sum()),
-            "truncated": int(held.truncated[own].sum()),
-            "steps": steps,
+            "trajectories": size.trajectories,
+            "terminated": terminated[epoch],
+            "truncated": truncated[epoch],
+            "steps": size.steps,
             "mean_return": sum(returns) / len(returns) if returns else None,
             "min_return": min(returns, default=None),
             "max_return": max(returns, default=None),
-            "bytes": (steps + len(own)) * snapshot.columns.schema.row_bytes,
+            "bytes": size.nbytes,
         }
-
-
-def _indexes(labels: Array, ids: Iterable[int]) -> list[Array]:
-    """Returns where each of some sorted labels is, of which none is negative."""
-    order = np.argsort(labels, kind="stable")
-    return np.split(order, np.searchsorted(labels[order], list(ids)))[1:]
 
 
 def as_text(facts: dict[str, Any]) -> str:

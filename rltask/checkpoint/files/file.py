@@ -33,6 +33,7 @@ class File(abc.ABC):
         return os.path.join(self.folder, self.name)
 
     def changed(self, **attributes: Any) -> Self:
+        """Returns a copy with these attributes."""
         other = object.__new__(type(self))
         other.__dict__ = self.__dict__ | attributes
         return other

@@ -37,7 +37,7 @@ class LocalFile(File):
         return set(os.listdir(self.folder))
 
     def status_of(self, name: str) -> Hashable:
-        """A program can set the time of the last write back, but not that of the last change."""
+        """Returns its size, times and inode. No program can set back the time of last change."""
         status = os.stat(f"{self.folder}/{name}")
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 

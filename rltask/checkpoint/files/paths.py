@@ -40,7 +40,7 @@ def inside(folder: StrPath, name: str) -> File:
 
 
 def resolve(path: StrPath | File) -> File:
-    """Follows links, since a task's other files lie beside the real one. It reaches no server."""
+    """Returns the file, past any links, since its parts lie beside that. It reaches no server."""
     if isinstance(path, File):
         return path
     text = _text(path)

@@ -59,6 +59,7 @@ class RemoteFile(File):
 
     @property
     def key(self) -> str:
+        """Its path as its file system spells it."""
         return posixpath.join(self._folder, self.name)
 
     @contextlib.contextmanager
@@ -105,7 +106,7 @@ class RemoteFile(File):
         return b"" if info["size"] == 0 else self._call("cat_file", self.key, start=0, end=limit)
 
     def _type(self) -> str | None:
-        """fsspec's own `exists` takes any failure for a no."""
+        """Returns what is there, or None. fsspec's own `exists` takes any failure for a no."""
         try:
             with self._explaining():
                 return str(self._call("info", self.key)["type"])
@@ -136,12 +137,12 @@ class RemoteFile(File):
         return not set(protocols).isdisjoint([own] if isinstance(own, str) else own)
 
     def make_folder(self) -> None:
-        """An object store needs no folder, and its bucket is not ours to make."""
+        """Makes it, but not in an object store: that needs none, and its bucket is not ours."""
         if not self._is("s3", "gs", "abfs"):
             self._call("makedirs", self._folder, exist_ok=True)
 
     def sync_folder(self) -> None:
-        """An object is durable once its upload has ended."""
+        """Does nothing, since an object is durable once its upload has ended."""
 
     def copy_to(self, target: Self) -> None:
         if self._is("s3", "gs", "abfs"):  # The server copies it.

@@ -68,5 +68,6 @@ def decode(value: Any) -> Any:
         return _SEQUENCES[tag](map(decode, content))
     if tag == "namedtuple":
         return nest.generated_namedtuple(*details)(*map(decode, content))
-    array = np.frombuffer(content, pickles.dtype_named(details[0])).reshape(details[1]).copy()
+    dtype, shape = details
+    array = np.frombuffer(content, pickles.dtype_named(dtype)).reshape(shape).copy()
     return {"array": array, "scalar": array[()]}[tag]

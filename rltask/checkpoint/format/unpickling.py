@@ -92,13 +92,15 @@ def _run(data: bytes) -> Any:
             stack += number.unpack_from(data, at)
             at += number.size
         elif sized := _SIZED.get(code):
-            start = at + sized[0]
+            width, convert = sized
+            start = at + width
             at = start + int.from_bytes(data[at:start], "little")
             if at > len(data):
                 raise ValueError("a size in it reaches past its end")
-            stack.append(sized[1](data[start:at]))
+            stack.append(convert(data[start:at]))
         elif fill := _FILLS.get(code):
-            _fill(stack, fill[0], len(stack) - fill[1] if fill[1] else marks.pop())
+            kind, count = fill
+            _fill(stack, kind, len(stack) - count if count else marks.pop())
         elif code == _MARK:
             marks.append(len(stack))
         elif code in _NEW:

@@ -152,21 +152,30 @@ def _record(steps: list[_Step], last_observation: Any, gamma: float) -> Record:
     return record
 
 
+class _Cut(NamedTuple):
+    """Where an episode that has not ended stands."""
+
+    observation: tuple[Any, ...]
+    steps: int
+    episode: int
+
+
 class _Episodes:
     """Guesses which trajectories go on from the one before, and why each episode ended."""
 
     def __init__(self, store: Store, max_steps: int | None) -> None:
         self._store, self._max_steps = store, max_steps
-        # Of an episode that was cut: its last observation, that one's number, and its id.
-        self._open: tuple[list[Any], int, int | None] | None = None
+        self._cut: _Cut | None = None
 
     def placed(self, record: Record, has_ended: bool) -> Record:
         first, last = (record.fields["observations"].row(t).columns for t in (0, record.steps))
-        goes_on = self._open and all(map(np.array_equal, self._open[0], first))
-        start, episode = self._open[1:] if self._open and goes_on else (0, None)
+        start, episode, cut = 0, None, self._cut
+        if cut and all(map(np.array_equal, cut.observation, first)):
+            start, episode = cut.steps, cut.episode
+        self._cut = None
         if not has_ended:
             episode = episode or self._store.new_episode_id()
-        self._open = None if has_ended else (list(last), start + record.steps, episode)
+            self._cut = _Cut(last, start + record.steps, episode)
         is_at_limit = self._max_steps in (start + record.steps, record.steps)
         ending = OPEN if not has_ended else TRUNCATED if is_at_limit else TERMINATED
         return record._replace(ending=ending, first_step=start, episode_id=episode)

@@ -100,7 +100,7 @@ class _Metered:
 
 
 class _Unpickler(pickle._Unpickler):  # noqa: SLF001 (It has no public name.)
-    """Builds on the Python unpickler, since the C one does not let opcodes be refused."""
+    """An unpickler of few opcodes. It builds on Python's, since the C one lets none be refused."""
 
     stack: list[Any]
     metastack: list[Any]
@@ -179,12 +179,10 @@ class _Unpickler(pickle._Unpickler):  # noqa: SLF001 (It has no public name.)
 
 def _is_default_converter(arguments: tuple[Any, ...]) -> bool:
     """Says whether getattr is asked for the one bound method that Trax caches."""
-    kinds = [type(argument) for argument in arguments]
-    return (
-        kinds == [Call, str]
-        and arguments[0].kind == "Trajectory"
-        and arguments[1] == "_default_timestep_to_np"
-    )
+    match arguments:
+        case Call(kind="Trajectory"), str("_default_timestep_to_np"):
+            return True
+    return False
 
 
 def load(file: io.BufferedIOBase, budget: Budget) -> Any:
