@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+from functools import partial
 
 GAMMA = 0.5
+NAMES = "state", "value", "advantage"  # An extra, and two names that only `annotate` brings.
 
 
 @dataclasses.dataclass
@@ -13,6 +15,7 @@ class Step:
     piece: tuple  # Changes at each cut.
     epoch: int
     priority: float | None = None  # Until priorities are next used.
+    annotations: dict = dataclasses.field(default_factory=dict)
 
 
 def observation(episode, t):
@@ -23,8 +26,17 @@ def action(episode, t):
     return -observation(episode, t)
 
 
+def is_of_a_vector(episode):
+    """Its steps have every field, since one call gives a field to all environments or to none."""
+    return episode % 2 == 1
+
+
 def dist_inputs(episode, t):
-    return observation(episode, t) if (episode + t) % 3 == 0 else None
+    return observation(episode, t) if is_of_a_vector(episode) or (episode + t) % 3 == 0 else None
+
+
+def extras(episode, t):
+    return {"state": observation(episode, t) + 7} if episode % 4 != 2 else None
 
 
 def discount(episode, t):
@@ -54,6 +66,7 @@ class Model:
     steps: list = dataclasses.field(default_factory=list)  # In order of arrival.
     endings: dict = dataclasses.field(default_factory=dict)  # By piece: an ending, "live" or "cut".
     floors: dict = dataclasses.field(default_factory=dict)  # By episode: (from which t, floor).
+    has_had_extras: bool = False
 
     def catch_up(self):
         highest = max((step.priority or 0 for step in self.steps), default=0)
@@ -71,6 +84,29 @@ class Model:
             self.endings[before.piece] = "cut"
         self.endings[piece] = ending
         self.steps.append(Step(episode, t, piece, epoch))
+        self.has_had_extras |= extras(episode, t) is not None
+
+    def by_observation(self):
+        return {observation(step.episode, step.t): step for step in self.steps}
+
+    def extra(self, name, episode, t):
+        """Returns a step's last annotation of that name, or else its extra, or else 0."""
+        [step] = (s for s in self.steps if (s.episode, s.t) == (episode, t))
+        return ((extras(episode, t) or {}) | step.annotations).get(name, 0)
+
+    def ready(self, length, is_closed=False):
+        """Returns the steps of each slice that a queue may give, in the order of their last."""
+        slices = [
+            steps[i : i + length]
+            for steps in self.pieces()
+            for i in range(0, len(steps), length)
+            if i + length <= len(steps) or is_closed or self.endings[steps[0].piece] != "live"
+        ]
+        return sorted(slices, key=lambda steps: self.steps.index(steps[-1]))
+
+    def deliver(self, slices):
+        """The store keeps the frames that later steps need, so no floor rises."""
+        self.steps = [step for step in self.steps if not any(step in own for own in slices)]
 
     def prune(self, epoch):
         if self.n_replay_epochs:
@@ -152,6 +188,11 @@ def transition(model, step, n, k, fill):
         "next_mask": has_next,
         "mask": 1,
         "has_dist_inputs": dist_inputs(episode, t) is not None,
+        **{f"extras/{name}": model.extra(name, episode, t) for name in NAMES},
+        **{
+            f"next_extras/{name}": model.extra(name, episode, t + steps) if has_next else 0
+            for name in NAMES
+        },
     }
 
 
@@ -175,6 +216,7 @@ def slice_of(model, step, length, k, fill):
         "terminated": padded(lambda t: t == times[-1] and ending == "terminated"),
         "truncated": padded(lambda t: t == times[-1] and ending == "truncated"),
         "last_observations": frames(observation, episode, times[-1] + 1, k, fill),
+        **{f"extras/{name}": padded(partial(model.extra, name, episode)) for name in NAMES},
     }
 
 
@@ -195,4 +237,8 @@ def position(model, step, offset, is_edge):
         "truncated": ending == "truncated",
         "step_numbers": t * is_present,
         "steps_left": (final - t) * is_present,
+        **{
+            f"extras/{name}": model.extra(name, episode, own) * (t in times or is_edge)
+            for name in NAMES
+        },
     }

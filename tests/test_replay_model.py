@@ -1,14 +1,16 @@
-"""Writers, eviction, draws, priorities and saves, on both gathers, against a list of steps."""
+"""Writers, eviction, draws, annotations, saves and the queue, on both gathers, against a list."""
 
-import contextlib
 import copy
 import gc
+import os
 import pickle
 import shutil
 import tempfile
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -29,11 +31,24 @@ from rltask.store.columns import blocks, columns
 from rltask.store.tables import priorities, table
 from tests import replay_model
 from tests.helpers import assert_same, each_gather
-from tests.replay_model import GAMMA, Model, action, discount, dist_inputs, observation, reward
+from tests.replay_model import (
+    GAMMA,
+    NAMES,
+    Model,
+    action,
+    discount,
+    dist_inputs,
+    extras,
+    observation,
+    reward,
+)
 
 WRITERS = st.integers(0, 2)
 EPOCHS = st.sampled_from([None, None, None, 0, 1, 2, 3])
 ENDINGS = st.sampled_from(["live", "live", "live", "terminated", "truncated"])
+N_ENVS = 3
+MASKS = st.lists(st.booleans(), min_size=N_ENVS, max_size=N_ENVS)
+VECTOR_STEPS = st.lists(st.tuples(*[ENDINGS] * N_ENVS), min_size=1, max_size=3)
 # The view, its n_step or length, the frames in its stack, their fill, and the epochs.
 VIEWS = st.sampled_from(
     [
@@ -45,34 +60,60 @@ VIEWS = st.sampled_from(
         ("slices", 2, 3, "first", (-1, -2)),
     ]
 )
+# A queue's batch_size, length and max_steps.
+QUEUES = st.sampled_from([(2, 3, 99), (1, 1, 99), (3, 2, 6), (1, 4, 9)])
 DRAWS = 1500
 EVENLY = Weighted(lambda items: np.ones_like(items.counts))
 
 
-class Machine(RuleBasedStateMachine):
-    @initialize(
-        keep=st.sampled_from([None, None, 1, 2]),
-        max_steps=st.sampled_from([None, 3, 8, 20]),
-        stack=st.sampled_from([None, 3]),
-    )
-    def start(self, keep, max_steps, stack):
+def assert_row(batch, i, wanted):
+    """A mark or an extra is missing if no step has ever had one, and then counts as zero."""
+    for path, own in wanted.items():
+        name, _, key = path.partition("/")
+        member = (getattr(batch, name) or {}).get(key) if key else getattr(batch, name)
+        found = 0 if member is None else member[i]
+        assert np.all(abs(np.subtract(found, own, dtype=float)) < 1e-5), (path, found, own)
+
+
+def is_zero(batch, i=...):
+    return not any(leaf[i].any() for leaf in jax.tree_util.tree_leaves(batch))
+
+
+class Writing(RuleBasedStateMachine):
+    """The rules that write, annotate, save and load. Each acts on the model and on two stores."""
+
+    def begin(self, model, **options):
         self.folder, self.saves, self.episodes = Path(tempfile.mkdtemp()), {}, 0
-        self.model, self.keys = Model(keep, max_steps, (stack or 1) - 1), {}
-        options = {"n_replay_epochs": keep, "max_replay_steps": max_steps, "stack": stack}
+        self.model, self.keys = model, {}
         self.use(each_gather(lambda _: ReplayStore(gamma=GAMMA, seed=0, **options)))
 
     def use(self, stores):
         self.stores, self.streams, self.places = stores, {}, {}
         self.writers = [[store.writer() for store in stores] for _ in range(3)]
+        # Each environment's (episode, t), or None once it has ended. Empty before a reset.
+        self.vectors, self.envs = [store.writer(N_ENVS) for store in stores], []
         self.model.truncate()
 
     def teardown(self):
         if hasattr(self, "folder"):
             shutil.rmtree(self.folder)
 
-    def writing(self, epoch):
-        refusal = pytest.raises(rltask.Error, match="keeps none that old")
-        return refusal if self.model.has_passed(epoch) else contextlib.nullcontext()
+    def new_episode(self, is_of_a_vector=False):
+        self.episodes += 1
+        return 2 * self.episodes + is_of_a_vector
+
+    def refusal(self, epoch):
+        """Returns the error that a write must raise, and its words, or None."""
+        return (rltask.Error, "keeps none that old") if self.model.has_passed(epoch) else None
+
+    def write(self, epoch, methods, *values, **options):
+        """Calls each store's method. Returns the epoch written, or None if that is refused."""
+        target = max(self.model.epochs, default=0) if epoch is None else epoch
+        refusal = self.refusal(target)
+        for method in methods:
+            with pytest.raises(refusal[0], match=refusal[1]) if refusal else nullcontext():
+                method(*values, **options, epoch=epoch)
+        return None if refusal else target
 
     @rule(writer=WRITERS)
     def drop_writer(self, writer):
@@ -86,10 +127,9 @@ class Machine(RuleBasedStateMachine):
     def reset(self, writer):
         if writer in self.places:
             self.model.truncate(self.places[writer][0])
-        self.episodes += 1
-        self.places[writer] = self.episodes, 0
+        self.places[writer] = self.new_episode(), 0
         for each in self.writers[writer]:
-            each.reset(observation(self.episodes, 0))
+            each.reset(observation(*self.places[writer]))
 
     @rule(writers=st.lists(WRITERS, min_size=1, max_size=6), epoch=EPOCHS, ending=ENDINGS)
     def step(self, writers, epoch, ending):
@@ -98,16 +138,12 @@ class Machine(RuleBasedStateMachine):
                 self.reset(writer)
             episode, t = self.places.pop(writer)
             values = action(episode, t), reward(episode, t), observation(episode, t + 1)
-            options = {
-                "epoch": epoch,
-                "dist_inputs": dist_inputs(episode, t),
-                "discount": discount(episode, t),
+            options = {} if end == "live" else {end: True}
+            options |= {
+                field.__name__: field(episode, t) for field in (dist_inputs, extras, discount)
             }
-            target = max(self.model.epochs, default=0) if epoch is None else epoch
-            for each in self.writers[writer]:
-                with self.writing(target):
-                    each.step(*values, **options, **{} if end == "live" else {end: True})
-            if self.model.has_passed(target):
+            target = self.write(epoch, [w.step for w in self.writers[writer]], *values, **options)
+            if target is None:
                 self.places[writer] = episode, t
                 continue
             self.model.append(episode, t, target, end)
@@ -115,30 +151,79 @@ class Machine(RuleBasedStateMachine):
             if end == "live":
                 self.places[writer] = episode, t + 1
 
+    @rule(mask=st.none() | MASKS)
+    def reset_vector(self, mask):
+        if not self.envs and not all(mask or ()):
+            for vector in self.vectors:
+                with pytest.raises(rltask.Error, match="Reset every environment first"):
+                    vector.reset([-1] * N_ENVS, mask)
+            return
+        self.envs, observations = self.envs or [None] * N_ENVS, np.full(N_ENVS, -1)
+        for i in np.flatnonzero(mask or [True] * N_ENVS):
+            if self.envs[i]:
+                self.model.truncate(self.envs[i][0])
+            self.envs[i] = self.new_episode(True), 0
+            observations[i] = observation(*self.envs[i])
+        for vector in self.vectors:
+            vector.reset(observations, mask)
+
+    @rule(steps=VECTOR_STEPS, epoch=EPOCHS)
+    def step_vector(self, steps, epoch):
+        """An environment that has ended spends the step on its reset, which is step -1 here."""
+        if not self.envs:
+            self.reset_vector(None)
+        for endings in steps:
+            places = [place or (self.new_episode(True), -1) for place in self.envs]
+            is_step, endings = np.array([t >= 0 for _, t in places]), np.array(endings)
+            actions, rewards, inputs, states, discounts = (
+                [field(*place) for place in places]
+                for field in (action, reward, dist_inputs, extras, discount)
+            )
+            target = self.write(
+                epoch,
+                [vector.step for vector in self.vectors],
+                np.array(actions),
+                1.0 * is_step * rewards,
+                np.array([observation(episode, t + 1) for episode, t in places]),
+                terminated=is_step & (endings == "terminated"),
+                truncated=is_step & (endings == "truncated"),
+                dist_inputs=np.array(inputs),
+                extras={"state": np.array([own["state"] for own in states])},
+                discount=[1 if d is None else d for d in discounts]
+                if any(d is not None for d in discounts)
+                else None,
+            )
+            if target is None:
+                return
+            for i, ((episode, t), ending) in enumerate(zip(places, endings.tolist(), strict=True)):
+                if t >= 0:
+                    self.model.append(episode, t, target, ending)
+                self.envs[i] = (episode, t + 1) if t < 0 or ending == "live" else None
+            if is_step.any():
+                self.model.prune(target)
+
+    @precondition(lambda self: self.envs)
+    @rule()
+    def close_vector(self):
+        for episode, _ in filter(None, self.envs):
+            self.model.truncate(episode)
+        self.envs = []
+        for vector in self.vectors:
+            vector.close()
+
     @rule(steps=st.integers(1, 9), epoch=st.integers(0, 3), ending=ENDINGS)
     def add(self, steps, epoch, ending):
-        self.episodes += 1
-        episode, trajectory = self.episodes, rltask.Trajectory(observation(self.episodes, 0))
+        trajectory = rltask.Trajectory(observation(episode := self.new_episode(), 0))
         for t in range(steps):
-            flags = {ending: True} if ending != "live" and t == steps - 1 else {}
+            options = {ending: True} if ending != "live" and t == steps - 1 else {}
+            options |= {"extras": extras(episode, t), "discount": discount(episode, t)}
             values = action(episode, t), dist_inputs(episode, t), reward(episode, t)
-            trajectory.extend(
-                *values, observation(episode, t + 1), discount=discount(episode, t), **flags
-            )
-        for store in self.stores:
-            with self.writing(epoch):
-                store.add(trajectory, epoch)
-        if self.model.has_passed(epoch):
+            trajectory.extend(*values, observation(episode, t + 1), **options)
+        if self.write(epoch, [store.add for store in self.stores], trajectory) is None:
             return
         for t in range(steps):
             self.model.append(episode, t, epoch, "cut" if ending == "live" else ending)
         self.model.prune(epoch)
-
-    @rule(epoch=st.integers(0, 3))
-    def remove(self, epoch):
-        self.model.drop(lambda e: e == epoch)
-        for store in self.stores:
-            store.remove_epoch(epoch)
 
     def make(self, store, view, sampler, batch_size):
         kind, n, k, fill, epochs = view
@@ -153,19 +238,112 @@ class Machine(RuleBasedStateMachine):
         kind, n, k, fill, _ = view
         keys = batch.keys.reshape(len(batch.keys), -1, 2)[:, 0]
         values = batch.observations.reshape(len(keys), -1, k)[:, 0, -1]
-        held = {observation(step.episode, step.t): step for step in self.model.steps}
+        held = self.model.by_observation()
         for value, i in zip(*np.unique(values, return_index=True), strict=True):
             if not value:
-                assert not any(np.any(member[i]) for member in batch if member is not None)
+                assert is_zero(batch, i)
                 continue
             made = replay_model.slice_of if kind == "slices" else replay_model.transition
-            for name, wanted in made(self.model, held[value], n, k, fill).items():
-                member = getattr(batch, name)  # A mark is None if no step has ever had one.
-                np.testing.assert_allclose(
-                    0 if member is None else member[i], wanted, 1e-6, err_msg=name
-                )
+            assert_row(batch, i, made(self.model, held[value], n, k, fill))
             assert self.keys.setdefault(int(value), keys[i].tolist()) == keys[i].tolist()
         return [held.get(value) for value in values.tolist()]
+
+    def check_every_step(self, kind="transitions"):
+        """It also notes the key of each."""
+        if self.model.steps:
+            view = (kind, 2, 1, "first", None)
+            size = len(self.model.steps)
+            native, fallback = (
+                next(self.make(s, view, Passes(shuffle=False), size)) for s in self.stores
+            )
+            assert_same(native, fallback)
+            self.check(view, fallback)
+
+    @precondition(lambda self: self.model.steps)
+    @rule(data=st.data(), names=st.sets(st.sampled_from(NAMES), min_size=1), is_read=st.booleans())
+    def annotate(self, data, names, is_read):
+        """The keys may repeat, be padding, or name steps that have left."""
+        self.check_every_step()
+        names = sorted(names if self.model.has_had_extras else names - {"state"} | {"value"})
+        held = self.model.by_observation()
+        targets = st.sampled_from(sorted(held)) | st.sampled_from([0, *sorted(self.keys)])
+        pair = st.tuples(targets, st.sampled_from([-2, 0, 3, 0.5]))
+        values, new = zip(*data.draw(st.lists(pair, min_size=1, max_size=6)), strict=True)
+        keys = np.uint32([self.keys.get(value, [0, 0]) for value in values])
+        for store in self.stores:
+            read = store.trajectories() if is_read else ()
+            before = copy.deepcopy([t.extras for t in read])
+            store.annotate(keys, **{name: np.add(new, len(name)) for name in names})
+            assert_same([t.extras for t in read], before)
+        for value, own in zip(values, new, strict=True):
+            if value in held:
+                held[value].annotations |= {name: own + len(name) for name in names}
+        self.check_every_step("slices")
+
+    def next_batches(self):
+        """Returns what a loaded store must give next, as this one does now."""
+
+    @rule(name=st.sampled_from("ab"))
+    def save(self, name):
+        for native, store in zip("10", self.stores, strict=True):
+            store.save(self.folder / f"{name}{native}.pkl")
+        is_open = any(self.model.endings[step.piece] == "live" for step in self.model.steps)
+        self.saves[name] = copy.deepcopy((self.model, self.keys)), is_open or self.next_batches()
+
+    @precondition(lambda self: self.saves)
+    @rule(data=st.data())
+    def load(self, data):
+        name = data.draw(st.sampled_from(sorted(self.saves)))
+        state, following = self.saves[name]
+        self.model, self.keys = copy.deepcopy(state)
+        self.use(each_gather(lambda native: ReplayStore.load(self.folder / f"{name}{native}.pkl")))
+        if following is not True:
+            assert_same(self.next_batches(), following)
+        self.check_annotations()
+
+    @rule()
+    def copy_by_pickle(self):
+        self.use(each_gather(lambda native: pickle.loads(pickle.dumps(self.stores[native == "0"]))))
+        self.check_annotations()
+
+    def check_annotations(self):
+        if any(step.annotations for step in self.model.steps):
+            self.check_every_step()
+
+    @invariant()
+    def holds_what_the_model_holds(self):
+        expected = [
+            (
+                [observation(steps[0].episode, t) for t in range(steps[0].t, steps[-1].t + 2)],
+                steps[0].t,
+                self.model.endings[steps[0].piece] == "terminated",
+                self.model.endings[steps[0].piece] == "truncated",
+            )
+            for steps in sorted(self.model.pieces(), key=lambda steps: steps[0].epoch)
+        ]
+        for store in self.stores:
+            assert (store.n_steps, store.epochs) == (len(self.model.steps), self.model.epochs)
+            assert expected == [
+                (t.to_np().observations.tolist(), t.first_step, t.terminated, t.truncated)
+                for t in store.trajectories()
+            ]
+
+
+class Replay(Writing):
+    @initialize(
+        keep=st.sampled_from([None, None, 1, 2]),
+        max_steps=st.sampled_from([None, 3, 8, 20]),
+        stack=st.sampled_from([None, 3]),
+    )
+    def start(self, keep, max_steps, stack):
+        options = {"n_replay_epochs": keep, "max_replay_steps": max_steps, "stack": stack}
+        self.begin(Model(keep, max_steps, (stack or 1) - 1), **options)
+
+    @rule(epoch=st.integers(0, 3))
+    def remove(self, epoch):
+        self.model.drop(lambda e: e == epoch)
+        for store in self.stores:
+            store.remove_epoch(epoch)
 
     def starts(self, view, newest=None):
         """Returns the steps that a random sampler may draw, or None if that is moot."""
@@ -239,7 +417,7 @@ class Machine(RuleBasedStateMachine):
         pair = st.tuples(st.sampled_from(sorted(self.keys)), st.sampled_from([0, 0.5, 2, 4]))
         values, new = zip(*data.draw(st.lists(pair, min_size=1, max_size=5)), strict=True)
         keys = np.array([self.keys[value] for value in values], np.uint32)
-        held = {observation(step.episode, step.t): step for step in self.model.steps}
+        held = self.model.by_observation()
         view = (kind, 2, 1, "first", None)
         for store in self.stores:
             [batch] = self.make(store, view, Keys(keys), len(keys))
@@ -254,18 +432,17 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), fill=st.sampled_from(["zeros", "edge"]))
     def read(self, data, fill):
         value, offsets = data.draw(st.sampled_from(sorted(self.keys))), range(-4, 6)
-        held = {observation(step.episode, step.t): step for step in self.model.steps}
+        held = self.model.by_observation()
         options = {"fill": fill, "stack": Stack(1, fields=())}
         native, fallback = (
             s.read(np.uint32(self.keys[value]), offsets, **options) for s in self.stores
         )
         assert_same(native, fallback)
         if value not in held:
-            assert not any(np.any(member) for member in fallback)
+            assert is_zero(fallback)
         for i, offset in enumerate(offsets if value in held else ()):
             wanted = replay_model.position(self.model, held[value], offset, fill == "edge")
-            for name, own in wanted.items():
-                np.testing.assert_allclose(getattr(fallback, name)[i], own, 1e-6, err_msg=name)
+            assert_row(fallback, i, wanted)
 
     @rule(view=VIEWS)
     def draw_by_a_sampler_of_ones_own(self, view):
@@ -282,51 +459,85 @@ class Machine(RuleBasedStateMachine):
                     batches.append(None)
         return batches
 
-    @rule(name=st.sampled_from("ab"))
-    def save(self, name):
-        for native, store in zip("10", self.stores, strict=True):
-            store.save(self.folder / f"{name}{native}.pkl")
-        is_open = any(self.model.endings[step.piece] == "live" for step in self.model.steps)
-        self.saves[name] = copy.deepcopy((self.model, self.keys)), is_open or self.next_batches()
 
-    @precondition(lambda self: self.saves)
-    @rule(data=st.data())
-    def load(self, data):
-        name = data.draw(st.sampled_from(sorted(self.saves)))
-        state, following = self.saves[name]
-        self.model, self.keys = copy.deepcopy(state)
-        self.use(each_gather(lambda native: ReplayStore.load(self.folder / f"{name}{native}.pkl")))
-        if following is not True:
-            assert_same(self.next_batches(), following)
+class Queueing(Writing):
+    """With a timeout of 0, whoever would wait raises."""
 
-    @rule()
-    def copy_by_pickle(self):
-        self.use(each_gather(lambda native: pickle.loads(pickle.dumps(self.stores[native == "0"]))))
+    @initialize(k=st.sampled_from([1, 3]), shape=QUEUES)
+    def start(self, k, shape):
+        self.k, self.shape = k, shape
+        stack = Stack(k, fields=("observations", "actions"))
+        self.begin(Model(None, None, k - 1), stack=stack)
 
-    @invariant()
-    def holds_what_the_model_holds(self):
-        expected = [
-            (
-                [observation(steps[0].episode, t) for t in range(steps[0].t, steps[-1].t + 2)],
-                steps[0].t,
-                self.model.endings[steps[0].piece] == "terminated",
-                self.model.endings[steps[0].piece] == "truncated",
-            )
-            for steps in sorted(self.model.pieces(), key=lambda steps: steps[0].epoch)
-        ]
-        for store in self.stores:
-            assert (store.n_steps, store.epochs) == (len(self.model.steps), self.model.epochs)
-            assert expected == [
-                (t.to_np().observations.tolist(), t.first_step, t.terminated, t.truncated)
-                for t in store.trajectories()
-            ]
+    def use(self, stores):
+        super().use(stores)
+        self.open(self.shape)
+
+    @precondition(lambda self: self.is_closed)
+    @rule(shape=QUEUES)
+    def open(self, shape):
+        self.shape, self.is_closed = shape, False
+        n, length, most = shape
+        self.queues = [store.queue(n, length, max_steps=most, timeout=0) for store in self.stores]
+
+    def refusal(self, epoch):
+        _, length, most = self.shape
+        if self.is_closed:
+            return rltask.QueueClosed, "closed"
+        is_full = sum(map(len, self.model.ready(length))) >= most
+        return (TimeoutError, "stayed full") if is_full else None
+
+    @rule(times=st.integers(1, 4))
+    def take(self, times):
+        n, length, _ = self.shape
+        for _ in range(times):
+            slices = self.model.ready(length, self.is_closed)[:n]
+            if len(slices) < (1 if self.is_closed else n):
+                for queue in self.queues:
+                    with pytest.raises(StopIteration if self.is_closed else TimeoutError):
+                        next(queue)
+                return
+            native, fallback = map(next, self.queues)
+            assert_same(native, fallback)
+            drawn = self.check(("slices", length, self.k, "first", None), fallback)
+            assert drawn == [steps[0] for steps in slices] + [None] * (n - len(slices))
+            self.model.deliver(slices)
+
+    @rule(writers=st.lists(WRITERS, min_size=3, max_size=9), epoch=EPOCHS, ending=ENDINGS)
+    def step_and_take(self, writers, epoch, ending):
+        """Hypothesis leaves rules out at random, and `take` alone would seldom find a batch."""
+        self.step(writers, epoch, ending)
+        self.take(2)
+
+    @rule(steps=VECTOR_STEPS, epoch=EPOCHS)
+    def step_vector_and_take(self, steps, epoch):
+        self.step_vector(steps, epoch)
+        self.take(2)
+
+    @precondition(lambda self: self.model.steps and not self.is_closed)
+    @rule(is_drained=st.booleans(), then=st.none() | QUEUES)
+    def close(self, is_drained, then):
+        self.is_closed = True
+        for queue in self.queues:
+            queue.close()
+        if is_drained:
+            self.take(len(self.model.steps) + 1)
+            assert [store.n_steps for store in self.stores] == [0, 0]
+        if then:
+            self.open(then)
 
 
 @pytest.mark.parametrize("tiny", [True, False])
-def test_the_store_agrees_with_a_list_of_steps(monkeypatch, tiny):
+@pytest.mark.parametrize(("machine", "examples"), [(Replay, 50), (Queueing, 15)])
+def test_the_store_agrees_with_a_list_of_steps(monkeypatch, request, machine, examples, tiny):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    gc.freeze()  # Or each collection goes through all that has been imported.
+    request.addfinalizer(gc.unfreeze)
     if tiny:  # Then a few steps reach every boundary: of blocks, pages and journals.
         monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 50)
         monkeypatch.setattr(columns, "_LARGEST_GAP", 0)
         monkeypatch.setattr(priorities, "PAGE_BITS", 1)
         monkeypatch.setattr(table, "_SHORTEST_JOURNAL", 0)
-    run_state_machine_as_test(Machine, settings=settings(max_examples=60, stateful_step_count=50))
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=50)
+    )
