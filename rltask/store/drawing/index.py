@@ -47,10 +47,6 @@ class Query(NamedTuple):
     def of_transitions(cls, epochs: Chosen, n_step: int, next_step: bool, history: int) -> "Query":
         return cls(epochs, n_step, Rule(1, 1, n_step + next_step, 0, history, False))
 
-    def from_any_step(self) -> "Query":
-        """Returns the query with an item at every step, however little follows it."""
-        return self._replace(rule=self.rule._replace(length=1, min_length=1, live_length=0))
-
 
 class Index:
     """For each entry of the table, its span: the rows at which an item of the query starts.
