@@ -10,8 +10,7 @@ import numpy as np
 
 from rltask.envs import dtypes
 from rltask.errors import InvalidData
-from rltask.values import cells, checks, fields, nest
-from rltask.values.fields import Field
+from rltask.values import checks, fields, nest
 
 
 class Outcome(NamedTuple):
@@ -40,11 +39,9 @@ class Environment(abc.ABC):
     @abc.abstractmethod
     def step(self, action: Any) -> Outcome: ...
 
-    def act(self, action: Field) -> Outcome:
-        """Takes a step with an action in the form that environments expect."""
-        # The environment gets a copy, since some clip their action in place.
-        given = action.structure.build(cells.shown(leaf.copy()[()]) for leaf in action.columns)
-        given = self._in_own_dtypes(given)
+    def act(self, action: Any) -> Outcome:
+        """Takes a step. Give it a copy of the action, since some environments clip it in place."""
+        given = self._in_own_dtypes(action)
         try:
             return self.step(given)
         except Exception as error:

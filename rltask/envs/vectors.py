@@ -77,7 +77,7 @@ class Serial(Vector):
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         given = fields.required("actions", actions)
-        outcomes = [e.act(given.row(i)) for i, e in enumerate(self._environments)]
+        outcomes = [e.act(given.copy_out(i)) for i, e in enumerate(self._environments)]
         observations, rewards, terminated, truncated, self._infos, own = zip(*outcomes, strict=True)
         self.discounts = (
             None if own.count(None) == self.n else [1.0 if d is None else d for d in own]

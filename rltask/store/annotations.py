@@ -15,7 +15,6 @@ from rltask.errors import InvalidData
 from rltask.store.columns.columns import Columns
 from rltask.store.snapshots import Snapshot
 from rltask.store.storage import Storage
-from rltask.store.tables.table import ranges_of
 from rltask.system.atomic import at_once, setting
 from rltask.values import fields, nest
 from rltask.values.fields import Array, Field
@@ -103,7 +102,7 @@ def saved(snapshot: Snapshot) -> tuple[Any, ...] | None:
     """Returns the overwritten names, some ranges of rows, and {column: a copy of those rows}."""
     if not (chosen := _changing_columns(snapshot.columns, snapshot.overwritten)):
         return None
-    columns, ranges, copies = snapshot.columns, ranges_of(snapshot.entries), {}
+    columns, ranges, copies = snapshot.columns, snapshot.ranges(), {}
     for at in chosen:
         nothing = np.zeros((0, *columns.schema.columns[at].shape), columns.schema.columns[at].dtype)
         copies[at] = np.concatenate([nothing, *(p for r in ranges for p in columns.pieces(at, *r))])

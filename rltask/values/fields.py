@@ -48,6 +48,8 @@ class Field(NamedTuple):
 
     def copy_out(self, index: int | slice) -> Any:
         """Returns a copy of one row or of several, as a nest."""
+        if self.structure is nest.LEAF:  # Spares the generator, once for each step that is played.
+            return cells.shown(self.columns[0][index].copy())
         return self.structure.build(cells.shown(column[index].copy()) for column in self.columns)
 
     def as_nest(self) -> Any:
