@@ -11,9 +11,7 @@ from rltask.collection.collect import Game
 from rltask.envs.vectors import NextSeed, Vector
 from rltask.episodes import stacks
 from rltask.errors import InvalidData
-from rltask.store import Writer
-from rltask.store.writing.sources import as_rows
-from rltask.store.writing.stepping import Written
+from rltask.store import Writer, as_rows, checked_signals, episodes_of
 from rltask.values import checks, fields, joining
 from rltask.values.fields import Array
 
@@ -38,7 +36,7 @@ class Stepper:
 
     def __init__(self, game: Game, vector: Vector, writer: Writer, next_seed: NextSeed) -> None:
         self._game, self._vector, self._writer, self._next_seed = game, vector, writer, next_seed
-        self._lead = (vector.n,)
+        self._lead, self._episodes = (vector.n,), episodes_of(writer)
         self._clock, self._began = 0, np.zeros(vector.n, np.int64)  # In vector steps.
         self._rewards, self._none = np.zeros(vector.n, np.float32), np.zeros(vector.n, bool)
         zero = fields.split("actions", envs.spaces.zeros(game.environment.action_space))
@@ -68,8 +66,11 @@ class Stepper:
         self._begin(observations, chosen)
         return None if chosen is ended else ended & ~chosen
 
-    def step(self, policy: BatchedPolicy, epoch: int) -> Written:
-        """This runs between an environment and JAX, with cold caches, so each call in it counts."""
+    def step(self, policy: BatchedPolicy, epoch: int) -> tuple[int, list[float]]:
+        """Returns how many steps it has stored, and the total returns of the episodes that ended.
+
+        This runs between an environment and JAX, with cold caches, so each call in it counts.
+        """
         game, writer, stacker = self._game, self._writer, self._stacker
         resetting = None if self._ended is None else self._restart(self._ended)
         first, actions = self._first, self._actions
@@ -88,7 +89,7 @@ class Stepper:
 
         observations, rewards, terminated, truncated = self._vector.step(actions)
         observations = game.observer(observations, 1)
-        rewards, terminated, truncated = writer._signals(rewards, terminated, truncated)
+        rewards, terminated, truncated = checked_signals(self._lead, rewards, terminated, truncated)
         self._clock += 1
         if game.time_limit:
             is_due = self._clock - self._began == game.time_limit
@@ -113,9 +114,9 @@ class Stepper:
             writer.step(
                 actions, rewards, observations, terminated=terminated, truncated=truncated, **more
             )
-        stored, returns = writer._written[:2]
+        stored, returns = self._episodes.n_stored, self._episodes.returns
         if game.cut_after:
-            writer._cut((self._clock - self._began) % game.cut_after == 0)
+            self._episodes.cut((self._clock - self._began) % game.cut_after == 0)
 
         # The writer has seen to it that a step spent on a reset has no reward.
         self._first, self._actions, self._rewards = resetting, actions, rewards.astype(np.float32)

@@ -1,4 +1,4 @@
-"""Chooses between the C gather and its NumPy twin."""
+"""Chooses between the C extension and its NumPy fallback."""
 
 import functools
 import importlib
@@ -31,7 +31,7 @@ def _native_or_fallback() -> ModuleType:
     except ImportError as error:
         warnings.warn(
             f"rltask's C extension is not available ({error}), so batches come from its slower "
-            "NumPy twin. Reinstall with a C compiler, or set RLTASK_NATIVE=0 to silence this.",
+            "NumPy fallback. Reinstall with a C compiler, or set RLTASK_NATIVE=0 to silence this.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -1,10 +1,10 @@
-"""The integer arrays that Python, the C extension and its twin pass to one another."""
+"""The arrays and records that Python, the C extension and its fallback pass to one another."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # A table entry, int64[10], is one trajectory.
-ROW, STEPS = 0, 1  # It fills STEPS + 1 rows of the tape from ROW on.
+ROW, STEPS = 0, 1  # It fills STEPS + 1 rows from ROW on.
 EPOCH, FLAGS = 2, 3
 ID, EPISODE = 4, 5  # IDs count up from 1. An episode's is its first trajectory's, or a spare one.
 START = 6  # The number within the episode of the step at ROW.
@@ -21,7 +21,7 @@ HEADLESS = 32  # Its first steps have been evicted.
 GONE = 64  # It has left, and its entry waits to be cleared away.
 
 # A run, int64[4], is COUNT steps of one trajectory that arrived one after another. They lie on the
-# rows from ROW on, and have the stamps from STAMP on. A trajectory of no steps uses up one stamp.
+# rows from ROW on, and have the sequence numbers from SEQ on. A trajectory of no steps uses one.
 RUN_ID, RUN_ROW, RUN_COUNT, RUN_SEQ = range(4)
 
 # A lane, int64[7], is a range of LANE_ROWS row numbers.
@@ -41,7 +41,7 @@ SPAN_FIRST, SPAN_COUNT, SPAN_SINCE = range(3)
 
 # A position, int64[7], is one slice or n-step window. Padding has a count of 0 and an entry of -1.
 POSITION_ROW = 0
-POSITION_COUNT = 1  # Its rows on the tape, ...
+POSITION_COUNT = 1  # Its rows, ...
 POSITION_STEPS = 2  # ... of which all but a final state are steps.
 POSITION_ENDING = 3  # Its trajectory's ending if it reaches that far, else OPEN.
 POSITION_NUMBER = 4  # Its first step's number in the episode.
@@ -51,7 +51,7 @@ POSITION_SIZE = 7
 
 
 class State(enum.IntEnum):
-    """Of a lane."""
+    """How far a lane's episode has come."""
 
     CLOSED = 0
     READY = 1  # It has an episode's first observation.
@@ -69,7 +69,7 @@ class Mode(enum.IntEnum):
 
 
 class Status(enum.IntEnum):
-    """Why a write did nothing."""
+    """How a write went. All but WRITTEN and OVER_LIMIT have changed nothing."""
 
     WRITTEN = 0
     NEEDS_ROOM = 1
@@ -77,6 +77,8 @@ class Status(enum.IntEnum):
     BAD_REWARD = 3
     NOT_BLANK = 4  # A step that resets has a reward or an ending.
     NO_KEYS = 5
+    MISFIT = 6  # A value does not fit the schema.
+    OVER_LIMIT = 7  # It is written, but Python must remove an epoch or free blocks.
 
 
 class Role(enum.IntEnum):
@@ -86,9 +88,70 @@ class Role(enum.IntEnum):
     OBSERVATION = 1  # On the row after the step's.
     REWARD = 2
     RETURN = 3  # A writer leaves it for a draw to calculate.
-    HAS_DIST_INPUTS = 4  # Like a STEP. The shortcut makes these two itself.
+    HAS_DIST_INPUTS = 4  # Like a STEP, which makes these two itself.
     HAS_EXTRAS = 5
     GAP = 6  # Like a STEP: 1 less its discount.
+
+
+class Branch(NamedTuple):
+    """A dict, tuple or dataclass of a schema. A part is a Branch, a column's number or None."""
+
+    make: Any  # As in `nest.Structure`.
+    parts: Any  # A dict for a dict, and otherwise a tuple.
+
+
+class Form(NamedTuple):
+    """A schema, as a write reads it."""
+
+    roles: Any  # int64: each column's Role.
+    examples: tuple[Any, ...]  # For each column, an array of no rows.
+    nests: tuple[Branch | int | None, ...]  # For each of STEP_FIELDS.
+
+
+class Owned(NamedTuple):
+    """A writer's lanes."""
+
+    lanes: Any  # int64[n]
+    totals: Any  # float64[n]: the return so far in each.
+    is_vector: bool  # Whether each value has a first axis of n.
+
+
+class Step(NamedTuple):
+    """One write's values, as the caller gave them. A plain tuple in this order will do."""
+
+    observations: Any = None  # After the step.
+    actions: Any = None
+    dist_inputs: Any = None
+    extras: Any = None
+    discount_gaps: Any = None
+    reward: Any = 0
+    terminated: Any = False  # For CLOSE and RESET, which of the lanes are meant.
+    truncated: Any = False
+
+
+STEP_FIELDS = Step._fields[:5]  # Those that are nests.
+
+
+class Whole(NamedTuple):
+    """One trajectory to append. A plain tuple in this order will do."""
+
+    sources: list[Any]  # For each column its rows, or None for zeros or for returns to calculate.
+    epoch: Any  # Its epoch's Tally.
+    id: int  # 0 for the next.
+    episode: int  # 0 for its own id.
+    start: int
+    lead: int  # How many of its rows lie before its first step, for stacks.
+    steps: int
+    flags: int
+
+
+class Limit(NamedTuple):
+    """How far a write evicts. A plain tuple in this order will do."""
+
+    max_steps: int
+    kept: int  # As in `evict`.
+    oldest: Any  # The Tally of the epoch to take steps from, though never its last.
+    release_at: int  # At so many UNRELEASED steps, blocks are to be freed.
 
 
 class Count(enum.IntEnum):

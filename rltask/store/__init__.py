@@ -24,7 +24,8 @@ from rltask.store.tables.lanes import MAX_LANES
 from rltask.store.tables.priorities import checked_for_shards
 from rltask.store.tables.table import merged as merged_ranges
 from rltask.store.writing.appending import append
-from rltask.store.writing.writer import Writer
+from rltask.store.writing.stepping import as_rows, checked_signals
+from rltask.store.writing.writer import Writer, episodes_of
 
 __all__ = [
     "MAX_LANES",
@@ -63,10 +64,13 @@ __all__ = [
     "Window",
     "Writer",
     "append",
+    "as_rows",
     "attach_steps",
     "capture",
     "check_fits",
     "checked_for_shards",
+    "checked_signals",
+    "episodes_of",
     "explain_shortage",
     "gather_rows",
     "locate",

@@ -14,11 +14,11 @@ print(store._core.kernel.__name__, batch.actions.item(), len(caught))
 """
 
 
-def test_without_the_extension_the_twin_serves_with_one_warning():
+def test_without_the_extension_the_fallback_serves_with_one_warning():
     setup = "os.environ.pop('RLTASK_NATIVE', 0); sys.modules['rltask.kernel._native'] = None"
     assert run_python(DRAW.format(setup=setup)).split() == ["rltask.kernel.fallback", "3", "1"]
 
 
-def test_the_twin_can_be_chosen_and_then_warns_of_nothing():
+def test_the_fallback_can_be_chosen_and_then_warns_of_nothing():
     setup = "os.environ['RLTASK_NATIVE'] = '0'"
     assert run_python(DRAW.format(setup=setup)).split() == ["rltask.kernel.fallback", "3", "0"]

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rltask.kernel import fallback
-from rltask.kernel.layout import SLOT, Kind, Output, Window
+from rltask.kernel.layout import SLOT, Branch, Form, Kind, Output, Owned, Step, Whole, Window
+from rltask.store.columns.blocks import Block
 from rltask.store.tables.tree import SumTree
 
 native = pytest.importorskip("rltask.kernel._native")
@@ -67,28 +68,39 @@ def tables_arguments(name):
     tables = [table, runs, np.zeros(300, int), lanes, counts, tally]
     if name == "evict":
         return [*tables, 1, 0]
-    tally[:], flags, source = [1, 0, 0, 0, 0, -1], np.zeros(1, bool), np.ones(3, "u1")
+    tables += [1, 0, tally.copy(), 99, np.array([1, 2])]  # The limit, and the roles.
+    tally[:], rewards = [1, 0, 0, 0, 0, -1], np.ones(1, np.float32)
+    if name == "append":
+        return [*tables, 0, np.ones((2, 3), "u1"), rewards, 0, 0, 0, 0, 1, 0]
     return [
         *tables,
         np.array([0]),
         np.zeros(1),
         2,
-        source,
-        np.array([1, 2]),
-        np.ones(1),
-        flags,
-        flags,
+        np.ones((1, 3), int),
+        rewards,
+        np.zeros(1, bool),
     ]
 
 
 def with_tables(kernel, name, arguments):
+    tables, limit = tuple(arguments[:6]), tuple(arguments[6:10])
     if name == "evict":
-        return kernel.evict(tuple(arguments[:6]), *arguments[6:])
-    own, totals, mode, source, roles, *rest = arguments[6:]
-    columns = kernel.attach(*attach_arguments())
-    return kernel.write(
-        tuple(arguments[:6]), columns, (own, totals), mode, roles, [source, None], *rest
+        return kernel.evict(tables, *limit)
+    extents, _, buffers = attached = attach_arguments()
+    blocks = tuple(
+        Block(first, first + n, [buffers[2 * i].reshape(n, 3), buffers[2 * i + 1].view("f4")])
+        for i, (first, n) in enumerate(extents.tolist())
     )
+    examples = np.zeros((0, 3), "u1"), np.zeros(0, np.float32)
+    form = Form(arguments[10], examples, (0, Branch(tuple, ()), None, None, None))
+    head = tables, limit, kernel.attach(*attached), blocks, form
+    if name == "append":
+        lane, rows, rewards, *numbers = arguments[11:]
+        return kernel.append(*head, lane, 0.5, (Whole([rows, rewards], tables[5], *numbers),))
+    lanes, totals, mode, rows, rewards, flags = arguments[11:]
+    step = Step(rows, (), reward=rewards, terminated=flags, truncated=flags)
+    return kernel.write(*head, Owned(lanes, totals, True), mode, 9.0, step)
 
 
 def gather_arguments(kernel):
@@ -140,7 +152,7 @@ def corrupt(data, arguments):
         ("discount", 1, [3, 4, 4]),
     ],
 )
-def test_each_function_agrees_with_its_twin(name, output, expected):
+def test_each_function_agrees_with_its_fallback(name, output, expected):
     ours, theirs = arguments_of(name, native), arguments_of(name, fallback)
     assert getattr(native, name)(*ours) == getattr(fallback, name)(*theirs)
     assert ours[output].tolist() == theirs[output].tolist()
@@ -159,7 +171,7 @@ def test_a_descent_never_ends_on_a_zero_however_the_sums_round(values):
     assert found[0].tolist() == found[1].tolist()
 
 
-def test_gather_agrees_with_its_twin():
+def test_gather_agrees_with_its_fallback():
     results = []
     for kernel in (native, fallback):
         arguments = gather_arguments(kernel)
@@ -183,7 +195,7 @@ def test_gather_agrees_with_its_twin():
         [3, 1, 1, 0, -1],
     ],
 )
-def test_a_slice_outside_the_tape_or_the_batch_is_refused_before_any_write(position):
+def test_a_slice_outside_the_columns_or_the_batch_is_refused_before_any_write(position):
     arguments = gather_arguments(native)
     arguments[1][1, :5] = position
     with pytest.raises(ValueError, match="slice"):
@@ -234,22 +246,23 @@ def test_objects_of_the_wrong_kind_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [("write", [[1, 2], [3, 1]]), ("evict", [[2, 1], [0, 0]])]
+    ("name", "rows"),
+    [("write", [[2, 1], [3, 1]]), ("append", [[2, 1], [4, 1]]), ("evict", [[2, 1], [0, 0]])],
 )
-def test_writing_and_evicting_agree_with_their_twins(name, rows):
+def test_writing_and_evicting_agree_with_their_fallbacks(name, rows):
     ours, theirs = tables_arguments(name), tables_arguments(name)
     assert with_tables(native, name, ours) == with_tables(fallback, name, theirs)
-    assert [book.tolist() for book in ours[:6]] == [book.tolist() for book in theirs[:6]]
+    assert [array.tolist() for array in ours[:6]] == [array.tolist() for array in theirs[:6]]
     assert ours[0][:2, :2].tolist() == rows
 
 
 @pytest.mark.parametrize(
-    "name", ["weigh", "place", "assign", "descend", "discount", "write", "evict"]
+    "name", ["weigh", "place", "assign", "descend", "discount", "write", "append", "evict"]
 )
 @settings(max_examples=300)
 @given(data=st.data())
 def test_wild_input_is_refused_or_stays_inside_the_buffers(name, data):
-    has_tables = name in ("write", "evict")
+    has_tables = name in ("write", "append", "evict")
     arguments = corrupt(data, tables_arguments(name) if has_tables else arguments_of(name, native))
     with between_fences(arguments), contextlib.suppress(ValueError, OverflowError):
         with_tables(native, name, arguments) if has_tables else getattr(native, name)(*arguments)
@@ -318,7 +331,7 @@ def priority_arguments(name, kernel):
         ("pick", None, 6, [[1, 0, 0], [0, 0, 2]]),
     ],
 )
-def test_each_function_of_priorities_agrees_with_its_twin(name, result, output, expected):
+def test_each_function_of_priorities_agrees_with_its_fallback(name, result, output, expected):
     outcomes = []
     for kernel in (native, fallback):
         arguments = priority_arguments(name, kernel)
@@ -328,43 +341,13 @@ def test_each_function_of_priorities_agrees_with_its_twin(name, result, output, 
     assert outcomes[0] == outcomes[1]
 
 
-def shortcut_arguments(name):
-    *tables, own, totals, _, _, roles = tables_arguments("write")[:11]
-    limit, rewards = [1, 0, tables[5], 99], np.ones(1, np.float32)
-    if name == "step":
-        return [*tables, own, totals, 3, roles, *limit, np.ones((1, 3), "u1"), rewards]
-    return [*tables, 0, roles, *limit, np.ones((2, 3), "u1"), rewards, 1, 0, 0]
-
-
-def shortcut(name, arguments):
-    head = tuple(arguments[:6]), native.attach(*attach_arguments())
-    examples = np.zeros((0, 3), "u1"), np.zeros(0, np.float32)
-    if name == "append":
-        return native.append(
-            *head, *arguments[6:12], examples, arguments[12:14], *arguments[14:], 0.5
-        )
-    own, totals, mode, roles, *limit, rows, rewards = arguments[6:]
-    description, values = (roles, examples, (0, (), *[None] * 3)), (rows, (), *[None] * 3, rewards)
-    return native.step(*head, (own, totals), mode, description, *limit, *values, False, False)
-
-
-@pytest.mark.parametrize(("name", "result"), [("step", (1, [], True)), ("append", True)])
-def test_a_shortcut_takes_what_is_usual(name, result):
-    assert shortcut(name, shortcut_arguments(name)) == result
-
-
-@pytest.mark.parametrize(
-    "name", ["enrol", "moved", "prioritize", "reprice", "pick", "step", "append"]
-)
+@pytest.mark.parametrize("name", ["enrol", "moved", "prioritize", "reprice", "pick"])
 @settings(max_examples=300)
 @given(data=st.data())
-def test_wild_input_to_priorities_and_shortcuts_stays_inside_the_buffers(name, data):
-    is_shortcut = name in ("step", "append")
-    arguments = corrupt(
-        data, shortcut_arguments(name) if is_shortcut else priority_arguments(name, native)
-    )
+def test_wild_input_to_priorities_stays_inside_the_buffers(name, data):
+    arguments = corrupt(data, priority_arguments(name, native))
     with between_fences(arguments), contextlib.suppress(ValueError, OverflowError, MemoryError):
-        shortcut(name, arguments) if is_shortcut else getattr(native, name)(*arguments)
+        getattr(native, name)(*arguments)
 
 
 @pytest.mark.parametrize(

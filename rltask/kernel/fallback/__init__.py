@@ -4,8 +4,7 @@ from rltask.kernel.fallback.gathering import attach, gather, join, views
 from rltask.kernel.fallback.positions import place, weigh
 from rltask.kernel.fallback.priorities import enrol, highest, moved, pick, prioritize, reprice
 from rltask.kernel.fallback.returns import discount
-from rltask.kernel.fallback.shortcuts import append, step
-from rltask.kernel.fallback.tables import evict, write
+from rltask.kernel.fallback.tables import append, evict, write
 from rltask.kernel.fallback.tree import assign, descend
 
 __all__ = [
@@ -24,7 +23,6 @@ __all__ = [
     "place",
     "prioritize",
     "reprice",
-    "step",
     "views",
     "weigh",
     "write",

@@ -14,7 +14,7 @@ from rltask.values.fields import Array
 
 
 def attach(extents: Array, row_bytes: Array, columns: tuple[Any, ...], /) -> Any:
-    """Returns a handle on a tape, for `gather`.
+    """Returns a handle on some blocks, for `gather`.
 
     extents: int64[blocks, 2], each block's first row and number of rows.
     row_bytes: int64[columns].

@@ -87,7 +87,7 @@ def enrol(
     value: float,
     /,
 ) -> bool:
-    """Gives the slots of the runs' steps from a stamp on their owners, and a value unless it is -1.
+    """Gives the slots of the runs' steps from a seq on their owners, and a value unless it is -1.
 
     Returns False, perhaps after doing some, if a step has no slot.
     """

@@ -1,98 +1,153 @@
-/* The shortcut for one whole trajectory. */
-#include "shortcuts.h"
+/* Adding whole trajectories, end to end in one lane. */
+#include "tables.h"
+#include "values.h"
 
-/* Writes `given` rows and then zeros, `rows` in all, going on into the next blocks. */
-static void put_rows(const Tape *tape, int64_t column, Place at, const char *from, int64_t given,
-                     int64_t rows) {
-    const size_t size = (size_t)tape->row_bytes[column];
-    for (; size && rows > 0; at.block++, at.offset = 0) {
-        const int64_t here = least(tape->extents[at.block].rows - at.offset, rows);
-        const size_t copied = (size_t)most(least(given, here), 0) * size;
-        char *to = tape->bases[column * tape->n_blocks + at.block] + (size_t)at.offset * size;
-        if (copied) {
-            memcpy(to, from, copied);
-            from += copied;
-        }
-        memset(to + copied, 0, (size_t)here * size - copied);
-        given -= here;
-        rows -= here;
-    }
+/* A layout.Whole, with a source for each column. */
+typedef struct {
+    Values values;
+    View epoch;
+    int64_t id, episode, start, lead, steps, flags;
+    Place place;
+} Whole;
+
+static inline int64_t rows_of(const Whole *t, int64_t column) {
+    return t->lead + t->steps + (t->values.roles[column] == OF_OBSERVATION);
 }
 
-/* Returns 1 if it has copied the trajectory, 0 if that is not usual, or -1. */
-static int put_trajectory(const Tape *tape, const int64_t *roles, PyObject *examples,
-                          PyObject *sources, Place at, int64_t steps, double gamma) {
+/* Returns 1, or 0 if a source does not fit, or -1. */
+static int read_whole(Whole *t, Arguments *a) {
+    PyObject *items[8];
+    Arguments given = open_group(a, items, 8);
+    PyObject *sources = next_of_type(&given, &PyList_Type);
+    t->epoch = WRITTEN_TO(&given);
+    int64_t *numbers[] = {&t->id, &t->episode, &t->start, &t->lead, &t->steps, &t->flags};
+    for (int i = 0; i < 6; i++)
+        if (!is_row(*numbers[i] = next_integer(&given)) && !given.has_failed)
+            return fail("a count is not valid");
+    if (given.has_failed) return -1;
+    const Tally *epoch = t->epoch.buf;
+    if (count_of(&t->epoch, sizeof(Tally)) != 1 || !is_row(epoch->steps) ||
+        !is_row(epoch->trajectories))
+        return fail("a counter is outside its array");
+    int fits = 1;
+    for (int64_t c = 0; fits > 0 && c < t->values.columns->n_columns; c++) {
+        PyObject *source = Py_XNewRef(PyList_GetItem(sources, (Py_ssize_t)c));
+        fits = !source ? -1 : source == Py_None ? 1 : read_leaf(&t->values, c, source, ANY_ROWS);
+        Py_XDECREF(source);
+        PyArrayObject *rows = t->values.sources[c].array;
+        if (fits > 0 && rows && PyArray_DIM(rows, 0) < rows_of(t, c))
+            return fail("a source is shorter than its rows");
+    }
+    return fits;
+}
+
+/* Writes `given` rows and then zeros, up to the final state's, going on into the next blocks. */
+static int put_rows(const Whole *t, int64_t column, const char *from, int64_t given) {
+    const Columns *columns = t->values.columns;
+    const size_t size = (size_t)columns->row_bytes[column];
+    char *const *bases = columns->bases + column * columns->n_blocks;
+    PyArrayObject *cells = t->values.sources[column].array;
+    int64_t done = 0, rows = t->lead + t->steps + 1;
+    for (Place at = t->place; done < rows; at.block++, at.offset = 0) {
+        const int64_t here = least(columns->extents[at.block].rows - at.offset, rows - done);
+        const size_t copied = (size_t)most(least(given - done, here), 0) * size;
+        if (size) {
+            char *to = bases[at.block] + (size_t)at.offset * size;
+            if (copied) memcpy(to, from + (size_t)done * size, copied);
+            memset(to + copied, 0, (size_t)here * size - copied);
+        }
+        for (int64_t i = done; !size && i < done + here; i++, at.offset++)
+            if (put_cell(&t->values, column, at, i < given ? cells : NULL, i) < 0) return -1;
+        done += here;
+    }
+    return 0;
+}
+
+/* Writes the returns that a trajectory lacks. Returns WRITTEN, BAD_REWARD or -1. */
+static int put_returns(const Whole *t, int64_t column, double gamma) {
+    const Values *v = &t->values;
     const char *rewards = NULL, *gaps = NULL;
-    for (int64_t c = 0; c < tape->n_columns; c++) {
-        PyArrayObject *example = example_of(examples, tape, c);
-        PyObject *source = PyList_GetItem(sources, (Py_ssize_t)c);
-        if (!example ||
-            ((roles[c] == OF_REWARD || roles[c] == OF_RETURN) && tape->row_bytes[c] != 4))
-            return 0;
-        if (source == Py_None) continue;
-        if (!is_like(source, example, 1) ||
-            PyArray_DIM((PyArrayObject *)source, 0) < steps + (roles[c] == OF_OBSERVATION))
-            return 0;
-        if (roles[c] == OF_REWARD) rewards = PyArray_DATA((PyArrayObject *)source);
-        if (roles[c] == OF_GAP && tape->row_bytes[c] == 8)
-            gaps = PyArray_DATA((PyArrayObject *)source);
+    for (int64_t c = 0; c < v->columns->n_columns; c++) {
+        if (v->roles[c] == OF_REWARD) rewards = v->sources[c].rows;
+        if (v->roles[c] == OF_GAP && v->columns->row_bytes[c] == 8) gaps = v->sources[c].rows;
     }
-    if (!rewards) return 0;
-    float *returns = malloc((size_t)steps * 4);
-    if (!returns) {
-        PyErr_NoMemory();
-        return -1;
-    }
+    const int64_t steps = rewards ? t->lead + t->steps : 0;
+    float *returns = PyMem_Malloc((size_t)steps * 4);
+    if (!returns) return -!PyErr_NoMemory();
     double sum = 0;
-    int is_finite = 1;
-    for (int64_t t = steps; t-- > 0; returns[t] = (float)sum) {
-        sum = discounted(rewards + 4 * t, gamma, gaps ? gaps + 8 * t : NULL, sum);
-        is_finite &= sum >= -FLT_MAX && sum <= FLT_MAX;
+    int status = WRITTEN;
+    for (int64_t i = steps; status == WRITTEN && i-- > 0;) {
+        sum = discounted(rewards + 4 * i, gamma, gaps ? gaps + 8 * i : NULL, sum);
+        if (sum >= -FLT_MAX && sum <= FLT_MAX) returns[i] = (float)sum;
+        else status = BAD_REWARD;
     }
-    for (int64_t c = 0; is_finite && c < tape->n_columns; c++) {
-        PyObject *source = PyList_GetItem(sources, (Py_ssize_t)c);
-        const char *from = source != Py_None    ? PyArray_DATA((PyArrayObject *)source)
-                           : roles[c] == OF_RETURN ? (const char *)returns : NULL;
-        put_rows(tape, c, at, from, from ? steps + (roles[c] == OF_OBSERVATION) : 0, steps + 1);
+    if (status == WRITTEN) status = put_rows(t, column, (const char *)returns, steps);
+    PyMem_Free(returns);
+    return status;
+}
+
+/* Copies a trajectory to the rows from one on, which nothing reads yet. Returns a status, or -1. */
+static int put_whole(Whole *t, int64_t row, double gamma) {
+    const Values *v = &t->values;
+    t->place = (Place){0, row, 0};
+    find_blocks(v->columns, &t->place, 1);
+    int status = settle(v->columns, &t->place, t->lead + t->steps + 1) < 0 ? NEEDS_ROOM : WRITTEN;
+    for (int64_t c = 0; status == WRITTEN && c < v->columns->n_columns; c++) {
+        const char *from = v->sources[c].rows;
+        if (!from && v->roles[c] == OF_RETURN) status = put_returns(t, c, gamma);
+        else status = put_rows(t, c, from, from ? rows_of(t, c) : 0);
     }
-    free(returns);
-    return is_finite;
+    return status;
+}
+
+static void record_whole(Tables b, Lane *lane, const Whole *t) {
+    Counters *c = b.c;
+    b.epoch = t->epoch.buf;
+    const int64_t id = b.epoch->last_id = t->id ? t->id : c->next_id, row = lane->end + t->lead;
+    c->next_id = id + 1;
+    if (!b.epoch->first_id) b.epoch->first_id = id;
+    b.table[c->table_hi] = (Entry){row, t->steps, b.epoch->id, t->flags, id,
+                                   t->episode ? t->episode : id, t->start, lane->end, 0, 0};
+    touch(&b, &b.table[c->table_hi++]);
+    b.runs[c->runs_hi++] = (Run){id, row, t->steps, c->clock};
+    b.epoch->last_seq = (c->clock += most(t->steps, 1)) - 1;
+    lane->end = row + t->steps + 1;
+    count(&b, 1, t->steps);
+}
+
+static int add_all(Tables b, Values v, Whole *all, PyObject *wholes, int64_t at, double gamma) {
+    const Py_ssize_t n = PyTuple_Size(wholes);
+    if (at < 0 || at >= b.n_lanes) return fail("a lane is not valid");
+    int64_t row = b.lanes[at].end;
+    for (Py_ssize_t i = 0; i < n; i++) {
+        PyObject *whole = PyTuple_GetItem(wholes, i);
+        if (!is_row(row)) return fail("a lane is not valid");
+        all[i].values = v;
+        const int fits = read_whole(&all[i], &(Arguments){&whole, 1, 0});
+        const int status = fits > 0 ? put_whole(&all[i], row, gamma) : fits ? -1 : MISFIT;
+        clear_sources(&v);
+        if (status != WRITTEN) return status;
+        row += all[i].lead + all[i].steps + 1;
+    }
+    if (!has_room(&b, n, n)) return NEEDS_ROOM;
+    for (Py_ssize_t i = 0; i < n; i++) record_whole(b, &b.lanes[at], &all[i]);
+    b.c->version++;
+    return WRITTEN;
 }
 
 FUNCTION(append) {
     Arguments a = {args, n_args, 0};
-    Books b = next_books(&a);
-    const Tape *tape = next_tape(&a);
-    const int64_t at = next_integer(&a);
-    const View roles = READ(&a);
-    const Limit limit = next_limit(&a);
-    PyObject *examples = next_of_type(&a, &PyTuple_Type), *sources = next_of_type(&a, &PyList_Type);
-    const int64_t steps = next_integer(&a), flags = next_integer(&a), start = next_integer(&a);
+    const Tables tables = next_tables(&a);
+    PyObject *limit = next_object(&a);
+    Values values = next_values(&a);
+    const int64_t lane = next_integer(&a);
     const double gamma = next_number(&a);
-    if (a.has_failed) return NULL;
-    if (at < 0 || at >= b.n_lanes || !is_row(b.lanes[at].end) || !is_row(steps) ||
-        !tape->is_writable || count_of(&roles, 8) != tape->n_columns ||
-        PyList_Size(sources) != tape->n_columns)
-        return none_unless_failed(fail("a size does not match"));
-    Counters *c = b.c;
-    const int64_t row = b.lanes[at].end;
-    Place place = {0, row, 0};
-    find_blocks(tape, &place, 1);
-    if (!steps || c->table_hi == b.n_entries || c->runs_hi == b.n_runs ||
-        c->journal_size == b.n_journal || settle(tape, &place, steps + 1) < 0)
-        Py_RETURN_NONE;
-    const int status = put_trajectory(tape, roles.buf, examples, sources, place, steps, gamma);
-    if (status < 1) return none_unless_failed(status);
-
-    const int64_t id = b.epoch->last_id = c->next_id++;
-    if (!b.epoch->first_id) b.epoch->first_id = id;
-    b.table[c->table_hi] = (Entry){row, steps, b.epoch->id, flags, id, id, start, row, 0, 0};
-    touch(&b, &b.table[c->table_hi++]);
-    b.runs[c->runs_hi++] = (Run){id, row, steps, c->clock};
-    b.epoch->last_stamp = (c->clock += steps) - 1;
-    b.lanes[at].end += steps + 1;
-    count(&b, 1, steps);
-    c->version++;
-    const int is_unfinished = keep_to(limit, b);
-    return is_unfinished < 0 ? NULL : PyBool_FromLong(is_unfinished);
+    PyObject *wholes = next_of_type(&a, &PyTuple_Type);
+    Whole *all = a.has_failed ? NULL : PyMem_Calloc((size_t)PyTuple_Size(wholes), sizeof(Whole));
+    int status = all ? add_all(tables, values, all, wholes, lane, gamma) : -1;
+    if (!all && !a.has_failed) PyErr_NoMemory();
+    PyMem_Free(all);
+    PyMem_Free(values.sources);
+    if (status == WRITTEN) status = keep_to(limit, tables);
+    return status < 0 ? NULL : PyLong_FromLong(status);
 }

@@ -1,4 +1,4 @@
-/* What the C files share. layout.py has the same numbers, and the twin says what each function
+/* What the C files share. layout.py has the same numbers, and the fallback says what each function
  * computes: the two must give the same bytes. No argument is trusted: every index is checked
  * against the buffer that it reaches into.
  */
@@ -38,7 +38,7 @@ enum { MAX_FRAMES = 256 };
 
 typedef struct { int64_t row, steps, epoch, flags, id, episode, start, floor, fresh, next; } Entry;
 typedef struct { int64_t row, count, steps, ending, number, left, entry; } Position;
-typedef struct { int64_t id, row, count, stamp; } Run;
+typedef struct { int64_t id, row, count, seq; } Run;
 typedef struct { int64_t first, count, since; } Span;
 typedef struct { void *buf; Py_ssize_t len; } View;
 
@@ -102,8 +102,8 @@ static inline double discounted(const char *reward, double gamma, const char *ga
 
 #define EACH_FUNCTION(F)                                                                 \
     F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather)     \
-    F(highest) F(join) F(moved) F(pick) F(place) F(prioritize) F(reprice) F(step)        \
-    F(views) F(weigh) F(write)
+    F(highest) F(join) F(moved) F(pick) F(place) F(prioritize) F(reprice) F(views)       \
+    F(weigh) F(write)
 #define FUNCTION(name) \
     PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
 #define DECLARED(name) FUNCTION(name);

@@ -1,6 +1,6 @@
 /* The gather: copies the rows at the drawn positions into a batch. */
 #include "helper.h"
-#include "tape.h"
+#include "columns.h"
 
 enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT, NUMBER, STEP_DISCOUNT };
 enum { POSITIONS, STEPS, FIRST, AFTER, NEXT_STEP };
@@ -18,7 +18,7 @@ typedef struct { int64_t skip, rows; } Window;
 
 /* Private copies of the arguments: once the GIL is released, another thread may change theirs. */
 typedef struct {
-    const Tape *tape;
+    const Columns *columns;
     int64_t n, width, n_outputs, history, part_size;
     double gamma;
     Position *positions;
@@ -52,16 +52,16 @@ static int check_positions(Batch *batch) {
             p.steps < most(p.count - 1, 0))
             return fail("a slice does not fit the batch");
         if (p.count && (!is_row(p.row) || !is_row(p.number)))
-            return fail("a slice is outside the tape");
+            return fail("a slice is outside the columns");
         const int64_t lead = p.count ? least(p.number, batch->history) : 0;
         batch->places[i] = (Place){0, p.count ? p.row - lead : 0, lead};
     }
-    find_blocks(batch->tape, batch->places, batch->n);
+    find_blocks(batch->columns, batch->places, batch->n);
     for (int64_t i = 0; i < batch->n; i++) {
         const Position *p = &batch->positions[i];
         Place *place = &batch->places[i];
-        if (p->count && settle(batch->tape, place, place->lead + p->steps + 1) < 0)
-            return fail("a slice is outside the tape");
+        if (p->count && settle(batch->columns, place, place->lead + p->steps + 1) < 0)
+            return fail("a slice is outside the columns");
     }
     return 0;
 }
@@ -73,13 +73,13 @@ static int check_outputs(Batch *batch, int64_t room) {
             return fail("an output has an unknown kind");
         int64_t size = item_bytes[o.kind];
         if (o.kind == COLUMN || o.kind == SUM) {
-            if (o.column < 0 || o.column >= batch->tape->n_columns ||
-                (o.kind == SUM && batch->tape->row_bytes[o.column] != size))
+            if (o.column < 0 || o.column >= batch->columns->n_columns ||
+                (o.kind == SUM && batch->columns->row_bytes[o.column] != size))
                 return fail("an output names no column");
-            size = batch->tape->row_bytes[o.column];
+            size = batch->columns->row_bytes[o.column];
         }
-        if (o.gaps < -1 || o.gaps >= batch->tape->n_columns ||
-            (o.gaps >= 0 && batch->tape->row_bytes[o.gaps] != 8))
+        if (o.gaps < -1 || o.gaps >= batch->columns->n_columns ||
+            (o.gaps >= 0 && batch->columns->row_bytes[o.gaps] != 8))
             return fail("an output names no column");
         if (o.frames < 1 || o.frames > (o.kind == COLUMN || o.kind == KEYS ? MAX_FRAMES : 1) ||
             o.interleave < 0 || (o.interleave && size % o.interleave))
@@ -95,10 +95,10 @@ static int check_outputs(Batch *batch, int64_t room) {
 /* ---- columns ---- */
 
 /* Copies `rows` rows that begin `skip` rows after a position, going on into the next blocks. */
-static inline void copy_rows(const Tape *tape, char *const *bases, size_t size, Place at,
+static inline void copy_rows(const Columns *columns, char *const *bases, size_t size, Place at,
                              int64_t skip, int64_t rows, char *out) {
     for (at.offset += at.lead + skip; rows > 0; at.block++) {
-        int64_t held = tape->extents[at.block].rows, here = held - at.offset;
+        int64_t held = columns->extents[at.block].rows, here = held - at.offset;
         if (here <= 0) {
             at.offset -= held;
             continue;
@@ -111,10 +111,10 @@ static inline void copy_rows(const Tape *tape, char *const *bases, size_t size, 
     }
 }
 
-static inline const char *row_at(const Tape *tape, char *const *bases, size_t size, Place at,
+static inline const char *row_at(const Columns *columns, char *const *bases, size_t size, Place at,
                                  int64_t skip) {
-    for (at.offset += at.lead + skip; at.offset >= tape->extents[at.block].rows; at.block++)
-        at.offset -= tape->extents[at.block].rows;
+    for (at.offset += at.lead + skip; at.offset >= columns->extents[at.block].rows; at.block++)
+        at.offset -= columns->extents[at.block].rows;
     return bases[at.block] + (size_t)at.offset * size;
 }
 
@@ -165,15 +165,15 @@ static inline void prefetch(uintptr_t from, size_t size) {
 
 static inline int is_small_rows(const Batch *batch, Output o) {
     return (o.kind == COLUMN || o.kind == SUM) && o.window > STEPS && o.frames == 1 &&
-           batch->tape->row_bytes[o.column] <= 512;
+           batch->columns->row_bytes[o.column] <= 512;
 }
 
 /* Asks for the single rows that some positions will read, such as those of transitions. */
 static void prefetch_rows(const Batch *batch, int64_t start, int64_t stop) {
     for (const Output *o = batch->outputs; o < batch->outputs + batch->n_outputs; o++) {
-        if (!is_small_rows(batch, *o) || !batch->tape->n_blocks) continue;
-        char *const *bases = batch->tape->bases + o->column * batch->tape->n_blocks;
-        const size_t size = (size_t)batch->tape->row_bytes[o->column];
+        if (!is_small_rows(batch, *o) || !batch->columns->n_blocks) continue;
+        char *const *bases = batch->columns->bases + o->column * batch->columns->n_blocks;
+        const size_t size = (size_t)batch->columns->row_bytes[o->column];
         for (int64_t i = start; i < stop; i++) {
             const Place at = batch->places[i];
             const int64_t skip = o->window >= AFTER ? batch->positions[i].steps : 0;
@@ -188,20 +188,20 @@ static void prefetch_rows(const Batch *batch, int64_t start, int64_t stop) {
 
 /* Here the calls and branches of the general case would cost more than the copies. */
 static void gather_rows(const Batch *batch, Output o, char *out) {
-    char *const *bases = batch->tape->bases + o.column * batch->tape->n_blocks;
-    const size_t size = (size_t)batch->tape->row_bytes[o.column];
+    char *const *bases = batch->columns->bases + o.column * batch->columns->n_blocks;
+    const size_t size = (size_t)batch->columns->row_bytes[o.column];
     for (int64_t i = 0; size && i < batch->n; i++, out += size) {
         const Window w = window_of(&batch->positions[i], o.window);
         if (w.rows)
-            copy_small(out, row_at(batch->tape, bases, size, batch->places[i], w.skip), size);
+            copy_small(out, row_at(batch->columns, bases, size, batch->places[i], w.skip), size);
         else memset(out, 0, size);
     }
 }
 
 static void gather_column(const Batch *batch, Output o, char *out) {
-    const Tape *tape = batch->tape;
-    char *const *bases = tape->bases + o.column * tape->n_blocks;
-    const size_t size = (size_t)tape->row_bytes[o.column], item = size * (size_t)o.frames;
+    const Columns *columns = batch->columns;
+    char *const *bases = columns->bases + o.column * columns->n_blocks;
+    const size_t size = (size_t)columns->row_bytes[o.column], item = size * (size_t)o.frames;
     const size_t stride = item * (size_t)width_of(batch, o);
     if (!size) return;
     /* Slices lie at random in memory, so ask for those that follow while this one is copied.
@@ -220,12 +220,13 @@ static void gather_column(const Batch *batch, Output o, char *out) {
         }
         const Position *p = &batch->positions[i];
         Window w = window_of(p, o.window);
-        if (o.frames == 1) copy_rows(tape, bases, size, batch->places[i], w.skip, w.rows, out);
+        if (o.frames == 1) copy_rows(columns, bases, size, batch->places[i], w.skip, w.rows, out);
         for (int64_t t = 0; o.frames > 1 && t < w.rows; t++) {
             const char *from[MAX_FRAMES];
             for (int64_t f = 0; f < o.frames; f++) {
                 int64_t skip = frame_at(p, o, w.skip + t, f);
-                from[f] = skip == ZERO ? NULL : row_at(tape, bases, size, batch->places[i], skip);
+                from[f] = skip == ZERO ? NULL
+                                       : row_at(columns, bases, size, batch->places[i], skip);
             }
             write_stack(from, o, size, out + (size_t)t * item);
         }
@@ -292,16 +293,16 @@ static void make_flags(const Batch *batch, Output o, char *flags) {
 /* Returns where the gap of a position's step t lies, or null if the store has no discounts. */
 static inline const char *gap_at(const Batch *batch, Output o, int64_t i, int64_t t) {
     if (o.gaps < 0) return NULL;
-    char *const *bases = batch->tape->bases + o.gaps * batch->tape->n_blocks;
-    return row_at(batch->tape, bases, 8, batch->places[i], t);
+    char *const *bases = batch->columns->bases + o.gaps * batch->columns->n_blocks;
+    return row_at(batch->columns, bases, 8, batch->places[i], t);
 }
 
 static void make_sums(const Batch *batch, Output o, float *sums) {
-    char *const *bases = batch->tape->bases + o.column * batch->tape->n_blocks;
+    char *const *bases = batch->columns->bases + o.column * batch->columns->n_blocks;
     for (int64_t i = 0; i < batch->n; i++) {
         double sum = 0;
         for (int64_t t = batch->positions[i].steps; t-- > 0;)
-            sum = discounted(row_at(batch->tape, bases, 4, batch->places[i], t), batch->gamma,
+            sum = discounted(row_at(batch->columns, bases, 4, batch->places[i], t), batch->gamma,
                              gap_at(batch, o, i, t), sum);
         sums[i] = (float)sum;
     }
@@ -365,7 +366,8 @@ static void fill_part(const void *whole, int64_t number) {
     part.places += first;
     for (int64_t i = 0; i < part.n_outputs; i++) {
         const Output o = part.outputs[i];
-        const int64_t size = o.kind == COLUMN ? part.tape->row_bytes[o.column] : item_bytes[o.kind];
+        const int64_t size =
+            o.kind == COLUMN ? part.columns->row_bytes[o.column] : item_bytes[o.kind];
         const int64_t width = o.kind >= SUM && o.kind <= DISCOUNT ? 1 : width_of(&part, o);
         fill_output(&part, o, part.out + o.offset + first * width * o.frames * size);
     }
@@ -406,7 +408,7 @@ static int64_t run_gather(Batch *batch, View *positions, View *outputs, View *ou
 
 FUNCTION(gather) {
     Arguments a = {args, n_args, 0};
-    Batch batch = {.tape = next_tape(&a)};
+    Batch batch = {.columns = next_columns(&a)};
     View positions = READ(&a);
     batch.width = next_integer(&a);
     batch.gamma = next_number(&a);

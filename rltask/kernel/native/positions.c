@@ -23,7 +23,7 @@ static int weigh(const View b[6]) {
         if (at < 0 || at >= entries) return fail("an entry is outside the table");
         const Entry *e = (const Entry *)b[0].buf + at;
         Span *span = (Span *)b[4].buf + at;
-        if (!is_valid(e) || !is_row(span->since)) return fail("a trajectory is outside the tape");
+        if (!is_valid(e) || !is_row(span->since)) return fail("a trajectory is not valid");
         int64_t first = most(e->row, span->since), count;
         if (e->floor > e->row - e->start) first = most(first, e->floor + rule.history);
         int64_t steps = e->row + e->steps - first, usable = steps + rule.margin;

@@ -118,12 +118,12 @@ FUNCTION(enrol) {
     if (n_pages < 1 || n < 0 || entries < (n > 0) || !is_row(since))
         return none_unless_failed(fail("a size does not match"));
     for (const Run *run = runs.buf; run < (const Run *)runs.buf + n; run++) {
-        if (!is_row(run->row) || !is_row(run->count) || !is_row(run->stamp))
+        if (!is_row(run->row) || !is_row(run->count) || !is_row(run->seq))
             return none_unless_failed(fail("a run is not valid"));
         const Entry *e = table.buf;
         for (int64_t span = entries; span > 1; span -= span / 2)
             e += e[span / 2].id <= run->id ? span / 2 : 0;
-        for (int64_t t = most(since - run->stamp, 0); t < run->count; t++) {
+        for (int64_t t = most(since - run->seq, 0); t < run->count; t++) {
             const int64_t slot = slot_of(&s, order.buf, n_pages, run->row + t);
             if (slot < 0) Py_RETURN_FALSE;
             s.slots[slot].owner = e - (const Entry *)table.buf;

@@ -1,59 +1,56 @@
-/* Writing one step of each of several environments. */
-#include "writing.h"
+/* One write: a step, or a first observation, for each of a writer's lanes. */
+#include "tables.h"
+#include "values.h"
 
+enum { CLOSE, RESET, STEP, STEP_OR_RESET };
 enum { NOTHING, ENDS, BEGINS, STEPS }; /* What one environment does. */
+/* The members of a layout.Step. */
+enum { OBSERVATION, ACTION, DIST_INPUTS, EXTRAS, GAP, REWARD, IS_TERMINAL, IS_TRUNCATED, N_VALUES };
 
-static inline int is_set(const View *flags, int64_t i) {
-    return flags->len && ((const char *)flags->buf)[i];
-}
+typedef struct {
+    Tables tables;
+    Values values;
+    Source rewards, terminated, truncated;
+    const int64_t *own;
+    double *totals, largest_reward;
+    int64_t mode, n, lead, is_float32;
+    Place *places[2]; /* For each lane: of its step's row, and of the next. */
+    char *deeds;
+    int64_t culprit, steps; /* The lane that a status is due to, and the steps that were stored. */
+    PyObject *returns;      /* Of the episodes that ended. */
+} Write;
+
+static inline int is_set(const Source *flags, int64_t i) { return flags->rows && flags->rows[i]; }
 
 static inline double reward_of(const Write *w, int64_t i) {
-    const void *rewards = w->rewards.buf;
-    return w->rewards.len == 4 * w->n ? ((const float *)rewards)[i] : ((const double *)rewards)[i];
+    const void *rewards = w->rewards.rows;
+    return w->is_float32 ? ((const float *)rewards)[i] : ((const double *)rewards)[i];
 }
 
-void read_write(Write *w, Arguments *a) {
-    w->books = next_books(a);
-    w->tape = next_tape(a);
-    PyObject *items[2];
-    Arguments owned = open_group(a, items, 2);
-    w->own = READ(&owned);
-    w->totals = WRITTEN_TO(&owned);
-    close_group(a, &owned);
-    w->mode = next_integer(a);
-}
-
-int open_write(Write *w) {
-    const Books *b = &w->books;
-    const int64_t n = w->n = count_of(&w->own, 8), width = w->tape->n_columns;
-    if (n < 0 || count_of(&w->totals, 8) != n || count_of(&w->roles, 8) != width ||
-        !w->tape->is_writable)
-        return fail("a size does not match");
-    for (int64_t c = 0; c < width; c++)
-        if (((const int64_t *)w->roles.buf)[c] == OF_REWARD && w->tape->row_bytes[c] != 4)
-            return fail("a reward is not a float32");
-    for (int64_t i = 0; i < n; i++) {
-        int64_t at = ((const int64_t *)w->own.buf)[i];
-        if (at < 0 || at >= b->n_lanes || !is_row(b->lanes[at].end) || !is_row(b->lanes[at].origin))
-            return fail("a lane is not valid");
+/* Returns 1, or 0 if a value does not fit, or -1. */
+static int read_step(Write *w, PyObject *const *step) {
+    Values *v = &w->values;
+    int fits = read_flags(&w->terminated, step[IS_TERMINAL], w->lead), is_given[REWARD] = {0};
+    for (int i = 0; fits > 0 && i < (w->mode >= STEP ? REWARD : w->mode == RESET); i++) {
+        PyObject *value = step[i];
+        is_given[i] = value != Py_None && !(PyDict_CheckExact(value) && !PyDict_Size(value));
+        if (is_given[i]) fits = read_nest(v, PyTuple_GetItem(v->nests, i), value, w->lead, 0);
+        else fits = i > ACTION;
     }
-    w->sources = malloc((size_t)width * sizeof(Source) + (size_t)n * (2 * sizeof(Place) + 1) + 1);
-    if (!w->sources) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    memset(w->sources, 0, (size_t)width * sizeof(Source));
-    w->places[0] = (Place *)(w->sources + width);
-    w->places[1] = w->places[0] + n;
-    w->deeds = (char *)(w->places[1] + n);
-    return 0;
+    if (w->mode < STEP) return fits;
+    for (int64_t c = 0; c < v->columns->n_columns; c++)
+        if (v->roles[c] == OF_HAS_DIST_INPUTS || v->roles[c] == OF_HAS_EXTRAS)
+            v->sources[c].fill = is_given[v->roles[c] == OF_HAS_EXTRAS ? EXTRAS : DIST_INPUTS];
+    if (fits > 0) fits = read_rewards(&w->rewards, step[REWARD], w->lead);
+    w->is_float32 = w->rewards.array && PyArray_TYPE(w->rewards.array) == NPY_FLOAT;
+    return fits > 0 ? read_flags(&w->truncated, step[IS_TRUNCATED], w->lead) : fits;
 }
 
 /* Decides what an environment does, and finds its rows. Changes nothing in the store. */
 static int plan(const Write *w, int64_t i) {
     char *deed = &w->deeds[i];
-    const Lane *lane = &w->books.lanes[((const int64_t *)w->own.buf)[i]];
-    const double reward = reward_of(w, i);
+    const Lane *lane = &w->tables.lanes[w->own[i]];
+    const double reward = w->mode < STEP ? 0 : reward_of(w, i);
     const int is_terminated = is_set(&w->terminated, i);
     if (w->mode < STEP) {
         *deed = !is_terminated ? NOTHING : w->mode == CLOSE ? ENDS : BEGINS;
@@ -69,39 +66,43 @@ static int plan(const Write *w, int64_t i) {
     if ((lane->end + 1) % LANE_ROWS == 0) return NO_KEYS;
     const int is_step = *deed == STEPS;
     Place *first = &w->places[0][i];
-    if (settle(w->tape, first, 1 + is_step) < 0) return NEEDS_ROOM;
-    const int goes_over = is_step && first->offset + 1 == w->tape->extents[first->block].rows;
+    if (settle(w->values.columns, first, 1 + is_step) < 0) return NEEDS_ROOM;
+    const int goes_over =
+        is_step && first->offset + 1 == w->values.columns->extents[first->block].rows;
     w->places[1][i] = (Place){first->block + goes_over, goes_over ? 0 : first->offset + is_step, 0};
     return WRITTEN;
 }
 
-static void copy_values(const Write *w) {
-    const Tape *tape = w->tape;
-    for (int64_t c = 0; c < tape->n_columns; c++) {
-        const int64_t role = ((const int64_t *)w->roles.buf)[c], r = role == OF_OBSERVATION;
-        const size_t size = (size_t)tape->row_bytes[c];
-        const char *source = w->sources[c].rows;
+static int copy_values(const Write *w) {
+    const Values *v = &w->values;
+    const int64_t n = w->n;
+    const char *deeds = w->deeds;
+    for (int64_t c = 0; c < v->columns->n_columns; c++) {
+        const int64_t role = v->roles[c], deed = role == OF_OBSERVATION ? BEGINS : STEPS;
+        const size_t size = (size_t)v->columns->row_bytes[c];
+        const Place *places = w->places[role == OF_OBSERVATION];
+        const Source source = v->sources[c];
+        char *const *bases = v->columns->bases + c * v->columns->n_blocks;
         if (role == OF_RETURN) continue; /* They are calculated when they are read. */
-        for (int64_t i = 0; size && i < w->n; i++) {
-            const Place at = w->places[r][i];
-            if (w->deeds[i] < (r ? BEGINS : STEPS)) continue;
-            char *to = tape->bases[c * tape->n_blocks + at.block] + (size_t)at.offset * size;
+        for (int64_t i = 0; !size && i < n; i++) {
+            const int64_t row = w->lead == NO_AXIS ? NO_AXIS : i;
+            if (deeds[i] >= deed && put_cell(v, c, places[i], source.array, row) < 0) return -1;
+        }
+        for (int64_t i = 0; size && i < n; i++) {
+            if (deeds[i] < deed) continue;
+            char *to = bases[places[i].block] + (size_t)places[i].offset * size;
             /* The lanes' rows are too many streams for the hardware to follow. */
             PREFETCH((const char *)((uintptr_t)to + size + 128));
-            if (role == OF_REWARD) {
-                float reward = (float)reward_of(w, i);
-                memcpy(to, &reward, 4);
-            } else if (source) {
-                copy_small(to, source + (size_t)i * size, size);
-            } else {
-                memset(to, w->sources[c].is_true, size);
-            }
+            if (role == OF_REWARD) memcpy(to, &(float){(float)reward_of(w, i)}, 4);
+            else if (source.rows) copy_small(to, source.rows + (size_t)i * size, size);
+            else memset(to, source.fill, size);
         }
     }
+    return 0;
 }
 
 static void record_step(const Write *w, Lane *lane, int64_t ending) {
-    const Books *b = &w->books;
+    const Tables *b = &w->tables;
     Counters *c = b->c;
     const int64_t row = lane->end - 1;
     Entry *e = lane->state >= OPEN ? find_entry(b, lane->entry) : NULL;
@@ -125,12 +126,12 @@ static void record_step(const Write *w, Lane *lane, int64_t ending) {
     e->flags = (e->flags & ~LIVE) | (ending ? ending : LIVE);
     touch(b, e);
     Run *last = c->runs_hi > c->runs_lo ? &b->runs[c->runs_hi - 1] : NULL;
-    if (last && last->id == e->id && is_row(last->count) && last->stamp == c->clock - last->count)
+    if (last && last->id == e->id && is_row(last->count) && last->seq == c->clock - last->count)
         last->count++;
     else
         b->runs[c->runs_hi++] = (Run){e->id, row, 1, c->clock};
     count(b, 0, 1);
-    b->epoch->last_stamp = c->clock++;
+    b->epoch->last_seq = c->clock++;
     lane->end++;
     lane->state = ending ? CLOSED : OPEN;
 }
@@ -141,38 +142,38 @@ static PyObject *finished_returns(const Write *w) {
     for (int64_t i = 0; returns && i < w->n; i++) {
         if (w->deeds[i] != STEPS) continue;
         if (!is_set(&w->terminated, i) && !is_set(&w->truncated, i)) continue;
-        PyObject *total = PyFloat_FromDouble(((double *)w->totals.buf)[i] + (float)reward_of(w, i));
+        PyObject *total = PyFloat_FromDouble(w->totals[i] + (float)reward_of(w, i));
         if (!total || PyList_Append(returns, total) < 0) Py_CLEAR(returns);
         Py_XDECREF(total);
     }
     return returns;
 }
 
-int write_all(Write *w) {
-    const Books *b = &w->books;
-    if (b->c->table_hi + w->n > b->n_entries || b->c->runs_hi + w->n > b->n_runs ||
-        b->c->journal_size + 2 * w->n > b->n_journal)
-        return NEEDS_ROOM;
+/* Returns a status, or -1. Only WRITTEN changes the store, and sets `returns`. */
+static int write_all(Write *w) {
+    const Tables *b = &w->tables;
+    if (!has_room(b, w->n, 2 * w->n)) return NEEDS_ROOM;
     int64_t steps = 0;
     for (int64_t i = 0; i < w->n; i++) {
-        const Lane *lane = &b->lanes[((const int64_t *)w->own.buf)[i]];
+        const Lane *lane = w->own[i] >= 0 && w->own[i] < b->n_lanes ? &b->lanes[w->own[i]] : NULL;
+        if (!lane || !is_row(lane->end) || !is_row(lane->origin))
+            return fail("a lane is not valid");
         w->places[0][i] = (Place){0, lane->end - (w->mode >= STEP && lane->state != CLOSED), 0};
     }
-    find_blocks(w->tape, w->places[0], w->n);
+    find_blocks(w->values.columns, w->places[0], w->n);
     for (w->culprit = 0; w->culprit < w->n; w->culprit++) {
         int status = plan(w, w->culprit);
         if (status != WRITTEN) return status;
         steps += w->deeds[w->culprit] == STEPS;
     }
-    /* Made first, so that nothing can fail once the store has begun to change. */
-    if (!(w->returns = finished_returns(w))) return -1;
+    /* Nothing reads these rows yet. Nothing can fail once the tables have begun to change. */
+    if (copy_values(w) < 0 || !(w->returns = finished_returns(w))) return -1;
     w->culprit = 0;
     w->steps = steps;
-    copy_values(w);
     for (int64_t i = 0; i < w->n; i++) {
-        Lane *lane = &b->lanes[((const int64_t *)w->own.buf)[i]];
+        Lane *lane = &b->lanes[w->own[i]];
         const int64_t deed = w->deeds[i];
-        double *total = (double *)w->totals.buf + i;
+        double *total = w->totals + i;
         if (deed == STEPS) {
             *total += (float)reward_of(w, i);
             record_step(w, lane, is_set(&w->terminated, i)  ? TERMINATED
@@ -193,36 +194,48 @@ int write_all(Write *w) {
     return WRITTEN;
 }
 
-static int take_sources(Write *w, PyObject *sources) {
-    const int is_single = w->rewards.len == 4 * w->n && (uintptr_t)w->rewards.buf % 4 == 0;
-    if ((!is_single && count_of(&w->rewards, 8) != w->n) || w->terminated.len != w->n ||
-        w->truncated.len != w->n || PyList_Size(sources) != w->tape->n_columns)
-        return fail("a size does not match");
-    for (int64_t c = 0; c < w->tape->n_columns; c++) {
-        PyObject *source = PyList_GetItem(sources, (Py_ssize_t)c);
-        View view;
-        if (source == Py_None) continue;
-        if (!source || view_of(source, 0, &view) < 0) return -1;
-        if (!product_fits(w->n, w->tape->row_bytes[c], view.len))
-            return fail("a source is shorter than its rows");
-        w->sources[c] = (Source){.rows = view.buf};
-    }
-    return 0;
+static int attempt(Write *w, PyObject *tables, PyObject *limit, PyObject *const *step) {
+    const int fits = read_step(w, step); /* It may run bytecode, so it comes first. */
+    if (fits < 1) return fits < 0 ? -1 : MISFIT;
+    if (tables == Py_None) return NEEDS_ROOM;
+    if (open_tables(&w->tables, tables) < 0) return -1;
+    w->places[0] = PyMem_Malloc((size_t)w->n * (2 * sizeof(Place) + 1));
+    if (!w->places[0]) return -!PyErr_NoMemory();
+    w->places[1] = w->places[0] + w->n;
+    w->deeds = (char *)(w->places[1] + w->n);
+    const int status = write_all(w);
+    PyMem_Free(w->places[0]);
+    return status == WRITTEN ? keep_to(limit, w->tables) : status;
 }
 
 FUNCTION(write) {
     Arguments a = {args, n_args, 0};
-    Write w = {.largest_reward = FLT_MAX};
-    read_write(&w, &a);
-    w.roles = READ(&a);
-    PyObject *sources = next_of_type(&a, &PyList_Type);
-    w.rewards = READ(&a);
-    w.terminated = READ(&a);
-    w.truncated = READ(&a);
-    const int status =
-        a.has_failed || open_write(&w) < 0 || take_sources(&w, sources) < 0 ? -1 : write_all(&w);
-    free(w.sources);
-    if (status < 0) return NULL;
-    return Py_BuildValue("iL(LN)", status, (long long)w.culprit, (long long)w.steps,
-                         w.returns ? w.returns : PyList_New(0));
+    PyObject *tables = next_object(&a), *limit = next_object(&a), *items[3], *step[N_VALUES];
+    Write w = {.values = next_values(&a)};
+    Arguments owned = open_group(&a, items, 3);
+    const View own = READ(&owned), totals = WRITTEN_TO(&owned);
+    const int is_vector = next_object(&owned) == Py_True;
+    close_group(&a, &owned);
+    w.mode = next_integer(&a);
+    w.largest_reward = next_number(&a);
+    open_group(&a, step, N_VALUES);
+    w.own = own.buf;
+    w.totals = totals.buf;
+    w.n = a.has_failed ? 0 : count_of(&own, 8);
+    w.lead = is_vector ? w.n : NO_AXIS;
+    if (!a.has_failed && (w.n < 1 || count_of(&totals, 8) != w.n || (!is_vector && w.n > 1)))
+        a.has_failed = fail("a size does not match");
+    const int status = a.has_failed ? -1 : attempt(&w, tables, limit, step);
+    clear_sources(&w.values);
+    PyMem_Free(w.values.sources);
+    Py_XDECREF((PyObject *)w.rewards.array);
+    Py_XDECREF((PyObject *)w.terminated.array);
+    Py_XDECREF((PyObject *)w.truncated.array);
+    PyObject *outcome = status < 0 ? NULL : PyTuple_New(4);
+    if (!outcome) return Py_DecRef(w.returns), NULL;
+    PyObject *parts[] = {PyLong_FromLong(status), PyLong_FromLongLong(w.culprit),
+                         PyLong_FromLongLong(w.steps), w.returns ? w.returns : PyList_New(0)};
+    for (int i = 0; i < 4; i++) PyTuple_SetItem(outcome, i, parts[i]);
+    if (!parts[1] || !parts[2] || !parts[3]) Py_CLEAR(outcome);
+    return outcome;
 }

@@ -1,13 +1,13 @@
 """The schema: which columns a store has, with their shapes and dtypes."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltask.errors import InvalidData
-from rltask.kernel.layout import Role
+from rltask.kernel.layout import STEP_FIELDS, Branch, Form, Role
 from rltask.values import fields, joining, nest, summaries
 from rltask.values.fields import Array, Field, Fields
 
@@ -63,8 +63,16 @@ class Schema:
                 )
         self.row_bytes = sum(column.row_bytes for column in self.columns)
         self.cells = [i for i, column in enumerate(self.columns) if column.dtype.hasobject]
-        self.roles = np.array([_ROLES.get(c.field, Role.STEP) for c in self.columns], np.int64)
-        self.examples = tuple(c for field in self.fields.values() for c in field.columns)
+        self.form = Form(
+            np.array([_ROLES.get(c.field, Role.STEP) for c in self.columns], np.int64),
+            tuple(c for field in self.fields.values() for c in field.columns),
+            tuple(
+                _form_of(self.fields[n].structure, iter(self.spans[n]))
+                if n in self.fields
+                else None
+                for n in STEP_FIELDS
+            ),
+        )
         names = [
             self.fields[n].structure.keys for n in ("extras", "annotations") if n in self.fields
         ]
@@ -75,6 +83,11 @@ class Schema:
         """Returns each column's path, dtype and shape, but for the store's own marks."""
         shown = (c for c in self.columns if c.field not in fields.MARKS.values())
         return [summaries.leaf(c.path, c.dtype, c.shape) for c in shown]
+
+    def cast(self, name: str, field: Field) -> list[Array]:
+        """Returns the leaves of a field that it has joined, in their columns' dtypes."""
+        pairs = zip(self.fields[name].columns, field.columns, strict=True)
+        return [joining.assignable(own, new).astype(own.dtype, copy=False) for own, new in pairs]
 
     def joined(
         self,
@@ -109,6 +122,14 @@ def has_other_classes(held: nest.Structure, given: nest.Structure) -> bool:
         return False
     classes = given.classes()
     return classes != held.classes() and not any(map(nest.is_generated, classes))
+
+
+def _form_of(structure: nest.Structure, columns: Iterator[int]) -> Branch | int | None:
+    if structure.kind in ("leaf", "none"):
+        return structure.build(columns)  # type: ignore[no-any-return]
+    parts = tuple(_form_of(child, columns) for child in structure.children)
+    by_key = dict(zip(structure.keys, parts, strict=True))
+    return Branch(structure.make or tuple, by_key if structure.kind == "dict" else parts)
 
 
 def _without_rows(field: Field, dtypes: Sequence[np.dtype[Any]]) -> Field:

@@ -1,22 +1,21 @@
-"""Adding whole trajectories."""
+"""Changing the schema and making room for whole trajectories, which the kernel's `append` adds."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from rltask.episodes import cuts
 from rltask.episodes.trajectory import Record
-from rltask.kernel.layout import ENTRY_SIZE, LANE_END, STEPS
+from rltask.kernel import fallback
+from rltask.kernel.layout import LANE_END, Status, Whole
 from rltask.store.columns.columns import Columns
 from rltask.store.storage import Storage
 from rltask.store.tables.epochs import Epoch
-from rltask.system.atomic import at_once, putting, setting
 
 
 class Addition(NamedTuple):
-    """A `snapshot.Change`."""
+    """Trajectories that are ready to be added, as a `snapshots.Change`."""
 
     columns: Columns
     epochs: Sequence[Epoch]
@@ -28,67 +27,49 @@ def prepare(
     groups: Mapping[int, Sequence[Record]],
     replaced: Sequence[Epoch],
     ids: Iterable[int] | None = None,
+    kernel: ModuleType | None = None,
 ) -> Addition:
     """Returns the change that adds each group to its epoch, or to a new one if that is replaced.
 
     All that can be refused is refused here, and nothing is visible until its commit.
     `ids` are for a shard's trajectories, and must be higher than any that it has.
+    Without the store's own `kernel` it uses the fallback, which needs no handle.
     """
-    table, insertions = storage.table, storage.insertions
-    [lane] = storage.lanes.free(1)
-    row = start = int(storage.lanes.array[lane, LANE_END])
-    next_id, clock, dense_from = storage.next_id, insertions.clock, insertions.dense_from
-    entries, runs, grown, written = [], [], [], []
-    history, new_ids = storage.history, iter(itertools.count(next_id) if ids is None else ids)
-    for epoch_id, records in groups.items():
-        epoch = storage.epochs.get(epoch_id)
-        if epoch is None or epoch in replaced:
-            epoch = Epoch(epoch_id)
-        first_id = epoch.first_id
-        for record, next_id in zip(records, new_ids, strict=False):
-            first_id = first_id or next_id
-            lead = min(cuts.lead_of(record), history)
-            written.append((row, cuts.with_lead(record, lead), lead + record.steps))
-            row += lead
-            identity = (next_id, record.episode_id or next_id, record.first_step)
-            entries.append(
-                (row, record.steps, epoch_id, record.ending, *identity, row - lead, 0, 0)
-            )
-            runs.append((next_id, row, record.steps, clock))
-            row, next_id, clock = row + record.steps + 1, next_id + 1, clock + max(record.steps, 1)
-            dense_from = dense_from if record.steps else clock
-        counts = epoch.n_trajectories + len(records), epoch.n_steps + sum(r.steps for r in records)
-        last = (next_id - 1, clock - 1) if records else (epoch.last_id, epoch.last_seq)
-        grown.append((epoch, counts, (first_id, *last)))
+    insertions, new_ids = storage.insertions, iter(itertools.repeat(0) if ids is None else ids)
+    epochs, wholes, incoming = [], [], []
+    clock, dense_from = insertions.clock, insertions.dense_from
+    for at, records in groups.items():
+        epoch = storage.epochs.get(at)
+        epochs.append(epoch := Epoch(at) if epoch is None or epoch in replaced else epoch)
+        for record, own in zip(records, new_ids, strict=False):
+            lead, steps = min(cuts.lead_of(record), storage.history), record.steps
+            incoming.append(cuts.with_lead(record, lead))
+            origin = own, record.episode_id or 0, record.first_step
+            wholes.append(Whole([], epoch.counters, *origin, lead, steps, record.ending))
+            clock += max(steps, 1)
+            dense_from = dense_from if steps else clock
 
-    n, lane_rows = len(entries), storage.lane_rows + row - start
-    columns, given = storage.columns.admitting(
-        [held for _, held, _ in written], storage.ranges, storage.narrowed
-    )
-    columns = columns.reserving([(start, row)], lane_rows, storage.recycler.zeros)
-    for (first, _, steps), held in zip(written, given, strict=True):
-        columns.write(first, held, steps)
-    new = np.array(entries, np.int64).reshape(n, ENTRY_SIZE)
-    table.make_room(n)
-    insertions.make_room(n)
-    table.array[table.hi : table.hi + n] = new
-    insertions.array[insertions.hi : insertions.hi + n] = np.array(runs, np.int64).reshape(n, 4)
-    n_steps = storage.n_steps + sum(entry[STEPS] for entry in entries)
-    totals = {"n_trajectories": storage.n_trajectories + n, "n_steps": n_steps}
-    calls = [
-        *setting(storage, next_id=next_id, version=storage.version + 1, columns=columns, **totals),
-        *setting(table, hi=table.hi + n),
-        *setting(insertions, hi=insertions.hi + n, clock=clock, dense_from=dense_from),
-        putting(storage.lanes.array, (lane, LANE_END), row),
-    ]
-    for epoch, counts, (first_id, last_id, last_seq) in grown:
-        calls += setting(epoch, first_id=first_id, last_id=last_id, last_seq=last_seq)
-        calls += setting(epoch, n_trajectories=counts[0], n_steps=counts[1])
-    epochs = [epoch for epoch, _, _ in grown]
+    columns, admitted = storage.columns.admitting(incoming, storage.ranges, storage.narrowed)
+    schema, nothing = columns.schema, list[Any]([None])
+    for whole, given in zip(wholes, admitted, strict=True):
+        for name, span in schema.spans.items():
+            leaves = schema.cast(name, given[name]) if name in given else nothing * len(span)
+            whole.sources.extend(leaves)
+    [lane], rows = storage.lanes.free(1), sum(whole.lead + whole.steps + 1 for whole in wholes)
+    start, allocate = int(storage.lanes.array[lane, LANE_END]), storage.recycler.zeros
+    columns = columns.reserving([(start, start + rows)], storage.lane_rows + rows, allocate)
+    storage.table.make_room(len(wholes))
+    storage.table.make_journal_room(len(wholes))
+    insertions.make_room(len(wholes))
+    tables, version = storage.tables(Epoch(0)), storage.version
+    target = kernel and columns.handle(kernel), columns.blocks, schema.form, lane
 
     def commit() -> None:
-        at_once(calls)
-        table.touch(np.arange(table.hi - n, table.hi))
+        if storage.version == version:
+            insertions.dense_from = dense_from  # Too high a bound does no harm in the meantime.
+            status = (kernel or fallback).append(tables, None, *target, storage.gamma, (*wholes,))
+            assert status == Status.WRITTEN
+        storage.columns = columns
         for epoch in epochs:
             storage.epochs.put(epoch)
 

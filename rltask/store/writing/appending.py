@@ -1,53 +1,56 @@
-"""Adding one usual trajectory in one call to the kernel. `adding` is the long way to the same."""
+"""Handing one trajectory to the kernel's `append`, as it is."""
+
+from typing import Any
 
 from rltask.episodes import trajectory
 from rltask.episodes.trajectory import Trajectory
+from rltask.kernel.layout import Status
 from rltask.store.columns.schema import has_other_classes
 from rltask.store.store import Store
-from rltask.store.writing.sources import Sources
+
+_OVER_LIMIT = Status.OVER_LIMIT  # Quicker to look up.
 
 
 def append(store: Store, given: Trajectory, epoch: int | None) -> bool:
-    """Returns False, and changes nothing, unless the store takes it as it is and has the room."""
+    """Adds a trajectory, or returns False if `Store.write` must first prepare the store for it."""
     held, steps, ending, gamma, first_step, _, _, _, lead = trajectory.as_held(given)
-    with store.entered():
+    with store.entered() if store.is_held() else store.lock:
         storage, cap = store.storage, store.max_replay_steps
-        schema, epochs = storage.columns.schema, storage.epochs
-        epoch = epochs.newest if epoch is None else epoch
-        if lead or store.limiter or epoch not in epochs or store.outdated_by(epoch):
+        columns, epochs = storage.columns, storage.epochs
+        schema, keep, (lowest, oldest, newest, _) = (
+            columns.schema,
+            store.n_replay_epochs,
+            epochs.ends,
+        )
+        own = epochs.get(newest if epoch is None else epoch)
+        if lead or not steps or store.limiter or own is None or (keep and lowest <= own.id - keep):
             return False
-        sources: Sources = [None] * len(schema.columns)
-        for name, (structure, columns) in held.items():
+        sources: list[Any] = [None] * len(schema.columns)
+        for name, (structure, leaves) in held.items():
             if name == "returns" and gamma not in (None, storage.gamma):
                 continue
             if (example := schema.fields.get(name)) is None or (
-                structure is not (own := example.structure)
-                and (structure != own or has_other_classes(own, structure))
+                structure is not (known := example.structure)
+                and (structure != known or has_other_classes(known, structure))
             ):
                 return False
             span = schema.spans[name]
-            sources[span.start : span.stop] = columns
+            sources[span.start : span.stop] = leaves
         [lane] = storage.lanes.free(1)
         try:
-            is_unfinished = store.kernel.append(
-                storage.tables(epochs[epoch]),
-                storage.columns.handle(store.kernel),
+            status = store.kernel.append(
+                storage.tables(own),
+                None if cap is None else (cap, storage.history, oldest, storage.release_at),
+                columns.attached or columns.handle(store.kernel),
+                columns.blocks,
+                schema.form,
                 lane,
-                schema.roles,
-                cap,
-                storage.history,
-                epochs.ends[1],
-                storage.release_at,
-                schema.examples,
-                sources,
-                steps,
-                ending,
-                first_step,
                 storage.gamma,
+                ((sources, own.counters, 0, 0, first_step, 0, steps, ending),),
             )
-            if is_unfinished:
+            if status == _OVER_LIMIT:
                 store.follow_write()
         except BaseException:  # A Ctrl-C must not leave the store over its limit.
             store.follow_write()
             raise
-        return is_unfinished is not None
+        return not status or bool(status == _OVER_LIMIT)

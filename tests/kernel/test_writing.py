@@ -1,8 +1,13 @@
-"""The one-call step and add, against the long way, which is the only one that the twin has."""
+"""Steps and trajectories however they are given: the C, the fallback and a naive model agree."""
 
 import collections
+import dataclasses
+import gc
 import pickle
+import sys
+import types
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,14 +16,15 @@ from hypothesis import strategies as st
 import rltask
 from rltask import ReplayStore
 from rltask.store.columns import blocks
-from rltask.store.store import Store
-from rltask.store.writing import stepping
+from rltask.store.columns.columns import Columns
+from rltask.values import joining
 from tests.helpers import assert_same, contents, each_gather, episode, everything, write
 from tests.store.test_storage import interrupt_at
 
 pytest.importorskip("rltask.kernel._native")
 
 Pair = collections.namedtuple("Pair", "a b")
+Point = dataclasses.make_dataclass("Point", ["a", "b"])
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
 LEAVES = [3, 2**63, 0.5, True, np.int64(4), np.float32(5), np.float64(6), np.array(7), "text", None]
 LEAVES += [
@@ -38,6 +44,8 @@ NESTS = [
     lambda x: {"a": x},
     lambda x: (x, 1),
     lambda x: Pair(x, 1),
+    lambda x: Point(x, 1),
+    lambda x: types.MappingProxyType({"a": x, "b": 1}),
 ]
 VALUE = st.tuples(st.sampled_from(NESTS), st.sampled_from(LEAVES))
 REWARD = st.sampled_from(
@@ -60,7 +68,7 @@ def all_of(store):
 
 @settings(max_examples=300)
 @given(VALUE, st.data(), st.sampled_from([None, 2]), st.sampled_from(["observation", "action"]))
-def test_any_step_is_stored_or_refused_as_the_long_way_does(first, data, cap, place):
+def test_any_step_is_stored_or_refused_alike_by_both_kernels(first, data, cap, place):
     similar = (
         st.just(first)
         | VALUE.map(lambda v: (first[0], v[1]))
@@ -78,7 +86,7 @@ def test_any_step_is_stored_or_refused_as_the_long_way_does(first, data, cap, pl
             action, after = (0, nest(leaf)) if place == "observation" else (nest(leaf), 0)
             given = (action, reward, after), {"truncated": flag, "epoch": epoch}
             outcomes.append(outcome_of(lambda given=given: writer.step(*given[0], **given[1])))
-        return outcomes, all_of(store)
+        return outcomes, repr(contents(store))
 
     assert_same(*each_gather(run))
 
@@ -101,7 +109,7 @@ def test_any_step_is_stored_or_refused_as_the_long_way_does(first, data, cap, pl
         {"extras": {"x": np.ones(2)}},
     ],
 )
-def test_any_vector_step_is_stored_or_refused_as_the_long_way_does(change):
+def test_any_vector_step_is_stored_or_refused_alike_by_both_kernels(change):
     usual = {
         "action": np.arange(2),
         "reward": np.ones(2),
@@ -144,7 +152,7 @@ TRAJECTORIES = [
     st.sampled_from([{}, {"max_replay_steps": 7}, {"n_replay_epochs": 2}]),
     st.sampled_from([70, 999]),
 )
-def test_any_trajectory_is_added_or_refused_as_the_long_way_does(adds, limits, block_bytes):
+def test_any_trajectory_is_added_or_refused_alike_by_both_kernels(adds, limits, block_bytes):
     def run(_):
         store = ReplayStore(gamma=0.5, seed=0, **limits)
         store.add(episode(0, 1))
@@ -161,20 +169,99 @@ def test_any_trajectory_is_added_or_refused_as_the_long_way_does(adds, limits, b
         assert_same(*each_gather(run))
 
 
-def test_usual_steps_and_adds_take_the_shortcut(monkeypatch):
-    monkeypatch.setenv("RLTASK_NATIVE", "1")
-    stepped, added = (ReplayStore(max_replay_steps=3) for _ in range(2))
-    writer = write(stepped, [{"x": (GRID, 1.0)}] * 4, rewards=[1.0] * 3)
-    added.add([episode(1, 2)] * 2)
-    added.add(episode(1, 2))
-    monkeypatch.setattr(stepping, "attempt", None)
-    monkeypatch.setattr(Store, "write", None)
-    writer.step(
-        {"x": (GRID, 2.0)}, np.float32(7), {"x": (GRID, np.float64(3))}, terminated=np.True_
-    )
-    added.add(episode(2, 2))
-    assert everything(stepped).rewards.tolist() == [1, 1, 7]
-    assert everything(added).actions.tolist() == [101, 200, 201]
+DTYPES = [np.dtype(d) for d in [*"?bBhHiIlLqefdgFD", jnp.bfloat16]]
+NUMBERS = [0, 1, 2, -1, 127, 128, 255, 256, -129, 2**15, 2**24 + 1, 2**31, 2**32, 2**53 + 1]
+NUMBERS += [2**63 - 1, -(2**63), 2**63, 0.5, 0.1, -0.0, 1e39, 2.0**63, np.inf, np.nan, True]
+
+
+def unaligned(array):
+    return np.frombuffer(b"." + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+WAYS = [
+    lambda a: a,
+    lambda a: a[()],
+    lambda a: a.tolist(),
+    lambda a: np.stack([a, a], -1)[..., 0],
+    lambda a: a.astype(a.dtype.newbyteorder()) if a.dtype.kind != "V" else a,
+    lambda a: jnp.asarray(a) if a.itemsize <= 4 else a,
+    np.ma.array,
+    unaligned,
+]
+
+
+@settings(max_examples=400)
+@given(
+    st.tuples(*[st.sampled_from(each) for each in (DTYPES, DTYPES, NUMBERS, WAYS)]),
+    st.sampled_from([(), (2,)]),
+    st.sampled_from([None, 2]),
+)
+def test_a_value_is_stored_exactly_and_changes_the_schema_only_if_it_must(case, shape, n_envs):
+    (held, dtype, number, way), lead = case, (n_envs,) if n_envs else ()
+    with np.errstate(all="ignore"):
+        value = way(np.full(lead + shape, np.array(number).astype(dtype)))
+    first, zero, exact = np.ones(lead + shape, held), np.zeros(lead), np.asarray(value)
+    fits = joining.holds(held, exact)
+
+    def run(_):
+        writer = (store := ReplayStore()).writer(n_envs)
+        writer.reset(zero)
+        writer.step(first, zero, zero)
+        with pytest.MonkeyPatch.context() as patch:
+            if fits:
+                patch.setattr(Columns, "admitting", None)
+            refusal = outcome_of(lambda: writer.step(value, zero, zero))
+        return refusal, store.trajectories()[0].to_np().actions
+
+    results = each_gather(run)
+    assert repr(results[0]) == repr(results[1])
+    refusal, stored = results[0]
+    assert (stored.dtype == held and not refusal) == fits
+    expected = [1] if refusal else [1, exact.flat[0].item()]
+    for ours, theirs in zip(stored.reshape(len(stored), -1)[:, 0].tolist(), expected, strict=True):
+        assert ours == theirs or (ours != ours and theirs != theirs)
+
+
+@given(st.sampled_from(DTYPES[:-3]), st.sampled_from([0, 1, 2, 0.5, np.nan]), st.sampled_from(WAYS))
+def test_rewards_and_flags_are_read_from_any_array_and_refused_if_unclear(dtype, number, way):
+    def run(_, n_envs, name):
+        lead = (n_envs,) if n_envs else ()
+        with np.errstate(all="ignore"):
+            array = np.full(lead, np.array(number).astype(dtype))
+        zero, exact = np.zeros(lead), array.flat[0].item()
+        writer = (store := ReplayStore()).writer(n_envs)
+        writer.reset(zero)
+        writer.step(zero, zero, zero)
+        given = {"action": zero, "reward": zero, "new_observation": zero, name: way(array)}
+        refusal, held = outcome_of(lambda: writer.step(**given)), store.trajectories()[0]
+        if exact != exact or (name != "reward" and dtype.kind == "f" and exact not in (0, 1)):
+            assert (bool(refusal), len(held.to_np().rewards)) == (True, 1)
+        elif name == "reward":
+            assert held.to_np().rewards.tolist() == [0, np.float32(exact)]
+        else:
+            assert getattr(held, name) == bool(exact)
+
+    for n_envs in (None, 2):
+        for name in ("reward", "terminated", "truncated"):
+            each_gather(lambda native, n=n_envs, name=name: run(native, n, name))
+
+
+@pytest.mark.parametrize("value", [GRID, GRID.T.copy().T, GRID.astype(int), [[1] * 3] * 2, GRID[0]])
+def test_a_step_keeps_no_reference_to_its_values(value):
+    writer = write(ReplayStore(), [{"x": (GRID, "a")}] * 2)
+    text, reward = np.array("b"), np.ones(1, int)
+    parts = [
+        value,
+        text,
+        reward,
+        pair := (value, text),
+        nest := types.MappingProxyType({"x": pair}),
+    ]
+    before = list(map(sys.getrefcount, parts))
+    for _ in range(9):
+        outcome_of(lambda: writer.step(nest, reward, nest, truncated=reward - 1))
+    gc.collect()
+    assert list(map(sys.getrefcount, parts)) == before
 
 
 def test_an_interrupt_at_any_line_of_one_add_leaves_all_of_it_or_none():

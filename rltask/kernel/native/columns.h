@@ -1,8 +1,8 @@
-/* A tape as C sees it: where each column of each block lies. */
+/* A store's columns as C sees them: where each column of each block lies. */
 #pragma once
 #include "arguments.h"
 
-#define TAPE "rltask.tape"
+#define COLUMNS "rltask.columns"
 
 typedef struct { int64_t first, rows; } Extent;
 typedef struct { int64_t block, offset, lead; } Place; /* Of the row `lead` before a position. */
@@ -19,13 +19,13 @@ typedef struct {
     int32_t *guide;
     Py_buffer *views;   /* Keeps every base alive, ... */
     PyObject *parts;    /* ... or else this tuple of handles does. */
-} Tape;
+} Columns;
 
-static inline const Tape *next_tape(Arguments *a) {
+static inline const Columns *next_columns(Arguments *a) {
     PyObject *capsule = next_object(a);
-    const Tape *tape = capsule ? PyCapsule_GetPointer(capsule, TAPE) : NULL;
-    a->has_failed = !tape;
-    return tape;
+    const Columns *columns = capsule ? PyCapsule_GetPointer(capsule, COLUMNS) : NULL;
+    a->has_failed = !columns;
+    return columns;
 }
 
 /* Says whether a * b <= limit, for a and b of 0 or more. */
@@ -35,26 +35,26 @@ static inline int product_fits(int64_t a, int64_t b, int64_t limit) {
 
 /* Sets each place's block to the last that begins at or before the row in its `offset`, if any
  * does. They are searched for side by side, so that the waits for each comparison overlap. */
-static inline void find_blocks(const Tape *tape, Place *places, int64_t n) {
+static inline void find_blocks(const Columns *c, Place *places, int64_t n) {
     for (Place *p = places; p < places + n; p++) {
-        const uint64_t at = ((uint64_t)p->offset - (uint64_t)tape->extents[0].first) >> tape->shift;
-        p->block = tape->guide[at < (uint64_t)tape->n_guides ? at : (uint64_t)tape->n_guides];
+        const uint64_t at = ((uint64_t)p->offset - (uint64_t)c->extents[0].first) >> c->shift;
+        p->block = c->guide[at < (uint64_t)c->n_guides ? at : (uint64_t)c->n_guides];
     }
-    for (int64_t span = tape->reach; span > 1; span -= span / 2) {
+    for (int64_t span = c->reach; span > 1; span -= span / 2) {
         const int64_t half = span / 2;
         for (Place *p = places; p < places + n; p++)
-            p->block += half & -(int64_t)(tape->extents[p->block + half].first <= p->offset);
+            p->block += half & -(int64_t)(c->extents[p->block + half].first <= p->offset);
     }
 }
 
-/* Makes such a place's offset relative to its block, if the tape holds so many rows from there. */
-static inline int settle(const Tape *tape, Place *place, int64_t rows) {
-    const Extent *extents = tape->extents;
+/* Makes such a place's offset relative to its block, if so many rows are held from there. */
+static inline int settle(const Columns *columns, Place *place, int64_t rows) {
+    const Extent *extents = columns->extents;
     const int64_t row = place->offset;
     int64_t b = place->block;
-    if (!tape->n_blocks || row < extents[b].first) return -1;
+    if (!columns->n_blocks || row < extents[b].first) return -1;
     if ((place->offset -= extents[b].first) >= extents[b].rows) return -1;
     for (int64_t end; (end = extents[b].first + extents[b].rows) < row + rows; b++)
-        if (b + 1 == tape->n_blocks || extents[b + 1].first != end) return -1;
+        if (b + 1 == columns->n_blocks || extents[b + 1].first != end) return -1;
     return 0;
 }

@@ -1,0 +1,89 @@
+"""Turning a caller's values into rows of their columns. Each returns None if one does not fit.
+
+The C converts plain numbers, dicts and tuples itself, and calls the first three for the rest.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rltask.errors import InvalidData
+from rltask.kernel.layout import Branch, Form, Role
+from rltask.values import cells, fields, joining, nest
+from rltask.values.fields import Array
+
+Sources = dict[int, Array]  # By column, its rows. A column without any gets zeros.
+
+
+def as_array(value: Any) -> Array | None:
+    """Returns a leaf as an array of numbers or of cells."""
+    if type(value) is np.ndarray and value.dtype in cells.DTYPES.values():
+        return value
+    try:
+        return None if nest.is_nest(value) else fields.as_leaf(value, "")
+    except InvalidData:
+        return None
+
+
+def cast(array: Array, dtype: np.dtype[Any]) -> Array | None:
+    """Returns a contiguous array of this dtype with exactly the same values."""
+    if array.dtype == dtype:
+        return np.asarray(array, order="C")
+    if not (fields.is_numeric(array.dtype) and fields.is_numeric(dtype)):
+        return None
+    if not joining.holds(dtype, array):
+        return None
+    joining.assign(rows := np.empty(array.shape, dtype), ..., array)  # type: ignore[arg-type]
+    return rows
+
+
+def opened(branch: Branch, value: Any) -> Any:
+    """Returns the parts of a branch, in a dict or a tuple as `branch.parts` has them."""
+    if isinstance(branch.parts, dict):
+        return dict(value) if isinstance(value, Mapping) else None
+    if not isinstance(maker := branch.make, nest.Maker):
+        return value if type(value) is maker else None
+    if type(value) is not maker.dataclass:
+        return None
+    is_alike = all(repr(getattr(value, k)) == repr(v) for k, v in maker.static.items())
+    return tuple([getattr(value, name) for name in maker.names]) if is_alike else None
+
+
+def leaf_rows(form: Form, column: int, value: Any, lead: tuple[int, ...]) -> Array | None:
+    """Returns a leaf in its column's dtype. `lead` is its shape before that of a row."""
+    array, example = as_array(value), form.examples[column]
+    if array is None or array.shape != lead + example.shape[1:]:
+        return None
+    may_narrow = example.dtype.kind == "f" and form.roles[column] == Role.OBSERVATION
+    is_pixels = array.dtype == np.uint8 and example.ndim > 1  # See `joining.joint_dtypes`.
+    return None if may_narrow and is_pixels else cast(array, example.dtype)
+
+
+def nest_rows(form: Form, node: Any, value: Any, lead: tuple[int, ...]) -> Sources | None:
+    """Returns the rows of each leaf of a nest, for one of `form.nests` or a part of one."""
+    if node is None or value is None:
+        return {} if value is node else None
+    if isinstance(node, int):
+        rows = leaf_rows(form, node, value, lead)
+        return None if rows is None else {node: rows if lead else rows[None]}
+    if (parts := opened(node, value)) is None or len(parts) != len(node.parts):
+        return None
+    sources, is_dict = Sources(), isinstance(parts, dict)
+    for key in node.parts if is_dict else range(len(parts)):
+        is_missing = is_dict and key not in parts
+        if is_missing or (own := nest_rows(form, node.parts[key], parts[key], lead)) is None:
+            return None
+        sources |= own
+    return sources
+
+
+def each(value: Any, lead: tuple[int, ...], dtype: type) -> Array | None:
+    """Returns each environment's reward, as float64, or its flag, as bool."""
+    array = np.zeros(lead, bool) if value is False and dtype is bool else as_array(value)
+    if array is None or not np.can_cast(array.dtype, np.float64):
+        return None
+    if array.shape != lead if lead else array.size != 1:
+        return None
+    is_unclear = dtype is bool and array.dtype.kind not in "biu"
+    return cast(array.ravel(), np.dtype(bool)) if is_unclear else array.ravel().astype(dtype)

@@ -1,0 +1,35 @@
+/* Turning a caller's values into rows of their columns. fallback/values.py has the rules. */
+#pragma once
+#include "columns.h"
+
+enum { OF_STEP, OF_OBSERVATION, OF_REWARD, OF_RETURN, OF_HAS_DIST_INPUTS, OF_HAS_EXTRAS, OF_GAP };
+enum { NO_AXIS = -1, ANY_ROWS = -2 }; /* In place of the length of a value's first axis. */
+
+/* Contiguous values, which lie in `array` or else in `number`. Without `rows`, each is `fill`. */
+typedef struct {
+    const char *rows;
+    PyArrayObject *array;
+    int fill;
+    union { int64_t integer; double real; } number;
+} Source;
+
+/* A layout.Form with the columns that it describes, and a source for each of those. */
+typedef struct {
+    const Columns *columns;
+    const int64_t *roles;
+    PyObject *blocks, *examples, *nests;
+    Source *sources;
+} Values;
+
+/* Reads the arguments `columns`, `blocks` and `form`. Clear and free `sources` afterwards. */
+Values next_values(Arguments *a);
+void clear_sources(const Values *v);
+
+/* Each of these returns 1, or 0 if the value does not fit, or -1. Each may run bytecode. */
+int read_leaf(Values *v, int64_t column, PyObject *value, int64_t lead);
+int read_nest(Values *v, PyObject *form, PyObject *value, int64_t lead, int depth);
+int read_rewards(Source *source, PyObject *value, int64_t lead); /* As floats or doubles. */
+int read_flags(Source *source, PyObject *value, int64_t lead);
+
+/* Assigns a source's ith row, or all of it for NO_AXIS, to a row of text or lists. */
+int put_cell(const Values *v, int64_t column, Place at, PyArrayObject *source, int64_t i);
