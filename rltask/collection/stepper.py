@@ -124,7 +124,7 @@ class Stepper:
         stacker.push(observations)
         if resetting is not None and (game.stack or game.time_limit or game.info_keys):
             self._begin(observations, resetting)
-        return stored, returns
+        return stored, [*returns]
 
     def _with_info(self, extras: Any, resetting: Array | None) -> Any:
         """Adds the entries of the info to record. A step that only resets need have none."""

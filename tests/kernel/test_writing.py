@@ -17,6 +17,7 @@ import rltask
 from rltask import ReplayStore
 from rltask.store.columns import blocks
 from rltask.store.columns.columns import Columns
+from rltask.store.writing import adding
 from rltask.values import joining
 from tests.helpers import assert_same, contents, each_gather, episode, everything, write
 from tests.store.test_storage import interrupt_at
@@ -262,6 +263,26 @@ def test_a_step_keeps_no_reference_to_its_values(value):
         outcome_of(lambda: writer.step(nest, reward, nest, truncated=reward - 1))
     gc.collect()
     assert list(map(sys.getrefcount, parts)) == before
+
+
+@given(st.lists(st.lists(st.integers(0, 6), max_size=3), max_size=3), st.sampled_from([70, 999]))
+def test_both_kernels_append_many_trajectories_as_they_were_given(groups, block_bytes):
+    def told(n):
+        return rltask.Trajectory.from_arrays(np.array(list("abcdefg"[: n + 1])), range(n), range(n))
+
+    def run(_):
+        core = (store := ReplayStore(seed=0))._core
+        records = {at: core.records([told(n) for n in own]) for at, own in enumerate(groups)}
+        core.apply(adding.prepare(core.storage, records, (), kernel=core.kernel), ())
+        for at, own in enumerate(groups):
+            held = [t.to_np().observations.tolist() for t in store.trajectories([at]) if len(t) > 1]
+            assert [texts[-1] for texts in held] == ["abcdefg"[len(texts) - 1] for texts in held]
+            assert [len(t) for t in store.trajectories([at])] == [n + 1 for n in own]
+        return core.storage.table.held(), core.storage.insertions.held(), repr(contents(store))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocks, "SMALLEST_BLOCK", block_bytes)
+        assert_same(*each_gather(run))
 
 
 def test_an_interrupt_at_any_line_of_one_add_leaves_all_of_it_or_none():

@@ -164,16 +164,16 @@ def write(
     largest_reward: float,
     step: Step,
     /,
-) -> tuple[int, int, int, list[float]]:
+) -> tuple[int, int, int, Sequence[float]]:
     """Does what the Mode says in some lanes, with any values that their columns hold exactly.
 
     Returns a Status, the lane that caused it, the number of steps stored, and the total returns
     of the episodes that ended. `tables` is None while an epoch must first begin or leave.
     """
     if (given := _read_step(form, mode, Step(*step), owned)) is None:
-        return Status.MISFIT, 0, 0, []
+        return Status.MISFIT, 0, 0, ()
     if tables is None or not (b := _Tables(tables)).has_room(n := len(owned.lanes), 2 * n):
-        return Status.NEEDS_ROOM, 0, 0, []
+        return Status.NEEDS_ROOM, 0, 0, ()
     sources, rewards, terminated, truncated = given
     lanes, totals, returns = [b.lane(at) for at in owned.lanes.tolist()], owned.totals.copy(), []
     steps = [mode >= Mode.STEP and lane[LANE_STATE] != State.CLOSED for lane in lanes]
@@ -181,15 +181,15 @@ def write(
     for env, lane in enumerate(lanes):
         end, is_restart = lane[LANE_END], begins[env] and mode >= Mode.STEP
         if steps[env] and not abs(rewards[env]) <= largest_reward:
-            return Status.BAD_REWARD, env, 0, []
+            return Status.BAD_REWARD, env, 0, ()
         if is_restart and (mode == Mode.STEP or not lane[LANE_ORIGIN]):
-            return Status.NO_EPISODE, env, 0, []
+            return Status.NO_EPISODE, env, 0, ()
         if is_restart and (rewards[env] or terminated[env] or truncated[env]):
-            return Status.NOT_BLANK, env, 0, []
+            return Status.NOT_BLANK, env, 0, ()
         if (steps[env] or begins[env]) and (end + 1) % LANE_ROWS == 0:
-            return Status.NO_KEYS, env, 0, []
+            return Status.NO_KEYS, env, 0, ()
         if (steps[env] or begins[env]) and not _holds(blocks, end - steps[env], end + 1):
-            return Status.NEEDS_ROOM, env, 0, []
+            return Status.NEEDS_ROOM, env, 0, ()
     rewards, roles = rewards.astype(np.float32), form.roles.tolist()
     for env, lane in enumerate(lanes):
         for column, role in enumerate(roles):
@@ -214,7 +214,7 @@ def write(
             lane[LANE_END] += bool(begins[env])
             totals[env] = 0
     b.close((owned.totals, ..., totals))
-    return _keep_to(limit, tables), 0, sum(steps), returns
+    return _keep_to(limit, tables), 0, sum(steps), returns or ()
 
 
 def append(

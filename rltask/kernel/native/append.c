@@ -4,14 +4,14 @@
 
 /* A layout.Whole, with a source for each column. */
 typedef struct {
-    Values values;
+    Values *values;
     View epoch;
     int64_t id, episode, start, lead, steps, flags;
     Place place;
 } Whole;
 
 static inline int64_t rows_of(const Whole *t, int64_t column) {
-    return t->lead + t->steps + (t->values.roles[column] == OF_OBSERVATION);
+    return t->lead + t->steps + (t->values->roles[column] == OF_OBSERVATION);
 }
 
 /* Returns 1, or 0 if a source does not fit, or -1. */
@@ -30,11 +30,11 @@ static int read_whole(Whole *t, Arguments *a) {
         !is_row(epoch->trajectories))
         return fail("a counter is outside its array");
     int fits = 1;
-    for (int64_t c = 0; fits > 0 && c < t->values.columns->n_columns; c++) {
+    for (int64_t c = 0; fits > 0 && c < t->values->columns->n_columns; c++) {
         PyObject *source = Py_XNewRef(PyList_GetItem(sources, (Py_ssize_t)c));
-        fits = !source ? -1 : source == Py_None ? 1 : read_leaf(&t->values, c, source, ANY_ROWS);
+        fits = !source ? -1 : source == Py_None ? 1 : read_leaf(t->values, c, source, ANY_ROWS);
         Py_XDECREF(source);
-        PyArrayObject *rows = t->values.sources[c].array;
+        PyArrayObject *rows = t->values->sources[c].array;
         if (fits > 0 && rows && PyArray_DIM(rows, 0) < rows_of(t, c))
             return fail("a source is shorter than its rows");
     }
@@ -43,10 +43,10 @@ static int read_whole(Whole *t, Arguments *a) {
 
 /* Writes `given` rows and then zeros, up to the final state's, going on into the next blocks. */
 static int put_rows(const Whole *t, int64_t column, const char *from, int64_t given) {
-    const Columns *columns = t->values.columns;
+    const Columns *columns = t->values->columns;
     const size_t size = (size_t)columns->row_bytes[column];
     char *const *bases = columns->bases + column * columns->n_blocks;
-    PyArrayObject *cells = t->values.sources[column].array;
+    PyArrayObject *cells = t->values->sources[column].array;
     int64_t done = 0, rows = t->lead + t->steps + 1;
     for (Place at = t->place; done < rows; at.block++, at.offset = 0) {
         const int64_t here = least(columns->extents[at.block].rows - at.offset, rows - done);
@@ -57,7 +57,7 @@ static int put_rows(const Whole *t, int64_t column, const char *from, int64_t gi
             memset(to + copied, 0, (size_t)here * size - copied);
         }
         for (int64_t i = done; !size && i < done + here; i++, at.offset++)
-            if (put_cell(&t->values, column, at, i < given ? cells : NULL, i) < 0) return -1;
+            if (put_cell(t->values, column, at, i < given ? cells : NULL, i) < 0) return -1;
         done += here;
     }
     return 0;
@@ -65,7 +65,7 @@ static int put_rows(const Whole *t, int64_t column, const char *from, int64_t gi
 
 /* Writes the returns that a trajectory lacks. Returns WRITTEN, BAD_REWARD or -1. */
 static int put_returns(const Whole *t, int64_t column, double gamma) {
-    const Values *v = &t->values;
+    const Values *v = t->values;
     const char *rewards = NULL, *gaps = NULL;
     for (int64_t c = 0; c < v->columns->n_columns; c++) {
         if (v->roles[c] == OF_REWARD) rewards = v->sources[c].rows;
@@ -88,7 +88,7 @@ static int put_returns(const Whole *t, int64_t column, double gamma) {
 
 /* Copies a trajectory to the rows from one on, which nothing reads yet. Returns a status, or -1. */
 static int put_whole(Whole *t, int64_t row, double gamma) {
-    const Values *v = &t->values;
+    const Values *v = t->values;
     t->place = (Place){0, row, 0};
     find_blocks(v->columns, &t->place, 1);
     int status = settle(v->columns, &t->place, t->lead + t->steps + 1) < 0 ? NEEDS_ROOM : WRITTEN;
@@ -115,7 +115,7 @@ static void record_whole(Tables b, Lane *lane, const Whole *t) {
     count(&b, 1, t->steps);
 }
 
-static int add_all(Tables b, Values v, Whole *all, PyObject *wholes, int64_t at, double gamma) {
+static int add_all(Tables b, Values *v, Whole *all, PyObject *wholes, int64_t at, double gamma) {
     const Py_ssize_t n = PyTuple_Size(wholes);
     if (at < 0 || at >= b.n_lanes) return fail("a lane is not valid");
     int64_t row = b.lanes[at].end;
@@ -125,7 +125,7 @@ static int add_all(Tables b, Values v, Whole *all, PyObject *wholes, int64_t at,
         all[i].values = v;
         const int fits = read_whole(&all[i], &(Arguments){&whole, 1, 0});
         const int status = fits > 0 ? put_whole(&all[i], row, gamma) : fits ? -1 : MISFIT;
-        clear_sources(&v);
+        clear_sources(v);
         if (status != WRITTEN) return status;
         row += all[i].lead + all[i].steps + 1;
     }
@@ -139,15 +139,16 @@ FUNCTION(append) {
     Arguments a = {args, n_args, 0};
     const Tables tables = next_tables(&a);
     PyObject *limit = next_object(&a);
-    Values values = next_values(&a);
+    Values values;
+    open_values(&values, &a);
     const int64_t lane = next_integer(&a);
     const double gamma = next_number(&a);
     PyObject *wholes = next_of_type(&a, &PyTuple_Type);
     Whole *all = a.has_failed ? NULL : PyMem_Calloc((size_t)PyTuple_Size(wholes), sizeof(Whole));
-    int status = all ? add_all(tables, values, all, wholes, lane, gamma) : -1;
+    int status = all ? add_all(tables, &values, all, wholes, lane, gamma) : -1;
     if (!all && !a.has_failed) PyErr_NoMemory();
     PyMem_Free(all);
-    PyMem_Free(values.sources);
+    close_values(&values);
     if (status == WRITTEN) status = keep_to(limit, tables);
     return status < 0 ? NULL : PyLong_FromLong(status);
 }

@@ -67,8 +67,7 @@ static inline PyObject *next_of_type(Arguments *a, PyTypeObject *type) {
 /* Returns a reader of the next argument's n items. Pass it to `close_group` afterwards. */
 static inline Arguments open_group(Arguments *a, PyObject **items, Py_ssize_t n) {
     PyObject *tuple = next_object(a);
-    if (tuple && (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != n))
-        a->has_failed = fail("a tuple has the wrong size");
+    if (tuple && PyTuple_Size(tuple) != n) a->has_failed = fail("a tuple has the wrong size");
     for (Py_ssize_t i = 0; !a->has_failed && i < n; i++) items[i] = PyTuple_GetItem(tuple, i);
     return (Arguments){items, n, a->has_failed};
 }

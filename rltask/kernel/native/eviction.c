@@ -41,11 +41,12 @@ static int evict(Tables *b, int64_t max_steps, int64_t kept) {
 
 int keep_to(PyObject *given, Tables tables) {
     if (given == Py_None) return WRITTEN;
-    Arguments a = {&given, 1, 0};
-    PyObject *items[4];
-    Arguments limit = open_group(&a, items, 4);
-    const int64_t max_steps = next_integer(&limit), before = tables.c->steps;
-    if (!limit.has_failed && before <= max_steps) return WRITTEN;
+    PyObject *first = PyTuple_GetItem(given, 0), *items[4];
+    const int64_t before = tables.c->steps;
+    if (!first) return -1;
+    if (before <= PyLong_AsLongLong(first)) return WRITTEN;
+    Arguments a = {&given, 1, !!PyErr_Occurred()}, limit = open_group(&a, items, 4);
+    const int64_t max_steps = next_integer(&limit);
     const int64_t kept = next_integer(&limit);
     const View oldest = WRITTEN_TO(&limit);
     const int64_t release_at = next_integer(&limit);

@@ -219,26 +219,24 @@ int put_cell(const Values *v, int64_t column, Place at, PyArrayObject *source, i
     return status;
 }
 
-Values next_values(Arguments *a) {
-    Values v = {.columns = next_columns(a)};
-    v.blocks = next_of_type(a, &PyTuple_Type);
+void open_values(Values *v, Arguments *a) {
+    v->sources = NULL;
+    v->columns = next_columns(a);
+    v->blocks = next_of_type(a, &PyTuple_Type);
     PyObject *items[3];
     Arguments form = open_group(a, items, 3);
     const View roles = READ(&form);
-    v.examples = next_of_type(&form, &PyTuple_Type);
-    v.nests = next_of_type(&form, &PyTuple_Type);
+    v->examples = next_of_type(&form, &PyTuple_Type);
+    v->nests = next_of_type(&form, &PyTuple_Type);
     close_group(a, &form);
-    if (a->has_failed) return v;
-    const int64_t width = v.columns->n_columns;
-    int is_valid = count_of(&roles, 8) == width && PyTuple_Size(v.examples) == width;
-    v.roles = roles.buf;
+    if (a->has_failed) return;
+    const int64_t width = v->columns->n_columns, *role = v->roles = roles.buf;
+    int is_valid = count_of(&roles, 8) == width && v->columns->is_writable;
     for (int64_t c = 0; is_valid && c < width; c++)
-        is_valid = (v.roles[c] != OF_REWARD && v.roles[c] != OF_RETURN) ||
-                   v.columns->row_bytes[c] == 4;
-    if (!is_valid || !v.columns->is_writable) a->has_failed = fail("a form does not match");
-    else if (!(v.sources = PyMem_Calloc((size_t)width + 1, sizeof(Source))))
-        a->has_failed = !PyErr_NoMemory();
-    return v;
+        is_valid = (role[c] != OF_REWARD && role[c] != OF_RETURN) || v->columns->row_bytes[c] == 4;
+    if (is_valid) v->sources = width <= 8 ? v->few : PyMem_Malloc((size_t)width * sizeof(Source));
+    if (!v->sources) a->has_failed = is_valid ? !PyErr_NoMemory() : fail("a form does not match");
+    for (int64_t c = 0; v->sources && c < width; c++) v->sources[c] = (Source){0};
 }
 
 void clear_sources(const Values *v) {
@@ -246,4 +244,9 @@ void clear_sources(const Values *v) {
         Py_CLEAR(v->sources[c].array);
         v->sources[c].rows = NULL;
     }
+}
+
+void close_values(Values *v) {
+    clear_sources(v);
+    if (v->sources != v->few) PyMem_Free(v->sources);
 }

@@ -18,11 +18,12 @@ typedef struct {
     const Columns *columns;
     const int64_t *roles;
     PyObject *blocks, *examples, *nests;
-    Source *sources;
+    Source *sources, few[8]; /* Most schemas' sources need no allocation. */
 } Values;
 
-/* Reads the arguments `columns`, `blocks` and `form`. Clear and free `sources` afterwards. */
-Values next_values(Arguments *a);
+/* Reads the arguments `columns`, `blocks` and `form`. Call `close_values` afterwards. */
+void open_values(Values *v, Arguments *a);
+void close_values(Values *v);
 void clear_sources(const Values *v);
 
 /* Each of these returns 1, or 0 if the value does not fit, or -1. Each may run bytecode. */

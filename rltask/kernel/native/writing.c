@@ -9,7 +9,7 @@ enum { OBSERVATION, ACTION, DIST_INPUTS, EXTRAS, GAP, REWARD, IS_TERMINAL, IS_TR
 
 typedef struct {
     Tables tables;
-    Values values;
+    Values *values;
     Source rewards, terminated, truncated;
     const int64_t *own;
     double *totals, largest_reward;
@@ -29,7 +29,7 @@ static inline double reward_of(const Write *w, int64_t i) {
 
 /* Returns 1, or 0 if a value does not fit, or -1. */
 static int read_step(Write *w, PyObject *const *step) {
-    Values *v = &w->values;
+    Values *v = w->values;
     int fits = read_flags(&w->terminated, step[IS_TERMINAL], w->lead), is_given[REWARD] = {0};
     for (int i = 0; fits > 0 && i < (w->mode >= STEP ? REWARD : w->mode == RESET); i++) {
         PyObject *value = step[i];
@@ -66,15 +66,15 @@ static int plan(const Write *w, int64_t i) {
     if ((lane->end + 1) % LANE_ROWS == 0) return NO_KEYS;
     const int is_step = *deed == STEPS;
     Place *first = &w->places[0][i];
-    if (settle(w->values.columns, first, 1 + is_step) < 0) return NEEDS_ROOM;
+    if (settle(w->values->columns, first, 1 + is_step) < 0) return NEEDS_ROOM;
     const int goes_over =
-        is_step && first->offset + 1 == w->values.columns->extents[first->block].rows;
+        is_step && first->offset + 1 == w->values->columns->extents[first->block].rows;
     w->places[1][i] = (Place){first->block + goes_over, goes_over ? 0 : first->offset + is_step, 0};
     return WRITTEN;
 }
 
 static int copy_values(const Write *w) {
-    const Values *v = &w->values;
+    const Values *v = w->values;
     const int64_t n = w->n;
     const char *deeds = w->deeds;
     for (int64_t c = 0; c < v->columns->n_columns; c++) {
@@ -136,17 +136,18 @@ static void record_step(const Write *w, Lane *lane, int64_t ending) {
     lane->state = ending ? CLOSED : OPEN;
 }
 
-/* Returns the total returns of the episodes that this write will end. */
-static PyObject *finished_returns(const Write *w) {
-    PyObject *returns = PyList_New(0);
-    for (int64_t i = 0; returns && i < w->n; i++) {
+/* Lists the total returns of the episodes that this write will end, if any. Returns 0 or -1. */
+static int list_returns(Write *w) {
+    for (int64_t i = 0; i < w->n; i++) {
         if (w->deeds[i] != STEPS) continue;
         if (!is_set(&w->terminated, i) && !is_set(&w->truncated, i)) continue;
+        if (!w->returns && !(w->returns = PyList_New(0))) return -1;
         PyObject *total = PyFloat_FromDouble(w->totals[i] + (float)reward_of(w, i));
-        if (!total || PyList_Append(returns, total) < 0) Py_CLEAR(returns);
+        const int status = total ? PyList_Append(w->returns, total) : -1;
         Py_XDECREF(total);
+        if (status < 0) return -1;
     }
-    return returns;
+    return 0;
 }
 
 /* Returns a status, or -1. Only WRITTEN changes the store, and sets `returns`. */
@@ -160,14 +161,14 @@ static int write_all(Write *w) {
             return fail("a lane is not valid");
         w->places[0][i] = (Place){0, lane->end - (w->mode >= STEP && lane->state != CLOSED), 0};
     }
-    find_blocks(w->values.columns, w->places[0], w->n);
+    find_blocks(w->values->columns, w->places[0], w->n);
     for (w->culprit = 0; w->culprit < w->n; w->culprit++) {
         int status = plan(w, w->culprit);
         if (status != WRITTEN) return status;
         steps += w->deeds[w->culprit] == STEPS;
     }
     /* Nothing reads these rows yet. Nothing can fail once the tables have begun to change. */
-    if (copy_values(w) < 0 || !(w->returns = finished_returns(w))) return -1;
+    if (copy_values(w) < 0 || list_returns(w) < 0) return -1;
     w->culprit = 0;
     w->steps = steps;
     for (int64_t i = 0; i < w->n; i++) {
@@ -199,19 +200,22 @@ static int attempt(Write *w, PyObject *tables, PyObject *limit, PyObject *const 
     if (fits < 1) return fits < 0 ? -1 : MISFIT;
     if (tables == Py_None) return NEEDS_ROOM;
     if (open_tables(&w->tables, tables) < 0) return -1;
-    w->places[0] = PyMem_Malloc((size_t)w->n * (2 * sizeof(Place) + 1));
+    Place few[3];
+    w->places[0] = w->n == 1 ? few : PyMem_Malloc((size_t)w->n * (2 * sizeof(Place) + 1));
     if (!w->places[0]) return -!PyErr_NoMemory();
     w->places[1] = w->places[0] + w->n;
     w->deeds = (char *)(w->places[1] + w->n);
     const int status = write_all(w);
-    PyMem_Free(w->places[0]);
+    if (w->n > 1) PyMem_Free(w->places[0]);
     return status == WRITTEN ? keep_to(limit, w->tables) : status;
 }
 
 FUNCTION(write) {
     Arguments a = {args, n_args, 0};
     PyObject *tables = next_object(&a), *limit = next_object(&a), *items[3], *step[N_VALUES];
-    Write w = {.values = next_values(&a)};
+    Values values;
+    open_values(&values, &a);
+    Write w = {.values = &values};
     Arguments owned = open_group(&a, items, 3);
     const View own = READ(&owned), totals = WRITTEN_TO(&owned);
     const int is_vector = next_object(&owned) == Py_True;
@@ -226,16 +230,21 @@ FUNCTION(write) {
     if (!a.has_failed && (w.n < 1 || count_of(&totals, 8) != w.n || (!is_vector && w.n > 1)))
         a.has_failed = fail("a size does not match");
     const int status = a.has_failed ? -1 : attempt(&w, tables, limit, step);
-    clear_sources(&w.values);
-    PyMem_Free(w.values.sources);
+    close_values(&values);
     Py_XDECREF((PyObject *)w.rewards.array);
     Py_XDECREF((PyObject *)w.terminated.array);
     Py_XDECREF((PyObject *)w.truncated.array);
-    PyObject *outcome = status < 0 ? NULL : PyTuple_New(4);
-    if (!outcome) return Py_DecRef(w.returns), NULL;
-    PyObject *parts[] = {PyLong_FromLong(status), PyLong_FromLongLong(w.culprit),
-                         PyLong_FromLongLong(w.steps), w.returns ? w.returns : PyList_New(0)};
-    for (int i = 0; i < 4; i++) PyTuple_SetItem(outcome, i, parts[i]);
-    if (!parts[1] || !parts[2] || !parts[3]) Py_CLEAR(outcome);
+    if (status < 0) return Py_DecRef(w.returns), NULL;
+    static PyObject *last; /* Most steps go as the one before did, and a new tuple is dear. */
+    static int64_t last_steps;
+    const int is_usual = status == WRITTEN && w.steps && !w.returns;
+    if (is_usual && w.steps == last_steps) return Py_NewRef(last);
+    PyObject *outcome = Py_BuildValue("iLLN", status, (long long)w.culprit, (long long)w.steps,
+                                      w.returns ? w.returns : PyTuple_New(0));
+    if (is_usual && outcome) {
+        Py_XDECREF(last);
+        last = Py_NewRef(outcome);
+        last_steps = w.steps;
+    }
     return outcome;
 }

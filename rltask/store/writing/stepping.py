@@ -4,6 +4,7 @@ If the kernel's `write` returns a Status, Python changes the schema, makes room 
 and calls it again.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,9 @@ class Episodes:
         self._all = np.ones(self.n, bool)
         self._first: Field | None = None  # From a reset that came before the store's first step.
         self.n_stored = 0  # The steps that the last write stored, ...
-        self.returns: list[float] = []  # ... and the total returns of the episodes that it ended.
+        self.returns: Sequence[
+            float
+        ] = ()  # ... and the total returns of the episodes that it ended.
 
     def n_open(self) -> int:
         if self.lanes is not (lanes := self._store.storage.lanes):
@@ -60,18 +63,17 @@ class Episodes:
         """
         store = self._store
         storage, keep, cap = store.storage, store.n_replay_epochs, store.max_replay_steps
-        columns, table, status = storage.columns, storage.table, _MISFIT
-        lowest, oldest, newest, counters = storage.epochs.ends
-        if epoch is None:
-            epoch = newest
-        elif epoch != newest:
-            counters = storage.epochs[epoch].counters if epoch in storage.epochs else None
-        runs, lanes = storage.insertions.array, storage.lanes.array
-        tables = table.array, runs, table.journal, lanes, storage.counters, counters
+        columns, table, lanes = storage.columns, storage.table, storage.lanes
+        lowest, oldest, at, counters = storage.epochs.ends
+        if epoch is not None and (type(epoch) is not int or epoch != at):
+            at = checks.integer("epoch", epoch, least=0)
+            counters = storage.epochs[at].counters if at in storage.epochs else None
+        runs, status = storage.insertions.array, _MISFIT
+        tables = table.array, runs, table.journal, lanes.array, storage.counters, counters
         try:
-            if self.lanes is storage.lanes:
+            if self.lanes is lanes:
                 status, _, self.n_stored, self.returns = store.kernel.write(
-                    None if counters is None or (keep and lowest <= epoch - keep) else tables,
+                    None if counters is None or (keep and lowest <= at - keep) else tables,
                     None if cap is None else (cap, storage.history, oldest, storage.release_at),
                     columns.attached or columns.handle(store.kernel),
                     columns.blocks,
@@ -82,7 +84,7 @@ class Episodes:
                     step,
                 )
             if status and status != _OVER_LIMIT:
-                self._prepare_and_write(status, mode, Step(*step), epoch)
+                self._prepare_and_write(status, mode, Step(*step), at)
             elif status or store.limiter:
                 store.follow_write()
         except BaseException:  # A Ctrl-C must not leave the store over its limit.

@@ -9,7 +9,7 @@ from typing import Any, Self
 from rltask.kernel.layout import Mode
 from rltask.store.store import Store
 from rltask.store.writing.stepping import Episodes
-from rltask.values import checks, fields, summaries
+from rltask.values import fields, summaries
 from rltask.values.settings import Fixed
 
 
@@ -90,15 +90,15 @@ class Writer:
 
         `discount`, from -1 to 1, multiplies gamma between this step and the next.
         """
-        store, episodes = self._store, self._episodes
-        gap = None if discount is None else fields.as_gaps("discount", discount, episodes.lead)
+        store = self._store
+        gap = (
+            None if discount is None else fields.as_gaps("discount", discount, self._episodes.lead)
+        )
         step = new_observation, action, dist_inputs, extras, gap, reward, terminated, truncated
-        if epoch is not None and type(epoch) is not int:
-            epoch = checks.integer("epoch", epoch, least=0)
         with store.entered() if store.is_held() else store.lock:
             if store.limiter:
                 store.wait_for_room()
-            episodes.write(self._mode, step, epoch)
+            self._episodes.write(self._mode, step, epoch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a store has no open episodes, so a copy of its writer starts anew."""
