@@ -238,7 +238,7 @@ def test_a_number_that_is_no_uniform_is_refused(uniform):
 def test_objects_of_the_wrong_kind_are_refused():
     arguments = gather_arguments(native)
     with pytest.raises(ValueError, match="PyCapsule"):
-        native.gather("tape", *arguments[1:])
+        native.gather("columns", *arguments[1:])
     with pytest.raises(TypeError):
         native.gather(*arguments[:-1], bytes(760))
     with pytest.raises(ValueError, match="alignment"):

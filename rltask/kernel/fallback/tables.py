@@ -8,6 +8,7 @@ Limit, if it has one. It takes the columns both as a handle, for the C, and as t
 import bisect
 import math
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace as Line
 from typing import Any
 
 import numpy as np
@@ -17,112 +18,84 @@ from rltask.episodes.trajectory import TERMINATED, TRUNCATED
 from rltask.kernel import layout
 from rltask.kernel.fallback import values
 from rltask.kernel.fallback.returns import discount
-from rltask.kernel.layout import (
-    EPISODE,
-    EPOCH,
-    FLAGS,
-    FLOOR,
-    GONE,
-    ID,
-    LANE_END,
-    LANE_ENTRY,
-    LANE_EPISODE,
-    LANE_FLOOR,
-    LANE_ORIGIN,
-    LANE_ROWS,
-    LANE_STATE,
-    LIVE,
-    NEXT,
-    ROW,
-    RUN_COUNT,
-    RUN_ID,
-    RUN_ROW,
-    RUN_SEQ,
-    START,
-    STEPS,
-    Count,
-    Form,
-    Limit,
-    Mode,
-    Owned,
-    Role,
-    State,
-    Status,
-    Step,
-    Tally,
-    Whole,
-)
+from rltask.kernel.layout import GONE, LANE_ROWS, LIVE, Form, Limit, Mode, Role, State, Status
 from rltask.system.atomic import at_once, putting
 from rltask.values.fields import FLOAT32_MAX, Array
+
+# The members of each kind of line, as in `layout`.
+_ENTRY, _RUN = "row steps epoch flags id episode start floor fresh next", "id row count seq"
+_LANE = "end state origin floor episode entry spent"
+_COUNT, _TALLY = (" ".join(kind.__members__).lower() for kind in (layout.Count, layout.Tally))
 
 
 class _Tables:
     """The tables, as copies of lines that `close` writes back, so that no change is half done."""
 
     def __init__(self, tables: Sequence[Any]) -> None:
-        self._table, self._runs, self.journal, self._lanes, counts, tally = map(np.asarray, tables)
-        self._copies: dict[tuple[int, int], tuple[Array, int, list[int]]] = {}
-        self.c, self.epoch = self._line(counts[None], 0), self._line(tally[None], 0)
-        self._tallies = {id(tables[-1]): self.epoch}
-        self._ids, self._first_new = self._table[:, ID], self.c[Count.TABLE_HI]
+        self._table, self._runs, self._journal, self._lanes, counts, tally = tables
+        self._copies: dict[tuple[int, Any], tuple[Array, Any, Line]] = {}
+        self.c, self.epoch = self._line(counts, ..., _COUNT), self.tally(tally)
+        self._ids, self._first_new = self._table[:, layout.ID], self.c.table_hi
 
     def has_room(self, n: int, touched: int) -> bool:
-        return (
-            self.c[Count.TABLE_HI] + n <= len(self._table)
-            and self.c[Count.RUNS_HI] + n <= len(self._runs)
-            and self.c[Count.JOURNAL_SIZE] + touched <= len(self.journal)
+        return bool(
+            self.c.table_hi + n <= len(self._table)
+            and self.c.runs_hi + n <= len(self._runs)
+            and self.c.journal_size + touched <= len(self._journal)
         )
 
-    def turn_to(self, epoch: Any) -> None:
-        if id(epoch) not in self._tallies:
-            self._tallies[id(epoch)] = self._line(np.asarray(epoch)[None], 0)
-        self.epoch = self._tallies[id(epoch)]
+    def _line(self, given: Any, at: Any, names: str) -> Line:
+        if (key := (id(given), at)) not in self._copies:
+            members = zip(names.split(), (array := np.asarray(given))[at].tolist(), strict=True)
+            self._copies[key] = array, at, Line(**dict(members))
+        return self._copies[key][-1]
 
-    def _line(self, array: Array, at: int) -> list[int]:
-        return self._copies.setdefault((id(array), at), (array, at, array[at].tolist()))[2]
+    def tally(self, epoch: Any) -> Line:
+        return self._line(epoch, ..., _TALLY)
 
-    def entry(self, at: int) -> list[int]:
-        return self._line(self._table, at)
+    def entry(self, at: int) -> Line:
+        return self._line(self._table, at, _ENTRY)
 
-    def run(self, at: int) -> list[int]:
-        return self._line(self._runs, at)
+    def run(self, at: int) -> Line:
+        return self._line(self._runs, at, _RUN)
 
-    def lane(self, at: int) -> list[int]:
-        return self._line(self._lanes, at)
+    def lane(self, at: int) -> Line:
+        return self._line(self._lanes, at, _LANE)
 
     def find(self, entry_id: int) -> int:
         """Returns the index of an entry that was there at the start, or -1 if it has left."""
-        lo, hi = self.c[Count.TABLE_LO], self._first_new
-        at = bisect.bisect_left(self._ids, entry_id, lo, hi)
-        return (
-            at if at < hi and self._ids[at] == entry_id and not self.entry(at)[FLAGS] & GONE else -1
-        )
+        at = bisect.bisect_left(self._ids, entry_id, self.c.table_lo, self._first_new)
+        is_there = at < self._first_new and self._ids[at] == entry_id
+        return at if is_there and not self.entry(at).flags & GONE else -1
 
     def touch(self, at: int) -> None:
-        self.journal[self.take(Count.JOURNAL_SIZE)] = at
-
-    def take(self, counter: Count) -> int:
-        """Returns a counter, and raises it by one."""
-        self.c[counter] += 1
-        return self.c[counter] - 1
+        self._journal[self.c.journal_size] = at
+        self.c.journal_size += 1
 
     def count(self, trajectories: int, steps: int) -> None:
-        self.c[Count.TRAJECTORIES] += trajectories
-        self.epoch[Tally.TRAJECTORIES] += trajectories
-        self.c[Count.STEPS] += steps
-        self.epoch[Tally.STEPS] += steps
+        self.c.trajectories += trajectories
+        self.epoch.trajectories += trajectories
+        self.c.steps += steps
+        self.epoch.steps += steps
 
-    def add(self, *entry: int) -> int:
+    def add(self, *members: int) -> int:
         """Adds an entry to the table and to the epoch, and returns its index."""
-        self.epoch[Tally.FIRST_ID] = self.epoch[Tally.FIRST_ID] or entry[ID]
-        self.epoch[Tally.LAST_ID], self.c[Count.NEXT_ID] = entry[ID], entry[ID] + 1
-        self.count(1, entry[STEPS])
-        self.entry(at := self.take(Count.TABLE_HI))[:] = *entry, 0, 0
+        self._table[at := int(self.c.table_hi)] = *members, 0, 0  # Nothing reads that far yet.
+        entry = self.entry(at)
+        self.epoch.first_id, self.epoch.last_id = self.epoch.first_id or entry.id, entry.id
+        self.c.next_id, self.c.table_hi = entry.id + 1, at + 1
+        self.count(1, entry.steps)
         return at
 
+    def log(self, entry_id: int, row: int, count: int) -> None:
+        """Adds a run of steps to the insertion log, from the next sequence number on."""
+        self._runs[self.c.runs_hi] = entry_id, row, count, self.c.clock
+        self.c.runs_hi += 1
+
     def close(self, *along: Any) -> None:
-        self.take(Count.VERSION)
-        at_once(putting(*copy) for copy in [*self._copies.values(), *along])
+        self.c.version += 1
+        lines = [(array, at, [*vars(line).values()]) for array, at, line in self._copies.values()]
+        at_once(putting(*each) for each in [*lines, *along])
 
 
 def _pieces(blocks: Sequence[Any], start: int, stop: int) -> Iterator[tuple[Any, int, int]]:
@@ -137,7 +110,9 @@ def _holds(blocks: Sequence[Any], start: int, stop: int) -> bool:
     return any(end == stop for _, _, end in _pieces(blocks, start, stop))
 
 
-def _read_step(form: Form, mode: int, step: Step, owned: Owned) -> tuple[Any, ...] | None:
+def _read_step(
+    form: Form, mode: int, step: layout.Step, owned: layout.Owned
+) -> tuple[Any, ...] | None:
     """Returns the sources, the rewards and the two flags, or None if a value does not fit."""
     n, sources = len(owned.lanes), values.Sources()
     lead, marks = (n,) * owned.is_vector, {2: Role.HAS_DIST_INPUTS, 3: Role.HAS_EXTRAS}
@@ -159,10 +134,10 @@ def write(
     handle: Any,
     blocks: Sequence[Any],
     form: Form,
-    owned: Owned,
+    owned: layout.Owned,
     mode: int,
     largest_reward: float,
-    step: Step,
+    step: layout.Step,
     /,
 ) -> tuple[int, int, int, Sequence[float]]:
     """Does what the Mode says in some lanes, with any values that their columns hold exactly.
@@ -170,19 +145,19 @@ def write(
     Returns a Status, the lane that caused it, the number of steps stored, and the total returns
     of the episodes that ended. `tables` is None while an epoch must first begin or leave.
     """
-    if (given := _read_step(form, mode, Step(*step), owned)) is None:
+    if (given := _read_step(form, mode, layout.Step(*step), owned)) is None:
         return Status.MISFIT, 0, 0, ()
     if tables is None or not (b := _Tables(tables)).has_room(n := len(owned.lanes), 2 * n):
         return Status.NEEDS_ROOM, 0, 0, ()
     sources, rewards, terminated, truncated = given
     lanes, totals, returns = [b.lane(at) for at in owned.lanes.tolist()], owned.totals.copy(), []
-    steps = [mode >= Mode.STEP and lane[LANE_STATE] != State.CLOSED for lane in lanes]
+    steps = [mode >= Mode.STEP and lane.state != State.CLOSED for lane in lanes]
     begins = [not s for s in steps] if mode >= Mode.STEP else terminated & (mode == Mode.RESET)
     for env, lane in enumerate(lanes):
-        end, is_restart = lane[LANE_END], begins[env] and mode >= Mode.STEP
+        end, is_restart = lane.end, begins[env] and mode >= Mode.STEP
         if steps[env] and not abs(rewards[env]) <= largest_reward:
             return Status.BAD_REWARD, env, 0, ()
-        if is_restart and (mode == Mode.STEP or not lane[LANE_ORIGIN]):
+        if is_restart and (mode == Mode.STEP or not lane.origin):
             return Status.NO_EPISODE, env, 0, ()
         if is_restart and (rewards[env] or terminated[env] or truncated[env]):
             return Status.NOT_BLANK, env, 0, ()
@@ -196,9 +171,7 @@ def write(
             is_observation = role == Role.OBSERVATION
             if (steps[env] and role != Role.RETURN) or (begins[env] and is_observation):
                 source = rewards if role == Role.REWARD else sources.get(column)
-                [(block, row, _)] = _pieces(
-                    blocks, row := lane[LANE_END] - 1 + is_observation, row + 1
-                )
+                [(block, row, _)] = _pieces(blocks, row := lane.end - 1 + is_observation, row + 1)
                 block.columns[column][row - block.first] = 0 if source is None else source[env]
         if steps[env]:
             ending = TERMINATED if terminated[env] else TRUNCATED if truncated[env] else 0
@@ -206,12 +179,12 @@ def write(
             totals[env] += rewards[env]
             returns += [float(totals[env])] if ending else []
         elif begins[env] or (mode == Mode.CLOSE and terminated[env]):
-            if lane[LANE_STATE] >= State.OPEN and (at := b.find(lane[LANE_ENTRY])) >= 0:
-                b.entry(at)[FLAGS] = b.entry(at)[FLAGS] & ~LIVE | TRUNCATED
+            if lane.state >= State.OPEN and (at := b.find(lane.entry)) >= 0:
+                b.entry(at).flags = b.entry(at).flags & ~LIVE | TRUNCATED
                 b.touch(at)
-            lane[LANE_STATE], lane[LANE_EPISODE] = State.READY if begins[env] else State.CLOSED, 0
-            lane[LANE_ORIGIN] = lane[LANE_FLOOR] = lane[LANE_END] if begins[env] else 0
-            lane[LANE_END] += bool(begins[env])
+            lane.state, lane.episode = State.READY if begins[env] else State.CLOSED, 0
+            lane.origin = lane.floor = lane.end if begins[env] else 0
+            lane.end += bool(begins[env])
             totals[env] = 0
     b.close((owned.totals, ..., totals))
     return _keep_to(limit, tables), 0, sum(steps), returns or ()
@@ -225,7 +198,7 @@ def append(
     form: Form,
     at: int,
     gamma: float,
-    wholes: Sequence[Whole],
+    wholes: Sequence[layout.Whole],
     /,
 ) -> int:
     """Adds trajectories, end to end in the lane `at`, all or none. Returns a Status."""
@@ -233,8 +206,8 @@ def append(
     if not b.has_room(len(wholes), len(wholes)):
         return Status.NEEDS_ROOM
     lane = b.lane(at)
-    for t in map(Whole._make, wholes):
-        floor, n, sources = lane[LANE_END], t.lead + t.steps, values.Sources()
+    for t in map(layout.Whole._make, wholes):
+        floor, n, sources = lane.end, t.lead + t.steps, values.Sources()
         for column, source in enumerate(t.sources):
             if source is not None:
                 if (rows := values.leaf_rows(form, column, source, source.shape[:1])) is None:
@@ -253,91 +226,86 @@ def append(
                 rows = sources.get(column, target[:0])[start - floor : stop - floor]
                 part = target[start - block.first : stop - block.first]
                 part[: len(rows)], part[len(rows) :] = rows, 0
-        b.turn_to(t.epoch)
-        own, row = t.id or b.c[Count.NEXT_ID], floor + t.lead
-        b.touch(
-            b.add(row, t.steps, b.epoch[Tally.ID], t.flags, own, t.episode or own, t.start, floor)
-        )
-        b.run(b.take(Count.RUNS_HI))[:] = own, row, t.steps, b.c[Count.CLOCK]
-        b.c[Count.CLOCK] += max(t.steps, 1)
-        b.epoch[Tally.LAST_SEQ], lane[LANE_END] = b.c[Count.CLOCK] - 1, end
+        b.epoch = b.tally(t.epoch)
+        own, row = t.id or b.c.next_id, floor + t.lead
+        b.touch(b.add(row, t.steps, b.epoch.id, t.flags, own, t.episode or own, t.start, floor))
+        b.log(own, row, t.steps)
+        b.c.clock += max(t.steps, 1)
+        b.epoch.last_seq, lane.end = b.c.clock - 1, end
     b.close()
     return _keep_to(limit, tables)
 
 
 def _keep_to(limit: Limit | None, tables: Sequence[Any]) -> Status:
-    *others, counts, _ = tables
-    if limit is None or (before := counts[Count.STEPS]) <= (limit := Limit(*limit)).max_steps:
+    if limit is None or (before := _Tables(tables).c).steps <= (limit := Limit(*limit)).max_steps:
         return Status.WRITTEN
-    lowest = max(limit.max_steps, before - limit.oldest[Tally.STEPS] + 1)
+    *others, counts, _ = tables
+    lowest = max(limit.max_steps, before.steps - limit.oldest[layout.Tally.STEPS] + 1)
     evict((*others, counts, limit.oldest), lowest, limit.kept)
-    counts[Count.UNRELEASED] += before - counts[Count.STEPS]
-    is_over = counts[Count.STEPS] > limit.max_steps or counts[Count.UNRELEASED] >= limit.release_at
+    left = counts[layout.Count.STEPS]
+    counts[layout.Count.UNRELEASED] = unreleased = before.unreleased + before.steps - left
+    is_over = left > limit.max_steps or unreleased >= limit.release_at
     return Status.OVER_LIMIT if is_over else Status.WRITTEN
 
 
-def _record_step(b: _Tables, lane: list[int], ending: int) -> None:
-    row, epoch = lane[LANE_END] - 1, b.epoch[Tally.ID]
-    at = b.find(lane[LANE_ENTRY]) if lane[LANE_STATE] >= State.OPEN else -1
-    lane[LANE_FLOOR] = max(lane[LANE_FLOOR], row - (MAX_FRAMES - 1))
-    if at < 0 or b.entry(at)[EPOCH] != epoch or lane[LANE_STATE] == State.CUT:
-        entry_id = lane[LANE_ENTRY] = b.c[Count.NEXT_ID]
-        if lane[LANE_STATE] == State.READY:
-            lane[LANE_EPISODE] = entry_id
+def _record_step(b: _Tables, lane: Line, ending: int) -> None:
+    row, epoch = lane.end - 1, b.epoch.id
+    at = b.find(lane.entry) if lane.state >= State.OPEN else -1
+    lane.floor = max(lane.floor, row - (MAX_FRAMES - 1))
+    if at < 0 or b.entry(at).epoch != epoch or lane.state == State.CUT:
+        entry_id = lane.entry = b.c.next_id
+        if lane.state == State.READY:
+            lane.episode = entry_id
         if at >= 0:  # A cut.
-            b.entry(at)[FLAGS] &= ~LIVE
-            b.entry(at)[NEXT] = entry_id
+            b.entry(at).flags &= ~LIVE
+            b.entry(at).next = entry_id
             b.touch(at)
-        identity = entry_id, lane[LANE_EPISODE], row - lane[LANE_ORIGIN]
-        at = b.add(row, 0, epoch, layout.LAZY, *identity, lane[LANE_FLOOR])
+        identity = entry_id, lane.episode, row - lane.origin
+        at = b.add(row, 0, epoch, layout.LAZY, *identity, lane.floor)
     entry = b.entry(at)
-    entry[STEPS] += 1
-    entry[FLAGS] = entry[FLAGS] & ~LIVE | (ending or LIVE)
+    entry.steps += 1
+    entry.flags = entry.flags & ~LIVE | (ending or LIVE)
     b.touch(at)
     b.count(0, 1)
-    seq = b.epoch[Tally.LAST_SEQ] = b.take(Count.CLOCK)
-    last = (
-        b.run(b.c[Count.RUNS_HI] - 1) if b.c[Count.RUNS_HI] > b.c[Count.RUNS_LO] else [0, 0, 0, 0]
-    )
-    if last[RUN_ID] == entry[ID] and last[RUN_SEQ] + last[RUN_COUNT] == seq:
-        last[RUN_COUNT] += 1
+    last = b.run(b.c.runs_hi - 1) if b.c.runs_hi > b.c.runs_lo else None
+    if last and last.id == entry.id and last.seq + last.count == b.c.clock:
+        last.count += 1
     else:
-        b.run(b.take(Count.RUNS_HI))[:] = entry[ID], row, 1, seq
-    lane[LANE_END] += 1
-    lane[LANE_STATE] = State.CLOSED if ending else State.OPEN
+        b.log(entry.id, row, 1)
+    b.epoch.last_seq, b.c.clock = b.c.clock, b.c.clock + 1
+    lane.end += 1
+    lane.state = State.CLOSED if ending else State.OPEN
 
 
 def evict(tables: Sequence[Any], max_steps: int, kept: int, /) -> None:
     """Evicts the oldest steps down to `max_steps`, for as long as they are of the tables' epoch.
 
-    A lane's rows are in order of arrival, so all before an evicted one are spent, but for the
-    frames `kept` from a removed epoch.
+    A lane's rows are oldest first, so all before an evicted one are spent, but for the frames
+    `kept` from a removed epoch.
     """
     b = _Tables(tables)
     c = b.c
-    while c[Count.STEPS] > max_steps and c[Count.RUNS_LO] < c[Count.RUNS_HI]:
-        run = b.run(c[Count.RUNS_LO])
-        entry = b.entry(at := b.find(run[RUN_ID]))
-        if entry[EPOCH] != b.epoch[Tally.ID] or not b.has_room(0, MAX_FRAMES + 1):
+    while c.steps > max_steps and c.runs_lo < c.runs_hi:
+        run = b.run(c.runs_lo)
+        entry = b.entry(at := b.find(run.id))
+        if entry.epoch != b.epoch.id or not b.has_room(0, MAX_FRAMES + 1):
             break
-        n = min(run[RUN_COUNT], c[Count.STEPS] - max_steps)
-        row = entry[FLOOR] = entry[ROW] = entry[ROW] + n
-        entry[START], entry[STEPS] = entry[START] + n, entry[STEPS] - n
-        entry[FLAGS] |= layout.HEADLESS if entry[STEPS] else GONE
+        n = min(run.count, c.steps - max_steps)
+        row = entry.floor = entry.row = entry.row + n
+        entry.start, entry.steps = entry.start + n, entry.steps - n
+        entry.flags |= layout.HEADLESS if entry.steps else GONE
         b.touch(at)
-        while (at := b.find(b.entry(at)[NEXT])) >= 0 and b.entry(at)[FLOOR] <= row:
-            b.entry(at)[FLOOR] = row
+        while (at := b.find(b.entry(at).next)) >= 0 and b.entry(at).floor <= row:
+            b.entry(at).floor = row
             b.touch(at)
         lane = b.lane(row // LANE_ROWS)
-        if lane[LANE_EPISODE] == entry[EPISODE]:
-            lane[LANE_FLOOR] = max(lane[LANE_FLOOR], row)
-        is_last = (
-            lane[LANE_STATE] == State.CLOSED and not entry[STEPS] and row + 1 == lane[LANE_END]
-        )
-        lane[layout.LANE_SPENT] = row + 1 if is_last else row - kept
-        run[:] = run[RUN_ID], run[RUN_ROW] + n, run[RUN_COUNT] - n, run[RUN_SEQ] + n
-        c[Count.RUNS_LO] += not run[RUN_COUNT]
-        b.count(-(not entry[STEPS]), -n)
-    while c[Count.TABLE_LO] < c[Count.TABLE_HI] and b.entry(c[Count.TABLE_LO])[FLAGS] & GONE:
-        c[Count.TABLE_LO] += 1
+        if lane.episode == entry.episode:
+            lane.floor = max(lane.floor, row)
+        is_last = lane.state == State.CLOSED and not entry.steps and row + 1 == lane.end
+        lane.spent = row + 1 if is_last else row - kept
+        run.row, run.count, run.seq = run.row + n, run.count - n, run.seq + n
+        c.runs_lo += not run.count
+        b.count(-(not entry.steps), -n)
+    while c.table_lo < c.table_hi and b.entry(c.table_lo).flags & GONE:
+        c.table_lo += 1
     b.close()

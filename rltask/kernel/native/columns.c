@@ -96,7 +96,7 @@ FUNCTION(attach) {
 
 static int take_parts(Columns *all) {
     for (int64_t b = 0; b < all->n_blocks; b++) {
-        const Columns *part = PyCapsule_GetPointer(PyTuple_GetItem(all->parts, (Py_ssize_t)b), COLUMNS);
+        const Columns *part = PyCapsule_GetPointer(PyTuple_GetItem(all->parts, b), COLUMNS);
         if (!part) return -1;
         if (part->n_blocks != 1 || part->n_columns != all->n_columns ||
             memcmp(part->row_bytes, all->row_bytes, (size_t)all->n_columns * 8))
