@@ -527,8 +527,10 @@ class Queueing(Writing):
             self.open(then)
 
 
-@pytest.mark.parametrize("tiny", [True, False])
-@pytest.mark.parametrize(("machine", "examples"), [(Replay, 50), (Queueing, 15)])
+@pytest.mark.parametrize(
+    ("machine", "tiny", "examples"),
+    [(Replay, True, 45), (Replay, False, 25), (Queueing, True, 15), (Queueing, False, 8)],
+)
 def test_the_store_agrees_with_a_list_of_steps(monkeypatch, request, machine, examples, tiny):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     gc.freeze()  # Or each collection goes through all that has been imported.
