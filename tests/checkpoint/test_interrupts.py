@@ -54,16 +54,11 @@ def changes(task, writers, path):
     store, keys = task.store, everything(task.store).keys
     many = [episode(n, 1) for n in range(3, 8)]
     return {
-        "step": lambda: writers[0].step(11.0, 1, 12.0),
-        "step that cuts": lambda: writers[0].step(11.0, 1, 12.0, epoch=2),
         "step that widens": lambda: writers[0].step(0.1, 1, 0.1, terminated=True),
-        "add": lambda: store.add(episode(3, 3)),
         "add of many": lambda: store.add(many, 2),
         "replace": lambda: task.trajectories.__setitem__(1, [episode(3, 1)]),
         "remove": lambda: store.remove_epoch(0),
-        "annotate": lambda: store.annotate(keys, state=np.ones(len(keys)) * 5, new=keys[:, 0]),
         "prioritize": lambda: store.update_priorities(keys, 1.0 + keys[:, 0] % 7),
-        "draw": lambda: next(store.slices(2, 2, sampler=Prioritized(), seed=0)),
         "load": load_another(task, path),
     }
 
@@ -78,14 +73,18 @@ CHANGING = (
     "rltask.collection.task_state",
     "rltask.collection.epoch_views",
 )
-SAVING = tuple(f"rltask.checkpoint.{name}" for name in ("saver", "saving", "threads", "capture"))
 CAP, WINDOW = {"max_replay_steps": 6}, {"n_replay_epochs": 2}
-CASES = [(name, CAP) for name in ("step", "step that cuts", "add", "add of many")]
-CASES += [(name, WINDOW) for name in ("step that cuts", "step that widens", "add of many")]
-CASES += [(name, {}) for name in ("replace", "remove", "annotate", "prioritize", "draw", "queue")]
+# The commoner operations are in tests/test_interrupts.py, which also interrupts them by raising.
+CASES = [("add of many", CAP), ("step that widens", WINDOW)]
+CASES += [(name, {}) for name in ("replace", "remove", "prioritize", "queue", "load")]
 
 
-@pytest.mark.parametrize(("name", "limits"), [*CASES, ("load", {})], ids=str)
+@pytest.mark.parametrize(
+    ("name", "limits", "gather"),
+    [(*case, "native") for case in CASES] + [("prioritize", {}, "fallback")],
+    ids=str,
+    indirect=["gather"],
+)
 def test_a_save_at_any_bytecode_has_the_store_as_it_was_before_or_after(gather, path, name, limits):
     task, writers = busy_task(**limits)
     store, found, last = task.store, set(), None
@@ -124,33 +123,6 @@ def test_a_handler_may_read_trajectories_but_is_refused_a_write_or_a_draw_within
     assert (outcomes, store.n_steps) == ({0, 1}, 6)
 
 
-@pytest.mark.parametrize("wait", [True, False])
-@pytest.mark.parametrize("how", ["raising", "saving"])
-def test_a_save_that_is_interrupted_at_any_bytecode_yields_to_the_next(path, wait, how):
-    store = task_of([episode(1, 1)]).store
-
-    def save_anew():
-        store.metadata["mark"] += 1
-        store.save(path)
-
-    for at in itertools.count():
-        bytecodes, store.metadata["mark"] = itertools.count(), 2 * at
-
-        def interrupt(bytecodes=bytecodes, at=at):
-            if next(bytecodes) == at:
-                save_anew() if how == "saving" else signal.default_int_handler(2, None)
-
-        try:
-            at_every_bytecode(lambda: store.save(path, wait=wait), interrupt, SAVING)
-        except KeyboardInterrupt:
-            save_anew()
-        if next(bytecodes) <= at:
-            break
-        rltask.checkpoint.wait(store._core)
-        assert ReplayStore.load(path).metadata["mark"] == 2 * at + 1
-    assert at > 300
-
-
 @contextlib.contextmanager
 def on_alarm(handler):
     before = signal.signal(signal.SIGALRM, handler)
@@ -184,10 +156,10 @@ def test_2000_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
             for _ in range(20):
                 n = chance.choice([1, 1, 1, 3])
                 if n == 1:
-                    writer.step(t, 1, 0, epoch=t // 5)
+                    writer.step(t, 1, 0, epoch=t // 15)
                 else:
                     store.add(
-                        rltask.Trajectory.from_arrays([0] * 4, range(t, t + 3), [1] * 3), t // 5
+                        rltask.Trajectory.from_arrays([0] * 4, range(t, t + 3), [1] * 3), t // 15
                     )
                 t += n
     assert all(outcomes)

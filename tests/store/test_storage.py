@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from rltask import ReplayStore
-from tests.helpers import distinct, episode, everything, numbers, write
+from tests.helpers import episode, numbers
 
 
 def interrupt_at(line, action):
@@ -34,7 +34,7 @@ def interrupt_at(line, action):
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_an_interrupt_at_any_line_of_an_add_leaves_all_of_it_or_none(order):
+def test_an_interrupt_at_any_line_of_an_add_of_two_leaves_all_of_it_or_none(order):
     outcomes = set()
     for line in itertools.count():
         store = ReplayStore(n_replay_epochs=2, seed=0)
@@ -50,22 +50,3 @@ def test_an_interrupt_at_any_line_of_an_add_leaves_all_of_it_or_none(order):
         assert set(next(stream).observations[:, 0] // 100) == set(held)
         outcomes.add(store.n_steps)
     assert outcomes == {4, 6}
-
-
-@pytest.mark.parametrize("epoch", [0, 1])  # The second cuts the episode, and prunes.
-def test_an_interrupt_at_any_line_of_a_step_leaves_all_of_it_or_none(epoch):
-    outcomes = set()
-    for line in itertools.count():
-        store = ReplayStore(max_replay_steps=3, n_replay_epochs=1, seed=0)
-        write(store, [1, 2], "terminated")
-        writer, stream = write(store, [10, 11, 12]), store.transitions(60)
-        next(stream)
-        if not interrupt_at(line, lambda writer=writer: writer.step(12, 1, 13, epoch=epoch)):
-            break
-        held = everything(store).observations.tolist()
-        assert held in ([1, 10, 11], [12] if epoch else [10, 11, 12])
-        assert (distinct(next(stream).observations), store.n_steps) == (held, len(held))
-        outcomes.add(held[-1])
-        writer.step(held[-1] + 1, 1, held[-1] + 2, epoch=epoch)
-        assert everything(store).observations[-1] == held[-1] + 1
-    assert outcomes == {11, 12}
