@@ -15,6 +15,7 @@ import pytest
 import rltask
 from rltask import ReplayStore
 from rltask.checkpoint.capture import Capture
+from rltask.checkpoint.files import paths
 from rltask.samplers import Prioritized
 from tests.helpers import at_every_bytecode, episode, everything, task_of, write
 
@@ -194,7 +195,7 @@ def test_2000_saves_in_the_except_block_of_an_interrupted_one_all_win(path):
 
 def test_a_handler_can_save_while_its_thread_logs_or_loads(path, caplog):
     task_of([episode(1, 2)]).save_to_file(path)
-    with caplog.handler.lock, rltask.checkpoint.paths.resolve(path).undisturbed():
+    with caplog.handler.lock, paths.resolve(path).undisturbed():
         ReplayStore().save(path)
     assert "replaced" in caplog.text
 
