@@ -157,10 +157,10 @@ def test_2000_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
             for _ in range(20):
                 n = chance.choice([1, 1, 1, 3])
                 if n == 1:
-                    writer.step(t, 1, 0, epoch=t // 15)
+                    writer.step(t, 1, 0, epoch=t // 5)
                 else:
                     store.add(
-                        rltask.Trajectory.from_arrays([0] * 4, range(t, t + 3), [1] * 3), t // 15
+                        rltask.Trajectory.from_arrays([0] * 4, range(t, t + 3), [1] * 3), t // 5
                     )
                 t += n
     assert all(outcomes)
