@@ -94,7 +94,8 @@ class _Tables:
 
     def close(self, *along: Any) -> None:
         self.c.version += 1
-        lines = [(array, at, [*vars(line).values()]) for array, at, line in self._copies.values()]
+        # As arrays, since NumPy handles signals while it reads a list.
+        lines = [(a, at, np.array([*vars(line).values()])) for a, at, line in self._copies.values()]
         at_once(putting(*each) for each in [*lines, *along])
 
 
