@@ -1,4 +1,4 @@
-"""A replay store as a plain list of steps: the naive twin of the whole off-policy interface."""
+"""A replay store as a plain list of steps: the naive model of the whole off-policy interface."""
 
 import dataclasses
 import math

@@ -36,9 +36,13 @@ def merge(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
     ):
         chosen = list(group)
         records = [sources[homes[i]].storage.view(entries[i : i + 1]).records()[0] for i in chosen]
-        adding.prepare(target.storage, {epoch: records}, (), entries[chosen, ID].tolist()).commit()
+        adding.prepare(
+            target.kernel, target.storage, {epoch: records}, (), entries[chosen, ID].tolist()
+        ).commit()
     empty = {epoch for source in sources for epoch in source.storage.epochs} - {*entries[:, EPOCH]}
-    adding.prepare(target.storage, {epoch: [] for epoch in sorted(empty)}, ()).commit()
+    adding.prepare(
+        target.kernel, target.storage, {epoch: [] for epoch in sorted(empty)}, ()
+    ).commit()
     target.storage.next_id = next_id
     if any(source.priorities for source in sources):
         added = target.storage.table.held()

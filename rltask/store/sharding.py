@@ -40,7 +40,9 @@ class Sharding:
 
     def add(self, epoch: int, records: list[Record], ids: list[int]) -> None:
         if ids and self.store.storage.table.find(ids[-1]) < 0:
-            adding.prepare(self.store.storage, {epoch: records}, (), ids).commit()
+            adding.prepare(
+                self.store.kernel, self.store.storage, {epoch: records}, (), ids
+            ).commit()
 
     def evict(self, oldest_id: int, steps_left: int) -> None:
         """Removes the trajectories before an ID, and all but the last so many steps of that one."""

@@ -278,13 +278,15 @@ class Store:
             epoch = self.storage.epochs.newest if epoch is None else epoch
             replaced = self.storage.epochs.choose([epoch]) if replace else []
             dropped = self.outdated_by(epoch) + replaced
-            self.apply(adding.prepare(self.storage, {epoch: records}, dropped), dropped)
+            self.apply(
+                adding.prepare(self.kernel, self.storage, {epoch: records}, dropped), dropped
+            )
 
     def replace_all(self, groups: Mapping[int, Sequence[Record]]) -> None:
         """Replaces every epoch at once, and prunes none of the new ones."""
         with self.lock:
             dropped = self.storage.epochs.choose()
-            self.apply(adding.prepare(self.storage, groups, dropped), dropped)
+            self.apply(adding.prepare(self.kernel, self.storage, groups, dropped), dropped)
 
     def remove_epoch(self, epoch: int) -> None:
         with self.lock:

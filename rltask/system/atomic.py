@@ -32,5 +32,5 @@ def setting(owner: Any, **values: Any) -> list[Call]:
 
 
 def putting(container: Any, where: Any, value: Any) -> Call:
-    """Returns the call that does `container[where] = value`."""
+    """Returns the call for `container[where] = value`. NumPy handles signals within a list."""
     return operator.setitem, container, where, value

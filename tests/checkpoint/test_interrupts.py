@@ -29,7 +29,8 @@ def path(tmp_path, monkeypatch):
 def seen(store):
     """Returns a text that differs if anything that a load brings back does."""
     held = [
-        [(t.to_np(), t.extras, t.terminated) for t in store.trajectories([e])] for e in store.epochs
+        [(*t.to_np(), t.extras, t.terminated) for t in store.trajectories([e])]
+        for e in store.epochs
     ]
     drawn = store.n_steps and next(store.transitions(40, sampler=Prioritized(1, 1), seed=0))
     return repr((store.epochs, held, store.metadata, drawn and (drawn.keys, drawn.weights)))

@@ -17,7 +17,6 @@ import rltask
 from rltask import ReplayStore
 from rltask.store.columns import blocks
 from rltask.store.columns.columns import Columns
-from rltask.store.writing import adding
 from rltask.values import joining
 from tests.helpers import assert_same, contents, each_gather, episode, everything, write
 from tests.store.test_storage import interrupt_at
@@ -273,7 +272,7 @@ def test_both_kernels_append_many_trajectories_as_they_were_given(groups, block_
     def run(_):
         core = (store := ReplayStore(seed=0))._core
         records = {at: core.records([told(n) for n in own]) for at, own in enumerate(groups)}
-        core.apply(adding.prepare(core.storage, records, (), kernel=core.kernel), ())
+        core.replace_all(records)
         for at, own in enumerate(groups):
             held = [t.to_np().observations.tolist() for t in store.trajectories([at]) if len(t) > 1]
             assert [texts[-1] for texts in held] == ["abcdefg"[len(texts) - 1] for texts in held]

@@ -82,7 +82,8 @@ class Schema:
     def summary(self) -> list[str]:
         """Returns each column's path, dtype and shape, but for the store's own marks."""
         shown = (c for c in self.columns if c.field not in fields.MARKS.values())
-        return [summaries.leaf(c.path, c.dtype, c.shape) for c in shown]
+        as_drawn = {fields.GAPS: np.dtype(np.float32)}
+        return [summaries.leaf(c.path, as_drawn.get(c.field, c.dtype), c.shape) for c in shown]
 
     def cast(self, name: str, field: Field) -> list[Array]:
         """Returns the leaves of a field that it has joined, in their columns' dtypes."""

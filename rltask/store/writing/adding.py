@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from rltask.episodes import cuts
 from rltask.episodes.trajectory import Record
-from rltask.kernel import fallback
 from rltask.kernel.layout import LANE_END, Status, Whole
 from rltask.store.columns.columns import Columns
 from rltask.store.storage import Storage
@@ -23,17 +22,16 @@ class Addition(NamedTuple):
 
 
 def prepare(
+    kernel: ModuleType,
     storage: Storage,
     groups: Mapping[int, Sequence[Record]],
     replaced: Sequence[Epoch],
     ids: Iterable[int] | None = None,
-    kernel: ModuleType | None = None,
 ) -> Addition:
     """Returns the change that adds each group to its epoch, or to a new one if that is replaced.
 
     All that can be refused is refused here, and nothing is visible until its commit.
     `ids` are for a shard's trajectories, and must be higher than any that it has.
-    Without the store's own `kernel` it uses the fallback, which needs no handle.
     """
     insertions, new_ids = storage.insertions, iter(itertools.repeat(0) if ids is None else ids)
     epochs, wholes, incoming = [], [], []
@@ -62,12 +60,12 @@ def prepare(
     storage.table.make_journal_room(len(wholes))
     insertions.make_room(len(wholes))
     tables, version = storage.tables(Epoch(0)), storage.version
-    target = kernel and columns.handle(kernel), columns.blocks, schema.form, lane
+    target = columns.handle(kernel), columns.blocks, schema.form, lane
 
     def commit() -> None:
         if storage.version == version:
             insertions.dense_from = dense_from  # Too high a bound does no harm in the meantime.
-            status = (kernel or fallback).append(tables, None, *target, storage.gamma, (*wholes,))
+            status = kernel.append(tables, None, *target, storage.gamma, (*wholes,))
             assert status == Status.WRITTEN
         storage.columns = columns
         for epoch in epochs:
