@@ -95,7 +95,7 @@ def play_from(trajectory: Trajectory, game: Game, policy: Policy) -> Trajectory:
         steps = trajectory.first_step + len(trajectory) - 1
         chosen, dist_inputs, extras = decision_of(policy(trajectory))
         action = fields.required("action", chosen)
-        outcome = game.environment.act(action.as_row().copy_out(0))
+        outcome = game.environment.act(action.copy_out(()))
         try:
             extras = joined_extras(extras, _recorded(game, outcome.info))
             gap = (

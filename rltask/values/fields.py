@@ -46,8 +46,8 @@ class Field(NamedTuple):
     def copy(self) -> "Field":
         return Field(self.structure, tuple([column.copy() for column in self.columns]))
 
-    def copy_out(self, index: int | slice) -> Any:
-        """Returns a copy of one row or of several, as a nest."""
+    def copy_out(self, index: int | slice | tuple[()]) -> Any:
+        """Returns a copy of one row, of several or with () of all, as a nest."""
         if self.structure is nest.LEAF:  # Spares the generator, once for each step that is played.
             return cells.shown(self.columns[0][index].copy())
         return self.structure.build(cells.shown(column[index].copy()) for column in self.columns)

@@ -327,14 +327,18 @@ static void make_step_discounts(const Batch *batch, Output o, float *discounts) 
 }
 
 static void make_numbers(const Batch *batch, Output o, int32_t *numbers) {
-    const int64_t width = width_of(batch, o);
-    for (int64_t i = 0; i < batch->n; i++, numbers += width) {
-        const Position *p = &batch->positions[i];
-        const int32_t rows = (int32_t)least(least(p->steps, width), INT32_MAX);
-        const int32_t first = rows ? (int32_t)least(p->number, INT32_MAX) : 0;
-        const int32_t highest = INT32_MAX - first;
-        for (int32_t t = 0; t < rows; t++) numbers[t] = first + (t < highest ? t : highest);
-        if (rows < width) memset(numbers + rows, 0, (size_t)(width - rows) * 4);
+    const int64_t width = width_of(batch, o), n = batch->n;
+    const Position *restrict positions = batch->positions;
+    if (width == 1) {
+        for (int64_t i = 0; i < n; i++)
+            numbers[i] = positions[i].steps ? (int32_t)least(positions[i].number, INT32_MAX) : 0;
+        return;
+    }
+    for (int64_t i = 0; i < n; i++, numbers += width) {
+        const int64_t rows = least(positions[i].steps, width), first = positions[i].number;
+        const int32_t exact = (int32_t)(first < INT32_MAX ? least(rows, INT32_MAX - first) : 0);
+        for (int32_t t = 0; t < exact; t++) numbers[t] = (int32_t)first + t;
+        for (int64_t t = exact; t < width; t++) numbers[t] = t < rows ? INT32_MAX : 0;
     }
 }
 
