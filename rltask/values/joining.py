@@ -183,7 +183,9 @@ def with_step(
         held = held | {"observations": completed(before, new)}
         step = step | {"observations": new.row(0)}
     grown = {
-        name: _with_room(name, held.get(name), v, row + 2, narrowed) for name, v in step.items()
+        name: _with_room(name, held.get(name), v, row + 2, narrowed)
+        for name, v in step.items()
+        if v is not None or name in held
     }
     result = {}
     for name, field in grown.items():
