@@ -2,12 +2,14 @@
 
 import collections
 import copy
+import gc
 import gzip
 import importlib
 import io
 import pickle
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -90,3 +92,22 @@ def test_a_later_version_is_refused():
     blank, state = rltask.Ragged([]), rltask.Ragged([1]).__getstate__()
     with pytest.raises(rltask.Error, match="version 6. Upgrade rltask"):
         blank.__setstate__(state | {"rltask_version": 6})
+
+
+def test_stored_trajectories_pickle_as_a_list_and_a_stream_says_that_it_does_not():
+    store = rltask.RLTask(Counter(3), 2).store
+    next(stream := store.transitions(1))
+    assert [len(t) for t in pickle.loads(pickle.dumps(store.trajectories()[1:]))] == [4]
+    with pytest.raises(rltask.Error, match="Make a new one from the store"):
+        copy.deepcopy(stream)
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_task_with_environments_in_other_processes_refuses_a_copy_and_goes_on():
+    task = rltask.RLTask(gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="async"), [])
+    with pytest.raises(rltask.Error, match="save_to_file"):
+        copy.deepcopy(task)
+    gc.collect()
+    task.collect_steps(lambda *_: (np.zeros(2, int), None), 4)
+    task.close()
+    assert task.store.n_steps == 4

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from rltask.envs import atari, vectors
 from rltask.envs.adapters import Environment, adapt
-from rltask.errors import MissingExtra
+from rltask.errors import InvalidData, MissingExtra
 from rltask.values import checks
 
 EnvSource: TypeAlias = Any  # An id, an environment, or a function that makes one.
@@ -54,6 +54,11 @@ def make_vector(
 
 def unadapted(first: Environment, vector: vectors.Vector) -> list[Any]:
     """Returns the user's own objects, from which `make` and `make_vector` give these two again."""
+    if hasattr(getattr(first.env, "unwrapped", None), "parent_pipes"):  # A copy would close those.
+        raise InvalidData(
+            "A task whose environments are in other processes cannot be pickled or copied. "
+            "Use save_to_file, or pickle task.store."
+        )
     return [first.env] if isinstance(first, vectors.FirstOfVector) else list(vector.envs)
 
 

@@ -26,7 +26,7 @@ class Weighted(Sampler):
         is_numbers = weights.shape == items.counts.shape and weights.dtype.kind in "biuf"
         if not (is_numbers and np.isfinite(weights).all() and weights.min() >= 0):
             raise InvalidData(
-                f"{self!r} was given the weights {checks.brief(weights)}, but it needs "
+                f"{self!r} got back the weights {checks.brief(weights)}, but it needs "
                 f"{len(items.counts)} finite numbers of 0 or more: one for each trajectory."
             )
         if not weights.any():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -104,6 +104,9 @@ class Trajectories(Sequence[Trajectory]):
     def records(self) -> list[Record]:
         """Returns them for another store to take."""
         return list(map(trajectory.record_of, self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
     def __repr__(self) -> str:
         return f"<{len(self)} trajectories>"

@@ -73,6 +73,8 @@ def integer(name: str, value: object, least: int | None = 1, most: int = _LARGES
 def shape(name: str, value: object) -> tuple[int, ...]:
     """Takes a count, or a tuple of counts."""
     sizes = value if isinstance(value, tuple | list) else [value]
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        sizes = value.tolist()
     if len(sizes) > 16:
         raise refuse(name, value, "it may have at most 16 axes.")
     return tuple(integer(name, size) for size in sizes)

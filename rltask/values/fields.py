@@ -84,36 +84,37 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 def as_leaf(value: Any, path: str) -> Array:
     """Returns numbers as an array, and text and Ragged lists as cells."""
-    try:
-        if not isinstance(value, str | Ragged):
-            return as_array(value, path)
-    except _NotNumeric as error:
-        if (column := cells.column_of(value)) is None:
-            remedy = (
-                "Give numbers, arrays, text or rltask.Ragged, alone or in dicts, tuples and "
-                "dataclasses. "
-                "A list is an array: for a list of dicts, give a dict of lists."
-            )
-            raise InvalidData(f"{error} {remedy}") from None
-        return column
-    return np.asarray(cells.column_of(value))
-
-
-class _NotNumeric(InvalidData):
-    pass
+    if not isinstance(value, str | Ragged) and is_numeric((array := _as_any(value, path)).dtype):
+        return array
+    if (column := cells.column_of(value)) is None:
+        raise InvalidData(
+            f"{path} is {brief(value)}, which is not numeric. Give numbers, arrays, text or "
+            "rltask.Ragged, alone or in dicts, tuples and dataclasses. A list is an array: for a "
+            "list of dicts, give a dict of lists."
+        )
+    return column
 
 
 def as_array(value: Any, path: str) -> Array:
     """Returns numbers as a NumPy array, without a copy where they already are one."""
+    if not is_numeric((array := _as_any(value, path)).dtype):
+        raise InvalidData(f"{path} is {brief(value)}, which is not numeric.")
+    return array
+
+
+def _as_any(value: Any, path: str) -> Array:
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
         return value
     listed_size(path, value)
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        remedy = "Give its filled(...), and its mask as another value."
+        raise InvalidData(f"{path} has masked entries, which would be stored as real. {remedy}")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InvalidData(f"{path} is {brief(value)}, which is not an array: {error}") from None
     if not is_numeric(array.dtype):
-        raise _NotNumeric(f"{path} is {brief(value)}, which is not numeric.")
+        return array
     if isinstance(value, list) and array.dtype.kind == "f" and array.ndim > 1:
         has_pixels = any(getattr(row, "dtype", None) == np.uint8 for row in value)
         if has_pixels and not np.isin(array, range(256)).all():
@@ -194,6 +195,7 @@ def as_float32(name: str, values: Any) -> Array:
 def as_gaps(name: str, discounts: Any, shape: tuple[int, ...]) -> Array:
     """Returns float64 GAPS, which give back exactly the float32 of each discount."""
     array = as_array(discounts, name)
+    array = array.reshape(()) if array.size == 1 and not shape else array
     if array.shape != shape or array.dtype.kind == "c" or not (abs(array) <= 1).all():
         wanted = f"have shape {shape}, and lie" if shape else "be one number"
         raise InvalidData(f"{name} is {brief(discounts)}, but it must {wanted} from -1 to 1.")

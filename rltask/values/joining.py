@@ -138,7 +138,10 @@ def check_layout(name: str, held: Field, field: Field) -> None:
     if field.structure is not held.structure and field.structure != held.structure:
         hint = _EXTRAS_HINT * (name == "extras")
         if _tuple_sizes(field.structure) != _tuple_sizes(held.structure):
-            hint = f" {fields.VARYING}"
+            is_leaf = "leaf" in (field.structure.kind, held.structure.kind)
+            hint = (
+                " A tuple is a nest, and a list is an array." if is_leaf else f" {fields.VARYING}"
+            )
         raise InvalidData(
             f"{name} is given as {_describe(field)}, but earlier steps have {_describe(held)}. "
             f"Every step must have the same structure.{hint}"

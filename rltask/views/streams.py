@@ -1,9 +1,9 @@
 """Live streams. They are not generators, so they go on working after an error."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from rltask.errors import FixedSetting
+from rltask.errors import FixedSetting, InvalidData
 from rltask.store import Reader
 from rltask.values import checks, summaries
 
@@ -26,12 +26,15 @@ class Stream(Iterator[Item]):
             )
         super().__setattr__(name, value)
 
+    def __reduce__(self) -> NoReturn:
+        raise InvalidData("A stream cannot be pickled or copied. Make a new one from the store.")
+
     def __repr__(self) -> str:
         reader, epochs = self._reader, self._reader.query.epochs
         items, leaves = "trajectories", reader.store.schema.summary()
         if reader.recipe.members:
             leaves = (plan := reader.plan()).summary
-            items = f"batches of {summaries.size(plan.size)}"
+            items = f"batches of {summaries.size(plan.nbytes)}"
             items += " for each position" * (not reader.fixed_width)
         options = summaries.options(
             sampler=self._sampler, epochs=None if epochs is None else [*epochs]

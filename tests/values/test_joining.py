@@ -87,3 +87,28 @@ def test_nan_fits_a_narrower_float_but_no_integer():
 def test_a_leaf_that_no_array_holds_is_refused_by_its_path(leaf):
     with pytest.raises(rltask.Error, match="observations/a/1"):
         rltask.Trajectory({"a": (0, leaf)})
+
+
+def test_masked_entries_are_refused_and_an_array_with_none_is_stored(gather):
+    writer = (store := rltask.ReplayStore()).writer()
+    writer.reset(0)
+    for _ in range(2):  # The first step makes the schema, and the second meets the kernel.
+        with pytest.raises(rltask.Error, match="actions has masked entries"):
+            writer.step(np.ma.array([1, 2], mask=[0, 1]), 0, 0)
+        writer.step(np.ma.array([1, 2]), 0, 0, discount=[0.5])
+    with pytest.raises(rltask.Error, match="reward has masked entries"):
+        writer.step([1, 2], np.ma.masked, 0)
+    with pytest.raises(rltask.Error, match="A tuple is a nest"):
+        writer.step((1, 2), 0, 0)
+    batch = next(store.slices(np.array([1, 1]), 2))
+    assert batch.actions.tolist() == [[[[1, 2], [1, 2]]]]
+    assert batch.step_discounts.tolist() == [[[0.5, 0.5]]]
+
+
+@pytest.mark.parametrize("no", [False, np.False_, 0])
+def test_one_false_flag_serves_for_all_environments(no):
+    writer = (store := rltask.ReplayStore()).writer(2)
+    writer.reset([0, 0])
+    for _ in range(2):
+        writer.step([0, 0], [1, 1], [1, 1], terminated=no)
+    assert [t.terminated for t in store.trajectories()] == [False, False]

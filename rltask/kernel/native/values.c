@@ -59,7 +59,8 @@ static int hold(Source *source, PyObject *array) {
 /* Holds any value as an array of its own dtype. */
 static int hold_any(Source *source, PyObject *value, int is_number) {
     if (PyArray_CheckExact(value) && is_number) return hold(source, Py_NewRef(value));
-    if (is_number && PyObject_CheckBuffer(value)) { /* A scalar of NumPy's, or JAX's array. */
+    /* A scalar of NumPy's, or JAX's array. A subclass of ndarray may have a mask. */
+    if (is_number && PyObject_CheckBuffer(value) && !PyArray_Check(value)) {
         PyObject *array = PyArray_FromAny(value, NULL, 0, 0, NPY_ARRAY_ENSUREARRAY, NULL);
         if (array || !PyErr_ExceptionMatches(PyExc_Exception)) return hold(source, array);
         PyErr_Clear();

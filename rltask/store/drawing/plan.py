@@ -81,7 +81,7 @@ class Plan:
         self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
         self._cells: list[tuple[int, int, Stack | None]] = []  # Array, column, stack.
         self._outputs: list[Output] = []
-        self.size = 0
+        self.size = self.nbytes = 0  # With the padding that aligns its arrays, and without.
         self.summary: list[str] = []  # Each array's path, dtype and shape.
         self._structures = [self._structure_of(*pair) for pair in recipe.members.items()]
         # A padded id takes 8 bytes, its score 4 and its mask 4, and as much again while it is made.
@@ -162,7 +162,8 @@ class Plan:
     def _add(self, output: Output, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._outputs.append(output)
         self._arrays.append((shape, dtype, self.size))
-        self.size += aligned(math.prod(shape) * dtype.itemsize)
+        self.nbytes += (size := math.prod(shape) * dtype.itemsize)
+        self.size += aligned(size)
 
     def gather(
         self, kernel: ModuleType, columns: Columns, positions: Array, gamma: float

@@ -265,6 +265,8 @@ def as_rows(given: dict[str, Field | None], lead: tuple[int, ...]) -> Fields:
                 raise InvalidData(
                     f"{field.structure.paths(name)[leaf]} has shape {column.shape}, but it needs a "
                     f"first axis of {lead[0]}: one row for each environment."
+                    + " A tuple is a nest: give a list or an array."
+                    * (field.structure.kind == "tuple")
                 )
     return rows
 
@@ -292,5 +294,6 @@ def _each(name: str, value: Any, n: int) -> Array:
 
 
 def _flags(name: str, value: Any, n: int) -> Array:
-    flags = np.zeros(n, bool) if value is False else _each(name, value, n)
+    is_none = np.isscalar(value) and value == 0
+    flags = np.zeros(n, bool) if is_none else _each(name, value, n)
     return flags if flags.dtype.kind == "b" else fields.as_flags(name, flags)
