@@ -87,7 +87,7 @@ def test_networks_and_rings():
 SAVES = """
 import functools, pickle
 import rltask
-from rltask.checkpoint import unpickling
+from rltask.checkpoint.format import unpickling
 def load(data, size=None):
     with open("task.pkl", "wb") as file:
         file.write(data)
