@@ -9,12 +9,11 @@ from rltask.store.drawing.index import WHOLE, Index, Query
 from rltask.store.drawing.items import Items, Listed
 from rltask.store.drawing.odds import Counts, Masses
 from rltask.store.drawing.plan import Member, Recipe, check_fits
-from rltask.store.drawing.reader import Positions, Reader, Source, Width
-from rltask.store.drawing.rows import Located, gather_rows, locate
+from rltask.store.drawing.reader import Reader, Source, Width
+from rltask.store.drawing.rows import gather_rows, locate
 from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.drawing.steps import Oldest, Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
-from rltask.store.limiter import RateLimiter
 from rltask.store.merging import merge
 from rltask.store.saves import Lineage, StoreState, attach_steps, capture, restored, truncate_at
 from rltask.store.sharding import Sharding
@@ -40,13 +39,10 @@ __all__ = [
     "Kind",
     "Lineage",
     "Listed",
-    "Located",
     "Masses",
     "Member",
     "Oldest",
-    "Positions",
     "Query",
-    "RateLimiter",
     "Reader",
     "Recipe",
     "Runs",

@@ -38,6 +38,11 @@ class Recipe(NamedTuple):
     ragged_size: int | None = None
     fields: tuple[str, ...] | None = None  # The paths to gather, if not all.
 
+    @property
+    def has_returns(self) -> bool:
+        """Whether it gathers returns, which must then be brought up to date first."""
+        return "returns" in self.members and (self.fields is None or "returns" in self.fields)
+
 
 class _Merged(NamedTuple):
     """Builds one dict of the extras and the annotations."""

@@ -91,9 +91,7 @@ class Reader:
         self.fixed_width = width if isinstance(width, int) else 0
         self._own_generator = None if seed is None else generators.seeded(seed)
         self._min_length_name, self._plans = min_length_name, dict[int, Plan]()
-        self._has_returns = "returns" in (
-            recipe.members if recipe.fields is None else recipe.fields
-        )
+        self._has_returns = recipe.has_returns
         names = list(recipe.members)
         self._weights_at = names.index("weights") if "weights" in names else None
         check_fits(self.n * _SCRATCH_BYTES, self.n, self.fixed_width or 1)

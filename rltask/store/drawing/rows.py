@@ -36,7 +36,7 @@ def gather_rows(
 ) -> list[Any]:
     """Returns the recipe's members at rows of the located trajectories, or zeros if not read."""
     storage, left = store.storage, located.final - rows
-    if storage.has_lazy_returns and "returns" in (recipe.fields or recipe.members):
+    if storage.has_lazy_returns and recipe.has_returns:
         reading.refresh_returns(store.kernel, storage, located.entry)
     positions = np.zeros((max(len(rows), 1), layout.POSITION_SIZE), np.int64)  # It needs one.
     for column, values in (
