@@ -1,6 +1,7 @@
 """The gather: copies the rows at the drawn positions into a batch."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,17 @@ def join(row_bytes: Array, handles: tuple[Any, ...], /) -> Any:
     """Returns a handle on the blocks of some handles, each of which is on one."""
     firsts = np.array([first for [first], _, _ in handles], np.int64)
     return firsts, row_bytes, [block for _, _, [block] in handles]
+
+
+def pieces(handle: Any, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Yields (block, row within it, rows) for a range of rows, up to its first gap."""
+    firsts, _, blocks = handle
+    at = int(firsts.searchsorted(start, side="right")) - 1
+    while start < stop and 0 <= at < len(blocks):
+        if not 0 <= (offset := start - int(firsts[at])) < (size := len(blocks[at][0])):
+            return
+        yield at, offset, (rows := min(size - offset, stop - start))
+        start, at = start + rows, at + 1
 
 
 def gather(

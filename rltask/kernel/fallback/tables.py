@@ -7,7 +7,7 @@ Limit, if it has one. It takes the columns both as a handle, for the C, and as t
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace as Line
 from typing import Any
 
@@ -17,6 +17,7 @@ from rltask.episodes.stacks import MAX_FRAMES
 from rltask.episodes.trajectory import TERMINATED, TRUNCATED
 from rltask.kernel import layout
 from rltask.kernel.fallback import values
+from rltask.kernel.fallback.gathering import pieces
 from rltask.kernel.fallback.returns import discount
 from rltask.kernel.layout import GONE, LANE_ROWS, LIVE, Form, Limit, Mode, Role, State, Status
 from rltask.system.atomic import at_once, putting
@@ -99,16 +100,8 @@ class _Tables:
         at_once(putting(*each) for each in [*lines, *along])
 
 
-def _pieces(blocks: Sequence[Any], start: int, stop: int) -> Iterator[tuple[Any, int, int]]:
-    """Yields the blocks that hold a range of rows up to its first gap, each with its part."""
-    at = bisect.bisect_right(blocks, start, key=lambda block: block.end)
-    while start < stop and at < len(blocks) and (block := blocks[at]).first <= start:
-        yield block, start, (start := min(block.end, stop))
-        at += 1
-
-
-def _holds(blocks: Sequence[Any], start: int, stop: int) -> bool:
-    return any(end == stop for _, _, end in _pieces(blocks, start, stop))
+def _holds(handle: Any, start: int, stop: int) -> bool:
+    return sum(rows for _, _, rows in pieces(handle, start, stop)) == stop - start
 
 
 def _read_step(
@@ -164,7 +157,7 @@ def write(
             return Status.NOT_BLANK, env, 0, ()
         if (steps[env] or begins[env]) and (end + 1) % LANE_ROWS == 0:
             return Status.NO_KEYS, env, 0, ()
-        if (steps[env] or begins[env]) and not _holds(blocks, end - steps[env], end + 1):
+        if (steps[env] or begins[env]) and not _holds(handle, end - steps[env], end + 1):
             return Status.NEEDS_ROOM, env, 0, ()
     rewards, roles = rewards.astype(np.float32), form.roles.tolist()
     for env, lane in enumerate(lanes):
@@ -172,8 +165,8 @@ def write(
             is_observation = role == Role.OBSERVATION
             if (steps[env] and role != Role.RETURN) or (begins[env] and is_observation):
                 source = rewards if role == Role.REWARD else sources.get(column)
-                [(block, row, _)] = _pieces(blocks, row := lane.end - 1 + is_observation, row + 1)
-                block.columns[column][row - block.first] = 0 if source is None else source[env]
+                [(block, row, _)] = pieces(handle, row := lane.end - 1 + is_observation, row + 1)
+                blocks[block].columns[column][row] = 0 if source is None else source[env]
         if steps[env]:
             ending = TERMINATED if terminated[env] else TRUNCATED if truncated[env] else 0
             _record_step(b, lane, ending)
@@ -220,13 +213,15 @@ def append(
             discount(by_role[Role.REWARD], returns, gamma, 0.0, math.nan, by_role.get(Role.GAP))
             if not (abs(returns) <= FLOAT32_MAX).all():
                 return Status.BAD_REWARD
-        if not _holds(blocks, floor, end := floor + n + 1):
+        if not _holds(handle, floor, end := floor + n + 1):
             return Status.NEEDS_ROOM
-        for block, start, stop in _pieces(blocks, floor, end):
-            for column, target in enumerate(block.columns):
-                rows = sources.get(column, target[:0])[start - floor : stop - floor]
-                part = target[start - block.first : stop - block.first]
+        done = 0
+        for block, offset, size in pieces(handle, floor, end):
+            for column, target in enumerate(blocks[block].columns):
+                rows = sources.get(column, target[:0])[done : done + size]
+                part = target[offset : offset + size]
                 part[: len(rows)], part[len(rows) :] = rows, 0
+            done += size
         b.epoch = b.tally(t.epoch)
         own, row = t.id or b.c.next_id, floor + t.lead
         b.touch(b.add(row, t.steps, b.epoch.id, t.flags, own, t.episode or own, t.start, floor))

@@ -29,10 +29,11 @@ static int read_whole(Whole *t, Arguments *a) {
     if (count_of(&t->epoch, sizeof(Tally)) != 1 || !is_row(epoch->steps) ||
         !is_row(epoch->trajectories))
         return fail("a counter is outside its array");
+    const Lead rows_first = {1, {ANY_ROWS}};
     int fits = 1;
     for (int64_t c = 0; fits > 0 && c < t->values->columns->n_columns; c++) {
         PyObject *source = Py_XNewRef(PyList_GetItem(sources, (Py_ssize_t)c));
-        fits = !source ? -1 : source == Py_None ? 1 : read_leaf(t->values, c, source, ANY_ROWS);
+        fits = !source ? -1 : source == Py_None ? 1 : read_leaf(t->values, c, source, &rows_first);
         Py_XDECREF(source);
         PyArrayObject *rows = t->values->sources[c].array;
         if (fits > 0 && rows && PyArray_DIM(rows, 0) < rows_of(t, c))
@@ -45,14 +46,13 @@ static int read_whole(Whole *t, Arguments *a) {
 static int put_rows(const Whole *t, int64_t column, const char *from, int64_t given) {
     const Columns *columns = t->values->columns;
     const size_t size = (size_t)columns->row_bytes[column];
-    char *const *bases = columns->bases + column * columns->n_blocks;
     PyArrayObject *cells = t->values->sources[column].array;
     int64_t done = 0, rows = t->lead + t->steps + 1;
-    for (Place at = t->place; done < rows; at.block++, at.offset = 0) {
-        const int64_t here = least(columns->extents[at.block].rows - at.offset, rows - done);
+    for (Place at = t->place; done < rows; at.extent++, at.offset = 0) {
+        const int64_t here = least(columns->extents[at.extent].rows - at.offset, rows - done);
         const size_t copied = (size_t)most(least(given - done, here), 0) * size;
         if (size) {
-            char *to = bases[at.block] + (size_t)at.offset * size;
+            char *to = address_of(columns, column, at);
             if (copied) memcpy(to, from + (size_t)done * size, copied);
             memset(to + copied, 0, (size_t)here * size - copied);
         }

@@ -72,7 +72,7 @@ static int take_columns(Columns *all, PyObject *buffers) {
                 !product_fits(all->extents[b].rows, all->row_bytes[c], view->len))
                 return fail("a column is shorter than its block");
             if (view->readonly && view->len) all->is_writable = 0;
-            all->bases[c * all->n_blocks + b] = view->buf;
+            all->bases[b * all->n_columns + c] = view->buf;
         }
     return 0;
 }
@@ -82,14 +82,15 @@ FUNCTION(attach) {
     const View extents = READ(&a), row_bytes = READ(&a);
     PyObject *buffers = next_of_type(&a, &PyTuple_Type);
     if (a.has_failed) return NULL;
-    const int64_t blocks = count_of(&extents, sizeof(Extent)), width = count_of(&row_bytes, 8);
+    const int64_t blocks = count_of(&extents, 16), width = count_of(&row_bytes, 8);
     const int64_t total = PyTuple_Size(buffers);
     if (blocks < 0 || width < 0 || !product_fits(blocks, width, total) || blocks * width != total ||
         blocks > INT32_MAX)
         return none_unless_failed(fail("every block needs one buffer per column"));
     Columns *all = new_columns(blocks, width, total);
     if (!all) return NULL;
-    if (blocks) memcpy(all->extents, extents.buf, (size_t)extents.len);
+    for (int64_t b = 0, *given = extents.buf; b < blocks; b++)
+        all->extents[b] = (Extent){given[2 * b], given[2 * b + 1], b, 0};
     if (width) memcpy(all->row_bytes, row_bytes.buf, (size_t)row_bytes.len);
     return finished(all, check_extents(all) < 0 ? -1 : take_columns(all, buffers));
 }
@@ -102,9 +103,10 @@ static int take_parts(Columns *all) {
             memcmp(part->row_bytes, all->row_bytes, (size_t)all->n_columns * 8))
             return fail("each handle must be on one block, with the same columns");
         all->extents[b] = part->extents[0];
+        all->extents[b].block = b;
         all->is_writable &= part->is_writable;
         for (int64_t c = 0; c < all->n_columns; c++)
-            all->bases[c * all->n_blocks + b] = part->bases[c];
+            all->bases[b * all->n_columns + c] = part->bases[c];
     }
     return check_extents(all);
 }

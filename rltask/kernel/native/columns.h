@@ -4,15 +4,16 @@
 
 #define COLUMNS "rltask.columns"
 
-typedef struct { int64_t first, rows; } Extent;
-typedef struct { int64_t block, offset, lead; } Place; /* Of the row `lead` before a position. */
+/* The rows from `first` on, which lie in a block from its row `offset` on. */
+typedef struct { int64_t first, rows, block, offset; } Extent;
+typedef struct { int64_t extent, offset, lead; } Place; /* Of the row `lead` before a position. */
 
 typedef struct {
     int64_t n_blocks, n_columns, n_views;
     Extent *extents;
     int64_t *row_bytes;
     int is_writable;
-    char **bases;       /* [column][block] */
+    char **bases;       /* [block][column] */
     /* For every 2 ** shift rows, the block of the first. The rest lie within `reach` blocks of it.
      */
     int64_t shift, reach, n_guides;
@@ -28,6 +29,16 @@ static inline const Columns *next_columns(Arguments *a) {
     return columns;
 }
 
+/* Returns where each column of an extent's block begins. */
+static inline char *const *bases_of(const Columns *c, const Extent *e) {
+    return c->bases + e->block * c->n_columns;
+}
+
+static inline char *address_of(const Columns *c, int64_t column, Place at) {
+    const Extent *e = c->extents + at.extent;
+    return bases_of(c, e)[column] + (size_t)(e->offset + at.offset) * (size_t)c->row_bytes[column];
+}
+
 /* Says whether a * b <= limit, for a and b of 0 or more. */
 static inline int product_fits(int64_t a, int64_t b, int64_t limit) {
     return limit >= 0 && (b == 0 || a <= limit / b);
@@ -38,20 +49,33 @@ static inline int product_fits(int64_t a, int64_t b, int64_t limit) {
 static inline void find_blocks(const Columns *c, Place *places, int64_t n) {
     for (Place *p = places; p < places + n; p++) {
         const uint64_t at = ((uint64_t)p->offset - (uint64_t)c->extents[0].first) >> c->shift;
-        p->block = c->guide[at < (uint64_t)c->n_guides ? at : (uint64_t)c->n_guides];
+        p->extent = c->guide[at < (uint64_t)c->n_guides ? at : (uint64_t)c->n_guides];
     }
     for (int64_t span = c->reach; span > 1; span -= span / 2) {
         const int64_t half = span / 2;
         for (Place *p = places; p < places + n; p++)
-            p->block += half & -(int64_t)(c->extents[p->block + half].first <= p->offset);
+            p->extent += half & -(int64_t)(c->extents[p->extent + half].first <= p->offset);
     }
+}
+
+/* Returns the extent that holds a row, or NULL. */
+static inline const Extent *extent_of(const Columns *c, int64_t row) {
+    Place at = {0, row, 0};
+    find_blocks(c, &at, 1);
+    const Extent *e = c->extents + at.extent;
+    return (uint64_t)row - (uint64_t)e->first < (uint64_t)e->rows ? e : NULL;
+}
+
+/* Returns the extent that goes on where another ends, or NULL. One of no rows follows the last. */
+static inline const Extent *extent_after(const Extent *e) {
+    return e[1].first == e->first + e->rows ? e + 1 : NULL;
 }
 
 /* Makes such a place's offset relative to its block, if so many rows are held from there. */
 static inline int settle(const Columns *columns, Place *place, int64_t rows) {
     const Extent *extents = columns->extents;
     const int64_t row = place->offset;
-    int64_t b = place->block;
+    int64_t b = place->extent;
     if (!columns->n_blocks || row < extents[b].first) return -1;
     if ((place->offset -= extents[b].first) >= extents[b].rows) return -1;
     for (int64_t end; (end = extents[b].first + extents[b].rows) < row + rows; b++)

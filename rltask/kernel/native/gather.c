@@ -95,27 +95,27 @@ static int check_outputs(Batch *batch, int64_t room) {
 /* ---- columns ---- */
 
 /* Copies `rows` rows that begin `skip` rows after a position, going on into the next blocks. */
-static inline void copy_rows(const Columns *columns, char *const *bases, size_t size, Place at,
+static inline void copy_rows(const Columns *columns, int64_t column, size_t size, Place at,
                              int64_t skip, int64_t rows, char *out) {
-    for (at.offset += at.lead + skip; rows > 0; at.block++) {
-        int64_t held = columns->extents[at.block].rows, here = held - at.offset;
+    for (at.offset += at.lead + skip; rows > 0; at.extent++) {
+        int64_t held = columns->extents[at.extent].rows, here = held - at.offset;
         if (here <= 0) {
             at.offset -= held;
             continue;
         }
         if (here > rows) here = rows;
-        memcpy(out, bases[at.block] + (size_t)at.offset * size, (size_t)here * size);
+        memcpy(out, address_of(columns, column, at), (size_t)here * size);
         out += (size_t)here * size;
         rows -= here;
         at.offset = 0;
     }
 }
 
-static inline const char *row_at(const Columns *columns, char *const *bases, size_t size, Place at,
+static inline const char *row_at(const Columns *columns, int64_t column, size_t size, Place at,
                                  int64_t skip) {
-    for (at.offset += at.lead + skip; at.offset >= columns->extents[at.block].rows; at.block++)
-        at.offset -= columns->extents[at.block].rows;
-    return bases[at.block] + (size_t)at.offset * size;
+    for (at.offset += at.lead + skip; at.offset >= columns->extents[at.extent].rows; at.extent++)
+        at.offset -= columns->extents[at.extent].rows;
+    return address_of(columns, column, at);
 }
 
 /* Returns how far after a position a stack's frame lies, or ZERO if it is filled with zeros. */
@@ -172,13 +172,12 @@ static inline int is_small_rows(const Batch *batch, Output o) {
 static void prefetch_rows(const Batch *batch, int64_t start, int64_t stop) {
     for (const Output *o = batch->outputs; o < batch->outputs + batch->n_outputs; o++) {
         if (!is_small_rows(batch, *o) || !batch->columns->n_blocks) continue;
-        char *const *bases = batch->columns->bases + o->column * batch->columns->n_blocks;
         const size_t size = (size_t)batch->columns->row_bytes[o->column];
         for (int64_t i = start; i < stop; i++) {
             const Place at = batch->places[i];
             const int64_t skip = o->window >= AFTER ? batch->positions[i].steps : 0;
             const uintptr_t from =
-                (uintptr_t)bases[at.block] + (size_t)(at.offset + at.lead + skip) * size;
+                (uintptr_t)address_of(batch->columns, o->column, at) + (size_t)(at.lead + skip) * size;
             /* Its last byte by itself, since whether that is on another line cannot be foreseen. */
             for (size_t b = 0; b < size; b += 64) PREFETCH((const char *)(from + b));
             if (size > 4) PREFETCH((const char *)(from + size - 1));
@@ -188,19 +187,17 @@ static void prefetch_rows(const Batch *batch, int64_t start, int64_t stop) {
 
 /* Here the calls and branches of the general case would cost more than the copies. */
 static void gather_rows(const Batch *batch, Output o, char *out) {
-    char *const *bases = batch->columns->bases + o.column * batch->columns->n_blocks;
     const size_t size = (size_t)batch->columns->row_bytes[o.column];
     for (int64_t i = 0; size && i < batch->n; i++, out += size) {
         const Window w = window_of(&batch->positions[i], o.window);
         if (w.rows)
-            copy_small(out, row_at(batch->columns, bases, size, batch->places[i], w.skip), size);
+            copy_small(out, row_at(batch->columns, o.column, size, batch->places[i], w.skip), size);
         else memset(out, 0, size);
     }
 }
 
 static void gather_column(const Batch *batch, Output o, char *out) {
     const Columns *columns = batch->columns;
-    char *const *bases = columns->bases + o.column * columns->n_blocks;
     const size_t size = (size_t)columns->row_bytes[o.column], item = size * (size_t)o.frames;
     const size_t stride = item * (size_t)width_of(batch, o);
     if (!size) return;
@@ -214,19 +211,19 @@ static void gather_column(const Batch *batch, Output o, char *out) {
             Window w = window_of(&batch->positions[i + ahead], o.window);
             size_t wanted = size * (size_t)(w.rows + o.frames - 1);
             /* As an integer, since it may point past the block; a prefetch never faults. */
-            uintptr_t from = (uintptr_t)bases[at.block] +
-                             (size_t)(at.offset + at.lead + w.skip - (o.frames - 1)) * size;
+            uintptr_t from = (uintptr_t)address_of(columns, o.column, at) +
+                             (size_t)(at.lead + w.skip - (o.frames - 1)) * size;
             prefetch(from, wanted < reach ? wanted : reach);
         }
         const Position *p = &batch->positions[i];
         Window w = window_of(p, o.window);
-        if (o.frames == 1) copy_rows(columns, bases, size, batch->places[i], w.skip, w.rows, out);
+        if (o.frames == 1) copy_rows(columns, o.column, size, batch->places[i], w.skip, w.rows, out);
         for (int64_t t = 0; o.frames > 1 && t < w.rows; t++) {
             const char *from[MAX_FRAMES];
             for (int64_t f = 0; f < o.frames; f++) {
                 int64_t skip = frame_at(p, o, w.skip + t, f);
                 from[f] = skip == ZERO ? NULL
-                                       : row_at(columns, bases, size, batch->places[i], skip);
+                                       : row_at(columns, o.column, size, batch->places[i], skip);
             }
             write_stack(from, o, size, out + (size_t)t * item);
         }
@@ -293,16 +290,14 @@ static void make_flags(const Batch *batch, Output o, char *flags) {
 /* Returns where the gap of a position's step t lies, or null if the store has no discounts. */
 static inline const char *gap_at(const Batch *batch, Output o, int64_t i, int64_t t) {
     if (o.gaps < 0) return NULL;
-    char *const *bases = batch->columns->bases + o.gaps * batch->columns->n_blocks;
-    return row_at(batch->columns, bases, 8, batch->places[i], t);
+    return row_at(batch->columns, o.gaps, 8, batch->places[i], t);
 }
 
 static void make_sums(const Batch *batch, Output o, float *sums) {
-    char *const *bases = batch->columns->bases + o.column * batch->columns->n_blocks;
     for (int64_t i = 0; i < batch->n; i++) {
         double sum = 0;
         for (int64_t t = batch->positions[i].steps; t-- > 0;)
-            sum = discounted(row_at(batch->columns, bases, 4, batch->places[i], t), batch->gamma,
+            sum = discounted(row_at(batch->columns, o.column, 4, batch->places[i], t), batch->gamma,
                              gap_at(batch, o, i, t), sum);
         sums[i] = (float)sum;
     }

@@ -105,16 +105,22 @@ static inline int read_number(Source *source, PyObject *value, int type) {
     return overflows ? -1 : put_integer(to, type, integer);
 }
 
-static inline int has_shape(PyArrayObject *array, PyArrayObject *example, int64_t lead) {
-    const int axes = lead != NO_AXIS, rank = PyArray_NDIM(example) - 1;
-    if (PyArray_NDIM(array) != axes + rank || (lead >= 0 && PyArray_DIM(array, 0) != lead))
-        return 0;
-    for (int d = 0; d < rank; d++)
-        if (PyArray_DIM(array, axes + d) != PyArray_DIM(example, 1 + d)) return 0;
-    return 1;
+static inline int has_lead(PyArrayObject *array, const Lead *lead, int rank) {
+    int fits = PyArray_NDIM(array) == lead->rank + rank;
+    for (int d = 0; fits && d < lead->rank; d++)
+        fits = lead->sizes[d] == ANY_ROWS || PyArray_DIM(array, d) == lead->sizes[d];
+    return fits;
 }
 
-int read_leaf(Values *v, int64_t column, PyObject *value, int64_t lead) {
+static inline int has_shape(PyArrayObject *array, PyArrayObject *example, const Lead *lead) {
+    const int rank = PyArray_NDIM(example) - 1;
+    int fits = has_lead(array, lead, rank);
+    for (int d = 0; fits && d < rank; d++)
+        fits = PyArray_DIM(array, lead->rank + d) == PyArray_DIM(example, 1 + d);
+    return fits;
+}
+
+int read_leaf(Values *v, int64_t column, PyObject *value, const Lead *lead) {
     PyArrayObject *example = ARRAY(PyTuple_GetItem(v->examples, (Py_ssize_t)column));
     if (!example) return -1;
     if (!PyArray_CheckExact((PyObject *)example) || !PyArray_NDIM(example))
@@ -127,7 +133,7 @@ int read_leaf(Values *v, int64_t column, PyObject *value, int64_t lead) {
         return fail("an example does not match its column");
     Source *source = &v->sources[column];
     int fits;
-    if (lead == NO_AXIS && PyArray_NDIM(example) == 1 && is_plain(type)) {
+    if (!lead->rank && PyArray_NDIM(example) == 1 && is_plain(type)) {
         if ((fits = read_number(source, value, type)) >= 0) return fits;
         if (Py_IS_TYPE(value, dtype->typeobj))
             return PyArray_ScalarAsCtype(value, &source->number), 1;
@@ -149,7 +155,7 @@ int read_leaf(Values *v, int64_t column, PyObject *value, int64_t lead) {
            PyArray_EquivArrTypes(array, example);
 }
 
-int read_nest(Values *v, PyObject *form, PyObject *value, int64_t lead, int depth) {
+int read_nest(Values *v, PyObject *form, PyObject *value, const Lead *lead, int depth) {
     if (!form) return -1;
     if (form == Py_None || value == Py_None) return value == form;
     if (PyLong_CheckExact(form)) return read_leaf(v, PyLong_AsSsize_t(form), value, lead);
@@ -174,21 +180,20 @@ int read_nest(Values *v, PyObject *form, PyObject *value, int64_t lead, int dept
 }
 
 /* Holds one real number for each environment. */
-static int hold_each(Source *source, PyObject *value, int64_t lead) {
+static int hold_each(Source *source, PyObject *value, const Lead *lead) {
     const int fits = hold_any(source, value, 1);
     PyArrayObject *array = source->array;
     if (fits < 1) return fits;
     const int type = PyArray_TYPE(array);
-    return (lead == NO_AXIS ? PyArray_SIZE(array) == 1
-                            : PyArray_NDIM(array) == 1 && PyArray_DIM(array, 0) == lead) &&
+    return (lead->rank ? has_lead(array, lead, 0) : PyArray_SIZE(array) == 1) &&
            (PyTypeNum_ISINTEGER(type) || is_plain(type) || is_short_float(type));
 }
 
-int read_rewards(Source *source, PyObject *value, int64_t lead) {
-    if (lead == NO_AXIS && read_number(source, value, NPY_DOUBLE) >= 0) return 1;
-    if (lead == NO_AXIS && PyArray_IsScalar(value, Double))
+int read_rewards(Source *source, PyObject *value, const Lead *lead) {
+    if (!lead->rank && read_number(source, value, NPY_DOUBLE) >= 0) return 1;
+    if (!lead->rank && PyArray_IsScalar(value, Double))
         return PyArray_ScalarAsCtype(value, &source->number), 1;
-    if (lead == NO_AXIS && PyArray_IsScalar(value, Float)) {
+    if (!lead->rank && PyArray_IsScalar(value, Float)) {
         float narrow;
         PyArray_ScalarAsCtype(value, &narrow);
         return source->number.real = narrow, 1;
@@ -198,23 +203,30 @@ int read_rewards(Source *source, PyObject *value, int64_t lead) {
     return recast(source, PyArray_TYPE(source->array) == NPY_FLOAT ? NPY_FLOAT : NPY_DOUBLE);
 }
 
-int read_flags(Source *source, PyObject *value, int64_t lead) {
-    if (value == Py_False || (lead == NO_AXIS && value == PyArrayScalar_False)) return 1;
+int read_flags(Source *source, PyObject *value, const Lead *lead) {
+    if (value == Py_False || (!lead->rank && value == PyArrayScalar_False)) return 1;
     if (value == PyArrayScalar_True) value = Py_True;
-    if (lead == NO_AXIS && read_number(source, value, NPY_BOOL) > 0) return 1;
+    if (!lead->rank && read_number(source, value, NPY_BOOL) > 0) return 1;
     const int fits = hold_each(source, value, lead);
     if (fits < 1) return fits;
     return (PyArray_TYPE(source->array) <= NPY_ULONGLONG ? recast : convert)(source, NPY_BOOL);
 }
 
 int put_cell(const Values *v, int64_t column, Place at, PyArrayObject *source, int64_t i) {
-    PyObject *block = PyTuple_GetItem(v->blocks, (Py_ssize_t)at.block);
+    const Extent *e = v->columns->extents + at.extent;
+    PyObject *block = PyTuple_GetItem(v->blocks, (Py_ssize_t)e->block);
     PyObject *arrays = block ? PyObject_GetAttrString(block, "columns") : NULL;
     PyObject *target = arrays ? PyTuple_GetItem(arrays, (Py_ssize_t)column) : NULL;
-    PyObject *cell = !target ? NULL : !source ? PyLong_FromLong(0)
-                     : i == NO_AXIS ? Py_NewRef((PyObject *)source)
-                                    : PySequence_GetItem((PyObject *)source, (Py_ssize_t)i);
-    const int status = cell ? PySequence_SetItem(target, (Py_ssize_t)at.offset, cell) : -1;
+    PyArrayObject *example = target ? ARRAY(PyTuple_GetItem(v->examples, (Py_ssize_t)column)) : NULL;
+    PyObject *cell = !example ? NULL : source ? Py_NewRef((PyObject *)source) : PyLong_FromLong(0);
+    for (int d = 0; cell && source && d <= PyArray_NDIM(source) - PyArray_NDIM(example); d++) {
+        const int64_t inner = d < PyArray_NDIM(source) - PyArray_NDIM(example) ? PyArray_DIM(source, 1) : 1;
+        PyObject *outer = cell;
+        cell = PySequence_GetItem(outer, (Py_ssize_t)(i / inner));
+        i %= inner;
+        Py_DECREF(outer);
+    }
+    const int status = cell ? PySequence_SetItem(target, (Py_ssize_t)(e->offset + at.offset), cell) : -1;
     Py_XDECREF(cell);
     Py_XDECREF(arrays);
     return status;

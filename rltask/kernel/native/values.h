@@ -3,7 +3,10 @@
 #include "columns.h"
 
 enum { OF_STEP, OF_OBSERVATION, OF_REWARD, OF_RETURN, OF_HAS_DIST_INPUTS, OF_HAS_EXTRAS, OF_GAP };
-enum { NO_AXIS = -1, ANY_ROWS = -2 }; /* In place of the length of a value's first axis. */
+enum { ANY_ROWS = -1 };
+
+/* The axes that a value has before those of a row: time, environments, both or neither. */
+typedef struct { int rank; int64_t sizes[2]; } Lead;
 
 /* Contiguous values, which lie in `array` or else in `number`. Without `rows`, each is `fill`. */
 typedef struct {
@@ -27,10 +30,10 @@ void close_values(Values *v);
 void clear_sources(const Values *v);
 
 /* Each of these returns 1, or 0 if the value does not fit, or -1. Each may run bytecode. */
-int read_leaf(Values *v, int64_t column, PyObject *value, int64_t lead);
-int read_nest(Values *v, PyObject *form, PyObject *value, int64_t lead, int depth);
-int read_rewards(Source *source, PyObject *value, int64_t lead); /* As floats or doubles. */
-int read_flags(Source *source, PyObject *value, int64_t lead);
+int read_leaf(Values *v, int64_t column, PyObject *value, const Lead *lead);
+int read_nest(Values *v, PyObject *form, PyObject *value, const Lead *lead, int depth);
+int read_rewards(Source *source, PyObject *value, const Lead *lead); /* As floats or doubles. */
+int read_flags(Source *source, PyObject *value, const Lead *lead);
 
-/* Assigns a source's ith row, or all of it for NO_AXIS, to a row of text or lists. */
+/* Assigns a source's ith row, counted along all its leading axes, to a row of text or lists. */
 int put_cell(const Values *v, int64_t column, Place at, PyArrayObject *source, int64_t i);

@@ -13,7 +13,8 @@ typedef struct {
     Source rewards, terminated, truncated;
     const int64_t *own;
     double *totals, largest_reward;
-    int64_t mode, n, lead, is_float32;
+    int64_t mode, n, is_float32;
+    Lead lead;
     Place *places[2]; /* For each lane: of its step's row, and of the next. */
     char *deeds;
     int64_t culprit, steps; /* The lane that a status is due to, and the steps that were stored. */
@@ -30,20 +31,20 @@ static inline double reward_of(const Write *w, int64_t i) {
 /* Returns 1, or 0 if a value does not fit, or -1. */
 static int read_step(Write *w, PyObject *const *step) {
     Values *v = w->values;
-    int fits = read_flags(&w->terminated, step[IS_TERMINAL], w->lead), is_given[REWARD] = {0};
+    int fits = read_flags(&w->terminated, step[IS_TERMINAL], &w->lead), is_given[REWARD] = {0};
     for (int i = 0; fits > 0 && i < (w->mode >= STEP ? REWARD : w->mode == RESET); i++) {
         PyObject *value = step[i];
         is_given[i] = value != Py_None && !(PyDict_CheckExact(value) && !PyDict_Size(value));
-        if (is_given[i]) fits = read_nest(v, PyTuple_GetItem(v->nests, i), value, w->lead, 0);
+        if (is_given[i]) fits = read_nest(v, PyTuple_GetItem(v->nests, i), value, &w->lead, 0);
         else fits = i > ACTION;
     }
     if (w->mode < STEP) return fits;
     for (int64_t c = 0; c < v->columns->n_columns; c++)
         if (v->roles[c] == OF_HAS_DIST_INPUTS || v->roles[c] == OF_HAS_EXTRAS)
             v->sources[c].fill = is_given[v->roles[c] == OF_HAS_EXTRAS ? EXTRAS : DIST_INPUTS];
-    if (fits > 0) fits = read_rewards(&w->rewards, step[REWARD], w->lead);
+    if (fits > 0) fits = read_rewards(&w->rewards, step[REWARD], &w->lead);
     w->is_float32 = w->rewards.array && PyArray_TYPE(w->rewards.array) == NPY_FLOAT;
-    return fits > 0 ? read_flags(&w->truncated, step[IS_TRUNCATED], w->lead) : fits;
+    return fits > 0 ? read_flags(&w->truncated, step[IS_TRUNCATED], &w->lead) : fits;
 }
 
 /* Decides what an environment does, and finds its rows. Changes nothing in the store. */
@@ -68,8 +69,8 @@ static int plan(const Write *w, int64_t i) {
     Place *first = &w->places[0][i];
     if (settle(w->values->columns, first, 1 + is_step) < 0) return NEEDS_ROOM;
     const int goes_over =
-        is_step && first->offset + 1 == w->values->columns->extents[first->block].rows;
-    w->places[1][i] = (Place){first->block + goes_over, goes_over ? 0 : first->offset + is_step, 0};
+        is_step && first->offset + 1 == w->values->columns->extents[first->extent].rows;
+    w->places[1][i] = (Place){first->extent + goes_over, goes_over ? 0 : first->offset + is_step, 0};
     return WRITTEN;
 }
 
@@ -82,15 +83,13 @@ static int copy_values(const Write *w) {
         const size_t size = (size_t)v->columns->row_bytes[c];
         const Place *places = w->places[role == OF_OBSERVATION];
         const Source source = v->sources[c];
-        char *const *bases = v->columns->bases + c * v->columns->n_blocks;
         if (role == OF_RETURN) continue; /* They are calculated when they are read. */
         for (int64_t i = 0; !size && i < n; i++) {
-            const int64_t row = w->lead == NO_AXIS ? NO_AXIS : i;
-            if (deeds[i] >= deed && put_cell(v, c, places[i], source.array, row) < 0) return -1;
+            if (deeds[i] >= deed && put_cell(v, c, places[i], source.array, i) < 0) return -1;
         }
         for (int64_t i = 0; size && i < n; i++) {
             if (deeds[i] < deed) continue;
-            char *to = bases[places[i].block] + (size_t)places[i].offset * size;
+            char *to = address_of(v->columns, c, places[i]);
             /* The lanes' rows are too many streams for the hardware to follow. */
             PREFETCH((const char *)((uintptr_t)to + size + 128));
             if (role == OF_REWARD) memcpy(to, &(float){(float)reward_of(w, i)}, 4);
@@ -226,7 +225,7 @@ FUNCTION(write) {
     w.own = own.buf;
     w.totals = totals.buf;
     w.n = a.has_failed ? 0 : count_of(&own, 8);
-    w.lead = is_vector ? w.n : NO_AXIS;
+    w.lead = (Lead){is_vector, {w.n}};
     if (!a.has_failed && (w.n < 1 || count_of(&totals, 8) != w.n || (!is_vector && w.n > 1)))
         a.has_failed = fail("a size does not match");
     const int status = a.has_failed ? -1 : attempt(&w, tables, limit, step);
