@@ -11,7 +11,19 @@ from rltask import kernel
 from rltask.episodes import stacks, trajectory
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import OPEN, Record, Trajectory
-from rltask.kernel.layout import ENDING, EPISODE, FLAGS, FLOOR, FRESH, LAZY, ROW, START, STEPS
+from rltask.kernel.layout import (
+    ENDING,
+    EPISODE,
+    FLAGS,
+    FLOOR,
+    FRESH,
+    LAZY,
+    POSITION_ENTRY,
+    POSITION_STEPS,
+    ROW,
+    START,
+    STEPS,
+)
 from rltask.store.columns.columns import Columns
 from rltask.values import fields
 from rltask.values.fields import Array, Field, Fields
@@ -57,9 +69,10 @@ def returns_of(kernel: ModuleType, held: Fields, gamma: float) -> Field:
     return fields.plain(fields.as_float32("returns", returns))
 
 
-def refresh_returns(kernel: ModuleType, storage: "Storage", at: Array) -> None:
-    """Brings the stored returns up to date for the entries at these indexes. -1 is skipped."""
+def refresh_returns(kernel: ModuleType, storage: "Storage", positions: Array) -> None:
+    """Brings the stored returns up to date on the steps of these positions, int64[B, 7]."""
     columns, table, gamma = storage.columns, storage.table, storage.gamma
+    at = np.where(positions[:, POSITION_STEPS] > 0, positions[:, POSITION_ENTRY], -1)
     entries = table.array[at]
     is_stale = entries[:, FRESH] != entries[:, ROW] + entries[:, STEPS]
     chosen = [columns.schema.spans[n][0] for n in ("returns", *SUMMED) if n in columns.schema.spans]

@@ -148,10 +148,9 @@ class Reader:
             [position], storage = self._draw(True)[0].tolist(), self.store.storage
             entry = storage.table.array[position[layout.POSITION_ENTRY]].tolist()
             row, steps = position[layout.POSITION_ROW], position[layout.POSITION_STEPS]
-            if is_whole:
-                row, steps = entry[layout.ROW], entry[layout.STEPS]
-            record = reading.record_of(
-                storage.columns, entry, storage.gamma, storage.stack, row, steps
+            held = storage.columns, entry, storage.gamma, storage.stack
+            record = (
+                reading.whole_record(*held) if is_whole else reading.record_of(*held, row, steps)
             )
         return trajectory.from_record(record, None if is_whole else position[layout.POSITION_COUNT])
 
@@ -166,9 +165,10 @@ class Reader:
             reason = source.why_not() or explain_shortage(store, query, self._min_length_name)
             raise NotEnoughData(reason)
         try:
+            placed = source.index.place(storage, found)
             if needs_returns and storage.has_lazy_returns:
-                reading.refresh_returns(store.kernel, storage, found[Index.ENTRY])
-            return source.index.place(storage, found)
+                reading.refresh_returns(store.kernel, storage, placed[0])
+            return placed
         except BaseException:
             source.undo(self.generator, self.n)
             raise

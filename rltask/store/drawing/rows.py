@@ -36,8 +36,6 @@ def gather_rows(
 ) -> list[Any]:
     """Returns the recipe's members at rows of the located trajectories, or zeros if not read."""
     storage, left = store.storage, located.final - rows
-    if storage.has_lazy_returns and recipe.has_returns:
-        reading.refresh_returns(store.kernel, storage, located.entry)
     positions = np.zeros((max(len(rows), 1), layout.POSITION_SIZE), np.int64)  # It needs one.
     for column, values in (
         (layout.POSITION_ROW, rows),
@@ -48,6 +46,8 @@ def gather_rows(
         (layout.POSITION_ENTRY, located.entry),
     ):
         positions[: len(rows), column] = values * is_read
+    if storage.has_lazy_returns and recipe.has_returns:
+        reading.refresh_returns(store.kernel, storage, positions)
     plan = _plan(storage.columns.schema, tuple(recipe.members.items()), *recipe[1:])
     return plan.gather(store.kernel, storage.columns, positions, storage.gamma)
 
