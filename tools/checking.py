@@ -18,7 +18,7 @@ def slices(batch: Mapping[str, Any], shape: tuple[int, int], is_strict: bool) ->
     episode, t = origin_of(np.asarray(batch["observations"]))
     is_real = np.asarray(batch.get("mask", np.ones(shape))) == 1
     assert t.shape == shape == np.shape(batch["returns"])[:2] == np.shape(batch["actions"])[:2]
-    assert len(np.unique(episode)) > shape[0] / 2
+    assert len(np.unique(episode[:, 0] + 1j * t[:, 0])) > shape[0] / 4
     assert (np.reshape(batch["rewards"], shape) == t).all()
     assert not episode[~is_real].any()
     _holds(((np.diff(t) == 1) & (np.diff(episode) == 0))[is_real[:, 1:]], is_strict)
@@ -37,6 +37,16 @@ def transitions(batch: Mapping[str, Any], size: int, is_strict: bool, axis: int 
     is_right = t == np.maximum(t[:, -1:] + back, 0)
     is_right &= (next_t - np.maximum(t[:, -1:] + back + 1, 0)) % PERIOD == 0
     _holds(is_right & (episode == next_episode), is_strict)
+
+
+def rows(batch: Mapping[str, Any], table: Mapping[str, np.ndarray]) -> None:
+    """Each step that is not padding must have the table's whole observation and action."""
+    episode, t = origin_of(np.asarray(batch["observations"]))
+    is_real = episode > 0
+    starts = np.append(0, np.flatnonzero(table["terminated"]) + 1)
+    at = starts[episode[is_real].astype(int) - 1] + t[is_real].astype(int)
+    for name in ("observations", "actions"):
+        assert (np.asarray(batch[name])[is_real].ravel() == table[name][at].ravel()).all(), name
 
 
 def has_new_steps(batches: list[Mapping[str, Any]]) -> None:

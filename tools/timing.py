@@ -21,18 +21,24 @@ def interleaved(
 ) -> dict[Key, np.ndarray]:
     """Returns each call's mean microseconds in each round, where it has about `turn` seconds.
 
-    A turn is long enough to include the rare, slow calls that allocate or tidy up.
+    A turn is long enough to include the rare, slow calls that allocate or tidy up. A third as many
+    calls go before it untimed, to take the caches back from the others.
     """
     counts = {}
     for key, call in calls.items():
         call()
-        counts[key] = max(int(turn / _seconds(call, max(int(0.01 / _seconds(call, 3)), 3))), 3)
+        trial = max(int(turn / 4 / _seconds(call, 1)), 1)
+        counts[key] = max(int(turn / _seconds(call, trial)), 1)
     times: dict[Key, list[float]] = {key: [] for key in calls}
     for _ in range(rounds):
         for key, call in calls.items():
-            call()
+            _seconds(call, counts[key] // 3 + 1)
             times[key].append(_seconds(call, counts[key]) * 1e6)
     return {key: np.array(own) for key, own in times.items()}
+
+
+def medians(calls: Mapping[Key, Callable[[], Any]], rounds: int, turn: float) -> dict[Key, float]:
+    return {key: float(np.median(own)) for key, own in interleaved(calls, rounds, turn).items()}
 
 
 def shown(microseconds: float) -> str:

@@ -73,6 +73,11 @@ def transitions_of(arrays: Arrays) -> Arrays:
     return arrays | {"observations": observations[:-1], **ends}
 
 
+def rows_of(arrays: Arrays) -> Arrays:
+    """Returns an episode with the fields of both its slices and its transitions."""
+    return steps_of(arrays) | transitions_of(arrays)
+
+
 def frames_of(arrays: Arrays) -> Arrays:
     """Returns an episode's transitions with each frame once, for a peer that stacks by slicing."""
     return {k: v for k, v in transitions_of(arrays).items() if k != "next_observations"}
@@ -99,6 +104,42 @@ def table_of(workload: Workload, form: Callable[[Arrays], Arrays]) -> Arrays:
     """Returns all episodes in one form, end to end."""
     parts = [form(arrays) for arrays in episodes(workload)]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+    """Returns an empty array that begins on a cache line, which JAX takes without a copy."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def grid_table(row_bytes: int, steps: int) -> Arrays:
+    """Returns episodes of 50 to 1,000 steps, end to end, with every field that a side stores.
+
+    A row is an observation, an action of a quarter of it or at most 96 bytes, and a reward.
+    """
+    rng, words = np.random.default_rng(0), row_bytes // 4 - 1
+    action = min(max(words // 4, 1), 24)
+    widths = {
+        "observations": words - action,
+        "next_observations": words - action,
+        "actions": action,
+    }
+    table = {name: aligned((steps, width)) for name, width in widths.items()}
+    table |= {name: aligned((steps,)) for name in ("rewards", "returns")}
+    table["terminated"] = aligned((steps,), bool)
+    noise = rng.random((2001, words), np.float32)
+    start = episode = 0
+    while start < steps:
+        n = int(rng.integers(50, 1001))
+        n, episode = n if start + n + 50 <= steps else steps - start, episode + 1
+        seen, acted = np.split(noise[rng.integers(950) :][: n + 1].copy(), [words - action], 1)
+        seen[:, 0], seen[:, 1] = episode, np.arange(n + 1)
+        arrays = {"observations": seen, "actions": acted[:n], "rewards": seen[:n, 1]}
+        for name, rows in rows_of(arrays).items():
+            table[name][start : start + n] = rows
+        start += n
+    return table
 
 
 def new_steps(n_envs: int | None) -> list[Arrays]:

@@ -1,11 +1,12 @@
 """Each store that is timed, in its best configuration.
 
-A side is a module with some of these functions, each of which fills a store and returns a Case:
+A side is a module with some of these functions, each of which fills a store:
 
-    slices(workload)    transitions()    stacks(axis)    whole_episodes()    prioritized()
-    add_step(n_envs)    add_episode()    add_then_draw()
+    slices(table)    transitions(table)    prioritized(table)
+    stacks(axis)    whole_episodes()    add_step(n_envs)    add_episode()    add_then_draw()
 
-A function may return several, by the name of their configuration. Adds go to a store that is full.
+Those of the first line return a Draws. Where it can, a peer draws from the table's own memory.
+The rest return a Case, or several by the name of their configuration. Adds go to a full store.
 """
 
 import functools
@@ -18,7 +19,8 @@ import numpy as np
 
 BATCH = 256
 ALPHA, BETA = 0.6, 0.4
-PRIORITIES = np.random.default_rng(0).uniform(0.1, 1, BATCH).astype(np.float32)
+SLICE = ("observations", "actions", "rewards", "returns")
+TRANSITION = ("observations", "actions", "rewards", "next_observations", "terminated")
 
 
 class Case(NamedTuple):
@@ -26,6 +28,18 @@ class Case(NamedTuple):
     arrays: Callable[[Any], Mapping[str, Any]] = dict  # Makes of its batch what JAX takes.
     drawn: Callable[[], Any] | None = None  # For an add: draws a batch, to check it by.
     keeps_to_episodes: bool = False
+
+
+# Takes a batch's size, and for slices their length.
+Draws = Callable[..., Case]
+
+
+def only(names: Iterable[str], table: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: table[name] for name in names}
+
+
+def new_priorities(size: int) -> np.ndarray:
+    return np.random.default_rng(0).uniform(0.1, 1, size).astype(np.float32)
 
 
 def in_turn(calls: Iterable[Callable[[], Any]]) -> Callable[[], Any]:

@@ -1,8 +1,9 @@
-"""rltask, through its public API."""
+"""rltask, through its public API. Its draws take a store from `filled` in place of a table."""
 
 import functools
 from typing import Any
 
+import numpy as np
 from workloads import (
     STACK,
     W1,
@@ -19,7 +20,7 @@ from workloads import (
 
 import rltask
 from rltask.samplers import Prioritized
-from sides import ALPHA, BATCH, BETA, PRIORITIES, Case, for_each, in_turn, one_then_other
+from sides import ALPHA, BATCH, BETA, Case, Draws, for_each, in_turn, new_priorities, one_then_other
 
 NAME = "rltask"
 
@@ -34,16 +35,37 @@ def task_of(workload: Workload) -> rltask.RLTask:
     return task
 
 
-def slices(workload: Workload) -> dict[str, Case]:
-    task, size, length = task_of(workload), workload.batch_size, workload.slice_length
-    return {
-        "": _case(task.store.slices(size, length).__next__),
-        "trajectory_batch_stream": _case(task.trajectory_batch_stream(size, None, length).__next__),
-    }
+def filled(table: Arrays, writers: int = 1) -> tuple[rltask.ReplayStore, rltask.Writer | None]:
+    """Returns a store of the table's steps, and the writer that keeps its last episodes open.
+
+    One writer adds whole episodes. Several take a step each in turn, through equal parts of it.
+    """
+    store = rltask.ReplayStore(seed=0)
+    if writers == 1:
+        ends = np.flatnonzero(table["terminated"]) + 1
+        for start, end in zip([0, *ends], ends, strict=False):
+            rows = {name: column[start:end] for name, column in table.items()}
+            seen = np.concatenate([rows["observations"], rows["next_observations"][-1:]])
+            parts = seen, rows["actions"], rows["rewards"]
+            store.add(rltask.Trajectory.from_arrays(*parts, terminated=True))
+        return store, None
+    writer, length = store.writer(writers), len(table["rewards"]) // writers
+    ended = np.ones(writers, bool)
+    for t in range(length):
+        if ended.any():
+            writer.reset(table["observations"][t::length].copy(), mask=ended)
+        names = "actions", "rewards", "next_observations", "terminated"
+        *step, ended = (table[name][t::length].copy() for name in names)
+        writer.step(*step, terminated=ended)
+    return store, writer
 
 
-def transitions() -> Case:
-    return _case(task_of(W1).store.transitions(BATCH).__next__)
+def slices(store: rltask.ReplayStore) -> Draws:
+    return lambda size, length: _case(store.slices(size, length).__next__)
+
+
+def transitions(store: rltask.ReplayStore) -> Draws:
+    return lambda size: _case(store.transitions(size).__next__)
 
 
 def stacks(axis: int) -> Case:
@@ -55,16 +77,19 @@ def whole_episodes() -> Case:
     return _case(task_of(W4).trajectory_batch_stream(W4.batch_size, pad_to="power_of_two").__next__)
 
 
-def prioritized() -> Case:
-    store = task_of(W1).store
-    batches = store.transitions(BATCH, sampler=Prioritized(ALPHA, BETA))
+def prioritized(store: rltask.ReplayStore) -> Draws:
+    def draws(size: int) -> Case:
+        batches = store.transitions(size, sampler=Prioritized(ALPHA, BETA))
+        priorities = new_priorities(size)
 
-    def call() -> Any:
-        batch = next(batches)
-        store.update_priorities(batch.keys, PRIORITIES)
-        return batch
+        def call() -> Any:
+            batch = next(batches)
+            store.update_priorities(batch.keys, priorities)
+            return batch
 
-    return _case(call)
+        return _case(call)
+
+    return draws
 
 
 def _capped_store() -> rltask.ReplayStore:

@@ -6,9 +6,22 @@ from typing import Any
 import cpprb
 import numpy as np
 import workloads
-from workloads import W1, W3, W4, Arrays, Workload, table_of, transitions_of
+from workloads import W1, W3, W4, Arrays, table_of, transitions_of
 
-from sides import ALPHA, BATCH, BETA, PRIORITIES, Case, for_each, in_turn, one_then_other
+from sides import (
+    ALPHA,
+    BATCH,
+    BETA,
+    SLICE,
+    TRANSITION,
+    Case,
+    Draws,
+    for_each,
+    in_turn,
+    new_priorities,
+    one_then_other,
+    only,
+)
 
 NAME = "cpprb"
 
@@ -27,16 +40,20 @@ def _filled(table: Arrays, kind: Any = cpprb.ReplayBuffer, **options: Any) -> An
     return buffer
 
 
-def slices(workload: Workload) -> Case:
-    buffer = _filled(table_of(workload, workloads.steps_of))
-    size, length = workload.batch_size, workload.slice_length
-    starts = np.random.default_rng(0).integers(workload.steps - length, size=(500, size, 1))
-    draws = [functools.partial(buffer._encode_sample, s + np.arange(length)) for s in starts]
-    return Case(in_turn(draws))
+def slices(table: Arrays) -> Draws:
+    buffer = _filled(only(SLICE, table))
+
+    def draws(size: int, length: int) -> Case:
+        rng, shape = np.random.default_rng(0), (max(4_000_000 // (size * length), 2), size, 1)
+        rows = rng.integers(len(table["rewards"]) - length, size=shape) + np.arange(length)
+        return Case(in_turn(functools.partial(buffer._encode_sample, own) for own in rows))
+
+    return draws
 
 
-def transitions() -> Case:
-    return Case(functools.partial(_filled(table_of(W1, transitions_of)).sample, BATCH))
+def transitions(table: Arrays) -> Draws:
+    buffer = _filled(only(TRANSITION, table))
+    return lambda size: Case(functools.partial(buffer.sample, size))
 
 
 def stacks(axis: int) -> dict[str, Case]:
@@ -60,15 +77,20 @@ def whole_episodes() -> Case:
     return Case(functools.partial(buffer.sample, W4.batch_size))
 
 
-def prioritized() -> Case:
-    buffer = _filled(table_of(W1, transitions_of), cpprb.PrioritizedReplayBuffer, alpha=ALPHA)
+def prioritized(table: Arrays) -> Draws:
+    buffer = _filled(only(TRANSITION, table), cpprb.PrioritizedReplayBuffer, alpha=ALPHA)
 
-    def call() -> Arrays:
-        batch = buffer.sample(BATCH, BETA)
-        buffer.update_priorities(batch["indexes"], PRIORITIES)
-        return batch
+    def draws(size: int) -> Case:
+        priorities = new_priorities(size)
 
-    return Case(call)
+        def call() -> Arrays:
+            batch = buffer.sample(size, BETA)
+            buffer.update_priorities(batch["indexes"], priorities)
+            return batch
+
+        return Case(call)
+
+    return draws
 
 
 def _adding(parts: list[Arrays]) -> Case:

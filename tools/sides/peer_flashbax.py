@@ -7,29 +7,50 @@ from typing import Any
 import flashbax
 import jax
 import jax.numpy as jnp
+import numpy as np
 import workloads
-from workloads import STACK, W1, W3, W4, Arrays, Workload, table_of, transitions_of
+from workloads import STACK, W1, W3, W4, Arrays, table_of, transitions_of
 
-from sides import ALPHA, BATCH, BETA, PRIORITIES, Case, in_turn, one_then_other
+from sides import (
+    ALPHA,
+    BATCH,
+    BETA,
+    SLICE,
+    TRANSITION,
+    Case,
+    Draws,
+    in_turn,
+    new_priorities,
+    one_then_other,
+    only,
+)
 
 NAME = "Flashbax"
 
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+
 
 class Buffer:
-    def __init__(self, buffer: Any, rows: Arrays, lead: int) -> None:
+    """A full buffer. It takes the table's memory as its own if that is aligned, as JAX does."""
+
+    def __init__(self, buffer: Any, table: Arrays, lead: tuple[int, ...]) -> None:
         self.buffer, self.key = buffer, jax.random.PRNGKey(0)
-        example = {name: array[(0,) * lead] for name, array in rows.items()}
         self._add = jax.jit(buffer.add, donate_argnums=0)
-        self.state = self._add(buffer.init(example), rows)
+        blanks = np.zeros((*lead, len(table["rewards"])), np.uint8)
+        state = self._add(buffer.init(np.uint8(0)), blanks)
+        rows = {name: jax.device_put(column[None]) for name, column in table.items()}
+        self.state = state.replace(experience=rows)
 
     def add(self, rows: Arrays) -> None:
         self.state = self._add(self.state, rows)
 
     def drawing(self, finish: Callable[[Any], Any] = lambda s: s.experience) -> Callable[[], Any]:
+        buffer = self.buffer
+
         @jax.jit
         def sample(state: Any, key: jax.Array) -> Any:
             key, subkey = jax.random.split(key)
-            return key, finish(self.buffer.sample(state, subkey))
+            return key, finish(buffer.sample(state, subkey))
 
         def draw() -> Any:
             self.key, batch = sample(self.state, self.key)
@@ -42,20 +63,19 @@ class Buffer:
 def sequences(table: Arrays, size: int, length: int) -> Buffer:
     steps = len(table["rewards"])
     buffer = flashbax.make_trajectory_buffer(1, size, length, 1, length, max_length_time_axis=steps)
-    return Buffer(buffer, {name: rows[None] for name, rows in table.items()}, lead=2)
+    return Buffer(buffer, table, lead=(1,))
 
 
 def items(table: Arrays, size: int, make: Any = flashbax.make_item_buffer, **more: Any) -> Buffer:
-    return Buffer(make(len(table["rewards"]), 1, size, add_batches=True, **more), table, lead=1)
+    return Buffer(make(len(table["rewards"]), 1, size, add_batches=True, **more), table, lead=())
 
 
-def slices(workload: Workload) -> Case:
-    table = table_of(workload, workloads.steps_of)
-    return Case(sequences(table, workload.batch_size, workload.slice_length).drawing())
+def slices(table: Arrays) -> Draws:
+    return lambda size, length: Case(sequences(only(SLICE, table), size, length).drawing())
 
 
-def transitions() -> Case:
-    return Case(items(table_of(W1, transitions_of), BATCH).drawing())
+def transitions(table: Arrays) -> Draws:
+    return lambda size: Case(items(only(TRANSITION, table), size).drawing())
 
 
 def stacks(axis: int) -> Case:
@@ -76,30 +96,39 @@ def whole_episodes() -> Case:
     return Case(items(table_of(W4, workloads.padded_of), W4.batch_size).drawing())
 
 
-def prioritized() -> Case:
-    make = flashbax.make_prioritised_item_buffer
-    held = items(table_of(W1, transitions_of), BATCH, make, priority_exponent=ALPHA)
-    update, priorities = (
-        jax.jit(held.buffer.set_priorities, donate_argnums=0),
-        jnp.array(PRIORITIES),
-    )
+def prioritized(table: Arrays) -> Draws:
+    make = functools.partial(flashbax.make_prioritised_item_buffer, priority_exponent=ALPHA)
+    held = items(only(TRANSITION, table), 1, make)
 
     def finish(sample: Any) -> Any:
         weights = sample.probabilities**-BETA
         return sample.experience | {"indices": sample.indices, "weights": weights / weights.max()}
 
-    draw = held.drawing(finish)
+    def draws(size: int) -> Case:
+        held.buffer = buffer = make(len(table["rewards"]), 1, size, add_batches=True)
+        draw, priorities = held.drawing(finish), jnp.array(new_priorities(size))
 
-    def call() -> Any:  # As two jits, these are faster than as one.
-        batch = draw()
-        held.state = update(held.state, batch["indices"], priorities)
-        return batch
+        rest = held.state.replace(experience=None, sum_tree_state=None)
 
-    return Case(call)
+        @functools.partial(jax.jit, donate_argnums=0)
+        def update(tree: Any, indices: jax.Array) -> Any:  # The table's memory cannot be donated.
+            state = rest.replace(sum_tree_state=tree)
+            return buffer.set_priorities(state, indices, priorities).sum_tree_state
+
+        def call() -> Any:  # As two jits, these are faster than as one.
+            batch = draw()
+            tree = update(held.state.sum_tree_state, batch["indices"])
+            held.state = held.state.replace(sum_tree_state=tree)
+            return batch
+
+        return Case(call)
+
+    return draws
 
 
 def _adding(parts: list[Arrays]) -> Case:
     held = items(table_of(W1, transitions_of), BATCH)
+    held.state = jax.tree.map(jnp.copy, held.state)
     return Case(in_turn(functools.partial(held.add, part) for part in parts), drawn=held.drawing())
 
 

@@ -9,14 +9,14 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.buffers import ReplayBuffer
 from workloads import W1, W3, Arrays, table_of, transitions_of
 
-from sides import BATCH, Case, for_each, in_turn, one_then_other
+from sides import BATCH, TRANSITION, Case, Draws, for_each, in_turn, one_then_other
 
 NAME = "SB3"
 
 
 def _actions(rows: Arrays) -> np.ndarray:
     if "dist_inputs" not in rows:
-        return np.float32(rows["actions"][:, None])
+        return np.asarray(rows["actions"].reshape(len(rows["actions"]), -1), np.float32)
     return np.concatenate([rows["actions"], rows["dist_inputs"]], axis=-1)
 
 
@@ -24,29 +24,22 @@ def _filled(table: Arrays, n_envs: int = 1) -> ReplayBuffer:
     observations, actions = table["observations"], _actions(table)
     spaces = (Box(0, 255, rows.shape[1:], rows.dtype) for rows in (observations, actions))
     buffer = ReplayBuffer(len(actions), *spaces, "cpu", n_envs, handle_timeout_termination=False)
-    given = {"actions": actions, "dones": table["terminated"]}
+    given = {"actions": actions, "dones": np.float32(table["terminated"])}
     for name in ("observations", "next_observations", "actions", "rewards", "dones"):
-        target = getattr(buffer, name)
-        target[:] = (table | given)[name][: buffer.buffer_size * n_envs].reshape(target.shape)
+        rows = (table | given)[name][: buffer.buffer_size * n_envs]
+        setattr(buffer, name, rows.reshape(getattr(buffer, name).shape))
     buffer.full = True
     return buffer
 
 
 def _arrays(batch: Any) -> Arrays:
-    actions = batch.actions.numpy()
-    split = W1.action_size if actions.shape[1] > 1 else 1
-    return {
-        "observations": batch.observations.numpy(),
-        "next_observations": batch.next_observations.numpy(),
-        "actions": actions[:, :split],
-        "dist_inputs": actions[:, split:],
-        "rewards": batch.rewards.numpy(),
-        "terminated": batch.dones.numpy(),
-    }
+    arrays = {name: getattr(batch, name).numpy() for name in TRANSITION[:-1]}
+    return arrays | {"terminated": batch.dones.numpy()}
 
 
-def transitions() -> Case:
-    return Case(functools.partial(_filled(table_of(W1, transitions_of)).sample, BATCH), _arrays)
+def transitions(table: Arrays) -> Draws:
+    buffer = _filled(table)
+    return lambda size: Case(functools.partial(buffer.sample, size), _arrays)
 
 
 def stacks(axis: int) -> Case:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,22 @@ import torch
 import workloads
 from tensordict import TensorDict
 from torchrl import data
-from workloads import STACK, W1, W3, W4, Arrays, Workload, table_of, transitions_of
+from workloads import STACK, W1, W3, W4, Arrays, table_of, transitions_of
 
-from sides import ALPHA, BATCH, BETA, PRIORITIES, Case, for_each, in_turn, one_then_other
+from sides import (
+    ALPHA,
+    BATCH,
+    BETA,
+    SLICE,
+    TRANSITION,
+    Case,
+    Draws,
+    for_each,
+    in_turn,
+    new_priorities,
+    one_then_other,
+    only,
+)
 
 NAME = "TorchRL"
 
@@ -32,27 +46,25 @@ def _arrays(batch: TensorDict, lead: tuple[int, ...] = (-1,)) -> Arrays:
     }
 
 
-def _filled(table: Arrays, size: int, sampler: Any = None) -> Any:
-    storage = data.LazyTensorStorage(len(table["rewards"]))
-    buffer = data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=size)
-    buffer.extend(_tensors(table))
-    return buffer
+def _filled(table: Arrays, size: int | None, sampler: Any = None) -> Any:
+    return data.ReplayBuffer(
+        storage=data.TensorStorage(_tensors(table)), sampler=sampler, batch_size=size
+    )
 
 
 def _sliced(table: Arrays, size: int, length: int) -> Case:
-    table["episode"] = workloads.origin_of(table["observations"])[0].astype(np.int64)
+    table = table | {"episode": workloads.origin_of(table["observations"])[0].astype(np.int64)}
     sampler = data.SliceSampler(slice_len=length, traj_key="episode", cache_values=True)
     arrays = functools.partial(_arrays, lead=(size, length))
     return Case(_filled(table, size * length, sampler).sample, arrays, keeps_to_episodes=True)
 
 
-def slices(workload: Workload) -> Case:
-    table = table_of(workload, workloads.steps_of)
-    return _sliced(table, workload.batch_size, workload.slice_length)
+def slices(table: Arrays) -> Draws:
+    return functools.partial(_sliced, only(SLICE, table))
 
 
-def transitions() -> Case:
-    return Case(_filled(table_of(W1, transitions_of), BATCH).sample, _arrays)
+def transitions(table: Arrays) -> Draws:
+    return lambda size: Case(_filled(only(TRANSITION, table), size).sample, _arrays)
 
 
 def stacks(axis: int) -> Case:
@@ -74,16 +86,22 @@ def whole_episodes() -> Case:
     return Case(_filled(table_of(W4, workloads.padded_of), W4.batch_size).sample, _arrays)
 
 
-def prioritized() -> Case:
-    table, priorities = table_of(W1, transitions_of), torch.as_tensor(PRIORITIES)
-    buffer = _filled(table, BATCH, data.PrioritizedSampler(len(table["rewards"]), ALPHA, BETA))
+def prioritized(table: Arrays) -> Draws:
+    steps = len(table["rewards"])
+    buffer = _filled(only(TRANSITION, table), None, data.PrioritizedSampler(steps, ALPHA, BETA))
+    buffer.update_priority(torch.arange(steps), torch.ones(steps))
 
-    def call() -> TensorDict:
-        batch, info = buffer.sample(return_info=True)
-        buffer.update_priority(info["index"], priorities)
-        return batch
+    def draws(size: int) -> Case:
+        priorities = torch.as_tensor(new_priorities(size))
 
-    return Case(call, _arrays)
+        def call() -> TensorDict:
+            batch, info = buffer.sample(size, return_info=True)
+            buffer.update_priority(info["index"], priorities)
+            return batch
+
+        return Case(call, _arrays)
+
+    return draws
 
 
 def _adding(parts: list[Arrays], method: str) -> Case:
@@ -102,3 +120,14 @@ def add_episode() -> Case:
 
 def add_then_draw() -> Case:
     return one_then_other(add_step(None))
+
+
+try:
+    data.PrioritizedSampler(1, ALPHA, BETA)
+except RuntimeError:
+    warnings.warn(
+        "TorchRL's C++ trees do not load, so its priorities are left out. Install the torch that "
+        "the bench extra pins.",
+        stacklevel=1,
+    )
+    del prioritized
