@@ -9,7 +9,7 @@ EPOCH, FLAGS = 2, 3
 ID, EPISODE = 4, 5  # IDs count up from 1. An episode's is its first trajectory's, or a spare one.
 START = 6  # The number within the episode of the step at ROW.
 FLOOR = 7  # The earliest row that a stack may read. After a cut, it lies before ROW.
-FRESH = 8  # If LAZY, the row at which it ended when its returns were last calculated.
+FRESH = 8  # If LAZY, the row at which it ended when all its returns were last written.
 NEXT = 9  # The ID of the trajectory after its cut, or 0.
 ENTRY_SIZE = 10
 

@@ -1,6 +1,5 @@
 """Reading trajectories, and their returns, out of the columns."""
 
-import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, overload
@@ -63,29 +62,24 @@ def whole_record(
 def returns_of(kernel: ModuleType, held: Fields, gamma: float) -> Field:
     """Returns the returns of all of a trajectory's steps, or refuses them if any overflows."""
     rewards, *gaps = (np.ascontiguousarray(held[n].columns[0]) for n in SUMMED if n in held)
-    kernel.discount(
-        rewards, returns := np.empty(len(rewards), np.float32), gamma, 0.0, math.nan, *gaps
-    )
+    kernel.discount(rewards, returns := np.empty(len(rewards), np.float32), gamma, *gaps)
     return fields.plain(fields.as_float32("returns", returns))
 
 
 def refresh_returns(kernel: ModuleType, storage: "Storage", positions: Array) -> None:
     """Brings the stored returns up to date on the steps of these positions, int64[B, 7]."""
-    columns, table, gamma = storage.columns, storage.table, storage.gamma
-    at = np.where(positions[:, POSITION_STEPS] > 0, positions[:, POSITION_ENTRY], -1)
-    entries = table.array[at]
-    is_stale = entries[:, FRESH] != entries[:, ROW] + entries[:, STEPS]
-    chosen = [columns.schema.spans[n][0] for n in ("returns", *SUMMED) if n in columns.schema.spans]
-    for index in set(at[is_stale & (entries[:, FLAGS] & LAZY > 0) & (at >= 0)].tolist()):
-        cells = table.cells
-        row, end = cells[index, ROW], cells[index, ROW] + cells[index, STEPS]
-        fresh, now = max(cells[index, FRESH], row), 0.0
-        cells[index, FRESH] = 0  # If this is interrupted, none of them can be trusted.
-        for start, stop, before in ((fresh, end, math.nan), (row, fresh, 0.0)):
-            pieces = (columns.pieces(column, start, stop) for column in chosen)
-            for returns, rewards, *gaps in reversed(list(zip(*pieces, strict=True))):
-                now, before = kernel.discount(rewards, returns, gamma, now, before, *gaps)
-        cells[index, FRESH] = end
+    columns, table = storage.columns, storage.table.array
+    spans = columns.schema.spans
+    chosen = [spans[name][0] for name in ("returns", *SUMMED) if name in spans]
+    if columns.unchecked:  # Mapped bytes are checked before they are read, or written over.
+        entries = table[positions[positions[:, POSITION_STEPS] > 0, POSITION_ENTRY]]
+        is_stale = (entries[:, FLAGS] & LAZY > 0) & (entries[:, FRESH] == 0)
+        for row, steps in set(map(tuple, entries[is_stale][:, [ROW, STEPS]].tolist())):
+            for column in chosen:
+                list(columns.pieces(column, row, row + steps))
+    if chosen:
+        handle = columns.handle(kernel)
+        kernel.refresh(handle, table, positions, storage.return_sums, storage.gamma, *chosen)
 
 
 class Trajectories(Sequence[Trajectory]):

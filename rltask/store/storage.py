@@ -43,6 +43,7 @@ class Storage:
         self.lanes, self.epochs = Lanes(), Epochs()
         self.next_id = 1
         self.has_lazy_returns = False
+        self.return_sums: dict[int, Array] = {}  # By lane, for the kernel's `refresh`.
         self.overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
         self.narrowed: Container[str] = ()  # See `joining.joint_dtypes`.
         self.readers: weakref.WeakSet[Trajectories] = weakref.WeakSet()  # Of the present columns.

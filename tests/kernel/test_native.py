@@ -52,7 +52,7 @@ def arguments_of(name, kernel):
         ],
         "assign": [tree(kernel), 20, np.array([9, 2, 9]), np.array([5, 0.5, 0])],
         "descend": [tree(kernel), 20, uniforms, True, np.zeros((2, 4), int)],
-        "discount": [np.float32([1, 2, 4]), np.zeros(3, np.float32), 0.5, 0.0, 1.0],
+        "discount": [np.float32([1, 2, 4]), np.zeros(3, np.float32), 0.5],
     }[name]
 
 

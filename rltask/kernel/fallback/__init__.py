@@ -3,7 +3,7 @@
 from rltask.kernel.fallback.gathering import attach, gather, join, views
 from rltask.kernel.fallback.positions import place, weigh
 from rltask.kernel.fallback.priorities import enrol, highest, moved, pick, prioritize, reprice
-from rltask.kernel.fallback.returns import discount
+from rltask.kernel.fallback.returns import discount, refresh
 from rltask.kernel.fallback.tables import append, evict, write
 from rltask.kernel.fallback.tree import assign, descend
 
@@ -22,6 +22,7 @@ __all__ = [
     "pick",
     "place",
     "prioritize",
+    "refresh",
     "reprice",
     "views",
     "weigh",

@@ -6,7 +6,6 @@ Limit, if it has one. It takes the columns both as a handle, for the C, and as t
 """
 
 import bisect
-import math
 from collections.abc import Sequence
 from types import SimpleNamespace as Line
 from typing import Any
@@ -210,7 +209,7 @@ def append(
         by_role = {roles[column]: rows for column, rows in sources.items()}
         if Role.RETURN in roles and Role.RETURN not in by_role and Role.REWARD in by_role:
             returns = sources[roles.index(Role.RETURN)] = np.empty(n, np.float32)
-            discount(by_role[Role.REWARD], returns, gamma, 0.0, math.nan, by_role.get(Role.GAP))
+            discount(by_role[Role.REWARD], returns, gamma, by_role.get(Role.GAP))
             if not (abs(returns) <= FLOAT32_MAX).all():
                 return Status.BAD_REWARD
         if not _holds(handle, floor, end := floor + n + 1):
