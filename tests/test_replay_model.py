@@ -48,7 +48,11 @@ EPOCHS = st.sampled_from([None, None, None, 0, 1, 2, 3])
 ENDINGS = st.sampled_from(["live", "live", "live", "terminated", "truncated"])
 N_ENVS = 3
 MASKS = st.lists(st.booleans(), min_size=N_ENVS, max_size=N_ENVS)
-VECTOR_STEPS = st.lists(st.tuples(*[ENDINGS] * N_ENVS), min_size=1, max_size=3)
+VECTOR_STEPS = st.lists(
+    st.tuples(*[st.sampled_from(["live"] * 4 + ["terminated", "truncated", "masked"])] * N_ENVS),
+    min_size=1,
+    max_size=3,
+)
 # The view, its n_step or length, the frames in its stack, their fill, and the epochs.
 VIEWS = st.sampled_from(
     [
@@ -167,40 +171,54 @@ class Writing(RuleBasedStateMachine):
         for vector in self.vectors:
             vector.reset(observations, mask)
 
-    @rule(steps=VECTOR_STEPS, epoch=EPOCHS)
-    def step_vector(self, steps, epoch):
-        """An environment that has ended spends the step on its reset, which is step -1 here."""
+    @rule(steps=VECTOR_STEPS, epoch=EPOCHS, resets=st.booleans(), is_rollout=st.booleans())
+    def step_vector(self, steps, epoch, resets, is_rollout):
         if not self.envs:
             self.reset_vector(None)
-        for endings in steps:
-            places = [place or (self.new_episode(True), -1) for place in self.envs]
-            is_step, endings = np.array([t >= 0 for _, t in places]), np.array(endings)
-            actions, rewards, inputs, states, discounts = (
-                [field(*place) for place in places]
-                for field in (action, reward, dist_inputs, extras, discount)
-            )
-            target = self.write(
-                epoch,
-                [vector.step for vector in self.vectors],
-                np.array(actions),
-                1.0 * is_step * rewards,
-                np.array([observation(episode, t + 1) for episode, t in places]),
-                terminated=is_step & (endings == "terminated"),
-                truncated=is_step & (endings == "truncated"),
-                dist_inputs=np.array(inputs),
-                extras={"state": np.array([own["state"] for own in states])},
-                discount=[1 if d is None else d for d in discounts]
-                if any(d is not None for d in discounts)
-                else None,
-            )
-            if target is None:
+        for part in [steps] if is_rollout else [[endings] for endings in steps]:
+            envs, taken = list(self.envs), []
+            times = [self.play(envs, endings, resets, taken) for endings in part]
+            given = {name: np.array([time[name] for time in times]) for name in times[0]}
+            given = {name: own if is_rollout else own[0] for name, own in given.items()}
+            given["extras"] = {"state": given["extras"]}
+            for name, default in ("discount", 1), ("mask", True), ("reset_observation", 0):
+                if (given[name] == default).all():
+                    del given[name]
+            methods = [vector.rollout if is_rollout else vector.step for vector in self.vectors]
+            if not given.get("mask", np.True_).any():  # It need not be refused.
+                continue
+            if (target := self.write(epoch, methods, **given)) is None:
                 return
-            for i, ((episode, t), ending) in enumerate(zip(places, endings.tolist(), strict=True)):
-                if t >= 0:
-                    self.model.append(episode, t, target, ending)
-                self.envs[i] = (episode, t + 1) if t < 0 or ending == "live" else None
-            if is_step.any():
+            self.envs = envs
+            for episode, t, ending in taken:
+                self.model.append(episode, t, target, ending)
+            if taken:
                 self.model.prune(target)
+
+    def play(self, envs, endings, resets, taken):
+        """Returns one time's values. A step that is spent on a reset is step -1 here."""
+        places, endings = [own or (self.new_episode(True), -1) for own in envs], np.array(endings)
+        mask, firsts = endings != "masked", np.zeros(N_ENVS, int)
+        is_step = np.array([t >= 0 for _, t in places])
+        for i in np.flatnonzero(mask):
+            (episode, t), ending = places[i], str(endings[i])
+            taken += [(episode, t, ending)] * (t >= 0)
+            envs[i] = (episode, t + 1) if t < 0 or ending == "live" else None
+            if resets and not envs[i]:
+                envs[i] = self.new_episode(True), 0
+                firsts[i] = observation(*envs[i])
+        return {
+            "action": [action(*place) for place in places],
+            "reward": np.where(mask, is_step * [reward(*place) for place in places], np.nan),
+            "new_observation": [observation(episode, t + 1) for episode, t in places],
+            "terminated": ~mask | is_step & (endings == "terminated"),
+            "truncated": is_step & (endings == "truncated"),
+            "dist_inputs": [dist_inputs(*place) for place in places],
+            "extras": [extras(*place)["state"] for place in places],
+            "discount": [1 if (own := discount(*place)) is None else own for place in places],
+            "reset_observation": firsts,
+            "mask": mask,
+        }
 
     @precondition(lambda self: self.envs)
     @rule()
@@ -509,9 +527,9 @@ class Queueing(Writing):
         self.step(writers, epoch, ending)
         self.take(2)
 
-    @rule(steps=VECTOR_STEPS, epoch=EPOCHS)
-    def step_vector_and_take(self, steps, epoch):
-        self.step_vector(steps, epoch)
+    @rule(steps=VECTOR_STEPS, epoch=EPOCHS, resets=st.booleans(), is_rollout=st.booleans())
+    def step_vector_and_take(self, **options):
+        self.step_vector(**options)
         self.take(2)
 
     @precondition(lambda self: self.model.steps and not self.is_closed)

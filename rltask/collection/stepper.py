@@ -114,7 +114,8 @@ class Stepper:
             writer.step(
                 actions, rewards, observations, terminated=terminated, truncated=truncated, **more
             )
-        stored, returns = self._episodes.n_stored, self._episodes.returns
+        stored, ended = self._episodes.n_stored, self._episodes.returns
+        returns = [] if ended is None else ended.tolist()
         if game.cut_after:
             self._episodes.cut((self._clock - self._began) % game.cut_after == 0)
 
@@ -124,7 +125,7 @@ class Stepper:
         stacker.push(observations)
         if resetting is not None and (game.stack or game.time_limit or game.info_keys):
             self._begin(observations, resetting)
-        return stored, [*returns]
+        return stored, returns
 
     def _with_info(self, extras: Any, resetting: Array | None) -> Any:
         """Adds the entries of the info to record. A step that only resets need have none."""

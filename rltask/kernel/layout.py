@@ -24,6 +24,12 @@ GONE = 64  # It has left, and its entry waits to be cleared away.
 # rows from ROW on, and have the sequence numbers from SEQ on. A trajectory of no steps uses one.
 RUN_ID, RUN_ROW, RUN_COUNT, RUN_SEQ = range(4)
 
+# A line of the insertion log is a run, or else has the ID MIXED and stands for the COUNT notes from
+# index ROW on. A note, int64, is one step: its entry's ID, and then NOTE_BITS low bits of its row.
+# Either kind may list steps that have left, which are those that their entries no longer have.
+MIXED, NOTE_BITS = 0, 26
+NOTE_REACH = 2 ** (NOTE_BITS - 1)  # A noted step lies fewer rows than this after its entry's first.
+
 # A lane, int64[7], is a range of LANE_ROWS row numbers.
 LANE_END = 0  # Its next unused row. Unless it is CLOSED, the last observation is on the one before.
 LANE_STATE = 1
@@ -125,8 +131,22 @@ class Step(NamedTuple):
     extras: Any = None
     discount_gaps: Any = None
     reward: Any = 0
-    terminated: Any = False  # For CLOSE and RESET, which of the lanes are meant.
+    terminated: Any = False
     truncated: Any = False
+    reset_observations: Any = None  # Each begins the next episode, if its step ends one.
+    mask: Any = None  # Which of the lanes are meant, if not all.
+    times: int | None = None  # For a rollout, the length of every value's further first axis.
+
+
+class Outcome(NamedTuple):
+    """What a write returns, as a plain tuple."""
+
+    status: int
+    culprit: int  # The index, over times and lanes, of the step that the status is due to.
+    steps: int  # How many it has stored.
+    # If it is written, float64: the total returns of the episodes that ended, or None if none did.
+    # For NEEDS_ROOM, int64: the entries, lines and notes that it takes, and then each lane's rows.
+    detail: Any
 
 
 STEP_FIELDS = Step._fields[:5]  # Those that are nests.
@@ -155,11 +175,12 @@ class Limit(NamedTuple):
 
 
 class Count(enum.IntEnum):
-    """A store's counters, int64[11]."""
+    """A store's counters, int64[13]."""
 
     TABLE_LO, TABLE_HI, RUNS_LO, RUNS_HI = range(4)
     JOURNAL_SIZE, NEXT_ID, CLOCK, TRAJECTORIES, STEPS, VERSION = range(4, 10)
     UNRELEASED = 10  # The steps that have left since blocks were last freed.
+    NOTES_HI, NOTES_END = 11, 12  # The notes between these are free.
 
 
 class Tally(enum.IntEnum):

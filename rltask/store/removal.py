@@ -14,15 +14,12 @@ from rltask.kernel.layout import (
     FLOOR,
     GONE,
     HEADLESS,
-    ID,
     LANE_SPENT,
     LAZY,
     NEXT,
     ROW,
     RUN_COUNT,
     RUN_ID,
-    RUN_ROW,
-    RUN_SEQ,
     START,
     STEPS,
 )
@@ -30,6 +27,7 @@ from rltask.store.columns import blocks
 from rltask.store.finishing import atomically
 from rltask.store.storage import Storage
 from rltask.store.tables.epochs import Epoch, new_edition
+from rltask.store.tables.insertions import ends_of
 from rltask.store.tables.table import ranges_of
 from rltask.system.atomic import at_once, putting, setting
 from rltask.values.fields import Array
@@ -50,10 +48,10 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
     entries = table.array[at]
     unended = entries[entries[:, FLAGS] & (LAZY | ENDING) == LAZY].tolist()
     totals = storage.n_trajectories - len(at), storage.n_steps - int(entries[:, STEPS].sum())
-    removal = storage.insertions.removal(entries[:, ID], max(e.last_seq for e in epochs))
+    insertions, gone = storage.insertions, int(entries[:, STEPS].sum()) + len(at)
+    insertions.dense_from = max(insertions.dense_from, *(e.last_seq + 1 for e in epochs))
 
     def commit() -> None:
-        at_once(removal)
         table.array[at, FLAGS] |= GONE
         table.touch(at)
         table.skip_gone()
@@ -67,13 +65,13 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
         storage.n_trajectories, storage.n_steps = totals
         storage.version += 1
 
-    atomically(commit)
+    atomically(commit, lambda: insertions.forget(gone))
     if len(storage.lanes.array) == 1 and at.max(initial=0) < table.lo < table.hi:
         # The usual case, which need not look at every entry.
         first = table.array[table.lo].tolist()
         storage.lanes.array[0, LANE_SPENT] = min(first[FLOOR], _kept_from(storage, first[ROW]))
         _release_spent(storage)
-    elif _is_time_to_release(storage, int(entries[:, STEPS].sum()) + len(at)):
+    elif _is_time_to_release(storage, gone):
         _release_all_unused(storage)
 
 
@@ -117,7 +115,7 @@ def evict(kernel: ModuleType, storage: Storage, max_steps: int | None) -> None:
 def _evict_from_oldest_epoch(kernel: ModuleType, storage: Storage, max_steps: int) -> None:
     table, insertions = storage.table, storage.insertions
     table.make_journal_room(2 * stacks.MAX_FRAMES)
-    epoch = storage.epochs[table.cells[table.find(insertions.cells[insertions.lo, RUN_ID]), EPOCH]]
+    epoch = storage.epochs[table.cells[table.find(insertions.first(1).item(0, RUN_ID)), EPOCH]]
     atomically(
         lambda: kernel.evict(storage.tables(epoch), max_steps, storage.history),
         lambda: _remove_if_empty(storage, epoch),
@@ -130,7 +128,7 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
     Unlike an eviction, this keeps the frames that the store's stack needs.
     """
     table, insertions, lanes = storage.table, storage.insertions, storage.lanes
-    runs = insertions.held()[: len(insertions.first(among))].copy()
+    runs = insertions.first(among)
     owners = table.find_all(runs[:, RUN_ID])
     # A trajectory of no steps has nothing to deliver, and leaves in its turn.
     empty = owners[runs[:, RUN_COUNT] == 0]
@@ -148,11 +146,8 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
     new[:, FLOOR] = np.maximum(old[:, FLOOR], rows - storage.history)
     new[:, FLAGS] |= np.where(is_gone := new[:, STEPS] == 0, GONE, HEADLESS)
 
-    own = np.minimum(np.searchsorted(at, owners), len(at) - 1)
-    taken = np.clip(rows[own] - runs[:, RUN_ROW], 0, runs[:, RUN_COUNT]) * (at[own] == owners)
-    last_seq = int((runs[:, RUN_SEQ] + taken).max())
-    runs += taken[:, None] * np.array([0, 1, -1, 1])
-    calls = insertions.replacement(len(runs), runs[runs[:, RUN_COUNT] > 0], last_seq)
+    last_seq = int(ends_of(runs[-1:]).max(initial=0))
+    calls = setting(insertions, dense_from=max(insertions.dense_from, last_seq))
     calls.append(putting(table.array, at, new))
     epochs = [storage.epochs[epoch] for epoch in np.unique(old[:, EPOCH]).tolist()]
     shares: list[tuple[Storage | Epoch, Array]] = [(e, old[:, EPOCH] == e.id) for e in epochs]
@@ -175,6 +170,6 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
             _remove_if_empty(storage, epoch)
         storage.version += 1
 
-    atomically(commit)
+    atomically(commit, lambda: insertions.forget(int(lost.sum()) + len(empty)))
     if _is_time_to_release(storage, int(lost.sum())):
         _release_all_unused(storage)

@@ -99,7 +99,7 @@ class Snapshot(NamedTuple):
         cls, storage: Storage, change: Change | None = None, dropped: Sequence[Epoch] = ()
     ) -> "Snapshot":
         """Takes it as it will be once a change that has begun is done, and some epochs are gone."""
-        entries, runs = storage.table.held(), storage.insertions.held().copy()
+        entries, runs = storage.table.held(), storage.insertions.held()
         for epoch in dropped:
             entries = entries[(entries[:, EPOCH] != epoch.id) | (entries[:, ID] > epoch.last_id)]
         if dropped:
@@ -179,9 +179,9 @@ class Snapshot(NamedTuple):
         storage, table = Storage(self.gamma, self.stack), self.trajectories
         entries, runs = self.entries, np.stack(self.runs, axis=1)
         entries[table.is_open, FLAGS] ^= LIVE | TRUNCATED
-        for ledger, lines in ((storage.table, entries), (storage.insertions, runs)):
-            ledger.make_room(len(lines))
-            ledger.array[: len(lines)], ledger.hi = lines, len(lines)
+        storage.table.make_room(len(entries))
+        storage.table.array[: len(entries)], storage.table.hi = entries, len(entries)
+        storage.insertions.replace(runs)
         storage.columns, storage.lanes = self.columns, Lanes(self.lane_ends)
         storage.next_id, storage.left_open = self.next_id, table.id[table.is_open]
         storage.n_trajectories, storage.n_steps = len(entries), int(table.steps.sum())

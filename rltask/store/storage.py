@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rltask import kernel
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.kernel.layout import EPOCH, FLAGS, GONE, ROW, STEPS, Count
@@ -39,7 +40,8 @@ class Storage:
         self.gamma, self.stack, self.history = gamma, stack, stacks.history(stack)
         self.columns = Columns(Schema({}))
         self.counters = counters.zeros(len(Count))
-        self.table, self.insertions = Table(self.counters), InsertionLog(self.counters)
+        self.table = Table(self.counters)
+        self.insertions = InsertionLog(self.counters, self.table, kernel.select())
         self.lanes, self.epochs = Lanes(), Epochs()
         self.next_id = 1
         self.has_lazy_returns = False
@@ -69,24 +71,18 @@ class Storage:
     def nbytes(self) -> int:
         return self.n_rows * self.columns.schema.row_bytes
 
-    def make_room(self, n: int) -> None:
-        """Sees to it that n environments can write a step."""
+    def make_room(self, n: int, entries: int, lines: int, notes: int) -> None:
+        """Sees to it that a write in n lanes can add so much to the tables."""
         ahead = min(n * n, 2**12)  # Many environments fill the arrays quickly.
-        self.table.make_room(n, ahead)
-        self.insertions.make_room(n, 16 * ahead)
-        self.table.make_journal_room(2 * n, 256 * min(ahead, 512))
+        self.table.make_room(entries, ahead)
+        self.table.make_journal_room(2 * entries + n, 256 * min(ahead, 512))
+        self.insertions.make_room(lines)
+        if notes:
+            self.insertions.make_note_room(notes, min(self.cap, 2**24) or 256 * n)
 
     def tables(self, epoch: Epoch) -> tuple[Any, ...]:
         """Returns what the kernel's `write` and `evict` change."""
-        table = self.table
-        return (
-            table.array,
-            self.insertions.array,
-            table.journal,
-            self.lanes.array,
-            self.counters,
-            epoch.counters,
-        )
+        return self.insertions.tables(self.lanes.array, epoch.counters)
 
     def locate(self, rows: Array) -> Array:
         """Returns the index of the entry that holds the step on each row, or -1."""

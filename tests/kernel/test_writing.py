@@ -257,9 +257,14 @@ def test_a_step_keeps_no_reference_to_its_values(value):
         pair := (value, text),
         nest := types.MappingProxyType({"x": pair}),
     ]
+    gc.collect()
     before = list(map(sys.getrefcount, parts))
     for _ in range(9):
-        outcome_of(lambda: writer.step(nest, reward, nest, truncated=reward - 1))
+        outcome_of(
+            lambda: writer.step(
+                nest, reward, nest, truncated=reward - 1, reset_observation=nest, mask=reward
+            )
+        )
     gc.collect()
     assert list(map(sys.getrefcount, parts)) == before
 
@@ -296,19 +301,16 @@ def test_an_interrupt_at_any_line_of_one_add_leaves_all_of_it_or_none():
     assert outcomes == {(0, 1, 0, 100), (1, 100, 200, 201)}
 
 
-def test_an_interrupt_while_the_runs_move_loses_none():
+def test_an_interrupt_while_the_notes_move_loses_none():
     for line in range(999):
-        store = ReplayStore(seed=0)
-        for number in range(9):
-            store.add(episode(number, 1), number)
-        runs = store._core.storage.insertions
-        runs._hold(runs.held(), 0)
-        for number in range(9, len(runs.array)):
-            store.add(episode(number, 1), number)
-            store.remove_epoch(number - 9)
-        before, array = runs.held().tolist(), runs.array
-        is_cut = interrupt_at(line, lambda runs=runs: runs.make_room(1))
-        assert runs.held().tolist() == before
+        writer, zeros = (store := ReplayStore(max_replay_steps=9)).writer(2), np.zeros(2)
+        writer.reset(zeros)
+        log = store._core.storage.insertions
+        while not 0 < log.notes_hi < log.notes_end < len(log.notes):  # Until the ring has wrapped.
+            writer.step(zeros, zeros, zeros)
+        before, notes = log.held().tolist(), log.notes
+        is_cut = interrupt_at(line, lambda log=log: log.make_note_room(99, 0))
+        assert log.held().tolist() == before
         if not is_cut:
             break
-    assert (runs.array is array, runs.lo) == (True, 0)
+    assert log.notes is not notes

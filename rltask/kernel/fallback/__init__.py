@@ -4,8 +4,9 @@ from rltask.kernel.fallback.gathering import attach, gather, join, views
 from rltask.kernel.fallback.positions import place, weigh
 from rltask.kernel.fallback.priorities import enrol, highest, moved, pick, prioritize, reprice
 from rltask.kernel.fallback.returns import discount, refresh
-from rltask.kernel.fallback.tables import append, evict, write
+from rltask.kernel.fallback.tables import append, evict, runs
 from rltask.kernel.fallback.tree import assign, descend
+from rltask.kernel.fallback.writing import write
 
 __all__ = [
     "append",
@@ -24,6 +25,7 @@ __all__ = [
     "prioritize",
     "refresh",
     "reprice",
+    "runs",
     "views",
     "weigh",
     "write",

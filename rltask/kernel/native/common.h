@@ -100,10 +100,10 @@ static inline double discounted(const char *reward, double gamma, const char *ga
     return add_product(value, factor_of(gamma, gap), later);
 }
 
-#define EACH_FUNCTION(F)                                                                 \
-    F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather)     \
-    F(highest) F(join) F(moved) F(pick) F(place) F(prioritize) F(reprice) F(views)       \
-    F(refresh) F(weigh) F(write)
+#define EACH_FUNCTION(F)                                                                     \
+    F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather)         \
+    F(highest) F(join) F(moved) F(pick) F(place) F(prioritize) F(refresh) F(reprice) F(runs) \
+    F(views) F(weigh) F(write)
 #define FUNCTION(name) \
     PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
 #define DECLARED(name) FUNCTION(name);

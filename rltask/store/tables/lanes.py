@@ -17,6 +17,7 @@ from rltask.kernel.layout import (
     State,
 )
 from rltask.store.columns.columns import Range
+from rltask.system.atomic import at_once, setting
 from rltask.values.fields import Array
 
 MAX_LANES = 2**16  # This leaves a key's top 8 bits free, for the number of a shard.
@@ -26,9 +27,9 @@ class Lanes:
     """The state of each lane. An open episode has one to itself, and fills its rows in order."""
 
     def __init__(self, ends: Sequence[int] = ()) -> None:
-        self.array = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)
+        self.array = self._room = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)
         self.array[:, LANE_END] = ends or 1  # Row 0 is padding's key.
-        self.in_use: set[int] = set()  # By writers.
+        self._is_taken = bytearray(len(self.array))  # By a writer.
 
     @property
     def ends(self) -> list[int]:
@@ -38,8 +39,9 @@ class Lanes:
     def free(self, n: int) -> list[int]:
         """Returns the first n lanes that no writer uses, and that are not half spent."""
         found: list[int] = []
-        for lane in range(len(self.array)):
-            if lane not in self.in_use and self.array[lane, LANE_END] % LANE_ROWS < LANE_ROWS // 2:
+        lane = -1
+        while (lane := self._is_taken.find(0, lane + 1)) >= 0:
+            if self.array.item(lane, LANE_END) % LANE_ROWS < LANE_ROWS // 2:
                 found.append(lane)
                 if len(found) == n:
                     return found
@@ -48,14 +50,24 @@ class Lanes:
             raise InvalidData(f"{MAX_LANES:,} episodes are open. End some, or drop their writers.")
         lines = np.zeros((len(new), LANE_SIZE), np.int64)
         lines[:, LANE_END] = np.array(new) * LANE_ROWS + 1
-        self.array = np.concatenate([self.array, lines])
+        if new.stop > len(self._room):
+            room = np.concatenate([self.array, lines, self.array])
+            at_once(setting(self, _room=room, array=room[: new.start]))
+        self._room[new.start : new.stop] = lines
+        at_once(
+            setting(self, array=self._room[: new.stop], _is_taken=self._is_taken + bytes(len(new)))
+        )
         return [*found, *new]
 
     def claim(self, n: int) -> Array:
         own = self.free(n)
-        self.array[own, LANE_ORIGIN] = 0
-        self.in_use.update(own)
+        for lane in own:
+            self.array[lane, LANE_ORIGIN], self._is_taken[lane] = 0, True
         return np.array(own, np.int64)
+
+    def leave(self, own: Array) -> None:
+        for lane in own.tolist():
+            self._is_taken[lane] = False
 
     def raise_floor(self, row: int, episode_id: int, floor: int) -> None:
         """Takes the frames before `floor` away from an episode, if it is open in this lane."""

@@ -24,16 +24,17 @@ class Ledger:
         self.counters, self._key = counters, key
         self._hold(np.zeros((0, width), np.int64), 1)
 
-    def _hold(self, lines: Array, spare: int) -> None:
+    def _hold(self, lines: Array, spare: int, **along: Any) -> None:
         room = np.zeros((int(1.5 * (len(lines) + spare)) + 4, lines.shape[1]), np.int64)
         room[: len(lines)] = lines
         views = {"array": room, "cells": room.data, "keys": room[:, self._key].data}
-        at_once(setting(self, **views, lo=0, hi=len(lines), generation=object()))
+        at_once(setting(self, **views, **along, lo=0, hi=len(lines), generation=object()))
 
-    def held(self) -> Array:
+    def lines(self) -> Array:
+        """Returns those that a move to new memory keeps."""
         return self.array[self.lo : self.hi]
 
     def make_room(self, n: int, spare: int = 0) -> None:
         """Sees to it that n lines can be written from `hi` on. If they must move, `spare` can."""
         if self.hi + n > len(self.array):
-            self._hold(self.held(), max(n, spare))
+            self._hold(self.lines(), max(n, spare))

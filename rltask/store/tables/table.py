@@ -3,6 +3,7 @@
 import array
 import bisect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,15 @@ class Table(Ledger):
 
     def held(self) -> Array:
         """Returns a copy of the entries that have not left."""
-        entries = super().held()
-        return np.asarray(entries[entries[:, FLAGS] & GONE == 0])
+        entries = super().lines()
+        return entries.compress(entries[:, FLAGS] & GONE == 0, axis=0)
+
+    lines = held
+
+    def _hold(self, lines: Array, spare: int, **along: Any) -> None:
+        super()._hold(lines, spare, **along)
+        # By an ID's low bits, where the kernel last found that entry.
+        self.hints = np.zeros(1 << len(self.array).bit_length(), np.uint32)
 
     def find(self, entry_id: int) -> int:
         """Returns an entry's index, or -1 if it has left."""

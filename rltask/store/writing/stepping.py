@@ -4,36 +4,35 @@ If the kernel's `write` returns a Status, Python changes the schema, makes room 
 and calls it again.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rltask.episodes import trajectory
 from rltask.errors import Error, InvalidData
 from rltask.kernel import layout
 from rltask.kernel.layout import LANE_END, LANE_STATE, Mode, Owned, State, Status, Step
 from rltask.store import reading
-from rltask.store.columns import blocks
 from rltask.store.columns.columns import Columns
 from rltask.store.store import Store
 from rltask.store.tables.epochs import Epoch
 from rltask.store.tables.lanes import Lanes
+from rltask.store.writing import admitting
 from rltask.values import checks, fields, joining
-from rltask.values.fields import FLOAT32_MAX, Array, Field, Fields
+from rltask.values.fields import FLOAT32_MAX, Array, Field
 
 _REFUSALS = {
     Status.NO_EPISODE: "has no open episode. Call reset(observation) first, and again after an "
-    "episode ends or the store is loaded.",
+    "episode ends or the store is loaded. If the environment resets itself, pass "
+    "reset_observation.",
     Status.BAD_REWARD: "is given a reward of {reward}, but it must be finite in float32. Fix or "
     "scale it at its source.",
     Status.NOT_BLANK: "has ended its episode, and is given a reward or an ending. A step that only "
-    "resets has neither. If it has reset already, call reset(observations, mask) first.",
+    "resets has neither. If it has reset already, call reset(observations, mask) first, or "
+    "pass reset_observation with the step that ends the episode.",
     Status.NO_KEYS: "has used up its keys. Go on with a new writer.",
 }
 _LARGE_REWARD = 1e18  # A whole lane of smaller ones adds less to a return than a rounding error.
 _MISFIT, _OVER_LIMIT = Status.MISFIT, Status.OVER_LIMIT  # Quicker to look up.
-_ONE_NUMBER = fields.plain(np.zeros(1, np.float32))
 
 
 class Episodes:
@@ -44,12 +43,9 @@ class Episodes:
         self.lead = () if n_envs is None else (n_envs,)  # The first axis of every value.
         self.lanes: Lanes | None = None  # In which it has claimed its own. A load replaces them.
         self._own = Owned(np.zeros(0, np.int64), np.zeros(self.n), n_envs is not None)
-        self._all = np.ones(self.n, bool)
         self._first: Field | None = None  # From a reset that came before the store's first step.
         self.n_stored = 0  # The steps that the last write stored, ...
-        self.returns: Sequence[
-            float
-        ] = ()  # ... and the total returns of the episodes that it ended.
+        self.returns: Any = None  # ... and the total returns of the episodes that it ended, if any.
 
     def n_open(self) -> int:
         if self.lanes is not (lanes := self._store.storage.lanes):
@@ -68,8 +64,17 @@ class Episodes:
         if epoch is not None and (type(epoch) is not int or epoch != at):
             at = checks.integer("epoch", epoch, least=0)
             counters = storage.epochs[at].counters if at in storage.epochs else None
-        runs, status = storage.insertions.array, _MISFIT
-        tables = table.array, runs, table.journal, lanes.array, storage.counters, counters
+        log, status = storage.insertions, _MISFIT
+        tables = (
+            table.array,
+            table.hints,
+            log.array,
+            log.notes,
+            table.journal,
+            lanes.array,
+            storage.counters,
+            counters,
+        )
         try:
             if self.lanes is lanes:
                 status, _, self.n_stored, self.returns = store.kernel.write(
@@ -90,97 +95,97 @@ class Episodes:
         except BaseException:  # A Ctrl-C must not leave the store over its limit.
             store.follow_write()
             raise
-        if self.returns and not self.lead:
+        if (
+            self.returns is not None
+            and not self.lead
+            and not lanes.array.item(self._own.lanes.item(), LANE_STATE)
+        ):
             self._leave()
 
     def _prepare_and_write(self, status: int, mode: Mode, step: Step, at: int) -> None:
         """Refuses what cannot be stored, and grows the schema, the epochs and the blocks."""
         store, storage = self._store, self._store.storage
-        columns, outdated = storage.columns, []
+        needs = self.returns if status == Status.NEEDS_ROOM else None
+        self.n_stored, self.returns, columns, outdated = 0, None, storage.columns, []
+        lead = self.lead if step.times is None else (step.times, *self.lead)
         if mode >= Mode.STEP:
-            reward, ended, cut = checked_signals(
-                self.lead, step.reward, step.terminated, step.truncated
-            )
-            step = step._replace(reward=reward, terminated=ended, truncated=cut)
-            if self.lanes is storage.lanes:
-                self._check_returns(step.reward, at)
-            elif self._first is None:
+            step = admitting.checked(step, lead)
+            if step.mask is not None and not step.mask.any():
+                admitting.rows_of(step, lead)
+                return
+            if self.lanes is not storage.lanes and self._first is None:
                 raise InvalidData(f"This writer {_REFUSALS[Status.NO_EPISODE]}")
+            if needs is None:  # Or else the kernel has found no large reward.
+                self._check_returns(step, at)
             outdated = store.outdated_by(at)
         if self._first and not (self.lanes is storage.lanes and self.n_open()):
-            fields.as_float32("reward", step.reward)  # The last that can be refused.
-            given = [{"observations": self._first}, self._rows(mode, step)]
-            columns, [first, values] = self._admitted(given)
+            fields.as_float32("reward", step.reward.ravel())
+            rows = admitting.rows_of(step, lead)
+            given, leads = [{"observations": self._first}, *rows], [self.lead] + [lead] * len(rows)
+            columns, [first, *values] = admitting.admitted(storage, given, leads)
             self._claim()
-            begin = Step(terminated=self._all, **first)
-            store.apply(_Write(store, self._own, Mode.RESET, begin, columns, at), ())
-            columns, step, self._first = storage.columns, step._replace(**values), None
+            store.apply(_Write(store, self._own, Mode.RESET, Step(**first), columns, at), ())
+            columns, step, self._first = storage.columns, _with(step, values), None
         elif status == Status.MISFIT:
-            columns, [values] = self._admitted([self._rows(mode, step)])
-            step = step._replace(**values)
-        store.apply(write := _Write(store, self._own, mode, step, columns, at), outdated)
+            if mode == Mode.RESET:
+                rows = [admitting.only(admitting.observations(step.observations, lead), step.mask)]
+            else:
+                rows = admitting.rows_of(step, lead)
+            columns, values = admitting.admitted(storage, rows, [lead] * len(rows))
+            step = _with(step, values)
+        store.apply(write := _Write(store, self._own, mode, step, columns, at, needs), outdated)
         self.n_stored, self.returns = write.n_stored, write.returns
 
-    def _rows(self, mode: Mode, step: Step) -> Fields:
-        if mode == Mode.RESET:
-            observation = fields.required("observations", step.observations)
-            return as_rows({"observations": observation}, self.lead)
-        return as_rows(trajectory.split_step(*step[: len(layout.STEP_FIELDS)]), self.lead)
-
-    def _admitted(self, incoming: list[Fields]) -> tuple[Columns, list[dict[str, Any]]]:
-        """Returns columns whose schema takes some steps' fields, and those fields in its form."""
-        storage = self._store.storage
-        incoming[-1] = fields.marked(incoming[-1]) | {
-            "rewards": _ONE_NUMBER,
-            "returns": _ONE_NUMBER,
-        }
-        columns, completed = storage.columns.admitting(incoming, storage.ranges, storage.narrowed)
-
-        def nested(name: str, field: Field | None) -> Any:
-            rows = columns.schema.cast(name, field) if field else []
-            leaves = (leaf if self.lead else leaf[0, ...] for leaf in rows)
-            return field and columns.schema.fields[name].structure.build(leaves)
-
-        return columns, [
-            {n: nested(n, own.get(n)) for n in layout.STEP_FIELDS} for own in completed
-        ]
-
-    def _check_returns(self, rewards: Array, epoch: int) -> None:
+    def _check_returns(self, step: Step, epoch: int) -> None:
         """Refuses rewards that would take an earlier step's return beyond float32."""
+        rewards, storage = step.reward.reshape(-1, self.n), self._store.storage
         if not _LARGE_REWARD < abs(rewards).max().item() <= FLOAT32_MAX:
             return
-        storage = self._store.storage
-        for lane, reward in zip(storage.lanes.array[self._own.lanes], rewards, strict=True):
-            at = (
-                storage.table.find(lane[layout.LANE_ENTRY])
-                if lane[LANE_STATE] == State.OPEN
-                else -1
-            )
-            if at < 0 or (entry := storage.table.array[at].tolist())[layout.EPOCH] != epoch:
-                continue
-            row, held = entry[layout.ROW], {}
-            for name in storage.columns.schema.fields.keys() & reading.SUMMED:
-                [own] = storage.columns.field(name, row, row + entry[layout.STEPS]).columns
-                new = reward if name == "rewards" else 0  # The last step's gap changes nothing.
-                held[name] = fields.plain(np.append(own, own.dtype.type(new)))
+        gaps = np.where(
+            step.terminated | step.truncated,
+            1.0,
+            0 if step.discount_gaps is None else step.discount_gaps,
+        )
+        is_read = np.broadcast_to(True if step.mask is None else step.mask, gaps.shape)
+        for env in np.flatnonzero(abs(rewards).max(axis=0) > _LARGE_REWARD).tolist():
+            own, held = is_read.reshape(-1, self.n)[:, env], {}
+            for name, new in zip(reading.SUMMED, (rewards.astype(np.float32), gaps), strict=True):
+                before = self._so_far(env, name, epoch).astype(new.dtype)
+                held[name] = fields.plain(np.append(before, new.reshape(-1, self.n)[own, env]))
             try:
                 reading.returns_of(self._store.kernel, held, storage.gamma)
             except InvalidData:
-                problem = f"reward is {reward:g}, which would take its episode's returns"
+                largest = max(rewards[:, env], key=abs)
+                problem = f"reward is {largest:g}, which would take its episode's returns"
                 raise InvalidData(f"{problem} beyond float32. Scale the rewards down.") from None
+
+    def _so_far(self, env: int, name: str, epoch: int) -> Array:
+        """Returns a field of the trajectory that an environment's next step would add to."""
+        storage = self._store.storage
+        if (
+            self.lanes is storage.lanes
+            and (lane := storage.lanes.array[self._own.lanes[env]])[LANE_STATE] == State.OPEN
+        ):
+            at = storage.table.find(lane[layout.LANE_ENTRY])
+            if at >= 0 and (entry := storage.table.array[at].tolist())[layout.EPOCH] == epoch:
+                row, steps = entry[layout.ROW], entry[layout.STEPS]
+                if name not in storage.columns.schema.fields:
+                    return np.zeros(steps)
+                return storage.columns.field(name, row, row + steps).columns[0]
+        return np.zeros(0)
 
     def reset(self, observation: Any, mask: Any) -> None:
         """Begins the episodes that `mask` chooses, or all for None, and truncates those before."""
-        storage = self._store.storage
-        chosen = self._all if mask is None else _flags("mask", mask, self.n)
-        is_new, step = self.lanes is not storage.lanes, Step(observation, terminated=chosen)
-        if is_new and mask is not None and self._first is None and not chosen.all():
+        storage, n = self._store.storage, self.n
+        chosen = None if mask is None else admitting.flags("mask", mask, self.lead)
+        is_new = self.lanes is not storage.lanes
+        if is_new and chosen is not None and self._first is None and not chosen.all():
             remedy = "this writer has no episodes yet. Reset every environment first."
             raise checks.refuse("mask", chosen.tolist(), remedy)
         if is_new and (self._first or not storage.columns.schema.fields):
             # It waits for a step, so that a mistake does not fix the store's shapes.
-            rows, n = self._rows(Mode.RESET, step)["observations"], self.n
-            if self._first and not chosen.all():
+            rows = admitting.observations(observation, self.lead)["observations"]
+            if self._first and chosen is not None and not chosen.all():
                 both = joining.concatenated("observations", [self._first, rows])
                 rows = fields.where(chosen, both.rows(n, 2 * n), both.rows(0, n))
             self._first = rows.copy()
@@ -188,7 +193,7 @@ class Episodes:
         self._first = None
         self._claim()
         try:
-            self.write(Mode.RESET, step)
+            self.write(Mode.RESET, Step(observation, mask=chosen))
         except Error:
             if is_new:
                 self._leave()
@@ -198,7 +203,7 @@ class Episodes:
         """Ends the open episodes."""
         self._first = None
         if self.lanes is self._store.storage.lanes:
-            self.write(Mode.CLOSE, Step(terminated=self._all))
+            self.write(Mode.CLOSE, Step())
             self._leave()
 
     def cut(self, chosen: Array) -> None:
@@ -216,17 +221,30 @@ class Episodes:
     def _leave(self) -> None:
         lanes, self.lanes, self._first = self.lanes, None, None
         assert lanes is not None
-        lanes.in_use.difference_update(self._own.lanes.tolist())
+        lanes.leave(self._own.lanes)
+
+
+def _with(step: Step, values: list[dict[str, Any]]) -> Step:
+    """Returns a step with admitted values: its own, after those of its resets if it makes any."""
+    resets = values[0]["observations"] if len(values) > 1 else None
+    return step._replace(**values[-1], reset_observations=resets)
 
 
 class _Write:
     """A write that brings new columns, rows or an epoch with it, as a `snapshots.Change`."""
 
     def __init__(
-        self, store: Store, own: Owned, mode: Mode, step: Step, columns: Columns, epoch: int
+        self,
+        store: Store,
+        own: Owned,
+        mode: Mode,
+        step: Step,
+        columns: Columns,
+        epoch: int,
+        needs: Array | None = None,
     ) -> None:
         self._store, self._own, self._mode, self._step = store, own, mode, step
-        self.columns, self._version = columns, store.storage.version
+        self.columns, self._version, self._needs = columns, store.storage.version, needs
         self._epoch = store.storage.epochs.get(epoch) or Epoch(epoch)
 
     @property
@@ -236,64 +254,26 @@ class _Write:
     def commit(self) -> None:
         storage, kernel, lanes = self._store.storage, self._store.kernel, self._own.lanes
         while storage.version == self._version:
-            storage.make_room(len(lanes))
+            if self._needs is not None:
+                storage.make_room(len(lanes), *self._needs[:3].tolist())
+                ends, rows = storage.lanes.array[lanes, LANE_END], self._needs[3:]
+                ranges = np.stack([ends, ends + rows], axis=1)[rows > 0]
+                self.columns = self.columns.reserving(
+                    ranges.tolist(), storage.lane_rows, storage.recycler.zeros
+                )
             tables, target = storage.tables(self._epoch), self.columns
-            status, env, self.n_stored, self.returns = kernel.write(
+            status, culprit, self.n_stored, self.returns = kernel.write(
                 *(tables, None, target.handle(kernel), target.blocks, target.schema.form),
                 *(self._own, self._mode, FLOAT32_MAX, self._step),
             )
             if status == Status.NEEDS_ROOM:
-                # Lanes that fill together get their blocks together, which costs less.
-                n = 1 + (len(lanes) > 1) * (blocks.rows_for(target.schema, storage.lane_rows) // 2)
-                rows = [(end, end + n) for end in storage.lanes.array[lanes, LANE_END].tolist()]
-                self.columns = target.reserving(rows, storage.lane_rows, storage.recycler.zeros)
+                self._needs = self.returns
             elif status:
-                who = f"Environment {env}" if self._mode == Mode.STEP_OR_RESET else "This writer"
-                reward = self._step.reward[env] if status == Status.BAD_REWARD else None
-                raise InvalidData(f"{who} {_REFUSALS[status].format(reward=reward)}")
+                t, env = divmod(culprit, len(lanes))
+                who = f"Environment {env}" if self._own.is_vector else "This writer"
+                when = "" if self._step.times is None else f", at time {t} of the rollout,"
+                reward = self._step.reward.flat[culprit] if status == Status.BAD_REWARD else None
+                raise InvalidData(f"{who}{when} {_REFUSALS[status].format(reward=reward)}")
         storage.columns = self.columns
         for epoch in self.epochs:
             storage.epochs.put(epoch)
-
-
-def as_rows(given: dict[str, Field | None], lead: tuple[int, ...]) -> Fields:
-    """Returns fields with a row axis, which `lead` says that they have already or not."""
-    rows = {name: field if lead else field.as_row() for name, field in given.items() if field}
-    for name, field in rows.items():
-        for leaf, column in enumerate(field.columns):
-            if lead and column.shape[:1] != lead:
-                raise InvalidData(
-                    f"{field.structure.paths(name)[leaf]} has shape {column.shape}, but it needs a "
-                    f"first axis of {lead[0]}: one row for each environment."
-                    + " A tuple is a nest: give a list or an array."
-                    * (field.structure.kind == "tuple")
-                )
-    return rows
-
-
-def checked_signals(
-    lead: tuple[int, ...], reward: Any, terminated: Any, truncated: Any
-) -> tuple[Array, Array, Array]:
-    """Returns each environment's reward and its two flags as arrays, or says what is wrong."""
-    if not lead:
-        reward = np.array([fields.as_scalar("reward", reward)])
-        terminated = np.array([fields.as_flag("terminated", terminated)])
-        truncated = np.array([fields.as_flag("truncated", truncated)])
-    [n] = lead or [1]
-    if (reward := _each("reward", reward, n)).dtype.char not in "fd":
-        reward = reward.astype(np.float64)
-    return reward, _flags("terminated", terminated, n), _flags("truncated", truncated, n)
-
-
-def _each(name: str, value: Any, n: int) -> Array:
-    array = fields.as_array(value, name)
-    if array.shape != (n,) or array.dtype.kind == "c":
-        problem = f"{name} is {checks.brief(value)}, but it must have shape ({n},)"
-        raise InvalidData(f"{problem}: one value for each environment.")
-    return array
-
-
-def _flags(name: str, value: Any, n: int) -> Array:
-    is_none = np.isscalar(value) and value == 0
-    flags = np.zeros(n, bool) if is_none else _each(name, value, n)
-    return flags if flags.dtype.kind == "b" else fields.as_flags(name, flags)

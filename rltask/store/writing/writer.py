@@ -6,8 +6,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
-from rltask.kernel.layout import Mode
+import numpy as np
+
+from rltask.errors import InvalidData
+from rltask.kernel.layout import Mode, Step
 from rltask.store.store import Store
+from rltask.store.writing import admitting
 from rltask.store.writing.stepping import Episodes
 from rltask.values import fields, summaries
 from rltask.values.settings import Fixed
@@ -81,6 +85,8 @@ class Writer:
         extras: Mapping[str, Any] | None = None,
         epoch: int | None = None,
         discount: Any = None,
+        reset_observation: Any = None,
+        mask: Any = None,
     ) -> None:
         """Copies in a step, or raises and adds nothing. By default to the newest epoch, or 0.
 
@@ -88,21 +94,81 @@ class Writer:
         an environment that has ended and not been reset is taken to spend this step on its reset:
         its `new_observation` starts the next episode, and nothing else of it is stored.
 
-        `discount`, from -1 to 1, multiplies gamma between this step and the next.
+        Args:
+            discount: From -1 to 1. It multiplies gamma between this step and the next.
+            reset_observation: Where the step ends an episode, this begins the next one.
+                `new_observation` is still the last of the episode that ends.
+            mask: Where it is false, nothing of that environment's is read or changed.
         """
         store = self._store
-        gap = (
-            None if discount is None else fields.as_gaps("discount", discount, self._episodes.lead)
+        gap = None if discount is None else _gaps(discount, mask, self._episodes.lead)
+        step = (
+            new_observation,
+            action,
+            dist_inputs,
+            extras,
+            gap,
+            reward,
+            terminated,
+            truncated,
+            reset_observation,
+            mask,
+            None,
         )
-        step = new_observation, action, dist_inputs, extras, gap, reward, terminated, truncated
         with store.entered() if store.is_held() else store.lock:
             if store.limiter:
                 store.wait_for_room()
             self._episodes.write(self._mode, step, epoch)
 
+    def rollout(
+        self,
+        action: Any,
+        reward: Any,
+        new_observation: Any,
+        *,
+        terminated: Any = False,
+        truncated: Any = False,
+        dist_inputs: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        epoch: int | None = None,
+        discount: Any = None,
+        reset_observation: Any = None,
+        mask: Any = None,
+    ) -> None:
+        """Equals T calls of `step`, all or none. Every value has a further first axis of T.
+
+        That is how `lax.scan` gives them: with `n_envs`, the rewards are [T, n_envs].
+        """
+        lead, reward = self._episodes.lead, fields.as_array(reward, "reward")
+        if not reward.ndim or reward.shape[1:] != lead:
+            wanted = (
+                f"(T, {lead[0]}): time first, and then environments"
+                if lead
+                else "(T,). For several environments, use store.writer(n_envs)"
+            )
+            raise InvalidData(f"reward has shape {reward.shape}, but a rollout's is {wanted}.")
+        gap = None if discount is None else _gaps(discount, mask, reward.shape)
+        values = new_observation, action, dist_inputs, extras, gap, reward, terminated, truncated
+        step = Step(*values, reset_observation, mask, len(reward))
+        if not len(reward):
+            admitting.rows_of(admitting.checked(step, reward.shape), reward.shape)
+            return
+        with self._store.entered():
+            self._store.wait_for_room()
+            self._episodes.write(self._mode, step, epoch)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a store has no open episodes, so a copy of its writer starts anew."""
         return operator.methodcaller("writer", self._n_envs), (self._owner,)
+
+
+def _gaps(discount: Any, mask: Any, lead: admitting.Lead) -> Any:
+    try:
+        return fields.as_gaps("discount", discount, lead)
+    except InvalidData:
+        if mask is None or np.shape(mask) != lead or np.shape(discount) != lead:
+            raise
+    return fields.as_gaps("discount", np.where(mask, discount, 1), lead)
 
 
 def episodes_of(writer: Writer) -> Episodes:
