@@ -7,7 +7,7 @@ first, and then assigns them atomically. None of this is thread-safe: `Store` ho
 import os
 import secrets
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from rltask.store.reading import Trajectories
 from rltask.store.tables.epochs import Epoch, Epochs
 from rltask.store.tables.insertions import InsertionLog
 from rltask.store.tables.lanes import Lanes
+from rltask.store.tables.row_order import RowOrder
 from rltask.store.tables.table import Table, merged, ranges_of
 from rltask.system import counters, memory
 from rltask.system.counters import Counter
@@ -55,7 +56,8 @@ class Storage:
         self.saves: dict[str, Any] = {}  # By path, what the saver knows of this history's saves.
         self.token, self.process = secrets.token_hex(8), os.getpid()  # A fork's copy has them too.
         self.left_open: Array = np.zeros(0, np.int64)  # The IDs that its load has truncated.
-        self._sorted_as_of: object = None  # The version of the order that `locate` searches.
+        self.locate = RowOrder(self.table).locate
+        self._listed: tuple[object, Array] = None, self.table.array[:0]  # By `copied_entries`.
 
     @property
     def n_rows(self) -> int:
@@ -84,18 +86,6 @@ class Storage:
         """Returns what the kernel's `write` and `evict` change."""
         return self.insertions.tables(self.lanes.array, epoch.counters)
 
-    def locate(self, rows: Array) -> Array:
-        """Returns the index of the entry that holds the step on each row, or -1."""
-        entries = self.table.array
-        if self._sorted_as_of != (now := (self.version, self.table.generation)):
-            held = entries[: self.table.hi]
-            at = np.flatnonzero((held[:, FLAGS] & GONE == 0) & (held[:, STEPS] > 0))
-            at = at[np.argsort(entries[at, ROW], kind="stable")]
-            self._by_row, self._first_rows = np.append(-1, at), entries[at, ROW]
-            self._sorted_as_of = now
-        at = self._by_row[np.searchsorted(self._first_rows, rows, side="right")]
-        return np.where(rows < entries[at, ROW] + entries[at, STEPS], at, -1)
-
     def ranges(self) -> list[Range]:
         """Returns the rows that are still needed."""
         ranges = np.array(ranges_of(self.table.held()) + self.lanes.ranges(), np.int64)
@@ -106,18 +96,29 @@ class Storage:
         span = self.table.between(epoch.first_id, epoch.last_id)
         entries = self.table.array[span.start : span.stop]
         is_own = (entries[:, EPOCH] == epoch.id) & (entries[:, FLAGS] & GONE == 0)
-        return span.start + np.flatnonzero(is_own)
+        return span.start + is_own.nonzero()[0]
 
     def entries_of(self, epoch: Epoch) -> Array:
         """Returns the epoch's entries. They may be a view, good until the next change."""
         span = self.table.between(epoch.first_id, epoch.last_id)
         if len(span) == epoch.n_trajectories:
             return self.table.array[span.start : span.stop]
-        return np.asarray(self.table.array[self.indexes_of(epoch)])
+        return self.copied_entries([epoch])
 
-    def trajectories(self, epochs: Iterable[Epoch]) -> Trajectories:
-        entries = np.concatenate([self.table.array[:0], *map(self.entries_of, epochs)])
-        self.readers.add(read := self.view(entries))
+    def copied_entries(self, epochs: Sequence[Epoch] | None) -> Array:
+        """Returns these epochs' entries, or all, by epoch. Until a change it is the same array."""
+        if self._listed[0] != (asked := (self.version, epochs and [e.id for e in epochs])):
+            entries, lo, hi = self.table.array, self.table.lo, self.table.hi
+            if epochs is None:
+                at = lo + np.flatnonzero(entries[lo:hi, FLAGS] & GONE == 0)
+                at = at[entries[at, EPOCH].argsort(kind="stable")]
+            else:
+                at = np.concatenate([np.zeros(0, np.int64), *map(self.indexes_of, epochs)])
+            self._listed = asked, entries.take(at, 0)
+        return self._listed[1]
+
+    def trajectories(self, epochs: Sequence[Epoch] | None) -> Trajectories:
+        self.readers.add(read := self.view(self.copied_entries(epochs)))
         return read
 
     def view(self, entries: Array, columns: Columns | None = None) -> Trajectories:

@@ -100,7 +100,8 @@ class Store:
     def epochs(self, chosen: Sequence[int] | None = None) -> list[int]:
         """Returns the held ids among these, or all, in rising order. -1 is the newest."""
         with self.lock:
-            return [epoch.id for epoch in self.storage.epochs.choose(chosen)]
+            epochs = self.storage.epochs
+            return epochs.ids.copy() if chosen is None else [e.id for e in epochs.choose(chosen)]
 
     def size(self, epochs: Sequence[int] | None = None) -> Size:
         """Returns how much these epochs hold, or the whole store."""
@@ -116,7 +117,7 @@ class Store:
         is_within = self.is_held()
         with self.lock:
             storage = self.snapshot().restored() if is_within else self.storage
-            return storage.trajectories(storage.epochs.choose(epochs))
+            return storage.trajectories(None if epochs is None else storage.epochs.choose(epochs))
 
     @property
     def kept_epochs(self) -> frozenset[int]:

@@ -1,7 +1,5 @@
 """Saying why a query has nothing to draw."""
 
-import numpy as np
-
 from rltask.kernel.layout import FLAGS, LIVE, START, STEPS
 from rltask.store.drawing.index import Query
 from rltask.store.store import Store
@@ -23,7 +21,7 @@ def explain_shortage(store: Store, query: Query, min_length_name: str = "min_len
     where = f"epochs {_listed([epoch.id for epoch in chosen])}"
     if not any(epoch.n_steps for epoch in chosen):
         return f"There is no step in {where}: they are empty. Collect or add steps first."
-    entries = np.concatenate([storage.entries_of(epoch) for epoch in chosen])
+    entries = storage.copied_entries(None if query.epochs is None else chosen)
     if (longest := entries[:, STEPS].max()) + rule.margin < rule.min_length:
         return (
             f"{min_length_name}={rule.min_length}, but the longest trajectory in {where} has "

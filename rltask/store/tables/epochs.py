@@ -36,7 +36,8 @@ class Epochs(dict[int, Epoch]):
     def __init__(self) -> None:
         super().__init__()
         self.ids: list[int] = []  # Sorted.
-        self._kept: frozenset[int] = frozenset()
+        self._kept: set[int] = set()
+        self._prunable: list[int] = []  # The ids that are not kept, sorted.
         # The lowest id that is not kept, the first epoch's counters, the highest id and its own.
         self.ends: tuple[int, Any, int, Any] = 0, None, 0, None
 
@@ -48,11 +49,11 @@ class Epochs(dict[int, Epoch]):
     @property
     def kept(self) -> frozenset[int]:
         """The ids that pruning spares."""
-        return self._kept
+        return frozenset(self._kept)
 
     @kept.setter
     def kept(self, ids: frozenset[int]) -> None:
-        self._kept = ids
+        self._kept, self._prunable = set(ids), [at for at in self.ids if at not in ids]
         self._note_ends()
 
     def _note_ends(self) -> None:
@@ -60,30 +61,27 @@ class Epochs(dict[int, Epoch]):
             self.ends = 0, None, 0, None
             return
         first, last = self[self.ids[0]], self[self.ids[-1]]
-        lowest = next((epoch for epoch in self.ids if epoch not in self._kept), last.id)
+        lowest = self._prunable[0] if self._prunable else last.id
         self.ends = lowest, first.counters, last.id, last.counters
 
     def put(self, epoch: Epoch) -> None:
         self[epoch.id] = epoch
-        at = bisect.bisect_left(self.ids, epoch.id)
-        if self.ids[at : at + 1] != [epoch.id]:
-            self.ids.insert(at, epoch.id)
+        for ids in [self.ids] if epoch.id in self._kept else [self.ids, self._prunable]:
+            ids[_place_of(ids, epoch.id)] = [epoch.id]
         self._note_ends()
 
     def remove(self, epoch: Epoch) -> None:
         """Does nothing if another epoch has taken this one's id."""
         if self.get(epoch.id) is epoch:
-            self._kept -= {epoch.id}
-            at = bisect.bisect_left(self.ids, epoch.id)
-            if self.ids[at : at + 1] == [epoch.id]:
-                del self.ids[at]
+            self._kept.discard(epoch.id)
+            for ids in (self._prunable, self.ids):
+                del ids[_place_of(ids, epoch.id)]
             del self[epoch.id]
         self._note_ends()
 
     def up_to(self, last: int) -> list[Epoch]:
         """Returns those that are not kept."""
-        ids = self.ids[: bisect.bisect_right(self.ids, last)]
-        return [self[epoch] for epoch in ids if epoch not in self._kept]
+        return [self[at] for at in self._prunable[: bisect.bisect_right(self._prunable, last)]]
 
     def choose(self, epochs: Sequence[int] | None = None) -> list[Epoch]:
         """Returns the held epochs among these, or all, in order. -1 is the newest."""
@@ -91,3 +89,8 @@ class Epochs(dict[int, Epoch]):
             return [self[epoch] for epoch in self.ids]
         ids = {epoch if epoch >= 0 else self.ids[-1] + 1 + epoch for epoch in epochs}
         return [self[epoch] for epoch in sorted(ids) if epoch in self]
+
+
+def _place_of(ids: list[int], epoch_id: int) -> slice:
+    """Returns where a sorted list has an id, or else where it belongs."""
+    return slice(bisect.bisect_left(ids, epoch_id), bisect.bisect_right(ids, epoch_id))
