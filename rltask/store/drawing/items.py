@@ -24,16 +24,16 @@ class _Totals:
     """The sums of trajectories' rewards. Only those that have changed are summed again."""
 
     def __init__(self) -> None:
-        self._known, self._sums = np.zeros((1, 3), np.int64), np.zeros(1)  # No ID is 0.
+        self._known, self._sums = np.zeros((3, 1), np.int64), np.zeros(1)  # No ID is 0.
 
     def of(self, columns: Columns, entries: Array) -> Array:
-        keys = entries[:, [ID, ROW, STEPS]]
-        at = np.searchsorted(self._known[:, 0], keys[:, 0], side="right") - 1
+        keys = entries.T[[ID, ROW, STEPS]]
+        at = np.searchsorted(self._known[0], keys[0], side="right") - 1
         sums = self._sums[at]
-        for new in np.flatnonzero((self._known[at] != keys).any(axis=1)).tolist():
-            _, row, steps = keys[new].tolist()
+        for new in np.flatnonzero((self._known.take(at, 1) != keys).any(axis=0)).tolist():
+            _, row, steps = keys[:, new].tolist()
             sums[new] = columns.field("rewards", row, row + steps).columns[0].sum(dtype=np.float64)
-        self._known, self._sums = np.concatenate([self._known[:1], keys]), np.append(0, sums)
+        self._known, self._sums = np.hstack([self._known[:, :1], keys]), np.append(0, sums)
         return sums
 
 
@@ -92,6 +92,6 @@ class Listed(Index):
             if self._token != storage.token:  # After a load, IDs repeat.
                 self._token, self._totals = storage.token, _Totals()
             self.entries = np.flatnonzero(counts)  # Of each trajectory in `items`.
-            held = storage.table.array[self.entries]
+            held = storage.table.array.take(self.entries, 0)
             self.items = Items(counts[self.entries], held, storage.columns, self._totals)
             self._listed = self.version

@@ -4,7 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rltask.kernel.layout import FLAGS, ID, LIVE, ROW, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_FIRST, STEPS
+from rltask.kernel.layout import (
+    EPOCH,
+    FLAGS,
+    ID,
+    LIVE,
+    ROW,
+    RUN_COUNT,
+    RUN_ID,
+    RUN_ROW,
+    SPAN_FIRST,
+    STEPS,
+)
 from rltask.store import removal
 from rltask.store.drawing.index import Index, Query
 from rltask.store.store import Store
@@ -37,12 +48,28 @@ class Steps(Index):
 
     def tiles(self) -> Tiles:
         storage = self._store().storage
-        at, rows = self._steps_of(storage.insertions.held())
+        at, rows = self._steps_of(self._chosen_runs())
         found = self._found(at, rows)
         chosen = np.flatnonzero(
             (found[self.ENTRY] >= 0) & (found[self.ITEM] % self._asked.length == 0)
         )
         return Tiles(found[:, chosen], storage.table.array[at[chosen], ID], rows[chosen])
+
+    def _chosen_runs(self) -> Array:
+        """Returns a part of the insertion log that has every step of the query's epochs."""
+        storage = self._store().storage
+        if self.query.epochs is None:
+            return np.asarray(storage.insertions.held())
+        epochs, log = storage.epochs.choose(self.query.epochs), storage.insertions
+        stop = max((epoch.last_seq for epoch in epochs), default=0) + 1
+        reach = steps = sum(epoch.n_steps for epoch in epochs)
+        while True:
+            runs = log.between(max(stop - reach, 0), stop)
+            labels = storage.table.array[storage.table.find_all(runs[:, RUN_ID]), EPOCH]
+            own = runs[np.isin(labels, [epoch.id for epoch in epochs])]
+            if own[:, RUN_COUNT].sum() == steps or reach >= stop:
+                return np.asarray(own)
+            reach *= 4
 
     def _steps_of(self, runs: Array) -> tuple[Array, Array]:
         """Returns the entry and the row of each step in some runs of the insertion log."""
