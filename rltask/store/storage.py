@@ -15,7 +15,7 @@ import numpy as np
 from rltask import kernel
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
-from rltask.kernel.layout import EPOCH, FLAGS, GONE, ROW, STEPS, Count
+from rltask.kernel.layout import EPOCH, FLAGS, GONE, Count
 from rltask.store.columns.columns import Columns, Range
 from rltask.store.columns.schema import Schema
 from rltask.store.reading import Trajectories
@@ -96,7 +96,7 @@ class Storage:
         span = self.table.between(epoch.first_id, epoch.last_id)
         entries = self.table.array[span.start : span.stop]
         is_own = (entries[:, EPOCH] == epoch.id) & (entries[:, FLAGS] & GONE == 0)
-        return span.start + is_own.nonzero()[0]
+        return span.start + np.flatnonzero(is_own)
 
     def entries_of(self, epoch: Epoch) -> Array:
         """Returns the epoch's entries. They may be a view, good until the next change."""
@@ -107,7 +107,8 @@ class Storage:
 
     def copied_entries(self, epochs: Sequence[Epoch] | None) -> Array:
         """Returns these epochs' entries, or all, by epoch. Until a change it is the same array."""
-        if self._listed[0] != (asked := (self.version, epochs and [e.id for e in epochs])):
+        asked = self.version, None if epochs is None else [epoch.id for epoch in epochs]
+        if self._listed[0] != asked:
             entries, lo, hi = self.table.array, self.table.lo, self.table.hi
             if epochs is None:
                 at = lo + np.flatnonzero(entries[lo:hi, FLAGS] & GONE == 0)

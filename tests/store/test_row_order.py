@@ -21,9 +21,11 @@ def test_a_key_finds_its_step_for_as_long_as_that_is_held(cap, monkeypatch):
         if t % 25 == 0:
             store.remove_epoch(epoch - 1)
         newest = next(store.transitions(9 * n, epochs=[-1], sampler=Passes(shuffle=False)))
-        assert newest.actions[newest.mask > 0].tolist() == [*range(max(epoch * 9, 1) * n, t * n + n)]
+        assert newest.actions[newest.mask > 0].tolist() == [
+            *range(max(epoch * 9, 1) * n, t * n + n)
+        ]
         keys, values = np.vstack([keys, newest.keys]), np.append(values, newest.actions)
-        held = np.concatenate([own.actions for own in store.trajectories()])
+        held = np.concatenate([own.to_np().actions for own in store.trajectories()])
         assert store.read(keys).actions.tolist() == (values * np.isin(values, held)).tolist()
 
 
@@ -37,5 +39,5 @@ def test_trajectories_come_by_epoch_and_a_pass_in_order_when_epochs_take_turns()
     assert len(before) == 30
     assert numbers(store.trajectories()) == [*range(3, 31, 3), *range(1, 31, 3)]
     batch = next(store.slices(11, 2, epochs=[2], sampler=Passes(shuffle=False)))
-    firsts = [episode(number, 2).observations[0] for number in range(1, 31, 3)]
+    firsts = [episode(number, 2).to_np().observations[0] for number in range(1, 31, 3)]
     np.testing.assert_array_equal(batch.observations[batch.mask[:, 0] > 0, 0], firsts)

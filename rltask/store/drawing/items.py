@@ -34,7 +34,7 @@ class _Totals:
             _, row, steps = keys[:, new].tolist()
             sums[new] = columns.field("rewards", row, row + steps).columns[0].sum(dtype=np.float64)
         self._known, self._sums = np.hstack([self._known[:, :1], keys]), np.append(0, sums)
-        return sums
+        return np.asarray(sums)
 
 
 class Items:
