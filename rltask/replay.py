@@ -1,5 +1,6 @@
 """ReplayStore: the store, its samplers and its checkpoints under one name."""
 
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, overload
@@ -12,6 +13,7 @@ from rltask.episodes.trajectory import Trajectory
 from rltask.samplers import Sampler
 from rltask.store import MAX_LANES, Store, Writer, append
 from rltask.values import checks, generators, summaries
+from rltask.values import dtypes as fixed_dtypes
 from rltask.values import keys as row_keys
 from rltask.values.pickling import Plain, Shared
 from rltask.values.settings import Fixed
@@ -33,6 +35,12 @@ class Settings:
     max_replay_steps: Fixed[int | None] = Fixed(lambda self: self._core.max_replay_steps)
     stack: Fixed[Stack | None] = Fixed(lambda self: self._core.stack)
 
+    @Fixed
+    def dtypes(self) -> Mapping[str, Any] | None:
+        """The NumPy dtype of each path that has a fixed one."""
+        fixed = self._core.schema.dtypes
+        return types.MappingProxyType(fixed) if fixed else None
+
     @property
     def n_replay_epochs(self) -> int | None:
         """Assigning to it applies from the next write on, also to a task's given trajectories."""
@@ -53,6 +61,8 @@ class ReplayStore(Settings, Shared):
         max_replay_steps: Keeps just the newest so many steps.
         stack: The views' default stack, whose frames are kept when an earlier epoch is pruned.
         seed: Seeds the draws. None takes a seed from `np.random`.
+        dtypes: Casts values on their way in, such as {"observations": np.float32}. Floats may
+            round. Any other change of a value is refused, and these columns never widen.
     """
 
     _OWN = "_core", "_seed"
@@ -67,6 +77,7 @@ class ReplayStore(Settings, Shared):
         max_replay_steps: int | None = None,
         stack: int | Stack | None = None,
         seed: int | None = None,
+        dtypes: Mapping[str, Any] | None = None,
     ) -> None:
         self._seed = checks.seed(seed)
         self._core = Store(
@@ -76,6 +87,7 @@ class ReplayStore(Settings, Shared):
             checks.optional_integer("max_replay_steps", max_replay_steps),
             generators.seeded(self._seed),
         )
+        self._core.fix_dtypes(fixed_dtypes.checked(dtypes))
 
     def add(
         self, trajectories: Trajectory | Iterable[Trajectory], epoch: int | None = None
@@ -303,6 +315,8 @@ class ReplayStore(Settings, Shared):
         size = self._core.size()
         held = summaries.counts(size.steps, size.trajectories, size.epochs)
         title = f"{held}, {summaries.size(size.nbytes)}, {summaries.options(**limits)}"
+        if named := fixed_dtypes.names(self._core.schema.dtypes):
+            title += f", dtypes={named}"
         return summaries.block(f"ReplayStore of {title}", self._core.schema.summary())
 
 

@@ -79,6 +79,8 @@ class RLTask(Shared):
         info_keys: Entries of the environment's `info` to record in each step's extras.
         time_limit: Truncates each episode after so many steps, however often it is cut.
         random_starts: Whether an Atari game that is given by name begins with some no-ops.
+        dtypes: Casts steps as they are stored, such as {"observations": "float32"}. Policies see
+            what the environment gives.
     """
 
     _OWN: ClassVar[tuple[str, ...]] = "_store", "_core", "_player", "_conversion"
@@ -100,11 +102,13 @@ class RLTask(Shared):
         info_keys: Sequence[str] = (),
         time_limit: int | None = None,
         random_starts: bool = True,
+        dtypes: Mapping[str, Any] | None = None,
     ) -> None:
         given = players.Given(
             limits=n_replay_epochs is not _DEFAULT or max_replay_steps is not None,
             stack=num_stacked_frames is not _DEFAULT,
             info_keys=bool(collect.checked_info_keys(info_keys)),
+            dtypes=dtypes is not None,
         )
         if n_replay_epochs is _DEFAULT:
             n_replay_epochs = 1 if max_replay_steps is None else None
@@ -115,6 +119,7 @@ class RLTask(Shared):
             max_replay_steps=max_replay_steps,
             stack=players.stack_of(num_stacked_frames),
             seed=seed,
+            dtypes=dtypes,
         )
         player = Player(
             store,
@@ -232,6 +237,10 @@ class RLTask(Shared):
     @Fixed
     def max_replay_steps(self) -> int | None:
         return self._store.max_replay_steps
+
+    @Fixed
+    def dtypes(self) -> Mapping[str, Any] | None:
+        return self._store.dtypes
 
     @Fixed
     def num_stacked_frames(self) -> int:
@@ -436,7 +445,8 @@ class RLTask(Shared):
         """Goes on from a save of the same environment, which may be one of Trax's.
 
         It replaces the steps, metadata, counters, generators, gamma and `max_steps`. It takes up
-        the saved limits, frame stack and `info_keys`, unless this task was given its own.
+        the saved limits, frame stack, `info_keys` and `dtypes`, unless this task was given its own.
+        It casts nothing, so it refuses a save whose columns do not have its own `dtypes`.
         """
         checkpoint.wait(self._core)
         loaded = checkpoint.load(file_name, seed=self._player.seed)

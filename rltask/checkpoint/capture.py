@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from rltask.checkpoint.format import manifest, metadata
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.store import Snapshot, Store, capture
+from rltask.values import dtypes
 
 
 class Capture(NamedTuple):
@@ -28,6 +29,7 @@ class Capture(NamedTuple):
                 "n_replay_epochs": state.n_replay_epochs,
                 "max_replay_steps": state.max_replay_steps,
                 "stack": snapshot.stack and dataclasses.asdict(snapshot.stack),
+                "dtypes": dtypes.names(snapshot.columns.schema.dtypes),
                 "kept_epochs": sorted(snapshot.kept),
             },
             "generator": state.generator,

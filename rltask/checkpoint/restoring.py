@@ -47,10 +47,11 @@ class Unmappable(Unfit):
 
 
 def without_steps(source: File, contents: Manifest) -> tuple[Snapshot, StoreState]:
-    """Returns the saved settings, generator, task and metadata, with an empty snapshot."""
+    """Returns the saved settings, generator, task and metadata, with a snapshot of no steps."""
     settings = contents["settings"]
     stack = Stack(**settings["stack"]) if settings["stack"] else None
     snapshot = Snapshot.empty(checks.fraction("gamma", settings["gamma"]), stack)._replace(
+        columns=Columns(manifest.schema_of(contents)),
         next_id=checks.integer("next_id", contents["next_id"], most=2**56),
         kept=frozenset(checks.epochs(settings["kept_epochs"]) or ()),
     )
@@ -70,14 +71,14 @@ def _read_value(source: File, contents: Manifest, name: str) -> Any:
 
 def restore(source: File, contents: Manifest, access: Access) -> Store:
     """Returns the store that a manifest, or one shard's share of it, describes."""
-    schema = manifest.schema_from_plain(contents["schema"])
+    snapshot, state = without_steps(source, contents)
+    schema = snapshot.columns.schema
     epochs = listing.epochs_of(source, contents)
     found = _read_tables(source, epochs, schema)
     if access is Access.MAP and not all(map(mapping.can_map, found)):
         is_packed = any(part.entry["compression"] for part in found)
         raise Unmappable(source, "is compressed" if is_packed else "is not on a local disk")
-    snapshot, state = without_steps(source, contents)
-    snapshot = _with_tables(snapshot._replace(columns=Columns(schema)), contents, epochs, found)
+    snapshot = _with_tables(snapshot, contents, epochs, found)
     state = state._replace(priorities=_read_value(source, contents, "priorities"))
     store = restored(snapshot, state)
     ownership.claim_on(Lineage.of(store).saves, source).listing = loaded = Listing.of(snapshot)

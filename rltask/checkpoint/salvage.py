@@ -57,7 +57,7 @@ class Survey:
         return self._look(contents, None) | {"shards": list(map(self._without_lost, stores))}
 
     def _look(self, contents: Manifest, shard: int | None) -> Manifest:
-        schema, epochs = manifest.schema_from_plain(contents["schema"]), list(contents["epochs"])
+        schema, epochs = manifest.schema_of(contents), list(contents["epochs"])
         result: Manifest = contents | {"catalogs": []}
         unlisted = []
         for entry in contents["catalogs"]:

@@ -25,6 +25,7 @@ class Given(NamedTuple):
     limits: bool = True
     stack: bool = True
     info_keys: bool = True
+    dtypes: bool = False
 
 
 class Player:

@@ -80,6 +80,8 @@ def fitted(loaded: Store, path: object, player: Player) -> Resumed:
             "initial_trajectories.",
             "env",
         )
+    if given.dtypes:
+        loaded.fix_dtypes(own.schema.dtypes)
     source = own if given.limits or is_from_trax else loaded
     if given.limits or is_from_trax:  # Trax saved no limit, so its steps are like given ones.
         loaded.keep_epochs(() if given.limits else loaded.epochs())

@@ -40,6 +40,8 @@ def _check_store(store: object, task: RLTask) -> None:
     if store is not None and not (theirs and (theirs.gamma, theirs.stack) == (gamma, stack)):
         remedy = f"it must be a ShardedStore with gamma={gamma} and stack={stack}."
         raise checks.refuse("store", store, remedy)
+    if theirs and task.dtypes and theirs.dtypes != task.dtypes:
+        raise checks.refuse("store", store, "its dtypes differ. Make it with dtypes=task.dtypes.")
 
 
 @gin.configurable(module="rltask", denylist=["task", "policy", "store"])

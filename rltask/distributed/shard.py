@@ -19,6 +19,7 @@ from rltask.replay import ReplayStore, around, core_of
 from rltask.samplers import Passes
 from rltask.samplers.sampler import Sampler
 from rltask.store import Schema, Sharding, Store
+from rltask.values.dtypes import Dtypes
 from rltask.values.fields import Array
 from rltask.views.streams import reader_of
 
@@ -32,6 +33,7 @@ class Origin(NamedTuple):
 
     gamma: float
     stack: Stack | None
+    dtypes: Dtypes
     n_shards: int
     path: File | None = None
     contents: Manifest | None = None
@@ -78,6 +80,7 @@ class Shard:
                 else:
                     core = loading.share_of(path, contents, at, origin.n_shards)
         core.configure(None, None, origin.stack)
+        core.fix_dtypes(origin.dtypes)
         core.metadata, core.saved_task, self._held = {}, None, core
         return self.report()
 

@@ -29,7 +29,7 @@ from rltask.values import keys as row_keys
 from rltask.views.batches import SliceBatch, TransitionBatch
 from rltask.views.streams import reader_of
 
-_FROM_THE_TASK = ["gamma", "n_replay_epochs", "max_replay_steps", "stack", "seed"]
+_FROM_THE_TASK = ["gamma", "n_replay_epochs", "max_replay_steps", "stack", "seed", "dtypes"]
 
 
 @gin.configurable(module="rltask", denylist=_FROM_THE_TASK)
@@ -53,12 +53,13 @@ class ShardedStore(Settings):
         max_replay_steps: int | None = None,
         stack: int | Stack | None = None,
         seed: int | None = None,
+        dtypes: Mapping[str, Any] | None = None,
         actor_options: Mapping[str, Any] | None = None,
         timeout: float | None = cluster.TIMEOUT,
     ) -> None:
         n_shards = checks.integer("n_shards", n_shards, most=row_keys.MAX_SHARDS)
         limits = {"n_replay_epochs": n_replay_epochs, "max_replay_steps": max_replay_steps}
-        self._head = ReplayStore(gamma=gamma, stack=stack, seed=seed, **limits)
+        self._head = ReplayStore(gamma=gamma, stack=stack, seed=seed, dtypes=dtypes, **limits)
         self._core = core_of(self._head)
         self._shards = Shards(self._core, n_shards, actor_options, timeout)
         with self._closed_on_error():
@@ -258,7 +259,9 @@ class ShardedStore(Settings):
             head = loading.owning(loading.head_of(source, contents), source, data)
             fit(head)
             self._core.become(head)
-            shards.start(Origin(head.gamma, head.stack, shards.n, source, contents))
+            shards.start(
+                Origin(head.gamma, head.stack, head.schema.dtypes, shards.n, source, contents)
+            )
 
         checkpoint.wait(self._core)
         with self._changing() as shards:

@@ -104,6 +104,7 @@ class Branch(NamedTuple):
 
     make: Any  # As in `nest.Structure`.
     parts: Any  # A dict for a dict, and otherwise a tuple.
+    flags: Any = None  # If some parts of a dict may be absent, the key of each one's flag.
 
 
 class Form(NamedTuple):
@@ -112,6 +113,7 @@ class Form(NamedTuple):
     roles: Any  # int64: each column's Role.
     examples: tuple[Any, ...]  # For each column, an array of no rows.
     nests: tuple[Branch | int | None, ...]  # For each of STEP_FIELDS.
+    fixed: Any = b""  # For each column, whether `dtypes` fixes its dtype, to which floats round.
 
 
 class Owned(NamedTuple):

@@ -95,6 +95,7 @@ class Team:
                 max_replay_steps=core.max_replay_steps,
                 stack=core.stack,
                 seed=task.seed,
+                dtypes=task.dtypes,
             )
         )
         core_of(self._shards).keep_epochs(core.kept_epochs)
@@ -133,7 +134,7 @@ class Team:
             check(head)
             resumed, empty = (
                 task_state.fitted(head, path, player),
-                core_of(ReplayStore(gamma=head.gamma)),
+                core_of(ReplayStore(gamma=head.gamma, dtypes=head.schema.dtypes)),
             )
             empty.configure(head.n_replay_epochs, head.max_replay_steps, head.stack)
             task_state.take(player, resumed, empty)

@@ -17,7 +17,7 @@ from rltask.store.tables import insertions
 from rltask.store.tables.epochs import Epoch
 from rltask.store.tables.lanes import Lanes
 from rltask.store.tables.table import merged
-from rltask.values import fields
+from rltask.values import dtypes, fields
 from rltask.values.fields import Array
 from rltask.values.pickling import Plain
 
@@ -128,6 +128,7 @@ class Snapshot(NamedTuple):
             "gamma": self.gamma,
             "stack": self.stack,
             "fields": fields.to_nests(self.columns.schema.fields),
+            "dtypes": dtypes.names(self.columns.schema.dtypes),
             "blocks": list(self.columns.blocks),
             "trajectories": dict(zip(_ENTRY_NAMES, self.entries.T.copy(), strict=True)),
             "runs": dict(zip(_RUN_NAMES, np.stack(self.runs), strict=True)),
@@ -141,7 +142,7 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def from_plain(cls, plain: Plain) -> "Snapshot":
-        schema = Schema(fields.from_nests(plain["fields"]))
+        schema = Schema(fields.from_nests(plain["fields"]), dtypes.checked(plain.get("dtypes")))
         return cls(
             plain["gamma"],
             plain["stack"],

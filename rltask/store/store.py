@@ -11,7 +11,7 @@ from rltask import kernel
 from rltask.episodes import cuts, stacks, trajectory
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Record, Trajectory
-from rltask.errors import InvalidArgument
+from rltask.errors import InvalidArgument, Unfit
 from rltask.store import annotations, locks, reading, removal
 from rltask.store.columns.schema import Schema
 from rltask.store.finishing import atomically
@@ -25,6 +25,7 @@ from rltask.store.tables.priorities import Priorities, Saved
 from rltask.store.writing import adding
 from rltask.system.atomic import Call, at_once, setting
 from rltask.values import checks, generators
+from rltask.values.dtypes import Dtypes
 from rltask.values.fields import Array
 from rltask.values.pickling import Plain
 
@@ -135,6 +136,22 @@ class Store:
                 remedy = "the store has a queue. Close that first."
                 raise checks.refuse("n_replay_epochs", n, remedy)
             self.n_replay_epochs, self.storage.epochs.kept = n, frozenset()
+
+    def fix_dtypes(self, fixed: Dtypes) -> None:
+        """Sets the `dtypes` of a store that is not in use yet, if its columns have them."""
+        held = self.schema
+        for old, new in zip(
+            held.columns, (schema := Schema(held.fields, fixed)).columns, strict=True
+        ):
+            if old.dtype != new.dtype:
+                problem = f"holds {old.path} as {old.dtype}, but dtypes makes it {new.dtype}"
+                raise Unfit(
+                    f"The save {problem}. Leave dtypes out to go on from it. To cast its steps, "
+                    "pass its path as initial_trajectories.",
+                    "dtypes",
+                )
+        if schema.dtypes != held.dtypes:
+            self.storage.columns = self.storage.columns.recast(schema)
 
     def allow_narrowing(self, paths: Container[str]) -> None:
         """Takes a live set of the columns that may narrow. See `joining.joint_dtypes`."""

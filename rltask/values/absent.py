@@ -12,6 +12,14 @@ from rltask.errors import InvalidData
 from rltask.values import nest
 
 
+def flags_of(structure: nest.Structure) -> dict[Any, str]:
+    """Returns the key of the flag of each of a dict's parts that has one."""
+    kinds = {key: part.kind for key, part in zip(structure.keys, structure.children, strict=True)}
+    flags = {key: f"{key}_present" for key in kinds}
+    is_dict = structure.kind == "dict"
+    return {key: flag for key, flag in flags.items() if is_dict and kinds.get(flag) == "leaf"}
+
+
 def completed(ours: Any, theirs: Any, rows: tuple[int, ...]) -> Any:
     """Returns `ours` with the parts and flags that it needs in order to stand beside `theirs`.
 

@@ -119,7 +119,7 @@ def _as_any(value: Any, path: str) -> Array:
         has_pixels = any(getattr(row, "dtype", None) == np.uint8 for row in value)
         if has_pixels and not np.isin(array, range(256)).all():
             raise two_scales(path, array)
-    if isinstance(value, list) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
+    if isinstance(value, list) and array.dtype == float and np.count_nonzero(abs(array) >= 2.0**53):
         for given in np.array(value, dtype=object).flat:
             if isinstance(given, int | np.integer) and float(given) != int(given):
                 raise InvalidData(
@@ -194,12 +194,17 @@ def as_float32(name: str, values: Any) -> Array:
 
 def as_gaps(name: str, discounts: Any, shape: tuple[int, ...]) -> Array:
     """Returns float64 GAPS, which give back exactly the float32 of each discount."""
+    if not shape and type(discounts) is float and -1 <= discounts <= 1:
+        return np.array(1 - float(np.float32(discounts)))
     array = as_array(discounts, name)
-    array = array.reshape(()) if array.size == 1 and not shape else array
-    if array.shape != shape or array.dtype.kind == "c" or not (abs(array) <= 1).all():
+    if not shape and array.size == 1 and array.dtype.kind != "c" and -1 <= array.item() <= 1:
+        return as_gaps(name, float(array.item()), shape)
+    is_shaped = shape and array.shape == shape and array.dtype.kind != "c"
+    sizes = np.abs(array, dtype=None if array.dtype.kind != "i" else np.float64)
+    if not is_shaped or np.count_nonzero(sizes <= 1) < array.size:
         wanted = f"have shape {shape}, and lie" if shape else "be one number"
         raise InvalidData(f"{name} is {brief(discounts)}, but it must {wanted} from -1 to 1.")
-    return np.asarray(1 - array.astype(np.float32).astype(np.float64))
+    return 1 - array.astype(np.float32, copy=False).astype(np.float64)
 
 
 def as_scalar(name: str, value: Any) -> float:

@@ -84,6 +84,7 @@ def joint_dtypes(
     incoming: Sequence[Field],
     stored: Callable[[int], Iterable[Array]],
     narrowed: Narrowed = None,
+    fixed: Container[int] = (),
 ) -> list[np.dtype[Any]]:
     """Returns the dtypes in which `held`'s columns can also take the incoming rows.
 
@@ -92,12 +93,16 @@ def joint_dtypes(
     Arrays of uint8 are pixels, among which other values would be on another scale. So their column
     widens only if it is one of the `narrowed`, or if that is None. Otherwise a column of float
     observations becomes theirs when they arrive, as after a reset that has returned `np.zeros`.
+    The `fixed` columns keep their dtypes, and the caller checks their values.
     """
     for field in incoming:
         check_layout(name, held, field)
     dtypes = []
     for leaf, column in enumerate(held.columns):
         dtype, new = column.dtype, [field.columns[leaf] for field in incoming]
+        if leaf in fixed:
+            dtypes.append(dtype)
+            continue
         misfits = [array for array in new if not holds(dtype, array)]
         for array in misfits:
             dtype = dtype if holds(dtype, array) else _promote(dtype, array.dtype)

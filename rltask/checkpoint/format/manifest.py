@@ -12,7 +12,7 @@ from rltask.checkpoint.files.file import File
 from rltask.checkpoint.format import pickles, unpickling, upgrade
 from rltask.errors import CheckpointError, InvalidFile, Unfit
 from rltask.store import Schema
-from rltask.values import checks, nest
+from rltask.values import checks, dtypes, nest
 from rltask.values.fields import GAPS, MARKS, NAMES, Field, marked
 from rltask.values.keys import MAX_SHARDS
 
@@ -142,9 +142,9 @@ def schema_to_plain(schema: Schema) -> dict[str, Any]:
     }
 
 
-def schema_from_plain(plain: dict[str, Any]) -> Schema:
+def schema_of(contents: Manifest) -> Schema:
     examples = {}
-    for name, field in plain.items():
+    for name, field in contents["schema"].items():
         structure = nest.from_plain(field["structure"])
         columns = [np.zeros((0, *shape), pickles.dtype_named(d)) for d, shape in field["columns"]]
         if name not in NAMES or not columns or len(structure.paths(name)) != len(columns):
@@ -153,4 +153,7 @@ def schema_from_plain(plain: dict[str, Any]) -> Schema:
         if dtype and (structure, columns[0].dtype, columns[0].ndim) != (nest.LEAF, dtype, 1):
             raise ValueError(f"its {name} are not {dtype}")
         examples[name] = Field(structure, tuple(columns))
-    return Schema(marked(examples))
+    schema = Schema(marked(examples), dtypes.checked(contents["settings"]["dtypes"]))
+    if [c.dtype for c in schema.columns] != [c.dtype for c in Schema(marked(examples)).columns]:
+        raise ValueError("its columns do not have its dtypes")
+    return schema

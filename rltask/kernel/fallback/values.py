@@ -1,6 +1,6 @@
 """Turning a caller's values into rows of their columns. Each returns None if one does not fit.
 
-The C converts plain numbers, dicts and tuples itself, and calls the first three for the rest.
+The C reads the usual values itself, and calls the first three functions for the rest.
 """
 
 from collections.abc import Mapping
@@ -10,10 +10,16 @@ import numpy as np
 
 from rltask.errors import InvalidData
 from rltask.kernel.layout import Branch, Form, Role
-from rltask.values import cells, fields, joining, nest
+from rltask.values import cells, dtypes, fields, joining, nest
 from rltask.values.fields import Array
+from rltask.values.ragged import Ragged
 
 Sources = dict[int, Array]  # By column, its rows. A column without any gets zeros.
+# For the C: the class of each dtype's values, and a Ragged's dtype and the names of its slots.
+CELLS = {
+    dtype: (str if kind == "text" else Ragged, cells.ITEMS.get(kind), "_dtype", "_data")
+    for kind, dtype in cells.DTYPES.items()
+}
 
 
 def as_array(value: Any) -> Array | None:
@@ -26,13 +32,13 @@ def as_array(value: Any) -> Array | None:
         return None
 
 
-def cast(array: Array, dtype: np.dtype[Any]) -> Array | None:
-    """Returns a contiguous array of this dtype with exactly the same values."""
+def cast(array: Array, dtype: np.dtype[Any], rounds: bool = False) -> Array | None:
+    """Returns a contiguous array of this dtype with the same values, or perhaps rounded floats."""
     if array.dtype == dtype:
         return np.asarray(array, order="C")
     if not (fields.is_numeric(array.dtype) and fields.is_numeric(dtype)):
         return None
-    if not joining.holds(dtype, array):
+    if not (dtypes.takes if rounds else joining.holds)(dtype, array):
         return None
     joining.assign(rows := np.empty(array.shape, dtype), ..., array)  # type: ignore[arg-type]
     return rows
@@ -57,7 +63,10 @@ def leaf_rows(form: Form, column: int, value: Any, lead: tuple[int, ...]) -> Arr
         return None
     may_narrow = example.dtype.kind == "f" and form.roles[column] == Role.OBSERVATION
     is_pixels = array.dtype == np.uint8 and example.ndim > 1  # See `joining.joint_dtypes`.
-    return None if may_narrow and is_pixels else cast(array, example.dtype)
+    is_fixed = any(form.fixed[column : column + 1])
+    return (
+        None if may_narrow and is_pixels and not is_fixed else cast(array, example.dtype, is_fixed)
+    )
 
 
 def nest_rows(form: Form, node: Any, value: Any, lead: tuple[int, ...]) -> Sources | None:
@@ -67,12 +76,20 @@ def nest_rows(form: Form, node: Any, value: Any, lead: tuple[int, ...]) -> Sourc
     if isinstance(node, int):
         rows = leaf_rows(form, node, value, lead)
         return None if rows is None else {node: rows if lead else rows[None]}
-    if (parts := opened(node, value)) is None or len(parts) != len(node.parts):
+    if (parts := opened(node, value)) is None:
         return None
-    sources, is_dict = Sources(), isinstance(parts, dict)
+    sources, is_dict, flags = Sources(), isinstance(parts, dict), node.flags or {}
+    if flags:
+        parts = {
+            f: np.full(lead, parts[k] is not None) for k, f in flags.items() if k in parts
+        } | parts
+    if len(parts) != len(node.parts):
+        return None
     for key in node.parts if is_dict else range(len(parts)):
-        is_missing = is_dict and key not in parts
-        if is_missing or (own := nest_rows(form, node.parts[key], parts[key], lead)) is None:
+        if is_dict and key not in parts:
+            return None
+        is_absent = key in flags and parts[key] is None
+        if (own := {} if is_absent else nest_rows(form, node.parts[key], parts[key], lead)) is None:
             return None
         sources |= own
     return sources

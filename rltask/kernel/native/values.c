@@ -1,50 +1,26 @@
 /* Converting values. What NumPy cannot read by itself is left to fallback/values.py. */
 #include "values.h"
 
-#include <math.h>
-
 #define ARRAY(object) ((PyArrayObject *)(object))
-#define EACH_INTEGER(F)                                                              \
-    F(BOOL, npy_bool, 0, 1) F(BYTE, npy_byte, SCHAR_MIN, SCHAR_MAX)                  \
-    F(UBYTE, npy_ubyte, 0, UCHAR_MAX) F(SHORT, short, SHRT_MIN, SHRT_MAX)            \
-    F(USHORT, npy_ushort, 0, USHRT_MAX) F(INT, int, INT_MIN, INT_MAX)                \
-    F(UINT, npy_uint, 0, UINT_MAX) F(LONG, long, LONG_MIN, LONG_MAX)                 \
-    F(LONGLONG, long long, LLONG_MIN, LLONG_MAX)
+#define IS_MAPPING(object) (PyType_GetFlags(Py_TYPE(object)) & 1 << 6) /* As `match` tells. */
 
-static PyObject *ask(const char *function, PyObject *first, PyObject *second) {
+/* Returns a name as a str that is kept in a static variable, or NULL. */
+static PyObject *kept(PyObject **name, const char *text) {
+    return *name ? *name : (*name = PyUnicode_InternFromString(text));
+}
+
+static PyObject *rule(const char *name) {
     static PyObject *rules;
     if (!rules && !(rules = PyImport_ImportModule("rltask.kernel.fallback.values"))) return NULL;
-    return PyObject_CallMethod(rules, function, second ? "(OO)" : "(O)", first, second);
+    return PyObject_GetAttrString(rules, name);
 }
 
-/* These two write a number as one of NumPy's plain types, and say whether that is exact. */
-static inline int put_integer(char *to, int type, int64_t value) {
-#define PUT(NAME, T, lowest, highest) \
-    case NPY_##NAME: *(T *)to = (T)value; return value >= (lowest) && value <= (highest);
-    double real;
-    switch (type) {
-        EACH_INTEGER(PUT)
-    case NPY_FLOAT: real = *(float *)to = (float)value; break;
-    default: real = *(double *)to = (double)value;
-    }
-    return real < 0x1p63 && (int64_t)real == value;
-}
-
-static inline int put_real(char *to, int type, double value) {
-    if (type == NPY_DOUBLE) return *(double *)to = value, 1;
-    if (type != NPY_FLOAT)
-        return value >= -0x1p63 && value < 0x1p63 && (double)(int64_t)value == value &&
-               put_integer(to, type, (int64_t)value);
-    if (fabs(value) > FLT_MAX && !isinf(value)) return 0;
-    return (*(float *)to = (float)value) == value || value != value;
-}
-
-static inline int is_plain(int type) {
-    return type >= 0 && type <= NPY_DOUBLE && type != NPY_ULONG && type != NPY_ULONGLONG;
-}
-
-static inline int is_short_float(int type) { /* Such as float16 and bfloat16. */
-    return type >= NPY_HALF && PyArray_CanCastSafely(type, NPY_DOUBLE);
+/* The arguments end at the first NULL. */
+static PyObject *ask(const char *name, PyObject *first, PyObject *second, PyObject *third) {
+    PyObject *function = rule(name);
+    PyObject *answer = function ? PyObject_CallFunctionObjArgs(function, first, second, third, NULL) : NULL;
+    Py_XDECREF(function);
+    return answer;
 }
 
 /* Makes a new reference the source's array. None does not fit, and NULL is an error. */
@@ -56,16 +32,41 @@ static int hold(Source *source, PyObject *array) {
     return array ? !!source->array : -1;
 }
 
+/* Returns another library's array, a scalar or a list as NumPy's array, or else None or NULL. */
+static PyObject *handed_over(PyObject *value) {
+    static PyObject *method;
+    if (PyList_CheckExact(value)) return array_of_lists(value, NULL, NULL);
+    /* A subclass of ndarray may have a mask. */
+    if (PyArray_Check(value) || PyTuple_Check(value) || IS_MAPPING(value)) return Py_NewRef(Py_None);
+    if (PyObject_CheckBuffer(value) || PyLong_Check(value)) /* JAX's cheapest way, or an enum. */
+        return PyArray_FromAny(value, NULL, 0, 0, NPY_ARRAY_ENSUREARRAY, NULL);
+    return kept(&method, "__array__") ? PyObject_CallMethodObjArgs(value, method, NULL) : NULL;
+}
+
 /* Holds any value as an array of its own dtype. */
-static int hold_any(Source *source, PyObject *value, int is_number) {
-    if (PyArray_CheckExact(value) && is_number) return hold(source, Py_NewRef(value));
-    /* A scalar of NumPy's, or JAX's array. A subclass of ndarray may have a mask. */
-    if (is_number && PyObject_CheckBuffer(value) && !PyArray_Check(value)) {
-        PyObject *array = PyArray_FromAny(value, NULL, 0, 0, NPY_ARRAY_ENSUREARRAY, NULL);
-        if (array || !PyErr_ExceptionMatches(PyExc_Exception)) return hold(source, array);
-        PyErr_Clear();
-    }
-    return hold(source, ask("as_array", value, NULL));
+static int hold_any(Source *source, PyObject *value) {
+    PyObject *array = PyArray_CheckExact(value) ? Py_NewRef(value) : handed_over(value);
+    if (array ? PyArray_CheckExact(array) : !PyErr_ExceptionMatches(PyExc_Exception))
+        return hold(source, array);
+    PyErr_Clear();
+    Py_XDECREF(array);
+    return hold(source, ask("as_array", value, NULL, NULL));
+}
+
+/* Likewise for a column of text or Ragged lists. */
+static int hold_cells(Source *source, PyObject *value, PyArray_Descr *dtype) {
+    static PyObject *cells;
+    const int is_array = PyArray_CheckExact(value), type = is_array ? PyArray_TYPE(ARRAY(value)) : 0;
+    if (is_array && PyArray_DESCR(ARRAY(value)) == dtype) return hold(source, Py_NewRef(value));
+    if (!cells && !(cells = rule("CELLS"))) return -1;
+    PyObject *cell = PyDict_GetItemWithError(cells, (PyObject *)dtype);
+    if (!cell) return PyErr_Occurred() ? -1 : fail("an example holds other objects than cells");
+    PyObject *lists = type == NPY_OBJECT || type == NPY_UNICODE ? PyArray_ToList(ARRAY(value)) : Py_NewRef(value);
+    const int fits = lists ? hold(source, array_of_lists(lists, dtype, cell)) : -1;
+    Py_XDECREF(lists);
+    if (fits < 0 || (fits && (!is_array || PyArray_NDIM(source->array) == PyArray_NDIM(ARRAY(value)))))
+        return fits;
+    return hold(source, ask("as_array", value, NULL, NULL));
 }
 
 /* Makes the held array contiguous and aligned, in a dtype that is known to hold its values. */
@@ -76,33 +77,36 @@ static int recast(Source *source, int type) {
     return hold(source, PyArray_FromArray(array, PyArray_DescrFromType(type), flags));
 }
 
-/* Likewise for a plain type, if that holds the values exactly. */
-static int convert(Source *source, int type) {
-    const int given = PyArray_TYPE(source->array), is_real = given > NPY_ULONGLONG;
-    if (given == type || (given < NPY_LONG && PyArray_CanCastSafely(given, type)))
-        return recast(source, type);
-    if (recast(source, is_real ? NPY_DOUBLE : NPY_INT64) < 0) return -1;
-    PyArrayObject *wide = source->array;
-    PyObject *made = PyArray_SimpleNew(PyArray_NDIM(wide), PyArray_DIMS(wide), type);
+/* Likewise for any type that keeps the values, as `cast` defines it. */
+static int convert(Source *source, int type, int rounds) {
+    const int given = PyArray_TYPE(source->array), given_kind = kind_of(PyArray_DESCR(source->array));
+    const int is_safe = (given < NPY_LONG || given == NPY_FLOAT) && type <= NPY_DOUBLE &&
+                        PyArray_SIZE(source->array) > 1024 && PyArray_CanCastSafely(given, type);
+    if (given_kind != OTHER_KIND && (given == type || is_safe)) return recast(source, type);
+    if (given_kind != OTHER_KIND && recast(source, given) < 0) return -1;
+    PyArrayObject *array = source->array;
+    PyObject *made = PyArray_SimpleNew(PyArray_NDIM(array), PyArray_DIMS(array), type);
     if (!made) return -1;
-    const npy_intp n = PyArray_SIZE(wide), size = PyArray_ITEMSIZE(ARRAY(made));
-    char *to = PyArray_DATA(ARRAY(made));
-    int is_exact = 1;
-    for (npy_intp i = 0; is_exact && i < n; i++, to += size)
-        is_exact = is_real ? put_real(to, type, ((const double *)source->rows)[i])
-                           : put_integer(to, type, ((const int64_t *)source->rows)[i]);
-    return hold(source, made) && is_exact;
+    PyArray_Descr *dtype = PyArray_DESCR(ARRAY(made));
+    const int kind = kind_of(dtype);
+    if (kind != OTHER_KIND && given_kind != OTHER_KIND &&
+        cast(PyArray_DATA(ARRAY(made)), kind, source->rows, given_kind, PyArray_SIZE(array), rounds))
+        return hold(source, made);
+    PyObject *judged = ask("cast", (PyObject *)array, (PyObject *)dtype, rounds ? Py_True : Py_False);
+    const int fits = hold(source, judged) < 0 ? -1
+                     : source->array && PyArray_SAMESHAPE(source->array, ARRAY(made)) &&
+                           PyArray_ISCARRAY_RO(source->array) && PyArray_EquivArrTypes(source->array, ARRAY(made));
+    Py_DECREF(made);
+    return fits;
 }
 
-/* Returns whether one of Python's own numbers fits a plain type, or -1 if it is not one. */
-static inline int read_number(Source *source, PyObject *value, int type) {
-    char *to = (char *)&source->number;
-    source->rows = to;
-    if (PyFloat_CheckExact(value)) return put_real(to, type, PyFloat_AsDouble(value));
-    if (!PyLong_CheckExact(value) && !PyBool_Check(value)) return -1;
-    int overflows;
-    const int64_t integer = PyLong_AsLongLongAndOverflow(value, &overflows);
-    return overflows ? -1 : put_integer(to, type, integer);
+/* Returns whether a value is a scalar that is sure to fit a kind, and then holds it as that. */
+static inline int read_number(Source *source, PyObject *value, int kind, int rounds) {
+    Number number;
+    const int given = read_scalar(&number, value);
+    source->rows = (char *)&source->number;
+    if (given == kind) return source->number = number, 1;
+    return given != OTHER_KIND && cast(&source->number, kind, &number, given, 1, rounds);
 }
 
 static inline int has_lead(PyArrayObject *array, const Lead *lead, int rank) {
@@ -132,47 +136,91 @@ int read_leaf(Values *v, int64_t column, PyObject *value, const Lead *lead) {
     if (size != v->columns->row_bytes[column] || !PyArray_ISNOTSWAPPED(example))
         return fail("an example does not match its column");
     Source *source = &v->sources[column];
-    int fits;
-    if (!lead->rank && PyArray_NDIM(example) == 1 && is_plain(type)) {
-        if ((fits = read_number(source, value, type)) >= 0) return fits;
-        if (Py_IS_TYPE(value, dtype->typeobj))
+    const int is_fixed = column < v->fixed.len && ((const char *)v->fixed.buf)[column];
+    if (!lead->rank && PyArray_NDIM(example) == 1) {
+        const int kind = kind_of(dtype);
+        source->rows = (char *)&source->number;
+        if (kind >= 0 && Py_IS_TYPE(value, dtype->typeobj))
             return PyArray_ScalarAsCtype(value, &source->number), 1;
+        if (kind != OTHER_KIND && read_number(source, value, kind, is_fixed)) return 1;
     }
-    const int is_alike = PyArray_CheckExact(value) && PyArray_DESCR(ARRAY(value)) == dtype;
-    if ((fits = hold_any(source, value, is_number || is_alike)) < 1) return fits;
+    const int fits = is_number ? hold_any(source, value) : hold_cells(source, value, dtype);
+    if (fits < 1) return fits;
     PyArrayObject *array = source->array;
-    const int given = PyArray_TYPE(array);
     if (!has_shape(array, example, lead)) return 0;
     if (PyArray_DESCR(array) == dtype && PyArray_IS_C_CONTIGUOUS(array)) return 1;
-    if (given == NPY_UBYTE && PyTypeNum_ISFLOAT(type) && PyArray_NDIM(example) > 1 &&
-        v->roles[column] == OF_OBSERVATION)
+    if (!is_number)
+        return PyArray_EquivArrTypes(array, example) ? hold(source, PyArray_NewCopy(array, NPY_CORDER)) : 0;
+    if (PyArray_TYPE(array) == NPY_UBYTE && dtype->kind == 'f' && PyArray_NDIM(example) > 1 &&
+        v->roles[column] == OF_OBSERVATION && !is_fixed)
         return 0;
-    if (is_plain(type) && (is_plain(given) || is_short_float(given)))
-        return convert(source, type);
-    if ((fits = hold(source, ask("cast", (PyObject *)array, (PyObject *)dtype))) < 1) return fits;
-    array = source->array;
-    return has_shape(array, example, lead) && PyArray_IS_C_CONTIGUOUS(array) &&
-           PyArray_EquivArrTypes(array, example);
+    return convert(source, type, is_fixed);
+}
+
+enum { CLASS, PARTS, FLAGS };  /* Of a layout.Branch. */
+enum { NAMES = 1, STATIC };    /* Of a nest.Maker, after its class. */
+
+/* Returns the parts of a dataclass, in a tuple. */
+static PyObject *opened_dataclass(PyObject *form, PyObject *maker, PyObject *value) {
+    PyObject *names = PyTuple_GetItem(maker, NAMES), *fixed = PyTuple_GetItem(maker, STATIC), *name, *held;
+    if (!fixed || !PyTuple_Check(names) || !PyDict_Check(fixed)) return fail("a form is not valid"), NULL;
+    for (Py_ssize_t at = 0; PyDict_Next(fixed, &at, &name, &held);) {
+        PyObject *own = PyObject_GetAttr(value, name);
+        if (!own) return NULL;
+        const int is_same = own == held;
+        Py_DECREF(own);
+        if (!is_same) return ask("opened", form, value, NULL);
+    }
+    PyObject *parts = PyTuple_New(PyTuple_Size(names));
+    for (Py_ssize_t i = 0; parts && i < PyTuple_Size(names); i++) {
+        PyObject *part = PyObject_GetAttr(value, PyTuple_GetItem(names, i));
+        if (!part || PyTuple_SetItem(parts, i, part) < 0) Py_CLEAR(parts);
+    }
+    return parts;
+}
+
+/* Returns a value's parts, in a dict or a tuple as a layout.Branch has them, or else None. */
+static PyObject *opened(PyObject *form, PyObject *value, int is_dict) {
+    PyObject *make = PyTuple_GetItem(form, CLASS), *type = (PyObject *)Py_TYPE(value);
+    if (type == make || (is_dict && PyDict_CheckExact(value))) return Py_NewRef(value);
+    if (PyTuple_Check(make) && PyTuple_Size(make) && type == PyTuple_GetItem(make, CLASS))
+        return opened_dataclass(form, make, value);
+    return ask("opened", form, value, NULL);
+}
+
+/* A part that has a flag may be None, and its flag may be left out. */
+static int read_dict(Values *v, PyObject *form, PyObject *value, const Lead *lead, int depth) {
+    PyObject *parts = PyTuple_GetItem(form, PARTS), *flags = PyTuple_GetItem(form, FLAGS), *key, *part;
+    if (!flags) return -1;
+    Py_ssize_t n_missing = 0, n_made = 0;
+    int fits = 1;
+    for (Py_ssize_t at = 0; fits > 0 && PyDict_Next(parts, &at, &key, &part);) {
+        PyObject *own = Py_XNewRef(PyDict_GetItemWithError(value, key));
+        PyObject *flag = own && flags != Py_None ? PyDict_GetItemWithError(flags, key) : NULL;
+        if (flag && !PyDict_GetItemWithError(value, flag) && !PyErr_Occurred()) {
+            PyObject *number = PyDict_GetItemWithError(parts, flag);
+            const int64_t column = number ? PyLong_AsLongLong(number) : -1;
+            if (column < 0 || column >= v->columns->n_columns) fail("a form is not valid");
+            else v->sources[column].fill = own != Py_None, n_made++;
+        }
+        if ((!own || flags != Py_None) && PyErr_Occurred()) fits = -1;
+        else if (!own) n_missing++;
+        else if (!flag || own != Py_None) fits = read_nest(v, part, own, lead, depth + 1);
+        Py_XDECREF(own);
+    }
+    return fits < 1 ? fits : n_missing == n_made && PyDict_Size(value) + n_made == PyDict_Size(parts);
 }
 
 int read_nest(Values *v, PyObject *form, PyObject *value, const Lead *lead, int depth) {
     if (!form) return -1;
     if (form == Py_None || value == Py_None) return value == form;
     if (PyLong_CheckExact(form)) return read_leaf(v, PyLong_AsSsize_t(form), value, lead);
-    enum { CLASS, PARTS }; /* Of a layout.Branch. */
-    PyObject *parts = PyTuple_GetItem(form, PARTS), *key, *part;
+    PyObject *parts = PyTuple_GetItem(form, PARTS);
     if (!parts || depth > 32) return fail("a form is not valid");
     const int is_dict = PyDict_CheckExact(parts);
-    const int is_open = (PyObject *)Py_TYPE(value) == PyTuple_GetItem(form, CLASS) ||
-                        (is_dict && PyDict_CheckExact(value));
-    if (!(value = is_open ? Py_NewRef(value) : ask("opened", form, value))) return -1;
-    int fits = is_dict ? PyDict_Check(value) && PyDict_Size(value) == PyDict_Size(parts)
-                       : PyTuple_Check(value) && PyTuple_Size(value) == PyTuple_Size(parts);
-    for (Py_ssize_t at = 0; is_dict && fits > 0 && PyDict_Next(parts, &at, &key, &part);) {
-        PyObject *own = Py_XNewRef(PyDict_GetItemWithError(value, key));
-        fits = own ? read_nest(v, part, own, lead, depth + 1) : -!!PyErr_Occurred();
-        Py_XDECREF(own);
-    }
+    if (!(value = opened(form, value, is_dict))) return -1;
+    int fits = is_dict ? PyDict_Check(value) : PyTuple_Check(value) && PyTuple_Size(value) == PyTuple_Size(parts);
+    if (is_dict && fits) fits = read_dict(v, form, value, lead, depth);
     for (Py_ssize_t i = 0; !is_dict && fits > 0 && i < PyTuple_Size(parts); i++)
         fits = read_nest(v, PyTuple_GetItem(parts, i), PyTuple_GetItem(value, i), lead, depth + 1);
     Py_DECREF(value);
@@ -181,23 +229,17 @@ int read_nest(Values *v, PyObject *form, PyObject *value, const Lead *lead, int 
 
 /* Holds one real number for each environment. */
 static int hold_each(Source *source, PyObject *value, const Lead *lead) {
-    const int fits = hold_any(source, value, 1);
+    const int fits = hold_any(source, value);
     PyArrayObject *array = source->array;
     if (fits < 1) return fits;
     const int type = PyArray_TYPE(array);
     return (lead->rank ? has_lead(array, lead, 0) : PyArray_SIZE(array) == 1) &&
-           (PyTypeNum_ISINTEGER(type) || is_plain(type) || is_short_float(type));
+           (kind_of(PyArray_DESCR(array)) != OTHER_KIND ||
+            (type >= NPY_USERDEF && PyArray_CanCastSafely(type, NPY_DOUBLE)));
 }
 
 int read_rewards(Source *source, PyObject *value, const Lead *lead) {
-    if (!lead->rank && read_number(source, value, NPY_DOUBLE) >= 0) return 1;
-    if (!lead->rank && PyArray_IsScalar(value, Double))
-        return PyArray_ScalarAsCtype(value, &source->number), 1;
-    if (!lead->rank && PyArray_IsScalar(value, Float)) {
-        float narrow;
-        PyArray_ScalarAsCtype(value, &narrow);
-        return source->number.real = narrow, 1;
-    }
+    if (!lead->rank && read_number(source, value, NPY_DOUBLE, 0)) return 1;
     const int fits = hold_each(source, value, lead);
     if (fits < 1) return fits;
     return recast(source, PyArray_TYPE(source->array) == NPY_FLOAT ? NPY_FLOAT : NPY_DOUBLE);
@@ -205,29 +247,43 @@ int read_rewards(Source *source, PyObject *value, const Lead *lead) {
 
 int read_flags(Source *source, PyObject *value, const Lead *lead) {
     if (value == Py_False || (!lead->rank && value == PyArrayScalar_False)) return 1;
-    if (value == PyArrayScalar_True) value = Py_True;
-    if (!lead->rank && read_number(source, value, NPY_BOOL) > 0) return 1;
+    if (!lead->rank && read_number(source, value, NPY_BOOL, 0)) return 1;
     const int fits = hold_each(source, value, lead);
     if (fits < 1) return fits;
-    return (PyArray_TYPE(source->array) <= NPY_ULONGLONG ? recast : convert)(source, NPY_BOOL);
+    return PyArray_TYPE(source->array) <= NPY_ULONGLONG ? recast(source, NPY_BOOL) : convert(source, NPY_BOOL, 0);
+}
+
+static inline int holds_cells(PyArrayObject *array, int64_t row, int64_t width) {
+    return PyDataType_REFCHK(PyArray_DESCR(array)) && PyArray_ITEMSIZE(array) == sizeof(PyObject *) &&
+           PyArray_IS_C_CONTIGUOUS(array) && row >= 0 && product_fits(row + 1, width, PyArray_SIZE(array));
+}
+
+static int copy_cells(PyArrayObject *target, int64_t row, PyArrayObject *source, int64_t i) {
+    const int64_t width = PyArray_SIZE(target) / most(PyArray_DIM(target, 0), 1);
+    if (!holds_cells(target, row, width) || !PyArray_ISWRITEABLE(target) ||
+        (source && !holds_cells(source, i, width)))
+        return fail("a block does not match its column");
+    PyObject **to = (PyObject **)PyArray_DATA(target) + row * width;
+    PyObject **from = source ? (PyObject **)PyArray_DATA(source) + i * width : NULL;
+    for (int64_t j = 0; j < width; j++) {
+        PyObject *old = to[j];
+        to[j] = from ? Py_XNewRef(from[j]) : PyLong_FromLong(0);
+        Py_XDECREF(old);
+    }
+    return 0;
 }
 
 int put_cell(const Values *v, int64_t column, Place at, PyArrayObject *source, int64_t i) {
+    static PyObject *name;
     const Extent *e = v->columns->extents + at.extent;
     PyObject *block = PyTuple_GetItem(v->blocks, (Py_ssize_t)e->block);
-    PyObject *arrays = block ? PyObject_GetAttrString(block, "columns") : NULL;
+    PyObject *arrays = block && kept(&name, "columns") ? PyObject_GetAttr(block, name) : NULL;
     PyObject *target = arrays ? PyTuple_GetItem(arrays, (Py_ssize_t)column) : NULL;
-    PyArrayObject *example = target ? ARRAY(PyTuple_GetItem(v->examples, (Py_ssize_t)column)) : NULL;
-    PyObject *cell = !example ? NULL : source ? Py_NewRef((PyObject *)source) : PyLong_FromLong(0);
-    for (int d = 0; cell && source && d <= PyArray_NDIM(source) - PyArray_NDIM(example); d++) {
-        const int64_t inner = d < PyArray_NDIM(source) - PyArray_NDIM(example) ? PyArray_DIM(source, 1) : 1;
-        PyObject *outer = cell;
-        cell = PySequence_GetItem(outer, (Py_ssize_t)(i / inner));
-        i %= inner;
-        Py_DECREF(outer);
-    }
-    const int status = cell ? PySequence_SetItem(target, (Py_ssize_t)(e->offset + at.offset), cell) : -1;
-    Py_XDECREF(cell);
+    int status = target ? 0 : -1;
+    if (target && (!PyArray_CheckExact(target) || !PyArray_NDIM(ARRAY(target))))
+        status = fail("a block does not match its column");
+    if (!status && PyDataType_REFCHK(PyArray_DESCR(ARRAY(target)))) /* Or its rows have no bytes. */
+        status = copy_cells(ARRAY(target), e->offset + at.offset, source, i);
     Py_XDECREF(arrays);
     return status;
 }
@@ -236,11 +292,12 @@ void open_values(Values *v, Arguments *a) {
     v->sources = NULL;
     v->columns = next_columns(a);
     v->blocks = next_of_type(a, &PyTuple_Type);
-    PyObject *items[3];
-    Arguments form = open_group(a, items, 3);
+    PyObject *items[4];
+    Arguments form = open_group(a, items, 4);
     const View roles = READ(&form);
     v->examples = next_of_type(&form, &PyTuple_Type);
     v->nests = next_of_type(&form, &PyTuple_Type);
+    v->fixed = READ(&form);
     close_group(a, &form);
     if (a->has_failed) return;
     const int64_t width = v->columns->n_columns, *role = v->roles = roles.buf;
@@ -255,7 +312,7 @@ void open_values(Values *v, Arguments *a) {
 void clear_sources(const Values *v) {
     for (int64_t c = 0; v->sources && c < v->columns->n_columns; c++) {
         Py_CLEAR(v->sources[c].array);
-        v->sources[c].rows = NULL;
+        v->sources[c] = (Source){0};
     }
 }
 

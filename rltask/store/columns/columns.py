@@ -109,11 +109,12 @@ class Columns:
         old = self.schema.fields.get("observations")
         if old is None or old.structure == example.structure:
             return self
-        n, held = len(old.columns), []
+        schema = self.schema.having({"observations": example})
+        n, held, example = len(old.columns), [], schema.fields["observations"]
         for block in self.blocks:
             new = joining.completed(Field(old.structure, tuple(map(block.rows, range(n)))), example)
             held.append(block.with_columns(new.columns + block.columns[n:]))
-        return self._of(Schema(self.schema.fields | {"observations": example}), held)
+        return self._of(schema, held)
 
     def with_all_annotations(self, incoming: Sequence[Fields]) -> tuple["Columns", list[Fields]]:
         """Gives these columns and the incoming fields each other's annotations, as zeros."""
@@ -121,7 +122,7 @@ class Columns:
         example = joining.united([field.rows(0, 0) for field in [held, *own] if field])
         columns = self
         if held is None or held.structure != example.structure:
-            columns = self.recast(Schema(self.schema.fields | {"annotations": example}))
+            columns = self.recast(self.schema.having({"annotations": example}))
         return columns, [
             each | {"annotations": joining.united([field, example])} if field else each
             for each, field in zip(incoming, own, strict=True)

@@ -1,5 +1,6 @@
 """The schema: which columns a store has, with their shapes and dtypes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import numpy as np
 
 from rltask.errors import InvalidData
 from rltask.kernel.layout import STEP_FIELDS, Branch, Form, Role
-from rltask.values import fields, joining, nest, summaries
+from rltask.values import absent, dtypes, fields, joining, nest, summaries
+from rltask.values.dtypes import Dtypes
 from rltask.values.fields import Array, Field, Fields
 
 _SHOWN_AS = {"annotations": "extras", fields.GAPS: "step_discounts"}
@@ -43,14 +45,19 @@ class Column(NamedTuple):
 
 
 class Schema:
-    """Immutable. Built from example fields, whose rows it does not keep."""
+    """Immutable. Built from example fields, whose rows it does not keep.
 
-    def __init__(self, examples: Fields) -> None:
-        self.fields = {
-            name: _without_rows(examples[name], [c.dtype for c in examples[name].columns])
-            for name in fields.NAMES
-            if name in examples
-        }
+    `fixed` is the store's setting `dtypes`, which overrides the examples' own.
+    """
+
+    def __init__(self, examples: Fields, fixed: Dtypes = dtypes.NONE) -> None:
+        self.dtypes, self.fields = dict(fixed), Fields()
+        self.fixed: dict[str, list[int]] = {}  # Which of each field's leaves have a fixed dtype.
+        for name in filter(examples.__contains__, fields.NAMES):
+            field = examples[name]
+            own = dtypes.of_leaves(fixed, _SHOWN_AS.get(name, name), field)
+            self.fixed[name] = [leaf for leaf, dtype in enumerate(own) if dtype is not None]
+            self.fields[name] = _without_rows(field, own)
         self.columns: list[Column] = []
         self.spans: dict[str, range] = {}  # Which of the columns each field has.
         for name, field in self.fields.items():
@@ -67,17 +74,40 @@ class Schema:
             np.array([_ROLES.get(c.field, Role.STEP) for c in self.columns], np.int64),
             tuple(c for field in self.fields.values() for c in field.columns),
             tuple(
-                _form_of(self.fields[n].structure, iter(self.spans[n]))
+                self._form_of(self.fields[n].structure, iter(self.spans[n]), n == "observations")
                 if n in self.fields
                 else None
                 for n in STEP_FIELDS
             ),
+            np.array([c.leaf in self.fixed[c.field] for c in self.columns], bool),
         )
         names = [
             self.fields[n].structure.keys for n in ("extras", "annotations") if n in self.fields
         ]
         if len(names) == 2 and (shared := set(names[0]) & set(names[1])):
             raise InvalidData(f"extras has {sorted(shared)}, as the annotations do. Rename that.")
+
+    def _form_of(
+        self, structure: nest.Structure, columns: Iterator[int], may_lack: bool
+    ) -> Branch | int | None:
+        if structure.kind in ("leaf", "none"):
+            return structure.build(columns)  # type: ignore[no-any-return]
+        may_lack = may_lack and not isinstance(structure.make, nest.Maker)
+        parts = tuple(self._form_of(child, columns, may_lack) for child in structure.children)
+        if structure.kind != "dict":
+            return Branch(structure.make or tuple, parts)
+        by_key: dict[Any, Any] = dict(zip(structure.keys, parts, strict=True))
+        flags = {
+            key: flag
+            for key, flag in absent.flags_of(structure).items()
+            if may_lack and by_key[key] is not None
+            if (own := self.columns[by_key[flag]]).dtype.kind == "b" and not own.shape
+        }
+        return Branch(structure.make, by_key, flags or None)
+
+    def having(self, examples: Fields) -> "Schema":
+        """Returns it with these fields, in place of its own of the same names."""
+        return Schema(self.fields | examples, self.dtypes) if examples else self
 
     def summary(self) -> list[str]:
         """Returns each column's path, dtype and shape, but for the store's own marks."""
@@ -100,21 +130,27 @@ class Schema:
 
         `stored(i)` yields what column i holds.
         """
-        changed = {}
-        for name in fields.NAMES:
+        firsts = {
+            n: f for given in incoming[::-1] for n, f in given.items() if n not in self.fields
+        }
+        base, changed = self.having(firsts), {}
+        for name, held in base.fields.items():
             new = [given[name] for given in incoming if name in given]
             if not new:
                 continue
-            held, span = self.fields.get(name, new[0]), self.spans.get(name)
+            span, fixed = self.spans.get(name), base.fixed[name]
 
             def values(leaf: int, span: range | None = span) -> Iterable[Array]:
                 return stored(span[leaf]) if span else ()
 
-            dtypes = joining.joint_dtypes(name, held, new, values, narrowed)
+            joint = joining.joint_dtypes(name, held, new, values, narrowed, fixed)
+            for leaf, field in itertools.product(fixed, new):
+                column = base.columns[base.spans[name][leaf]]
+                dtypes.check(column.path, column.dtype, field.columns[leaf])
             latest = new[-1] if has_other_classes(held.structure, new[-1].structure) else held
-            if not span or latest is not held or dtypes != [c.dtype for c in held.columns]:
-                changed[name] = _without_rows(latest, dtypes)
-        return Schema(self.fields | changed) if changed else self
+            if latest is not held or joint != [c.dtype for c in held.columns]:
+                changed[name] = _without_rows(latest, joint)
+        return base.having(changed)
 
 
 def has_other_classes(held: nest.Structure, given: nest.Structure) -> bool:
@@ -125,14 +161,8 @@ def has_other_classes(held: nest.Structure, given: nest.Structure) -> bool:
     return classes != held.classes() and not any(map(nest.is_generated, classes))
 
 
-def _form_of(structure: nest.Structure, columns: Iterator[int]) -> Branch | int | None:
-    if structure.kind in ("leaf", "none"):
-        return structure.build(columns)  # type: ignore[no-any-return]
-    parts = tuple(_form_of(child, columns) for child in structure.children)
-    by_key = dict(zip(structure.keys, parts, strict=True))
-    return Branch(structure.make or tuple, by_key if structure.kind == "dict" else parts)
-
-
-def _without_rows(field: Field, dtypes: Sequence[np.dtype[Any]]) -> Field:
-    pairs = zip(field.columns, dtypes, strict=True)
-    return Field(field.structure, tuple(np.zeros((0, *c.shape[1:]), d) for c, d in pairs))
+def _without_rows(field: Field, own: Sequence[np.dtype[Any] | None]) -> Field:
+    """A leaf for which None is given keeps its dtype."""
+    pairs = zip(field.columns, own, strict=True)
+    empty = (np.zeros((0, *c.shape[1:]), c.dtype if d is None else d) for c, d in pairs)
+    return Field(field.structure, tuple(empty))
