@@ -27,7 +27,7 @@ from hypothesis.stateful import (
 import rltask
 from rltask import ReplayStore, Stack
 from rltask.samplers import Keys, Passes, Prioritized, Uniform, Weighted
-from rltask.store.columns import blocks, columns
+from rltask.store.columns import blocks
 from rltask.store.tables import priorities, table
 from tests import replay_model
 from tests.helpers import assert_same, each_gather
@@ -555,7 +555,6 @@ def test_the_store_agrees_with_a_list_of_steps(monkeypatch, request, machine, ex
     request.addfinalizer(gc.unfreeze)
     if tiny:  # Then a few steps reach every boundary: of blocks, pages and journals.
         monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 50)
-        monkeypatch.setattr(columns, "_LARGEST_GAP", 0)
         monkeypatch.setattr(priorities, "PAGE_BITS", 1)
         monkeypatch.setattr(table, "_SHORTEST_JOURNAL", 0)
     run_state_machine_as_test(

@@ -130,16 +130,16 @@ def _sent_to_worker(block: Block) -> tuple[Any, ...]:
         return block.__reduce__()
     places = [(c, file.offset_of(c)) for c in block.columns]
     columns = [c if at is None else _Place(c.shape, c.dtype, at) for c, at in places]
-    return _received, (block.first, block.end, columns, file)
+    return _received, (columns, file)
 
 
-def _received(first: int, end: int, columns: list[Any], file: MappedFile) -> Block:
+def _received(columns: list[Any], file: MappedFile) -> Block:
     data = np.asarray(file)
     own = [
         np.ndarray(c.shape, c.dtype, data, c.offset) if type(c) is _Place else c.copy()
         for c in columns
     ]
-    return Block(first, end, own, file)
+    return Block(own, file)
 
 
 ForkingPickler.register(Block, _sent_to_worker)

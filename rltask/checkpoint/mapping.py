@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +11,13 @@ from rltask.checkpoint.files.local import LocalFile
 from rltask.checkpoint.format import part_reading
 from rltask.checkpoint.format.part_reading import Part
 from rltask.checkpoint.mapped_file import MappedFile
-from rltask.store import Block, Columns, Schema
+from rltask.store import Block, Columns, Schema, extents
 from rltask.system import memory
 from rltask.system.memory import ALIGNMENT
-from rltask.values.fields import Array
+from rltask.values.fields import Array, expand
 
 # Smaller parts are read, since Linux gives a process 65,530 mappings for all its needs.
 MAPPED_FROM, MOST_MAPPED = 64 << 10, 48_000
-
-
-class Stretch(NamedTuple):
-    """Consecutive rows of one part."""
-
-    start: int
-    stop: int
-    before: int  # How many of the part's rows precede them.
 
 
 def can_map(part: Part) -> bool:
@@ -38,20 +30,21 @@ def columns_of(in_order: Sequence[Part], schema: Schema) -> tuple[Columns, list[
     sizes = [part.entry["size"] if can_map(part) else -1 for part in in_order]
     is_random, room = sum(sizes) > memory.available() // 2, MOST_MAPPED - len(mapped_file.alive)
     largest = set(np.argsort(sizes)[::-1][: max(room, 0)].tolist())
-    held: list[Block] = []
-    files = []
-    for at, (part, own) in enumerate(zip(in_order, _stretches(in_order), strict=True)):
+    held, files, lines = list[Block](), [], _shared_out(in_order)
+    for at, (part, own) in enumerate(zip(in_order, lines, strict=True)):
         if sizes[at] < MAPPED_FROM or at not in largest:
-            columns = _blocks(part, own, schema, {}, None)
+            columns = _in_one_block(part, own, schema, {}, None)
             part_reading.read_columns(part, columns)
         else:
             files.append(MappedFile(part.path, part.entry, is_random))
             columns = _over(files[-1], part, own, schema)
         held += columns.blocks
-    return Columns.mapped(schema, sorted(held, key=lambda block: block.first)), files
+    whole = np.concatenate([extents.NONE, *lines])
+    whole[:, extents.BLOCK] = np.arange(len(lines)).repeat([len(own) for own in lines])
+    return Columns.mapped(schema, held, whole[whole[:, extents.FIRST].argsort()]), files
 
 
-def _over(file: MappedFile, part: Part, own: list[Stretch], schema: Schema) -> Columns:
+def _over(file: MappedFile, part: Part, own: Array, schema: Schema) -> Columns:
     """Returns a part's columns in place. Text, and any that are new or wider, take memory."""
     views, copied, rows = {}, [], part.rows
     for index, dtype, offset in part.columns(schema):
@@ -63,22 +56,21 @@ def _over(file: MappedFile, part: Part, own: list[Stretch], schema: Schema) -> C
             views[index] = own_bytes.view(dtype).reshape(rows, *column.shape)
         else:
             copied.append((index, dtype, offset))
-    columns = _blocks(part, own, schema, views, file)
+    columns = _in_one_block(part, own, schema, views, file)
     for index, dtype, offset in copied:
-        part_reading.read_column(_reader(file, offset), part, part.ranges, columns, index, dtype)
+        places = columns.places_of(part.ranges)
+        part_reading.read_column(_reader(file, offset), part, places, index, dtype)
     return columns
 
 
-def _blocks(
-    part: Part, own: list[Stretch], schema: Schema, views: dict[int, Array], file: MappedFile | None
+def _in_one_block(
+    part: Part, own: Array, schema: Schema, views: dict[int, Array], file: MappedFile | None
 ) -> Columns:
-    """Returns a block for each stretch, with zeros for the columns of which there is no view."""
+    """Returns a part's own extents, with zeros for the columns of which there is no view."""
     rows, rest = part.rows, {i: c for i, c in enumerate(schema.columns) if i not in views}
     memory.check_room(rows * sum(column.row_bytes for column in rest.values()))
     views = views | {i: np.zeros((rows, *c.shape), c.dtype) for i, c in rest.items()}
-    arrays = [views[i] for i in range(len(schema.columns))]
-    held = [Block(a, b, [c[n : n + b - a] for c in arrays], file) for a, b, n in own]
-    return Columns(schema, held)
+    return Columns(schema, [Block([views[i] for i in range(len(schema.columns))], file)], own)
 
 
 def _reader(file: MappedFile, offset: int) -> part_reading.ReadInto:
@@ -90,23 +82,15 @@ def _reader(file: MappedFile, offset: int) -> part_reading.ReadInto:
     return read_into
 
 
-def _stretches(in_order: Sequence[Part]) -> list[list[Stretch]]:
-    """Shares the rows out among the parts. Of two that have a row, the later one gets it."""
-    ranges: list[tuple[int, Stretch]] = []
-    for number, part in enumerate(in_order):
-        before = 0
-        for start, stop in part.ranges:
-            ranges.append((number, Stretch(start, stop, before)))
-            before += stop - start
-    bounds = np.array([(own.start, own.stop) for _, own in ranges], np.int64).reshape(-1, 2)
-    edges = np.unique(bounds)
-    owners = np.full(len(edges), -1)
-    for at, (first, end) in enumerate(np.searchsorted(edges, bounds).tolist()):
-        owners[first:end] = at
-    changes = np.flatnonzero(np.diff(owners, prepend=-1))
-    starts, result = edges[changes].tolist(), [list[Stretch]() for _ in in_order]
-    for at, start, stop in zip(owners[changes].tolist(), starts, starts[1:], strict=False):
-        if at >= 0:
-            number, own = ranges[at]
-            result[number].append(Stretch(start, stop, own.before + start - own.start))
-    return result
+def _shared_out(in_order: Sequence[Part]) -> list[Array]:
+    """Returns each part's extents, in a block 0. Of two parts with a row, the later one gets it."""
+    ranges = [part.ranges for part in in_order]
+    edges = np.unique(np.concatenate([np.zeros((0, 2), np.int64), *ranges]))
+    is_taken, result = np.zeros(len(edges), bool), []  # For the rows from each edge to the next.
+    for own in reversed(ranges):
+        lowest, end = edges.searchsorted(own).T
+        at = expand(lowest, end - lowest)
+        rows = edges[at + 1] - edges[at]
+        result.append(extents.lines(edges[at], rows, 0, rows.cumsum() - rows)[~is_taken[at]])
+        is_taken[at] = True
+    return result[::-1]

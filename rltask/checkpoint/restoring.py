@@ -27,6 +27,7 @@ from rltask.store import (
 )
 from rltask.system import memory
 from rltask.values import checks
+from rltask.values.fields import Array
 
 
 class Access(enum.Enum):
@@ -94,14 +95,12 @@ def restore(source: File, contents: Manifest, access: Access) -> Store:
     return store
 
 
-def _read_steps(
-    found: list[Part], schema: Schema, ranges: tables.Ranges, access: Access
-) -> Columns:
+def _read_steps(found: list[Part], schema: Schema, ranges: Array, access: Access) -> Columns:
     # A later part may hold the step in a row of which an earlier one has only the observation.
     in_order = sorted(found, key=lambda part: manifest.clock_of(part.entry))
     columns = Columns(schema)
     if access is Access.READ:
-        memory.check_room(sum(stop - start for start, stop in ranges) * schema.row_bytes)
+        memory.check_room(int(np.diff(ranges).sum()) * schema.row_bytes)
         columns = Columns.covering(schema, ranges)
         for part in in_order:
             part_reading.read_columns(part, columns)

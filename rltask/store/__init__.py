@@ -1,8 +1,10 @@
 """The store. Other packages use these names alone, and never its lock or its tables."""
 
 from rltask.kernel.layout import Kind, Window
+from rltask.store.columns import extents
 from rltask.store.columns.blocks import Block
 from rltask.store.columns.columns import Columns
+from rltask.store.columns.pieces import Pieces
 from rltask.store.columns.schema import Schema
 from rltask.store.drawing.derived import Derived
 from rltask.store.drawing.index import WHOLE, Index, Query
@@ -42,6 +44,7 @@ __all__ = [
     "Masses",
     "Member",
     "Oldest",
+    "Pieces",
     "Query",
     "Reader",
     "Recipe",
@@ -68,6 +71,7 @@ __all__ = [
     "checked_signals",
     "episodes_of",
     "explain_shortage",
+    "extents",
     "gather_rows",
     "locate",
     "merge",

@@ -102,11 +102,8 @@ def saved(snapshot: Snapshot) -> tuple[Any, ...] | None:
     """Returns the overwritten names, some ranges of rows, and {column: a copy of those rows}."""
     if not (chosen := _changing_columns(snapshot.columns, snapshot.overwritten)):
         return None
-    columns, ranges, copies = snapshot.columns, snapshot.ranges(), {}
-    for at in chosen:
-        nothing = np.zeros((0, *columns.schema.columns[at].shape), columns.schema.columns[at].dtype)
-        copies[at] = np.concatenate([nothing, *(p for r in ranges for p in columns.pieces(at, *r))])
-    return sorted(snapshot.overwritten), np.array(ranges, np.int64).reshape(-1, 2), copies
+    held = snapshot.columns.held_of(ranges := snapshot.ranges())
+    return sorted(snapshot.overwritten), ranges, {at: held.whole(at) for at in chosen}
 
 
 def restore(storage: Storage, names: list[str], ranges: Array, copies: dict[int, Array]) -> None:
@@ -114,11 +111,11 @@ def restore(storage: Storage, names: list[str], ranges: Array, copies: dict[int,
     storage.overwritten, columns = frozenset(names), storage.columns
     if sorted(copies) != sorted(_changing_columns(columns, names)):
         raise ValueError("its annotations do not fit its columns")
+    if ranges.shape[1:] != (2,) or (np.diff(ranges.ravel(), prepend=0) < 0).any():
+        raise ValueError("the rows of its annotations are not in order")
+    places = columns.places_of(ranges)
     for at, values in copies.items():
-        column, done = columns.schema.columns[at], 0
-        if (values.dtype, values.shape) != (column.dtype, (np.diff(ranges).sum(), *column.shape)):
+        column = columns.schema.columns[at]
+        if (values.dtype, values.shape) != (column.dtype, (places.n_rows, *column.shape)):
             raise ValueError("its annotations do not fit its rows")
-        for target, n in columns.places(at, ranges.tolist()):
-            if target is not None:
-                target[:] = values[done : done + n]
-            done += n
+        places.write(at, values)

@@ -24,6 +24,7 @@ from rltask.kernel.layout import (
     STEPS,
 )
 from rltask.store.columns import blocks
+from rltask.store.columns.columns import Columns
 from rltask.store.finishing import atomically
 from rltask.store.storage import Storage
 from rltask.store.tables.epochs import Epoch, new_edition
@@ -81,11 +82,12 @@ def _kept_from(storage: Storage, row: int) -> int:
 
 
 def _release_spent(storage: Storage) -> None:
-    storage.columns, storage.unreleased = storage.columns.without(storage.lanes.spent()), 0
+    columns = storage.columns.without(storage.lanes.spent())
+    storage.columns, storage.unreleased = columns.compacted(), 0
 
 
 def _release_all_unused(storage: Storage) -> None:
-    storage.columns, storage.unreleased = storage.columns.only(storage.ranges()), 0
+    storage.columns, storage.unreleased = storage.columns.only(storage.ranges()).compacted(), 0
 
 
 def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
@@ -98,7 +100,9 @@ def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
 
 def _remove_if_empty(storage: Storage, epoch: Epoch) -> None:
     if not epoch.n_trajectories:
-        epoch.remains = storage.view(storage.table.array[:0].copy(), storage.columns.only([]))
+        epoch.remains = storage.view(
+            storage.table.array[:0].copy(), Columns(storage.columns.schema)
+        )
         storage.epochs.remove(epoch)
 
 

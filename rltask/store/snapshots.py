@@ -9,8 +9,7 @@ from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import TERMINATED, TRUNCATED
 from rltask.kernel import layout
 from rltask.kernel.layout import EPOCH, FLAGS, ID, LIVE, RUN_ID, STEPS
-from rltask.store.columns import blocks
-from rltask.store.columns.columns import Columns, Range
+from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.store.storage import Storage
 from rltask.store.tables import insertions
@@ -129,7 +128,7 @@ class Snapshot(NamedTuple):
             "stack": self.stack,
             "fields": fields.to_nests(self.columns.schema.fields),
             "dtypes": dtypes.names(self.columns.schema.dtypes),
-            "blocks": list(self.columns.blocks),
+            **self.columns.to_plain(),
             "trajectories": dict(zip(_ENTRY_NAMES, self.entries.T.copy(), strict=True)),
             "runs": dict(zip(_RUN_NAMES, np.stack(self.runs), strict=True)),
             "epochs": list(self.epochs),
@@ -146,7 +145,7 @@ class Snapshot(NamedTuple):
         return cls(
             plain["gamma"],
             plain["stack"],
-            Columns.mapped(schema, [blocks.unpickled(block) for block in plain["blocks"]]),
+            Columns.from_plain(schema, plain),
             _table_of(plain["trajectories"]),
             Runs(*(plain["runs"][name] for name in _RUN_NAMES)),
             dict.fromkeys(plain["epochs"], -1),
@@ -170,7 +169,7 @@ class Snapshot(NamedTuple):
         named["fresh"] = np.zeros(len(self.trajectories.id), np.int64)
         return np.stack([named[name] for name in _ENTRY_NAMES], axis=1)
 
-    def ranges(self) -> list[Range]:
+    def ranges(self) -> Array:
         """Returns the rows that the trajectories and their stacks read, in order and merged."""
         table = self.trajectories
         return merged(table.floor, table.row + table.steps + 1)

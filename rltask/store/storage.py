@@ -16,7 +16,7 @@ from rltask import kernel
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.kernel.layout import EPOCH, FLAGS, GONE, Count
-from rltask.store.columns.columns import Columns, Range
+from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.store.reading import Trajectories
 from rltask.store.tables.epochs import Epoch, Epochs
@@ -86,10 +86,9 @@ class Storage:
         """Returns what the kernel's `write` and `evict` change."""
         return self.insertions.tables(self.lanes.array, epoch.counters)
 
-    def ranges(self) -> list[Range]:
+    def ranges(self) -> Array:
         """Returns the rows that are still needed."""
-        ranges = np.array(ranges_of(self.table.held()) + self.lanes.ranges(), np.int64)
-        return merged(*ranges.reshape(-1, 2).T)
+        return merged(*np.concatenate([ranges_of(self.table.held()), self.lanes.ranges()]).T)
 
     def indexes_of(self, epoch: Epoch) -> Array:
         """Returns where in the table an epoch's entries are."""

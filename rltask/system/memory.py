@@ -15,7 +15,6 @@ ALIGNMENT = 64  # JAX on CPU takes an array so aligned without a copy.
 HUGE_PAGE = 2 << 20
 SURELY_FITS = 256 << 20
 _MAPPED_FROM = 32 << 10
-_RECYCLED_UP_TO = 8 << 20  # A larger block would hold much memory while it is still empty.
 
 
 def aligned(size: int) -> int:
@@ -27,7 +26,12 @@ def zeros(size: int) -> NDArray[np.uint8]:
     if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
         buffer = np.zeros(size + ALIGNMENT, np.uint8)
         return buffer[-buffer.ctypes.data % ALIGNMENT :][:size]
-    return _aligned(_mapped(size), size)
+    return _bytes_of(_mapped(_rounded(size)))[:size]
+
+
+def _rounded(size: int) -> int:
+    """Returns a size in whole huge pages if that adds at most a quarter, or else in small ones."""
+    return size + (rest if 4 * (rest := -size % HUGE_PAGE) <= size else -size % mmap.PAGESIZE)
 
 
 def _mapped(size: int) -> mmap.mmap:
@@ -43,47 +47,50 @@ def _mapped(size: int) -> mmap.mmap:
     return mapping
 
 
-def _aligned(mapping: mmap.mmap, size: int) -> NDArray[np.uint8]:
+def _size_of(mapping: mmap.mmap) -> int:
+    return len(mapping) - HUGE_PAGE * (len(mapping) >= HUGE_PAGE)
+
+
+def _bytes_of(mapping: mmap.mmap) -> NDArray[np.uint8]:
     buffer = np.frombuffer(mapping, np.uint8)
-    return buffer[-buffer.ctypes.data % HUGE_PAGE if size >= HUGE_PAGE else 0 :][:size]
+    return buffer[-buffer.ctypes.data % HUGE_PAGE if len(mapping) >= HUGE_PAGE else 0 :]
 
 
 class Recycler:
     """Gives zero bytes out of those that it gave before, once nothing refers to them.
 
     Under a step cap each block that is freed so becomes the next. A new one would fault on each of
-    its pages, which costs more than writing the steps does.
+    its pages, which for small pages costs more than writing the steps does.
     """
 
     def __init__(self) -> None:
-        self.spare_blocks: list[tuple[int, mmap.mmap]] = []
-        self.room = 0  # How many bytes may wait.
-        self._skew = 0
+        self.spare_blocks: list[mmap.mmap] = []
+        self.room = 0  # How many bytes may wait. If any may, so may one block of any size.
 
     def clear(self) -> None:
         self.room = 0
         self.spare_blocks.clear()
 
     def zeros(self, size: int) -> NDArray[np.uint8]:
-        if not _MAPPED_FROM <= size <= _RECYCLED_UP_TO or not hasattr(mmap, "MAP_PRIVATE"):
+        if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
             return zeros(size)
-        # Lanes fill in step. If their blocks began alike, they would fight over one cache set.
-        skew = self._skew = (self._skew + 5 * ALIGNMENT) % mmap.PAGESIZE
-        size, mapping = size + mmap.PAGESIZE, None
+        mapping, wanted = None, _rounded(size)
         while self.spare_blocks and mapping is None:  # One of another size is of no more use.
-            spare_size, spare = self.spare_blocks.pop()
-            mapping = spare if spare_size == size else None
-        is_used, mapping = mapping is not None, mapping or _mapped(size)
-        buffer = _aligned(mapping, size)
+            spare = self.spare_blocks.pop()
+            mapping = spare if size <= _size_of(spare) <= wanted + wanted // 8 else None
+        is_used, mapping = mapping is not None, mapping or _mapped(wanted)
+        buffer = _bytes_of(mapping)[:size]
         if is_used:
             buffer.fill(0)
-        weakref.finalize(buffer.base, _give_back, weakref.ref(self), size, mapping).atexit = False
-        return buffer[skew : skew + size - mmap.PAGESIZE]
+        weakref.finalize(buffer.base, _give_back, weakref.ref(self), mapping).atexit = False
+        return buffer
 
 
-def _give_back(owner: "weakref.ref[Recycler]", size: int, mapping: mmap.mmap) -> None:
-    if (recycler := owner()) and size * (len(recycler.spare_blocks) + 1) <= recycler.room:
-        recycler.spare_blocks.append((size, mapping))
+def _give_back(owner: "weakref.ref[Recycler]", mapping: mmap.mmap) -> None:
+    if (recycler := owner()) and recycler.room:
+        waiting = len(recycler.spare_blocks)
+        if not waiting or _size_of(mapping) * (waiting + 1) <= recycler.room:
+            recycler.spare_blocks.append(mapping)
 
 
 def check_room(size: int) -> None:

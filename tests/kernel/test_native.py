@@ -19,9 +19,9 @@ WILD = st.integers(-3, 20) | st.sampled_from([-(2**63), -(2**31), 2**31, 2**61, 
 
 def attach_arguments():
     """Rows 1 to 6 in two adjoining blocks, and rows 10 to 12 after a gap."""
-    extents, row_bytes = np.array([[1, 4], [5, 2], [10, 3]]), np.array([3, 4])
+    extents, row_bytes = np.array([[1, 4, 0, 0], [5, 2, 1, 0], [10, 3, 2, 0]]), np.array([3, 4])
     columns = [
-        np.arange(n * size, dtype="u1") + first for first, n in extents.tolist() for size in (3, 4)
+        np.arange(n * size, dtype="u1") + at for at, n, _, _ in extents.tolist() for size in (3, 4)
     ]
     return [extents, row_bytes, tuple(columns)]
 
@@ -89,8 +89,8 @@ def with_tables(kernel, name, arguments):
         return kernel.evict(tables, *limit)
     extents, _, buffers = attached = attach_arguments()
     blocks = tuple(
-        Block(first, first + n, [buffers[2 * i].reshape(n, 3), buffers[2 * i + 1].view("f4")])
-        for i, (first, n) in enumerate(extents.tolist())
+        Block([buffers[2 * i].reshape(n, 3), buffers[2 * i + 1].view("f4")])
+        for _, n, i, _ in extents.tolist()
     )
     examples = np.zeros((0, 3), "u1"), np.zeros(0, np.float32)
     form = Form(arguments[10], examples, (0, Branch(tuple, ()), None, None, None))
@@ -363,8 +363,8 @@ def test_a_view_that_is_not_of_numbers_inside_the_buffer_is_refused(layout):
 @given(st.lists(st.sampled_from([1, 2, 70, 2**20, 2**40]), min_size=1, max_size=70), st.data())
 def test_a_row_is_found_however_its_blocks_lie(gaps, data):
     firsts, sizes = np.cumsum([2 + gap for gap in gaps]), np.array([8])
-    blocks = [(np.array([[first, 3]]), sizes, (first + np.arange(3),)) for first in firsts]
-    columns = native.join(sizes, tuple(native.attach(*block) for block in blocks))
+    extents = np.array([[first, 3, 0, 3 * i] for i, first in enumerate(firsts)])
+    columns = native.attach(extents, sizes, (firsts[:, None] + np.arange(3),))
     rows = firsts + data.draw(st.integers(0, 1))
     positions = np.array([[row, 1, 1, 0, 0, 1, 0] for row in rows])
     out, outputs = (

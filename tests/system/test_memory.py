@@ -35,7 +35,7 @@ def test_no_more_waits_than_there_is_room_for():
     recycler.room = 3 * SIZE
     given = [recycler.zeros(SIZE) for _ in range(9)]
     given.clear()
-    assert len(recycler.spare_blocks) == 2
+    assert len(recycler.spare_blocks) == 3
 
 
 def test_what_was_read_outlives_many_turnovers_of_reused_blocks(gather, monkeypatch):

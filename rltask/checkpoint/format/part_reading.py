@@ -23,8 +23,7 @@ from rltask.checkpoint.format import (
 from rltask.checkpoint.format.compression import CHUNK
 from rltask.checkpoint.format.part_writing import CELLS_AT_ONCE, chunked, seal
 from rltask.checkpoint.format.parts import Entry
-from rltask.checkpoint.format.tables import Ranges
-from rltask.store import Columns, Schema
+from rltask.store import Columns, Pieces, Schema
 from rltask.system import memory
 from rltask.values import cells, joining
 from rltask.values.fields import Array
@@ -42,12 +41,12 @@ class Part(NamedTuple):
     runs: Array
 
     @property
-    def ranges(self) -> Ranges:
+    def ranges(self) -> Array:
         return tables.ranges_of(self.pieces)
 
     @property
     def rows(self) -> int:
-        return sum(stop - start for start, stop in self.ranges)
+        return int(np.diff(self.ranges).sum())
 
     @property
     def room(self) -> int:
@@ -139,30 +138,25 @@ def _filled(read_into: ReadInto, array: Array) -> Array:
 def read_columns(part: Part, columns: Columns) -> None:
     """Reads a part's rows into such places as the columns have for them, and checks every byte."""
     with parts.opened(part.path, part.entry, is_bulk=True) as file:
-        reader, ranges = _Reader(file), part.ranges
+        reader, places = _Reader(file), columns.places_of(part.ranges)
         for index, dtype, offset in part.columns(columns.schema):
             reader.skip_to(offset)
             is_packed = part.entry["compression"]
             source = compression.Unpacker(reader.read) if is_packed else reader
-            read_column(source.read_into, part, ranges, columns, index, dtype)
+            read_column(source.read_into, part, places, index, dtype)
         reader.skip_to(part.entry["size"])
         if reader.digest.hexdigest() != part.entry["checksum"]:
             raise ValueError("its checksum is wrong")
 
 
 def read_column(
-    read_into: ReadInto,
-    part: Part,
-    ranges: Ranges,
-    columns: Columns,
-    index: int,
-    dtype: np.dtype[Any],
+    read_into: ReadInto, part: Part, places: Pieces, index: int, dtype: np.dtype[Any]
 ) -> None:
     """Reads one column of a part into the store's, which may have widened since."""
-    column, done = columns.schema.columns[index], 0
+    column, done = places.schema.columns[index], 0
     if dtype.hasobject:
-        loaded = _read_cells(read_into, dtype, (part.rows, *column.shape), part.room)
-    for target, n in columns.places(index, ranges):
+        loaded = _read_cells(read_into, dtype, (places.n_rows, *column.shape), part.room)
+    for target, n in places.targets(index):
         done += n
         if target is None:
             _skip(read_into, n * column._replace(dtype=dtype).gathered_bytes)

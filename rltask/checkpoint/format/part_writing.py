@@ -80,8 +80,8 @@ def _body(
         head = pickles.items(dtype=pickles.dtype_name(dtype), shape=shape)
         return pickles.push(name) + pickle.EMPTY_DICT + head + pickles.push("data")
 
-    ranges = tables.ranges_of(pieces)
-    rows = sum(stop - start for start, stop in ranges)
+    held = columns.held_of(tables.ranges_of(pieces))
+    rows = held.n_rows
     # A last row, lazy returns and annotated extras may change meanwhile. The loader uses none of
     # those, but the bytes that are hashed must be those that are written.
     is_lazy = (pieces["flags"] & tables.FLAGS["is_lazy"]).any()
@@ -99,7 +99,7 @@ def _body(
     for index, column in enumerate(columns.schema.columns):
         if column.field == "annotations":
             continue
-        arrays: Iterable[Array] = [p for r in ranges for p in columns.pieces(index, *r)]
+        arrays: Iterable[Array] = held.read(index)
         size = rows * column.row_bytes
         if column.dtype.hasobject:
             arrays, size = _packed_cells(arrays)

@@ -29,8 +29,6 @@ FLAGS = {
 }
 LANE_ROWS, MAX_LANES = 2**40, 2**16
 
-Ranges = list[tuple[int, int]]  # Of rows: each one's first, and the one after its last.
-
 
 def _records(table: TrajectoryTable | Runs, at: Any, dtype: np.dtype[Any]) -> Array:
     """Returns some of a snapshot's trajectories or runs as they are on disk."""
@@ -47,8 +45,8 @@ def joined(tables: Sequence[Array], dtype: np.dtype[Any]) -> Array:
     return np.frombuffer(b"".join(table.data for table in tables), dtype)
 
 
-def ranges_of(table: Array) -> Ranges:
-    """Returns the rows that some pieces hold, as sorted ranges."""
+def ranges_of(table: Array) -> Array:
+    """Returns the rows that some pieces hold, as sorted ranges: int64[n, 2]."""
     return merged_ranges(table["floor"], table["row"] + table["steps"] + 1)
 
 
@@ -144,7 +142,7 @@ def assembled(
     whole["flags"][at], whole["floor"][at] = changes["flags"], changes["floor"]
     check(whole)
     if len(whole):
-        _keep_to_saved_rows(whole, np.array(ranges_of(pieces)))
+        _keep_to_saved_rows(whole, ranges_of(pieces))
     named = {name: whole[name] for name in _NUMBERS}
     flags = named.pop("flags").astype(np.uint8)
     named |= {name: flags & bit > 0 for name, bit in FLAGS.items()}

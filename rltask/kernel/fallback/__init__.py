@@ -1,6 +1,6 @@
 """The C extension in NumPy: its specification, its oracle, and its fallback."""
 
-from rltask.kernel.fallback.gathering import attach, gather, join, views
+from rltask.kernel.fallback.gathering import attach, gather, transfer, views
 from rltask.kernel.fallback.positions import place, weigh
 from rltask.kernel.fallback.priorities import enrol, highest, moved, pick, prioritize, reprice
 from rltask.kernel.fallback.returns import discount, refresh
@@ -18,7 +18,6 @@ __all__ = [
     "evict",
     "gather",
     "highest",
-    "join",
     "moved",
     "pick",
     "place",
@@ -26,6 +25,7 @@ __all__ = [
     "refresh",
     "reprice",
     "runs",
+    "transfer",
     "views",
     "weigh",
     "write",

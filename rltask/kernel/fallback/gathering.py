@@ -14,36 +14,46 @@ from rltask.system.memory import ALIGNMENT
 from rltask.values.fields import Array
 
 
-def attach(extents: Array, row_bytes: Array, columns: tuple[Any, ...], /) -> Any:
+def attach(extents: Array, row_bytes: Array, arrays: tuple[Array, ...], /) -> Any:
     """Returns a handle on some blocks, for `gather`.
 
-    extents: int64[blocks, 2], each block's first row and number of rows.
-    row_bytes: int64[columns].
-    columns: the bytes of each column of the first block, then of the second, and so on.
+    extents: int64[n, 4], in order: a first row, a number of rows, their block, and their offset.
+    row_bytes: int64[columns]. A column of objects has 0.
+    arrays: each column of the first block, then of the second, and so on.
     """
-    buffers = iter(columns)
-    blocks = [
-        [np.frombuffer(next(buffers), np.uint8).reshape(rows, size) for size in row_bytes]
-        for rows in extents[:, 1]
-    ]
-    return extents[:, 0].copy(), row_bytes, blocks
-
-
-def join(row_bytes: Array, handles: tuple[Any, ...], /) -> Any:
-    """Returns a handle on the blocks of some handles, each of which is on one."""
-    firsts = np.array([first for [first], _, _ in handles], np.int64)
-    return firsts, row_bytes, [block for _, _, [block] in handles]
+    return extents.T.copy(), row_bytes, arrays
 
 
 def pieces(handle: Any, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Yields (block, row within it, rows) for a range of rows, up to its first gap."""
-    firsts, _, blocks = handle
-    at = int(firsts.searchsorted(start, side="right")) - 1
-    while start < stop and 0 <= at < len(blocks):
-        if not 0 <= (offset := start - int(firsts[at])) < (size := len(blocks[at][0])):
+    extents = handle[0]
+    at = int(extents[0].searchsorted(start, side="right")) - 1
+    while start < stop and 0 <= at < extents.shape[1]:
+        first, size, block, offset = extents[:, at].tolist()
+        if not first <= start < first + size:
             return
-        yield at, offset, (rows := min(size - offset, stop - start))
+        yield block, offset + start - first, (rows := min(first + size, stop) - start)
         start, at = start + rows, at + 1
+
+
+def rows_of(handle: Any, block: int, column: int) -> Array:
+    """Returns one column of a block as uint8[rows, bytes]. It must have some bytes."""
+    _, row_bytes, arrays = handle
+    held: Array = arrays[block * len(row_bytes) + column]
+    return held.reshape(-1).view(np.uint8).reshape(-1, row_bytes[column])
+
+
+def transfer(arrays: list[Array], extents: Array, values: Array, is_stored: bool, /) -> None:
+    """Copies the rows of some extents to `values`, end to end, or from there if `is_stored`.
+
+    `arrays` has one column of each block. An extent whose block is -1 is passed over.
+    """
+    done = 0
+    for _, rows, block, offset in extents.tolist():
+        if block >= 0:
+            held, own = arrays[block][offset : offset + rows], values[done : done + rows]
+            (held if is_stored else own)[:] = own if is_stored else held
+        done += rows
 
 
 def gather(
@@ -129,10 +139,11 @@ def _rows(positions: Array, width: int, output: Output) -> Array:
 
 def _read(columns: Any, column: int, rows: Array) -> Array:
     """Returns the bytes of a column's rows, on a new last axis."""
-    firsts, row_bytes, blocks = columns
-    data = np.zeros((*rows.shape, row_bytes[column]), np.uint8)
-    holders = np.where(rows > 0, np.searchsorted(firsts, rows, side="right") - 1, -1)
-    for block in np.unique(holders[holders >= 0]):
-        where = holders == block
-        data[where] = blocks[block][column][rows[where] - firsts[block]]
+    (firsts, _, blocks, offsets), row_bytes, _ = columns
+    data = np.zeros((*rows.shape, size := row_bytes[column]), np.uint8)
+    if size and len(firsts):
+        at = np.searchsorted(firsts, rows, side="right") - 1
+        holders, places = np.where(rows > 0, blocks[at], -1), rows - firsts[at] + offsets[at]
+        for block in np.unique(holders[holders >= 0]):
+            data[holders == block] = rows_of(columns, block, column)[places[holders == block]]
     return data

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rltask.kernel import layout
-from rltask.kernel.fallback.gathering import pieces
+from rltask.kernel.fallback.gathering import pieces, rows_of
 from rltask.kernel.layout import FLAGS, FRESH, LAZY, ROW, START, STEPS
 from rltask.returns import backward_sums
 from rltask.values.fields import Array
@@ -41,7 +41,9 @@ def refresh(
 
     def parts(column: int, dtype: type, row: int, steps: int) -> list[Array]:
         found = pieces(columns, row, row + steps)
-        return [columns[2][at][column][first : first + n].view(dtype) for at, first, n in found]
+        return [
+            rows_of(columns, at, column)[first : first + n].view(dtype) for at, first, n in found
+        ]
 
     drawn = positions[positions[:, layout.POSITION_STEPS] > 0, layout.POSITION_ENTRY]
     for at in np.unique(drawn[drawn >= 0]).tolist():

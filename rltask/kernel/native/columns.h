@@ -8,18 +8,18 @@
 typedef struct { int64_t first, rows, block, offset; } Extent;
 typedef struct { int64_t extent, offset, lead; } Place; /* Of the row `lead` before a position. */
 
+/* A lane's cells: the one for a row is start + min((row - first) >> shift, last). */
+typedef struct { int64_t first; uint32_t start, last; int64_t shift; } Directory;
+
 typedef struct {
-    int64_t n_blocks, n_columns, n_views;
-    Extent *extents;
+    int64_t n_blocks, n_columns, n_extents, n_lanes;
+    Extent *extents; /* Two of no rows follow the last. */
     int64_t *row_bytes;
     int is_writable;
-    char **bases;       /* [block][column] */
-    /* For every 2 ** shift rows, the block of the first. The rest lie within `reach` blocks of it.
-     */
-    int64_t shift, reach, n_guides;
-    int32_t *guide;
-    Py_buffer *views;   /* Keeps every base alive, ... */
-    PyObject *parts;    /* ... or else this tuple of handles does. */
+    char **bases;     /* [block][column] */
+    Directory *lanes; /* One more stands for all further lanes. */
+    int32_t *cells;   /* The extent of each cell's first row. Few cells reach a third extent. */
+    PyObject *arrays; /* Keeps every base alive. */
 } Columns;
 
 static inline const Columns *next_columns(Arguments *a) {
@@ -44,29 +44,30 @@ static inline int product_fits(int64_t a, int64_t b, int64_t limit) {
     return limit >= 0 && (b == 0 || a <= limit / b);
 }
 
-/* Sets each place's block to the last that begins at or before the row in its `offset`, if any
- * does. They are searched for side by side, so that the waits for each comparison overlap. */
-static inline void find_blocks(const Columns *c, Place *places, int64_t n) {
-    for (Place *p = places; p < places + n; p++) {
-        const uint64_t at = ((uint64_t)p->offset - (uint64_t)c->extents[0].first) >> c->shift;
-        p->extent = c->guide[at < (uint64_t)c->n_guides ? at : (uint64_t)c->n_guides];
-    }
-    for (int64_t span = c->reach; span > 1; span -= span / 2) {
-        const int64_t half = span / 2;
-        for (Place *p = places; p < places + n; p++)
-            p->extent += half & -(int64_t)(c->extents[p->extent + half].first <= p->offset);
-    }
+static inline int has_row(const Extent *e, int64_t row) {
+    return (uint64_t)row - (uint64_t)e->first < (uint64_t)e->rows;
 }
+
+const Extent *search_extents(const Columns *c, int64_t row);
 
 /* Returns the extent that holds a row, or NULL. */
 static inline const Extent *extent_of(const Columns *c, int64_t row) {
-    Place at = {0, row, 0};
-    find_blocks(c, &at, 1);
-    const Extent *e = c->extents + at.extent;
-    return (uint64_t)row - (uint64_t)e->first < (uint64_t)e->rows ? e : NULL;
+    const Directory *lane = c->lanes + least((int64_t)((uint64_t)row / LANE_ROWS), c->n_lanes);
+    const uint64_t cell = ((uint64_t)row - (uint64_t)lane->first) >> lane->shift;
+    const Extent *e = c->extents + c->cells[lane->start + (cell < lane->last ? cell : lane->last)];
+    e += e[1].first <= row;
+    return has_row(e, row) ? e : search_extents(c, row);
 }
 
-/* Returns the extent that goes on where another ends, or NULL. One of no rows follows the last. */
+/* Sets each place's extent to the one that holds the row in its `offset`, or else to the first. */
+static inline void find_blocks(const Columns *c, Place *places, int64_t n) {
+    for (Place *p = places; p < places + n; p++) {
+        const Extent *e = extent_of(c, p->offset);
+        p->extent = e ? e - c->extents : 0;
+    }
+}
+
+/* Returns the extent that goes on where another ends, or NULL. */
 static inline const Extent *extent_after(const Extent *e) {
     return e[1].first == e->first + e->rows ? e + 1 : NULL;
 }
@@ -76,9 +77,9 @@ static inline int settle(const Columns *columns, Place *place, int64_t rows) {
     const Extent *extents = columns->extents;
     const int64_t row = place->offset;
     int64_t b = place->extent;
-    if (!columns->n_blocks || row < extents[b].first) return -1;
+    if (row < extents[b].first) return -1;
     if ((place->offset -= extents[b].first) >= extents[b].rows) return -1;
     for (int64_t end; (end = extents[b].first + extents[b].rows) < row + rows; b++)
-        if (b + 1 == columns->n_blocks || extents[b + 1].first != end) return -1;
+        if (extents[b + 1].first != end) return -1;
     return 0;
 }

@@ -102,8 +102,8 @@ static inline double discounted(const char *reward, double gamma, const char *ga
 
 #define EACH_FUNCTION(F)                                                                     \
     F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather)         \
-    F(highest) F(join) F(moved) F(pick) F(place) F(prioritize) F(refresh) F(reprice) F(runs) \
-    F(views) F(weigh) F(write)
+    F(highest) F(moved) F(pick) F(place) F(prioritize) F(refresh) F(reprice) F(runs)         \
+    F(transfer) F(views) F(weigh) F(write)
 #define FUNCTION(name) \
     PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
 #define DECLARED(name) FUNCTION(name);

@@ -1,21 +1,22 @@
-"""Blocks: some consecutive rows of every column, in contiguous memory."""
+"""Blocks: memory for some rows of every column, which many lanes may share."""
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
 
 from rltask.store.columns.schema import Schema
 from rltask.system import memory
-from rltask.system.memory import ALIGNMENT, aligned
+from rltask.system.memory import ALIGNMENT, HUGE_PAGE, aligned
 from rltask.values.fields import Array
 
-# Blocks are a fixed share of their lane, which bounds both their number and the memory that
+# An extent is a fixed share of its lane, which bounds both their number and the memory that
 # the part-filled newest one and the part-pruned oldest one hold beyond the data.
-_BLOCKS_PER_LANE = 20
+_EXTENTS_PER_LANE = 20
 SMALLEST_BLOCK = 64 << 10
-_LARGEST_BLOCK = 64 << 20
+_SHORTEST_EXTENT = 13  # In rows, unless fewer fill the smallest block.
+_LARGEST_EXTENT = 64 << 20
+_HUGE_FROM = HUGE_PAGE // 6  # A block of this size grows to a whole huge page.
 
 Allocate = Callable[[int], Array]
 
@@ -26,71 +27,72 @@ class MappedFile(Protocol):
 
 
 class Block:
-    __slots__ = ("attached", "columns", "end", "file", "first")
+    """One contiguous array for each column, all of `size` rows."""
 
-    def __init__(
-        self, first: int, end: int, columns: Sequence[Array], file: MappedFile | None = None
-    ) -> None:
-        self.first, self.end, self.columns = first, end, tuple(columns)
+    __slots__ = ("columns", "file", "size")
+
+    def __init__(self, columns: Sequence[Array], file: MappedFile | None = None) -> None:
+        self.columns, self.size = tuple(columns), len(columns[0]) if columns else 0
         self.file = file  # Of which some columns are views. Read those through `rows` alone.
-        self.attached: Any = None  # The handle, once it is made.
 
-    def rows(self, column: int, start: int | None = None, stop: int | None = None) -> Array:
-        """Returns a view of a column, from one row number up to another. By default, of all."""
-        view = self.columns[column]
-        if start is not None and stop is not None:
-            view = view[start - self.first : stop - self.first]
+    def rows(self, column: int, start: int = 0, stop: int | None = None) -> Array:
+        """Returns a view of a column, from one offset up to another. By default, of all."""
+        view = self.columns[column][start:stop]
         if self.file:
             self.file.check(view)
         return view
 
     def with_columns(self, columns: Sequence[Array]) -> "Block":
-        return Block(self.first, self.end, columns, self.file)
-
-    def handle(self, kernel: ModuleType, row_bytes: Array) -> Any:
-        """Cells are not the gather's business."""
-        buffers = [bytearray() if c.dtype.hasobject else as_bytes(c) for c in self.columns]
-        extent = np.array([[self.first, self.end - self.first]], np.int64)
-        self.attached = kernel.attach(extent, row_bytes, tuple(buffers))
-        return self.attached
+        return Block(columns, self.file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle has it as a plain tuple, for `unpickled`."""
-        return tuple, ((self.first, self.end, tuple(map(self.rows, range(len(self.columns))))),)
+        return tuple, (tuple(map(self.rows, range(len(self.columns)))),)
 
 
-def unpickled(given: Block | tuple[int, int, Sequence[Array]]) -> Block:
+def unpickled(given: Block | Sequence[Array]) -> Block:
     """Takes a Block too, as which a mapped one comes to a worker process."""
     if isinstance(given, Block):
         return given
-    first, end, columns = given
-    return Block(first, end, [c if c.flags.writeable else c.copy() for c in columns])
+    return Block([np.require(column, requirements=["C", "W"]) for column in given])
 
 
-def as_bytes(array: Array) -> Array:
-    """Returns a view of a contiguous array's bytes."""
-    return array.reshape(-1).view(np.uint8)
+def rows_in(schema: Schema, size: int) -> int:
+    """Returns how many rows fill so many bytes."""
+    return -(-size // max(schema.row_bytes, 1))
 
 
-def rows_for(schema: Schema, lane_rows: int) -> int:
-    """Returns how many rows a new block has, in a lane that holds so many."""
+def extent_rows(schema: Schema, held: Array, lane_rows: int, n_lanes: int) -> Array:
+    """Returns how many rows some lanes get in a new block.
+
+    Args:
+        held: How many each has. One that has far more than the others gets more.
+        lane_rows: How many a usual lane has, or soon will.
+    """
+    usual = _usual_rows(schema, max(lane_rows, int(held.sum()) // max(len(held), 1)), n_lanes)
+    own = np.minimum(held // (2 * _EXTENTS_PER_LANE), rows_in(schema, _LARGEST_EXTENT))
+    return np.asarray(np.maximum(own, usual))
+
+
+def _usual_rows(schema: Schema, lane_rows: int, n_lanes: int) -> int:
     row_bytes = max(schema.row_bytes, 1)
-    size = min(max(lane_rows * row_bytes // _BLOCKS_PER_LANE, SMALLEST_BLOCK), _LARGEST_BLOCK)
-    size -= size % (1 << max(size.bit_length() - 3, 0))  # So that freed ones fit the next.
-    if size >= memory.HUGE_PAGE:  # Just past a whole number of them, so that all are used.
-        size += ALIGNMENT * len(schema.columns) - size % memory.HUGE_PAGE
-    return -(-size // row_bytes)
+    size = max(min(lane_rows * row_bytes // _EXTENTS_PER_LANE, _LARGEST_EXTENT) * n_lanes, 1)
+    size = max(size - size % (1 << max(size.bit_length() - 3, 0)), SMALLEST_BLOCK)  # Few sizes.
+    if size >= _HUGE_FROM:
+        size = max(size - size % HUGE_PAGE, HUGE_PAGE) - ALIGNMENT * len(schema.columns)
+    rows = size // row_bytes // n_lanes
+    rows -= n_lanes > 1 and rows % 2 == 0  # Or lanes that fill in step would share few cache sets.
+    return max(rows, min(_SHORTEST_EXTENT, rows_in(schema, SMALLEST_BLOCK)))
 
 
-def zeros(schema: Schema, first: int, end: int, allocate: Allocate = memory.zeros) -> Block:
+def zeros(schema: Schema, rows: int, allocate: Allocate = memory.zeros) -> Block:
     """Returns a block of zeros. Its numbers share one allocation, which gets them huge pages."""
-    sizes = [aligned((end - first) * column.gathered_bytes) for column in schema.columns]
+    sizes = [aligned(rows * column.gathered_bytes) for column in schema.columns]
     shared, columns, offset = allocate(sum(sizes)), [], 0
     for column, size in zip(schema.columns, sizes, strict=True):
-        shape = (end - first, *column.shape)
         if column.dtype.hasobject:
-            columns.append(np.zeros(shape, column.dtype))
+            columns.append(np.zeros((rows, *column.shape), column.dtype))
         else:
-            columns.append(np.ndarray(shape, column.dtype, shared[offset : offset + size]))
+            columns.append(np.ndarray((rows, *column.shape), column.dtype, shared, offset))
         offset += size
-    return Block(first, end, columns)
+    return Block(columns)

@@ -5,69 +5,79 @@ lazy returns and annotations, so a reader needs no lock: a Columns keeps its row
 """
 
 import bisect
-import collections
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from rltask.kernel.layout import LANE_ROWS, POSITION_NUMBER, POSITION_ROW, POSITION_STEPS
-from rltask.store.columns import blocks
+from rltask.store.columns import blocks, extents
 from rltask.store.columns.blocks import Block
+from rltask.store.columns.extents import BLOCK, FIRST, OFFSET, ROWS, Ranges, bounds_of, lanes_of
+from rltask.store.columns.pieces import Pieces
 from rltask.store.columns.schema import Schema
 from rltask.store.columns.unchecked import Unchecked
 from rltask.system import memory
 from rltask.system.atomic import Call, putting
 from rltask.values import joining
 from rltask.values.fields import Array, Field, Fields
-
-_LARGEST_GAP = 16 << 10  # A gap of up to so many bytes costs less than another block.
-
-Range = tuple[int, int]  # The rows from the first up to, but not including, the second.
+from rltask.values.pickling import Plain
 
 
 class Columns:
-    """A schema and its blocks, in order. A method that would change those returns new Columns."""
+    """A schema, blocks and extents. A method that would change those returns new Columns."""
 
     def __init__(
-        self, schema: Schema, held: Sequence[Block] = (), unchecked: Unchecked | None = None
+        self,
+        schema: Schema,
+        held: Sequence[Block] = (),
+        lines: Array = extents.NONE,
+        unchecked: Unchecked | None = None,
     ) -> None:
-        self.schema = schema
-        self.blocks = tuple(held)
-        self._firsts = [block.first for block in held]
+        self.schema, self.blocks, self.extents = schema, tuple(held), lines
+        self._firsts: Any = lines[:, FIRST].data
         self.attached: Any = None  # The handle, once it is made.
         self.unchecked = unchecked  # If any, call `check` before each gather.
 
     def _of(self, schema: Schema, held: Sequence[Block]) -> "Columns":
-        return Columns(schema, held, self.unchecked)
+        return Columns(schema, held, self.extents, self.unchecked)
 
     @classmethod
-    def mapped(cls, schema: Schema, held: Sequence[Block]) -> "Columns":
+    def mapped(cls, schema: Schema, held: Sequence[Block], lines: Array) -> "Columns":
         """Returns columns of blocks of which some may lie in files."""
-        in_files = [block for block in held if block.file]
+        in_files = lines[np.array([bool(block.file) for block in held], bool)[lines[:, BLOCK]]]
         widest = max((column.gathered_bytes for column in schema.columns), default=0)
-        return cls(schema, held, Unchecked(in_files, widest) if in_files else None)
+        return cls(schema, held, lines, Unchecked(in_files, widest) if len(in_files) else None)
 
     @classmethod
-    def covering(cls, schema: Schema, ranges: Sequence[Range]) -> "Columns":
-        """Returns columns of zeros that hold these ranges, which must be in order."""
-        merged: list[Range] = []
-        lane_rows: dict[int, int] = collections.Counter()
-        for start, stop in ranges:
-            is_near = merged and (start - merged[-1][1]) * max(schema.row_bytes, 1) <= _LARGEST_GAP
-            merged.append((merged.pop()[0] if is_near else start, stop))
-            lane_rows[start // LANE_ROWS] += stop - start
-        held = []
-        for start, stop in merged:
-            rows = blocks.rows_for(schema, lane_rows[start // LANE_ROWS])
-            held += [blocks.zeros(schema, a, min(a + rows, stop)) for a in range(start, stop, rows)]
-        return cls(schema, held)
+    def covering(cls, schema: Schema, ranges: Ranges) -> "Columns":
+        """Returns columns of zeros that hold these ranges."""
+        starts, stops = bounds_of(ranges)
+        lanes, rows = lanes_of(starts), stops - starts
+        held = np.bincount(lanes, rows).astype(np.int64)[lanes]
+        longest = blocks.extent_rows(schema, held, 0, extents.count_lanes(starts))
+        lines, sizes = extents.laid_out(starts, rows, longest)
+        return cls(schema, [blocks.zeros(schema, size) for size in sizes], lines)
+
+    def to_plain(self) -> Plain:
+        return {"blocks": list(self.blocks), "extents": self.extents}
+
+    @classmethod
+    def from_plain(cls, schema: Schema, plain: Plain) -> "Columns":
+        """Without extents, each block is a first row, the row after its last, and its columns."""
+        given, lines = plain["blocks"], plain.get("extents")
+        if lines is None:
+            firsts, ends = bounds_of([block[:2] for block in given])
+            lines = extents.lines(firsts, ends - firsts, np.arange(len(given)), 0)
+            given = [block[2] for block in given]
+        return cls.mapped(schema, list(map(blocks.unpickled, given)), np.array(lines, np.int64))
 
     def admitting(
         self,
         incoming: Sequence[Fields],
-        held_ranges: Callable[[], Iterable[Range]],
+        held_ranges: Callable[[], Ranges],
         narrowed: joining.Narrowed = None,
     ) -> tuple["Columns", Sequence[Fields]]:
         """Returns columns that take the incoming fields, and those in the form to write."""
@@ -84,19 +94,17 @@ class Columns:
         if any("annotations" in each for each in incoming):
             columns, incoming = columns.with_all_annotations(incoming)
         schema = columns.schema.joined(
-            incoming,
-            lambda column: (p for r in held_ranges() for p in columns.pieces(column, *r)),
-            narrowed,
+            incoming, lambda column: columns.held_of(held_ranges()).read(column), narrowed
         )
         return columns if schema is columns.schema else columns.recast(schema), incoming
 
-    def check_fits(self, schema: Schema, ranges: Sequence[Range]) -> None:
+    def check_fits(self, schema: Schema, ranges: Ranges) -> None:
         """Refuses a wider schema, such as another shard needs, that would lose a value."""
         wider = {column.name: column.dtype for column in schema.columns}
         for at, column in enumerate(self.schema.columns):
             dtype = wider.get(column.name, column.dtype)
-            pieces = (piece for own in ranges for piece in self.pieces(at, *own))
-            if dtype != column.dtype and not all(joining.holds(dtype, piece) for piece in pieces):
+            pieces = self.held_of(ranges).read(at) if dtype != column.dtype else ()
+            if not all(joining.holds(dtype, piece) for piece in pieces):
                 raise joining.no_joint_dtype(column.path, column.dtype, str(dtype))
 
     def fitted(self, schema: Schema) -> "Columns":
@@ -149,44 +157,52 @@ class Columns:
         held = []
         for old in self.blocks:
             if widens:
-                held.append(blocks.zeros(schema, old.first, old.end))
+                held.append(blocks.zeros(schema, old.size))
                 for target, source in zip(held[-1].columns, sources, strict=True):
                     if source is not None:
                         with np.errstate(invalid="ignore"):  # Of rows that are no longer held.
                             joining.assign(target, slice(None), old.rows(source))
                 continue
             columns = [
-                np.zeros((old.end - old.first, *c.shape), c.dtype) if i is None else old.columns[i]
+                np.zeros((old.size, *c.shape), c.dtype) if i is None else old.columns[i]
                 for i, c in zip(sources, schema.columns, strict=True)
             ]
             held.append(old.with_columns(columns))
         return self._of(schema, held)
 
     def reserving(
-        self, ranges: Iterable[Range], lane_rows: int, allocate: blocks.Allocate = memory.zeros
+        self, ranges: Ranges, lane_rows: int, allocate: blocks.Allocate = memory.zeros
     ) -> "Columns":
-        """Returns columns that have these rows, of different lanes that each hold about so many."""
-        new = []
-        for block, first, end in (
-            part for start, stop in ranges for part in self.split(start, stop)
-        ):
-            if block is None:
-                after = bisect.bisect_right(self._firsts, first)
-                limit = min(
-                    [*self._firsts[after : after + 1], (first // LANE_ROWS + 1) * LANE_ROWS]
-                )
-                rows = blocks.rows_for(self.schema, lane_rows)
-                for row in range(first, end, rows):
-                    new.append(blocks.zeros(self.schema, row, min(row + rows, limit), allocate))
-        if not new:
+        """Returns columns that have these rows, in lanes that each hold about so many.
+
+        If any are lacking, all ranges that have little room after them get more, the empty ones
+        too. So lanes that fill together share their blocks, and seldom need another.
+        """
+        starts, stops = bounds_of(ranges)
+        if len(starts) == 1 and all(b for b, _, _ in self.split(int(starts[0]), int(stops[0]))):
             return self
-        return self._of(self.schema, sorted([*self.blocks, *new], key=lambda block: block.first))
+        held = extents.rows_by_lane(self.extents, starts)
+        ahead = blocks.extent_rows(self.schema, held, lane_rows, extents.count_lanes(starts))
+        limits = (lanes_of(starts) + 1) * LANE_ROWS
+        limits[:-1] = np.minimum(limits[:-1], starts[1:])
+        at, firsts, ends = extents.gaps(
+            self.extents, starts, np.minimum(stops + ahead // 2, limits)
+        )
+        if not (firsts < (needed := stops[at])).any():
+            return self
+        wanted = np.maximum(np.minimum(firsts, needed) + ahead[at], needed)
+        rows = np.minimum(np.minimum(ends, limits[at]), wanted) - firsts
+        longest = np.maximum(ahead[at], blocks.rows_in(self.schema, blocks.SMALLEST_BLOCK))
+        new, sizes = extents.laid_out(firsts, rows, longest)
+        new[:, BLOCK] += len(self.blocks)
+        more = [*self.blocks, *(blocks.zeros(self.schema, size, allocate) for size in sizes)]
+        return Columns(self.schema, more, extents.joined(self.extents, new), self.unchecked)
 
     def write(self, row: int, given: Fields, steps: int) -> None:
         """Writes a trajectory to reserved rows. What it lacks becomes zero."""
+        done = 0
         for block, start, stop in self.split(row, row + steps + 1):
             assert block is not None
-            done, start, stop = start - row, start - block.first, stop - block.first
             for target, column in zip(block.columns, self.schema.columns, strict=True):
                 end = start
                 if field := given.get(column.field):
@@ -196,42 +212,68 @@ class Columns:
                     joining.assign(target, slice(start, end), values)
                 if end < stop:  # Not known to be zero: a write that failed may have been here.
                     target[end:stop] = 0
+            done += stop - start
 
-    def block_at(self, row: int) -> Block | None:
-        at = bisect.bisect_right(self._firsts, row) - 1
-        return self.blocks[at] if at >= 0 and row < self.blocks[at].end else None
+    def only(self, ranges: Ranges) -> "Columns":
+        """Returns them with just the extents that these ranges touch, and the room after those."""
+        (starts, stops), lines = bounds_of(ranges), self.extents
+        last = starts.searchsorted(lines[:, FIRST] + lines[:, ROWS]) - 1
+        is_kept = np.append(stops, 0)[last] > lines[:, FIRST]
+        goes_on = np.append(np.diff(lanes_of(lines[:, FIRST])) == 0, False)
+        if not self.unchecked:
+            is_kept[1:] |= is_kept[:-1] & goes_on[:-1] & ~goes_on[1:]
+        return self._keeping(is_kept)
 
-    def only(self, ranges: Sequence[Range]) -> "Columns":
-        """Returns them without the blocks that none of these sorted, merged ranges touches."""
+    def without(self, spent: Array | Sequence[int]) -> "Columns":
+        """Returns them without the extents that lie wholly before `spent[their lane]`."""
+        firsts = self.extents[:, FIRST]
+        return self._keeping(firsts + self.extents[:, ROWS] > np.take(spent, lanes_of(firsts)))
 
-        def is_used(block: Block) -> bool:
-            last = bisect.bisect_left(ranges, (block.end,)) - 1
-            return last >= 0 and ranges[last][1] > block.first
+    def _keeping(self, is_kept: Array) -> "Columns":
+        return (
+            self if is_kept.all() else self._in_use(self.blocks, self.extents.compress(is_kept, 0))
+        )
 
-        held = [block for block in self.blocks if is_used(block)]
-        return self if len(held) == len(self.blocks) else self._of(self.schema, held)
+    def _in_use(self, held: Sequence[Block], lines: Array) -> "Columns":
+        """Returns columns of some new extents, and of the blocks that have any of them."""
+        is_used = np.zeros(len(held), bool)
+        is_used[lines[:, BLOCK]] = True
+        lines[:, BLOCK] = (is_used.cumsum() - 1)[lines[:, BLOCK]]
+        return Columns(self.schema, [*itertools.compress(held, is_used)], lines, self.unchecked)
 
-    def without(self, spent: Sequence[int]) -> "Columns":
-        """Returns them without the blocks that lie wholly before `spent[their lane]`."""
-        held: list[Block] = []
-        for lane, row in enumerate(spent):  # A lane's spent blocks are its first.
-            start = bisect.bisect_left(self._firsts, lane * LANE_ROWS)
-            stop = bisect.bisect_left(self._firsts, (lane + 1) * LANE_ROWS, start)
-            while start < stop and self.blocks[start].end <= row:
-                start += 1
-            held += self.blocks[start:stop]
-        return self if len(held) == len(self.blocks) else self._of(self.schema, held)
+    def compacted(self) -> "Columns":
+        """Returns them with the last extents of nearly unused blocks copied to a new one.
+
+        An idle lane would otherwise keep the memory of all that once were written beside it.
+        """
+        used = extents.rows_by_block(self.extents, len(self.blocks))
+        sizes = np.array([0 if block.file else block.size for block in self.blocks], np.int64)
+        total, unused = int(used.sum()), int(np.maximum(sizes - used, 0).sum())
+        is_sparse = 2 * used <= sizes
+        # The oldest block is always being emptied, and will soon be gone by itself.
+        if unused <= min(max(sizes.max(initial=0), total // 16), total) or not is_sparse.any():
+            return self
+        at, lines = np.flatnonzero(is_sparse[self.extents[:, BLOCK]]), self.extents.copy()
+        moved = Pieces(self.schema, self.blocks, lines[at])
+        new, rows = blocks.zeros(self.schema, moved.n_rows), lines[at, ROWS]
+        for column, target in enumerate(new.columns):
+            moved.read_into(column, target)
+        lines[at, BLOCK], lines[at, OFFSET] = len(self.blocks), rows.cumsum() - rows
+        return self._in_use([*self.blocks, new], lines)
 
     def split(self, start: int, stop: int) -> Iterator[tuple[Block | None, int, int]]:
-        """Yields the parts of a range, each with its block, or with None if it has none."""
-        while start < stop:
-            if (block := self.block_at(start)) is not None:
-                end = min(block.end, stop)
-            else:
-                after = bisect.bisect_right(self._firsts, start)
-                end = min([*self._firsts[after : after + 1], stop])
-            yield block, start, end
-            start = end
+        """Yields the parts of a range: each one's block or None, and its two offsets there."""
+        lowest = max(bisect.bisect_right(self._firsts, start) - 1, 0)
+        own = self.extents[lowest : bisect.bisect_left(self._firsts, stop, lowest)]
+        for first, rows, block, offset in own.tolist():
+            if start < first:
+                yield None, 0, first - start
+                start = first
+            if start < (end := min(first + rows, stop)):
+                yield self.blocks[block], offset + start - first, offset + end - first
+                start = end
+        if start < stop:
+            yield None, 0, stop - start
 
     def pieces(self, column: int, start: int, stop: int) -> Iterator[Array]:
         """Yields views of as much of a range of one column as is held."""
@@ -239,11 +281,19 @@ class Columns:
             if block is not None:
                 yield block.rows(column, a, b)
 
-    def places(self, column: int, ranges: Iterable[Range]) -> Iterator[tuple[Array | None, int]]:
-        """Yields each stretch of some ranges, or None where no block has it, with its length."""
-        for start, stop in ranges:
-            for block, a, b in self.split(start, stop):
-                yield (block.rows(column, a, b) if block else None), b - a
+    def held_of(self, ranges: Ranges) -> Pieces:
+        """Returns as much of some ranges as is held."""
+        return Pieces(self.schema, self.blocks, extents.within(self.extents, *bounds_of(ranges)))
+
+    def places_of(self, ranges: Ranges) -> Pieces:
+        """Returns all rows of some ranges, held or not."""
+        starts, stops = bounds_of(ranges)
+        lines = extents.within(self.extents, starts, stops)
+        if lines[:, ROWS].sum() < (stops - starts).sum():
+            at, firsts, ends = extents.gaps(self.extents, starts, stops)
+            lacking = extents.lines(firsts, np.minimum(ends, stops[at]) - firsts, -1, 0)
+            lines = extents.joined(lines, lacking)
+        return Pieces(self.schema, self.blocks, lines)
 
     def field(self, name: str, start: int, stop: int) -> Field:
         """Returns some rows of a field. Do not write to them."""
@@ -285,16 +335,19 @@ class Columns:
 
     def _by_block(self, rows: Array) -> Iterator[tuple[Block, Array, Array]]:
         """Yields blocks, each with which of the rows it holds, and where. Row 0 is in none."""
-        order = np.argsort(rows, kind="stable")
-        bounds = np.append(np.searchsorted(rows[order], self._firsts), len(rows))
-        for at in np.flatnonzero(np.diff(bounds)):
-            where = order[bounds[at] : bounds[at + 1]]
-            yield self.blocks[at], where, rows[where] - self.blocks[at].first
+        wanted = np.flatnonzero(rows)
+        lines = self.extents.take(extents.holders(self.extents, rows[wanted]), 0)
+        offsets = rows[wanted] - lines[:, FIRST] + lines[:, OFFSET]
+        order = lines[:, BLOCK].argsort(kind="stable")
+        numbers = lines[order, BLOCK]
+        edges = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)).tolist()
+        for a, b in itertools.pairwise(edges):
+            yield self.blocks[numbers[a]], wanted[order[a:b]], offsets[order[a:b]]
 
     def handle(self, kernel: ModuleType) -> Any:
         """Returns what `kernel.gather` takes."""
         if self.attached is None:
             sizes = np.array([column.gathered_bytes for column in self.schema.columns], np.int64)
-            own = [block.attached or block.handle(kernel, sizes) for block in self.blocks]
-            self.attached = kernel.join(sizes, tuple(own))
+            arrays = itertools.chain.from_iterable([block.columns for block in self.blocks])
+            self.attached = kernel.attach(self.extents, sizes, tuple(arrays))
         return self.attached

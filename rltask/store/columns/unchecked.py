@@ -1,10 +1,10 @@
 """Which rows of a mapped store the gather may read. Their bytes are checked on first use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from rltask.store.columns.blocks import Block
+from rltask.store.columns.extents import FIRST, ROWS
 from rltask.values.fields import Array, expand
 
 _SEGMENT_BYTES = 64 << 10  # Of the widest column.
@@ -12,15 +12,15 @@ _BEYOND = 2**62
 
 
 class Unchecked:
-    """Cuts the mapped blocks into numbered segments of rows, with a flag for each."""
+    """Cuts the mapped extents into numbered segments of rows, with a flag for each."""
 
-    def __init__(self, mapped: Sequence[Block], row_bytes: int) -> None:
+    def __init__(self, mapped: Array, row_bytes: int) -> None:
         self._size = max(_SEGMENT_BYTES // max(row_bytes, 1), 1)
-        # An empty block stands before all and another after all, so that each row has neighbours.
-        extents = [(-1, -1), *((block.first, block.end) for block in mapped), (_BEYOND, _BEYOND)]
-        self._firsts, self._ends = np.array(extents, np.int64).T.copy()
+        # Empty extents stand before all and after all, so that each row has neighbours.
+        self._firsts = np.concatenate([[-1], mapped[:, FIRST], [_BEYOND]])
+        self._ends = self._firsts + np.pad(mapped[:, ROWS], 1)
         counts = -((self._firsts - self._ends) // self._size)
-        self._numbers = counts.cumsum() - counts  # Of each block's first segment.
+        self._numbers = counts.cumsum() - counts  # Of each extent's first segment.
         self._is_checked = np.zeros(counts.sum(), bool)
         self.n_left = len(self._is_checked)
 
@@ -35,8 +35,8 @@ class Unchecked:
         if (is_checked := self._is_checked[wanted]).all():
             return
         for number in np.unique(wanted[~is_checked]).tolist():
-            block = self._numbers.searchsorted(number, side="right") - 1
-            start = int(self._firsts[block] + (number - self._numbers[block]) * self._size)
-            read(start, min(start + self._size, int(self._ends[block])))
+            extent = self._numbers.searchsorted(number, side="right") - 1
+            start = int(self._firsts[extent] + (number - self._numbers[extent]) * self._size)
+            read(start, min(start + self._size, int(self._ends[extent])))
             self._is_checked[number] = True
             self.n_left -= 1

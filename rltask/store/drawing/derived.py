@@ -9,6 +9,7 @@ from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.store.drawing.index import Index, Query
 from rltask.store.store import Store
+from rltask.store.tables.table import merged
 from rltask.values.fields import Array, Fields
 
 Make = Callable[[Record], Fields]
@@ -40,7 +41,7 @@ class _Made(Index):
     def __init__(self, store: Store, make: Make) -> None:
         super().__init__(store, Query.of_slices(None, 1, 1, 0, 0))
         self._make, self._token = make, ""
-        self._trimmed_with: object = None  # The store's own blocks, as of then.
+        self._trimmed_with: object = None  # The store's own extents, as of then.
 
     def _start(self, store: Store) -> None:
         if self._token != store.storage.token:  # After a load, IDs and rows repeat.
@@ -51,15 +52,20 @@ class _Made(Index):
 
     def _weigh(self, store: Store, where: Array) -> Array:
         storage = store.storage
-        if self._trimmed_with != (extents := [b.first for b in storage.columns.blocks]):
-            self.columns, self._trimmed_with = self.columns.only(storage.ranges()), extents
-        for entry in storage.table.array[where].tolist():
+        if self._trimmed_with is not (extents := storage.columns.extents):
+            self.columns = self.columns.only(storage.ranges()).compacted()
+            self._trimmed_with = extents
+        entries = storage.table.array[where]
+        entries, is_reserved = entries[entries[:, FLAGS] & GONE == 0], False
+        for entry in entries.tolist():
             row, steps = entry[ROW], entry[STEPS]
-            end = row + steps, entry[FLAGS] & ENDING
-            if not entry[FLAGS] & GONE and self._ends.get(entry[ID]) != end:
+            if self._ends.get(entry[ID]) != (end := (row + steps, entry[FLAGS] & ENDING)):
                 record = reading.whole_record(storage.columns, entry, storage.gamma, storage.stack)
                 columns, [made] = self.columns.admitting([self._make(record)], storage.ranges)
-                self.columns = columns.reserving([(row, row + steps + 1)], storage.lane_rows)
-                self.columns.write(row, made, steps)
+                if not is_reserved:  # For all at once, as soon as there is a schema.
+                    rows = merged(entries[:, ROW], entries[:, ROW] + entries[:, STEPS] + 1)
+                    columns, is_reserved = columns.reserving(rows, storage.lane_rows), True
+                self.columns = columns
+                columns.write(row, made, steps)
                 self._ends[entry[ID]] = end
         return where

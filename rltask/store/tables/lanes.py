@@ -16,7 +16,6 @@ from rltask.kernel.layout import (
     LANE_STATE,
     State,
 )
-from rltask.store.columns.columns import Range
 from rltask.system.atomic import at_once, setting
 from rltask.values.fields import Array
 
@@ -75,13 +74,13 @@ class Lanes:
         if lane[LANE_EPISODE] == episode_id:
             lane[LANE_FLOOR] = max(lane[LANE_FLOOR], floor)
 
-    def ranges(self) -> list[Range]:
+    def ranges(self) -> Array:
         """Returns the rows that open episodes need in order to go on."""
         lines = self.array[self.array[:, LANE_STATE] != State.CLOSED]
-        return list(zip(lines[:, LANE_FLOOR].tolist(), lines[:, LANE_END].tolist(), strict=True))
+        return np.asarray(lines[:, [LANE_FLOOR, LANE_END]])
 
-    def spent(self) -> list[int]:
+    def spent(self) -> Array:
         """Returns for each lane the row before which none is needed."""
         is_empty = self.array[:, LANE_SPENT] >= self.array[:, LANE_END]
         limits = np.arange(1, len(self.array) + 1) * LANE_ROWS
-        return list(np.where(is_empty, limits, self.array[:, LANE_SPENT]).tolist())
+        return np.where(is_empty, limits, self.array[:, LANE_SPENT])

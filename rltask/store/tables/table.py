@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from rltask.kernel.layout import ENTRY_SIZE, FLAGS, FLOOR, GONE, ID, NEXT, ROW, STEPS, Count
-from rltask.store.columns.columns import Range
 from rltask.store.tables.ledger import Ledger
 from rltask.system.counters import Counter
 from rltask.values.fields import Array
@@ -81,16 +80,17 @@ class Table(Ledger):
             self.cells[at, FLOOR], entry_id = floor, self.cells[at, NEXT]
 
 
-def ranges_of(entries: Array) -> list[Range]:
+def ranges_of(entries: Array) -> Array:
     """Returns the rows that the entries and their stacks read, in order and merged."""
     return merged(entries[:, FLOOR], entries[:, ROW] + entries[:, STEPS] + 1)
 
 
-def merged(starts: Array, stops: Array) -> list[Range]:
+def merged(starts: Array, stops: Array) -> Array:
+    """Returns the rows of some ranges as int64[n, 2], in order and with gaps between them."""
     if not len(starts):
-        return []
+        return np.zeros((0, 2), np.int64)
     order = np.argsort(starts, kind="stable")
     starts, stops = starts[order], np.maximum.accumulate(stops[order])
     is_gap = starts[1:] > stops[:-1]
     firsts, ends = starts[np.append(True, is_gap)], stops[np.append(is_gap, True)]
-    return list(zip(firsts.tolist(), ends.tolist(), strict=True))
+    return np.stack([firsts, ends], axis=1)

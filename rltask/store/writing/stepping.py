@@ -257,9 +257,9 @@ class _Write:
             if self._needs is not None:
                 storage.make_room(len(lanes), *self._needs[:3].tolist())
                 ends, rows = storage.lanes.array[lanes, LANE_END], self._needs[3:]
-                ranges = np.stack([ends, ends + rows], axis=1)[rows > 0]
+                ranges = np.stack([ends, ends + rows], axis=1)
                 self.columns = self.columns.reserving(
-                    ranges.tolist(), storage.lane_rows, storage.recycler.zeros
+                    ranges, storage.lane_rows, storage.recycler.zeros
                 )
             tables, target = storage.tables(self._epoch), self.columns
             status, culprit, self.n_stored, self.returns = kernel.write(

@@ -1,0 +1,89 @@
+"""Reading and writing many ranges of rows, without a Python call for each short extent."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rltask import kernel
+from rltask.kernel import fallback
+from rltask.store.columns.blocks import Block
+from rltask.store.columns.extents import BLOCK, ROWS
+from rltask.store.columns.schema import Schema
+from rltask.values.fields import Array
+
+_LONG = 32 << 10  # A piece of so many bytes is used in place. Shorter ones are copied together, ...
+_COPIED_AT_ONCE = 512 << 10  # ... about so many bytes at a time.
+_FEW = 4
+
+
+class Pieces:
+    """Some rows, end to end, as extents. Those that no block holds have a block of -1."""
+
+    def __init__(self, schema: Schema, blocks: tuple[Block, ...], extents: Array) -> None:
+        self.schema, self._blocks, self._extents = schema, blocks, extents
+        self.n_rows = int(extents[:, ROWS].sum())
+        self._groups: dict[int, Sequence[tuple[Array, int]]] = {}
+
+    def read(self, column: int) -> Iterator[Array]:
+        """Yields a column's rows, all of which must be held, as views or copies."""
+        for group, rows in self._grouped(column):
+            if len(group) == 1:
+                [[_, _, block, offset]] = group.tolist()
+                yield self._blocks[block].rows(column, offset, offset + rows)
+            else:
+                yield self._copy(column, group, self._zeros(column, rows), is_stored=False)
+
+    def whole(self, column: int) -> Array:
+        """Returns a copy of a column's rows."""
+        return self.read_into(column, self._zeros(column, self.n_rows))
+
+    def read_into(self, column: int, target: Array) -> Array:
+        return self._copy(column, self._extents, target, is_stored=False)
+
+    def write(self, column: int, values: Array) -> None:
+        """Gives a column a value of its own dtype for each row."""
+        self._copy(column, self._extents, np.ascontiguousarray(values), is_stored=True)
+
+    def targets(self, column: int) -> Iterator[tuple[Array | None, int]]:
+        """Yields arrays to fill with a column's rows, or None to skip some, with their lengths.
+
+        Each is stored by the time that the next is asked for.
+        """
+        for group, rows in self._grouped(column):
+            if len(group) == 1:
+                [[_, _, at, offset]] = group.tolist()
+                yield None if at < 0 else self._blocks[at].rows(column, offset, offset + rows), rows
+            else:
+                yield (values := self._zeros(column, rows)), rows
+                self._copy(column, group, values, is_stored=True)
+
+    def _zeros(self, column: int, rows: int) -> Array:
+        kind = self.schema.columns[column]
+        return np.zeros((rows, *kind.shape), kind.dtype)
+
+    def _copy(self, column: int, extents: Array, values: Array, is_stored: bool) -> Array:
+        numbers = extents[:, BLOCK]
+        lowest = int(numbers.min(initial=len(self._blocks), where=numbers >= 0))
+        used = self._blocks[lowest : numbers.max(initial=-1) + 1]
+        if any(block.file for block in used):
+            for _, rows, at, offset in extents[numbers >= 0].tolist():
+                self._blocks[at].rows(column, offset, offset + rows)  # That checks them.
+        arrays = [None] * lowest + [block.columns[column] for block in used]
+        own = fallback if values.dtype.hasobject else kernel.select()
+        own.transfer(arrays, extents, values, is_stored)
+        return values
+
+    def _grouped(self, column: int) -> Sequence[tuple[Array, int]]:
+        """Returns the extents in groups, each with its number of rows."""
+        if (row_bytes := self.schema.columns[column].row_bytes) not in self._groups:
+            rows, edges = self._extents[:, ROWS], [*range(min(len(self._extents), _FEW) + 1)]
+            if len(rows) > _FEW:
+                sizes = rows * row_bytes
+                is_long, turns = sizes >= _LONG, sizes.cumsum() // _COPIED_AT_ONCE
+                is_edge = is_long[1:] | is_long[:-1] | (turns[1:] != turns[:-1])
+                edges = [0, *(np.flatnonzero(is_edge) + 1).tolist(), len(rows)]
+            groups = [self._extents[a:b] for a, b in itertools.pairwise(edges)]
+            totals = np.add.reduceat(rows, edges[:-1]).tolist() if groups else []
+            self._groups[row_bytes] = list(zip(groups, totals, strict=True))
+        return self._groups[row_bytes]
