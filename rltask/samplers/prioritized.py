@@ -3,7 +3,7 @@
 import numpy as np
 
 from rltask.samplers.sampler import Sampler
-from rltask.store import Masses, Query, Source, Store
+from rltask.store import Masses, Placed, Query, Source, Store
 from rltask.values import checks
 from rltask.values.fields import Array
 
@@ -48,12 +48,12 @@ class _Source(Source):
     def __init__(self, index: Masses, sampler: Prioritized) -> None:
         self.index, self._sampler = index, sampler
 
-    def draw(self, generator: np.random.Generator, n: int) -> Array | None:
-        if not self.index.tree.total:
-            return None
-        found = self.index.pick(ratios := generator.random(n))
-        self.weights = ratios**self._sampler.beta
-        return found
+    def place(
+        self, table: Array, generator: np.random.Generator, positions: Array
+    ) -> Placed | None:
+        if self.weights is None:
+            self.weights = np.empty(len(positions), np.float32)
+        return self.index.pick(table, generator, positions, self._sampler.beta, self.weights)
 
     def why_not(self) -> str:
         if not self.index.counts_of(slice(None)).any():

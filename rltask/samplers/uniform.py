@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from rltask.samplers.sampler import Draw, Sampler
-from rltask.store import Counts, Items, Query, Source, Store
+from rltask.store import Counts, Items, Placed, Query, Source, Store
 from rltask.values import checks
 from rltask.values.fields import Array
 
@@ -45,16 +45,10 @@ class _Source(Source):
     def __init__(self, index: Counts) -> None:
         self.index = index
 
-    def draw(self, generator: np.random.Generator, n: int) -> Array | None:
-        if not self.index.tree.total:
-            return None
-        found = self.index.tree.descend(generator.random(n), whole=True)
-        if self.index.by_trajectory:
-            counts = self.index.counts_of(found[Counts.ENTRY])
-            found[Counts.ITEM] = np.minimum(
-                (generator.random(n) * counts).astype(np.int64), counts - 1
-            )
-        return found
+    def place(
+        self, table: Array, generator: np.random.Generator, positions: Array
+    ) -> Placed | None:
+        return self.index.choose(table, generator, positions)
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
         super().undo(generator, 2 * n if self.index.by_trajectory else n)

@@ -7,7 +7,7 @@ from rltask.store.columns.columns import Columns
 from rltask.store.columns.pieces import Pieces
 from rltask.store.columns.schema import Schema
 from rltask.store.drawing.derived import Derived
-from rltask.store.drawing.index import WHOLE, Index, Query
+from rltask.store.drawing.index import WHOLE, Index, Placed, Query
 from rltask.store.drawing.items import Items, Listed
 from rltask.store.drawing.odds import Counts, Masses
 from rltask.store.drawing.plan import Member, Recipe, check_fits
@@ -45,6 +45,7 @@ __all__ = [
     "Member",
     "Oldest",
     "Pieces",
+    "Placed",
     "Query",
     "Reader",
     "Recipe",

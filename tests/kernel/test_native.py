@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rltask.kernel import fallback
+from rltask.kernel.fallback.priorities import insert, power
 from rltask.kernel.layout import SLOT, Branch, Form, Kind, Output, Owned, Step, Whole, Window
 from rltask.store.columns.blocks import Block
 from rltask.store.tables.tree import SumTree
@@ -31,6 +32,13 @@ def table():
     return np.array([[1, 5, 0, 1, 1, 1, 0, 1, 0, 0], [10, 2, 0, 2, 2, 2, 4, 10, 0, 0]])
 
 
+def giving(uniform):
+    """Returns a generator whose next number is this one, rounded down to 53 bits."""
+    bits = np.random.PCG64(0)
+    bits.state = bits.state | {"state": {"state": int(uniform * 2**53) << 11, "inc": 1}}
+    return np.random.Generator(bits.advance(-1))
+
+
 def tree(kernel):
     nodes = np.zeros(24 + 2 * 9)
     kernel.assign(nodes, 20, np.array([0, 9, 19]), np.array([3.0, 1, 2]))
@@ -38,20 +46,17 @@ def tree(kernel):
 
 
 def arguments_of(name, kernel):
-    spans, uniforms = np.array([[1, 3, 0], [10, 1, 0]]), np.array([0, 0.3, 0.6, np.nextafter(1, 0)])
-    rule = np.array([3, 1, 3, 0, 1, 0])
+    spans, rule = np.array([[1, 3, 0], [10, 1, 0]]), np.array([3, 1, 3, 0, 1, 0])
+    draw, counts = [table(), spans, rule, 3, np.zeros((3, 7), int)], SumTree(kernel, 2)
+    counts.assign(np.arange(2), np.array([3.0, 1]))
+    guide = np.zeros(24, int)
+    if name == "choose":  # So that a guide is there to be followed.
+        kernel.choose(*draw[:4], np.zeros((20, 7), int), giving(0), counts.nodes, 2, guide, False)
     return {
-        "weigh": [table(), np.array([1, 0]), rule, np.array([0, 4]), 0 * spans, np.zeros(2)],
-        "place": [
-            table(),
-            spans,
-            np.array([[0, -1, 1], [2, 0, 0]]),
-            3,
-            False,
-            np.zeros((3, 7), int),
-        ],
+        "weigh": [table(), 0 * spans, rule, np.array([0, 4]), np.array([1, 0]), np.zeros(2)],
+        "place": [*draw, np.array([[0, -1, 1], [2, 0, 0]])],
+        "choose": [*draw, giving(0.5), counts.nodes, 2, guide, False],
         "assign": [tree(kernel), 20, np.array([9, 2, 9]), np.array([5, 0.5, 0])],
-        "descend": [tree(kernel), 20, uniforms, True, np.zeros((2, 4), int)],
         "discount": [np.float32([1, 2, 4]), np.zeros(3, np.float32), 0.5],
     }[name]
 
@@ -103,7 +108,7 @@ def with_tables(kernel, name, arguments):
     return kernel.write(*head, Owned(lanes, totals, True), mode, 9.0, step)
 
 
-def gather_arguments(kernel):
+def gather_arguments():
     positions = np.array([[3, 3, 3, 1, 2, 3, 0], [10, 3, 2, 2, 0, 2, 1]])
     outputs = [
         Output(Kind.COLUMN, Window.POSITIONS, 0, 0),
@@ -112,8 +117,21 @@ def gather_arguments(kernel):
         Output(Kind.KEYS, Window.FIRST, 0, 192, frames=4),
         *(Output(Kind(k), Window.STEPS, 1, 192 + 64 * k) for k in range(1, 10)),
     ]
-    columns = kernel.attach(*attach_arguments())
-    return [columns, positions, 4, 0.5, np.array(outputs), np.full(900, 9, "u1")]
+    layouts = (((768,), np.dtype("u1"), 0), None, ((2, 4), np.dtype("f4"), 768))
+    return [np.array([3, 4]), np.array(outputs), layouts, 2, 4, 800, False, positions]
+
+
+def gathered(kernel, arguments, columns=None):
+    """Fills a buffer of nines, in which no byte beyond the plan's may change."""
+    *planned, positions = arguments
+    plan, buffers = kernel.plan(*planned), [np.full(864, 9, "u1")]
+    arrays = kernel.gather(
+        plan, columns or kernel.attach(*attach_arguments()), positions, 0.5, buffers
+    )
+    if kernel is native and planned[5] == 800:
+        shift = -buffers[0].ctypes.data % 64
+        assert (np.delete(buffers[0], slice(shift, shift + 800)) == 9).all()
+    return arrays
 
 
 @contextlib.contextmanager
@@ -145,10 +163,10 @@ def corrupt(data, arguments):
 @pytest.mark.parametrize(
     ("name", "output", "expected"),
     [
-        ("weigh", 4, [[1, 3, 0], [11, 1, 0]]),
-        ("place", 5, [[3, 3, 3, 1, 2, 3, 0], [0, 0, 0, 0, 0, 0, -1], [10, 2, 2, 2, 4, 2, 1]]),
+        ("weigh", 1, [[1, 3, 0], [11, 1, 0]]),
+        ("place", 4, [[3, 3, 3, 1, 2, 3, 0], [0, 0, 0, 0, 0, 0, -1], [11, 1, 1, 2, 5, 1, 1]]),
         ("assign", 0, [3, 0, 0.5, *[0] * 16, 2, 0, 0, 0, 0, 3.5, 0, 2, *[0] * 5, 5.5]),
-        ("descend", 4, [[0, 0, 9, 19], [0, 1, 0, 1]]),
+        ("choose", 4, [[3, 3, 3, 1, 2, 3, 0]]),
         ("discount", 1, [3, 4, 4]),
     ],
 )
@@ -159,26 +177,66 @@ def test_each_function_agrees_with_its_fallback(name, output, expected):
     assert ours[output].tolist()[: len(expected)] == expected
 
 
+def picked(kernel, masses, uniform):
+    """Returns which of some steps with these masses a uniform number draws, and its weight."""
+    n, positions, weights = len(masses), np.zeros((1, 7), int), np.zeros(1, "f4")
+    (sums := SumTree(kernel, n)).assign(np.arange(n), np.array(masses, float))
+    index = np.array([[1, n, *[0] * 8]]), np.array([[1, n, 0]]), np.array([1, 1, 0, 0, 0, 0])
+    slots = 0, np.arange(n) + 1, np.zeros(n, SLOT), np.zeros(2, "i4")
+    kernel.pick(*index, 1, positions, giving(uniform), *slots, sums.nodes, 0.5, weights)
+    return positions[0, 0] - 1, weights[0]
+
+
+@pytest.mark.parametrize("kernel", [native, fallback])
+def test_a_mass_on_a_boundary_belongs_to_the_item_after_it(kernel):
+    found = [picked(kernel, [1, 2, 1, 4], at / 8)[0] for at in (0, 1, 2.99, 3, 7.99)]
+    assert found == [0, 1, 1, 2, 3]
+
+
 @given(st.lists(st.sampled_from([0, 0, 1e-300, 0.1, 1 / 3, 7, 1e150]), min_size=1, max_size=99))
 def test_a_descent_never_ends_on_a_zero_however_the_sums_round(values):
-    found = []
-    for kernel in (native, fallback):
-        sums = SumTree(kernel, len(values) + 2)
-        sums.assign(np.arange(len(values) + 1), np.array([*values, 1e-300]))
-        found.append(sums.descend(np.array([0, 0.1, 0.5, np.nextafter(1, 0)]), whole=False))
-        assert (sums.nodes[found[-1][0]] > 0).all()
-        assert sums.least == 1e-300
-    assert found[0].tolist() == found[1].tolist()
+    masses = [*values, 1e-300, 0]
+    for uniform in (0, 0.1, np.nextafter(1, 0)):
+        assert (ours := picked(native, masses, uniform)) == picked(fallback, masses, uniform)
+        assert masses[ours[0]] > 0
+
+
+@pytest.mark.parametrize("exponent", [0, 0.4, 0.6, 1, 2, 4])
+def test_a_power_has_the_same_bits_in_both_kernels_and_ten_right_digits(exponent):
+    values = np.append(10 ** np.random.default_rng(0).uniform(-70, 38, 997), [0, 1, 5e-324])
+    (slots := np.zeros(1000, SLOT))["value"], sums = values, SumTree(native, 1000)
+    insert(cells := np.full(2000, -1, "i4"), pages := np.arange(1000) + 1, pages - 1)
+    index = np.array([[1, 1000, *[0] * 8]]), np.zeros((1, 3), int), np.array([1, 1, 0, 0, 0, 0])
+    first = np.array([0])
+    native.reweigh(*index, first, first, 0, pages, slots, cells, sums.nodes, exponent)
+    assert sums.nodes[:1000].tolist() == power(values, exponent).tolist()
+    np.testing.assert_allclose(sums.nodes[:997], values[:997] ** exponent, 1e-10)
+    assert (*sums.nodes[997:999], sums.nodes[999] > 0) == (0, 1, True)
+
+
+@pytest.mark.parametrize("entries", [1, 9, 700])
+def test_a_number_gives_the_same_item_whichever_level_the_guide_has_reached(entries):
+    rng, rule = np.random.default_rng(entries), np.array([1, 1, 0, 0, 0, 0])
+    counts = rng.choice([0, 0, 1, 2, 900], entries)
+    counts[-1] += 1
+    held, sums = np.zeros((entries, 10), int), SumTree(native, entries)
+    held[:, 0], held[:, 1] = counts.cumsum() - counts, counts  # So a unit's number is its row.
+    sums.assign(np.arange(entries), counts.astype(float))
+    index, guide = (held, held[:0, :3], rule, 1), np.zeros(2 * entries + 32, int)
+    for n in (1, 5, 30, 200, 2000, 1):
+        positions = np.zeros((n, 7), int)
+        native.choose(*index, positions, np.random.default_rng(n), sums.nodes, entries, guide, 0)
+        units = np.random.default_rng(n).random(n) * counts.sum()
+        assert positions[:, 0].tolist() == units.astype(int).tolist()
+    assert guide[1] == 0
 
 
 def test_gather_agrees_with_its_fallback():
-    results = []
-    for kernel in (native, fallback):
-        arguments = gather_arguments(kernel)
-        shift = kernel.gather(*arguments)
-        results.append(arguments[-1][shift : shift + 12 * 64 + 32].tolist())
-    assert results[0] == results[1]
-    assert results[0][:12] == [7, 8, 9, 10, 11, 12, 5, 6, 7, 0, 0, 0]
+    ours, theirs = (gathered(kernel, gather_arguments()) for kernel in (native, fallback))
+    for start, size in zip(range(0, 768, 64), [24, 64, 24, 64, 32, 64, *[8] * 5, 32], strict=True):
+        assert ours[0][start:][:size].tolist() == theirs[0][start:][:size].tolist()
+    assert (ours[1], ours[2].tolist()) == (None, theirs[2].tolist())
+    assert ours[0][:12].tolist() == [7, 8, 9, 10, 11, 12, 5, 6, 7, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -195,12 +253,11 @@ def test_gather_agrees_with_its_fallback():
         [3, 1, 1, 0, -1],
     ],
 )
-def test_a_slice_outside_the_columns_or_the_batch_is_refused_before_any_write(position):
-    arguments = gather_arguments(native)
-    arguments[1][1, :5] = position
+def test_a_slice_outside_the_columns_or_the_batch_is_refused(position):
+    arguments = gather_arguments()
+    arguments[-1][1, :5] = position
     with pytest.raises(ValueError, match="slice"):
-        native.gather(*arguments)
-    assert (arguments[-1] == 9).all()
+        gathered(native, arguments)
 
 
 @pytest.mark.parametrize(
@@ -221,28 +278,21 @@ def test_a_slice_outside_the_columns_or_the_batch_is_refused_before_any_write(po
     ],
 )
 def test_an_output_outside_the_buffer_or_the_columns_is_refused(member, value):
-    arguments = gather_arguments(native)
-    arguments[4][0, member] = value
+    arguments = gather_arguments()
+    arguments[1][0, member] = value
     with pytest.raises(ValueError, match="output"):
-        native.gather(*arguments)
-
-
-@pytest.mark.parametrize("uniform", [-0.1, 1, np.nan, np.inf])
-def test_a_number_that_is_no_uniform_is_refused(uniform):
-    arguments = arguments_of("descend", native)
-    arguments[2][2] = uniform
-    with pytest.raises(ValueError, match="uniform"):
-        native.descend(*arguments)
+        gathered(native, arguments)
 
 
 def test_objects_of_the_wrong_kind_are_refused():
-    arguments = gather_arguments(native)
+    *planned, positions = gather_arguments()
     with pytest.raises(ValueError, match="PyCapsule"):
-        native.gather("columns", *arguments[1:])
-    with pytest.raises(TypeError):
-        native.gather(*arguments[:-1], bytes(760))
+        gathered(native, gather_arguments(), native.plan(*planned))
     with pytest.raises(ValueError, match="alignment"):
-        native.gather(arguments[0], np.zeros(57, "u1")[1:], *arguments[2:])
+        gathered(native, [*planned, np.zeros(positions.nbytes + 1, "u1")[1:]])
+    arguments = arguments_of("choose", native)
+    with pytest.raises(AttributeError, match="bit_generator"):
+        native.choose(*arguments[:5], np.random.RandomState(), *arguments[6:])
 
 
 @pytest.mark.parametrize(
@@ -257,7 +307,7 @@ def test_writing_and_evicting_agree_with_their_fallbacks(name, rows):
 
 
 @pytest.mark.parametrize(
-    "name", ["weigh", "place", "assign", "descend", "discount", "write", "append", "evict"]
+    "name", ["weigh", "place", "assign", "choose", "discount", "write", "append", "evict"]
 )
 @settings(max_examples=300)
 @given(data=st.data())
@@ -271,83 +321,70 @@ def test_wild_input_is_refused_or_stays_inside_the_buffers(name, data):
 @settings(max_examples=600)
 @given(st.data(), st.booleans())
 def test_gather_refuses_wild_input_or_stays_inside_its_buffer(data, spoil_columns):
-    arguments = gather_arguments(native)
-    try:
+    with contextlib.suppress(ValueError, MemoryError):
         if spoil_columns:
-            arguments[0] = native.attach(*corrupt(data, attach_arguments()))
+            gathered(native, gather_arguments(), native.attach(*corrupt(data, attach_arguments())))
         else:
-            corrupt(data, arguments)
-    except ValueError:
-        return
-    fenced = np.full(len(arguments[-1]) + 2000, 9, "u1")
-    try:
-        native.gather(*arguments[:-1], fenced[1000:-1000])
-    except ValueError:
-        assert (fenced == 9).all()
-    assert (fenced[:1000] == 9).all()
-    assert (fenced[-1000:] == 9).all()
+            gathered(native, corrupt(data, gather_arguments()))
 
 
 def priority_arguments(name, kernel):
     """Pages of 4 rows. Rows 0 to 7 have slots 4 to 11, and rows 8 to 11 the first four."""
-    slots = np.zeros(12, SLOT)
+    slots, cells, pages = np.zeros(16, SLOT), np.full(8, -1, "i4"), np.array([2, 0, 1, -1])
     slots["value"], slots["owner"][:4] = 1, 1
-    head, order = [2, np.array([2, 0, 1]), slots], np.array([[0, 1, 2, 2**62], [1, 2, 0, -1]])
+    insert(cells, pages[:3], np.arange(3))
+    own, rule = [2, pages, slots, cells], np.array([2, 1, 0, 0, 0, 0])
     spans, nodes = np.array([[1, 3, 0], [10, 1, 0]]), np.zeros(16 + 2 * 9)
-    kernel.assign(nodes, 12, np.array([5, 7, 2]), np.array([1.0, 3, 4]))
-    keys, runs = (
-        np.uint32([[2, 0], [6, 0], [11, 0], [2, 0]]),
-        np.array([[1, 1, 5, 0], [2, 10, 2, 5]]),
-    )
-    return (
-        head
-        + {
-            "highest": [np.array([0.0, 9, 9, 5, 9, 9]), table()],
-            "enrol": [np.ones(6), order, table(), runs, 4, 9.0],
-            "moved": [order, spans, np.array([[2, 4, 0], [10, 0, 0]])],
-            "prioritize": [
-                np.ones(6),
-                order,
-                table(),
-                keys,
-                np.float32([7, 8, 2, 3]),
-                np.zeros(4, int),
-                np.zeros(4),
-            ],
-            "reprice": [spans, nodes, np.array([6, 8]), np.array([2.0, 2])],
-            "pick": [spans, nodes, np.array([0.0, 0.5, 0.99]), np.zeros((2, 3), int)],
-        }[name]
-    )
+    kernel.assign(nodes, 16, np.array([5, 7, 2]), np.array([1.0, 3, 4]))
+    keys, given = np.uint32([[2, 0], [6, 0], [11, 0], [2, 0]]), np.float32([7, 8, 2, 3])
+    runs, index = np.array([[1, 1, 5, 0], [2, 10, 3, 5]]), [table(), spans, rule]
+    return {
+        "highest": [*own, np.array([0.0, 9, 9, 9, 5, 9, 9, 0]), table()],
+        "enrol": [*own, np.ones(8), table(), runs, 4, 9.0, 0],
+        "reweigh": [*index, np.array([0]), np.array([0, 0]), *own, nodes, 1.0],
+        "prioritize": [*own, np.ones(8), table(), keys, given, spans, nodes],
+        "pick": [*index, 2, np.zeros((3, 7), int), giving(0.5), *own, nodes, 1.0, given[:3]],
+    }[name]
+
+
+def with_priorities(kernel, name, arguments):
+    if name == "prioritize":
+        return kernel.prioritize(*arguments[:-2], ((*arguments[-2:], 1.0),))
+    return getattr(kernel, name)(*arguments)
 
 
 @pytest.mark.parametrize(
     ("name", "result", "output", "expected"),
     [
-        ("enrol", True, 2, [(1, 1), (1, 1), (9, 1), (9, 1), *[(1, 0)] * 5, (9, 0)]),
-        ("moved", [5, 2, 8, 9], 1, [2, 0, 1]),
-        ("highest", 1, 3, [0, 1, 1, 1, 1, 1]),
-        ("prioritize", 3, 8, [6, 3, 6]),
-        ("reprice", None, 4, [0, 0, 4, 0, 0, 1, 2, 3, 0]),
-        ("pick", None, 6, [[1, 0, 0], [0, 0, 2]]),
+        (
+            "enrol",
+            3,
+            2,
+            [(1, 1), (1, 1), (9, 1), (9, 1), *[(1, 0)] * 5, (9, 0), (1, 0), (1, 0), (9, 1)],
+        ),
+        ("highest", 1, 4, [0, 1, 1, 1, 1, 1, 1, 0]),
+        ("prioritize", True, 9, [0, 0, 4, 0, 0, 1, 3, 3, 0]),
+        ("reweigh", None, 9, [0, 0, 4, 0, 0, 1, 0, 3, 1, 0]),
+        ("pick", (2, 2, False), 4, [[1, 2, 2, 0, 0, 5, 0]]),
     ],
 )
 def test_each_function_of_priorities_agrees_with_its_fallback(name, result, output, expected):
     outcomes = []
     for kernel in (native, fallback):
         arguments = priority_arguments(name, kernel)
-        assert np.array(getattr(kernel, name)(*arguments)).tolist() == result
+        assert with_priorities(kernel, name, arguments) == result
         assert arguments[output].tolist()[: len(expected)] == expected
-        outcomes.append([a.tolist() for a in arguments[:7] if type(a) is np.ndarray])
+        outcomes.append([a.tolist() for a in arguments if type(a) is np.ndarray])
     assert outcomes[0] == outcomes[1]
 
 
-@pytest.mark.parametrize("name", ["enrol", "moved", "prioritize", "reprice", "pick"])
+@pytest.mark.parametrize("name", ["enrol", "reweigh", "prioritize", "pick"])
 @settings(max_examples=300)
 @given(data=st.data())
 def test_wild_input_to_priorities_stays_inside_the_buffers(name, data):
     arguments = corrupt(data, priority_arguments(name, native))
     with between_fences(arguments), contextlib.suppress(ValueError, OverflowError, MemoryError):
-        getattr(native, name)(*arguments)
+        with_priorities(native, name, arguments)
 
 
 @pytest.mark.parametrize(
@@ -356,8 +393,8 @@ def test_wild_input_to_priorities_stays_inside_the_buffers(name, data):
     + [((n,), np.dtype("f4"), offset) for n, offset in ((3, 1), (4, 0), (2**61, 0), (0, -1))],
 )
 def test_a_view_that_is_not_of_numbers_inside_the_buffer_is_refused(layout):
-    with pytest.raises(ValueError, match="layout|too big"):
-        native.views(np.zeros(16, "u1"), 4, (layout,))
+    with pytest.raises(ValueError, match="layout"):
+        native.plan(np.zeros(0, int), np.zeros(0, int), (layout,), 1, 1, 12, False)
 
 
 @given(st.lists(st.sampled_from([1, 2, 70, 2**20, 2**40]), min_size=1, max_size=70), st.data())
@@ -367,9 +404,6 @@ def test_a_row_is_found_however_its_blocks_lie(gaps, data):
     columns = native.attach(extents, sizes, (firsts[:, None] + np.arange(3),))
     rows = firsts + data.draw(st.integers(0, 1))
     positions = np.array([[row, 1, 1, 0, 0, 1, 0] for row in rows])
-    out, outputs = (
-        np.zeros(8 * len(rows) + 64, "u1"),
-        np.array([Output(Kind.COLUMN, Window.FIRST, 0, 0)]),
-    )
-    shift = native.gather(columns, positions, 1, 1.0, outputs, out)
-    assert out[shift:][: 8 * len(rows)].view(np.int64).tolist() == rows.tolist()
+    outputs, n = np.array([Output(Kind.COLUMN, Window.FIRST, 0, 0)]), len(rows)
+    plan = native.plan(sizes, outputs, (((n,), rows.dtype, 0),), n, 1, 8 * n, False)
+    assert native.gather(plan, columns, positions, 1.0, [])[0].tolist() == rows.tolist()

@@ -5,7 +5,6 @@ from scipy import stats
 import rltask
 from rltask import ReplayStore
 from rltask.samplers import Prioritized
-from rltask.store.tables.tree import SumTree
 from tests.helpers import assert_same, distinct, episode, everything, names_in, write
 
 pytestmark = pytest.mark.usefixtures("gather")
@@ -40,12 +39,6 @@ def test_probabilities_and_weights_follow_the_updates():
     store.update_priorities(keys[1], 4)  # The highest so far does not fall.
     writer.step(4, 0, 5)
     assert_draws(store, sampler, dict(enumerate([5, 2, 3, 1, 5])), [*weights, 0.447214])
-
-
-def test_a_mass_on_a_boundary_belongs_to_the_item_after_it():
-    tree = SumTree(ReplayStore()._core.kernel, 4)
-    tree.assign(np.arange(4), np.array([1.0, 2, 3, 4]))
-    assert tree.descend(np.array([0, 1, 2.99, 3, 9.99]) / 10, False)[0].tolist() == [0, 1, 1, 2, 3]
 
 
 @pytest.mark.parametrize(

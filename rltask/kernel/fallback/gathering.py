@@ -56,30 +56,36 @@ def transfer(arrays: list[Array], extents: Array, values: Array, is_stored: bool
         done += rows
 
 
-def gather(
-    columns: Any,
-    positions: Array,
-    width: int,
-    gamma: float,
+def plan(
+    row_bytes: Array,
     outputs: Array,
-    out: Array,
-    is_shared: bool = False,
+    layouts: tuple[Any, ...],
+    n: int,
+    width: int,
+    size: int,
+    is_shared: bool,
     /,
-) -> int:
-    """Writes each Output into the bytes `out`, and returns the aligned index they count from.
+) -> Any:
+    """Returns a handle on some Outputs for n positions, which lie in a buffer of `size` bytes.
 
-    If it `is_shared`, the C extension has a second thread do some of it.
+    A layout is an array's (shape, dtype, offset), or None. If the batch `is_shared`, the C
+    extension has a second thread fill some of it.
     """
-    shift = int(-out.ctypes.data % ALIGNMENT)
-    for output in map(Output._make, outputs.tolist()):
+    return list(map(Output._make, outputs.tolist())), layouts, width, size
+
+
+def gather(plan: Any, columns: Any, positions: Array, gamma: float, buffers: list[Any], /) -> Any:
+    """Writes each Output into a buffer, and returns a tuple with an array or None for each layout.
+
+    The C extension keeps its last buffers in the list, and takes one that nothing else refers to.
+    """
+    outputs, layouts, width, size = plan
+    buffer = np.empty(size + ALIGNMENT, np.uint8)
+    shift = int(-buffer.ctypes.data % ALIGNMENT)
+    for output in outputs if size else ():
         values = np.ascontiguousarray(_values(columns, positions, width, gamma, output))
-        out[shift + output.offset :][: values.nbytes] = values.reshape(-1).view(np.uint8)
-    return shift
-
-
-def views(buffer: Array, shift: int, layouts: tuple[Any, ...], /) -> list[Any]:
-    """Returns an array for each (shape, dtype, offset after the shift), and None for each None."""
-    return [at and np.ndarray(at[0], at[1], buffer, shift + at[2]) for at in layouts]
+        buffer[shift + output.offset :][: values.nbytes] = values.reshape(-1).view(np.uint8)
+    return tuple(at and np.ndarray(at[0], at[1], buffer, shift + at[2]) for at in layouts)
 
 
 def _values(columns: Any, positions: Array, width: int, gamma: float, output: Output) -> Array:

@@ -1,14 +1,19 @@
 """Between steps' rows, their priorities' slots, and the items that start at them.
 
-Each function begins with the same three: `bits`, since a page is 2 ** bits consecutive rows that
-get as many consecutive slots; `pages`, the page of each such run of slots; and `slots`, of dtype
-SLOT. Some then take `bounds`, a binary heap: node i is the greater of nodes 2i and 2i + 1, and the
+The functions take the same four: `bits`, since a page is 2 ** bits consecutive rows that get as
+many consecutive slots; `pages`, the page of each such run of slots, or FREE; `slots`, of dtype
+SLOT; and `cells`, a hash table with linear probing, in which an int32 is a page's index or -1.
+Some then take `bounds`, a binary heap: node i is the greater of nodes 2i and 2i + 1, and the
 second half has for each run of slots a number that none of its priorities exceeds.
 """
+
+import math
+from typing import Any
 
 import numpy as np
 
 from rltask.kernel.fallback import tree
+from rltask.kernel.fallback.positions import Placed, place, weigh
 from rltask.kernel.layout import (
     FLAGS,
     GONE,
@@ -24,16 +29,52 @@ from rltask.kernel.layout import (
 )
 from rltask.values.fields import Array, expand
 
+FREE = -1
 
-def slots_of(bits: int, order: Array, rows: Array) -> Array:
-    """Returns each row's slot, or -1.
 
-    `order[0]` has the pages sorted, and then one beyond every row's. `order[1]` says where each is.
+def _homes(cells: Array, pages: Array) -> Array:
+    mixed = pages.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+    return np.asarray(mixed.astype(np.int64) * len(cells) >> 32)
+
+
+def insert(cells: Array, pages: Array, indexes: Array) -> None:
+    """Enters into the hash table where some pages are, of which it has none yet."""
+    at = _homes(cells, pages)
+    while len(at):
+        is_empty = cells[at] < 0
+        cells[at[is_empty]] = indexes[is_empty]
+        is_left = cells[at] != indexes
+        at, indexes = (at[is_left] + 1) % len(cells), indexes[is_left]
+
+
+def slots_of(bits: int, pages: Array, cells: Array, rows: Array) -> Array:
+    """Returns each row's slot, or -1."""
+    slots, left = np.full(len(rows), -1), np.flatnonzero(rows > 0)
+    at = _homes(cells, rows[left] >> bits)
+    while (is_used := cells[at] >= 0).any():
+        left, at = left[is_used], at[is_used]
+        is_own = pages[indexes := cells[at].astype(np.int64)] == rows[left] >> bits
+        slots[left[is_own]] = (indexes[is_own] << bits) + rows[left[is_own]] % 2**bits
+        left, at = left[~is_own], (at[~is_own] + 1) % len(cells)
+    return slots
+
+
+def power(values: Array, exponent: float) -> Array:
+    """Returns values ** exponent to 11 digits, and 0 for 0. No other is less than 2 ** -1021.
+
+    It only adds, multiplies and divides, so that every machine gets the same bits.
     """
-    wanted = rows >> bits
-    at = order[0].searchsorted(wanted).clip(max=order.shape[1] - 1)
-    slots = rows + ((order[1, at] - wanted) << bits)
-    return np.where((order[0, at] == wanted) & (rows > 0), slots, -1)
+    if exponent == 1:
+        return values
+    m, whole = np.frexp(values)
+    m, whole = np.where(is_low := m < math.sqrt(0.5), 2 * m, m), whole - is_low
+    s, ln2 = (m - 1) / (m + 1), 0.6931471805599453
+    series = np.polyval([1 / j for j in range(13, 0, -2)], s * s)  # ln m = 2 atanh s
+    log = np.maximum(exponent * (whole + series * (s * (2 / ln2))), -1021)
+    series = np.polyval(
+        [1 / math.factorial(j) for j in range(9, -1, -1)], (log - log.round()) * ln2
+    )
+    return np.asarray(np.ldexp(series, log.round().astype(np.int32)) * (values > 0))
 
 
 def _set_bound(bounds: Array, at: int, value: float) -> None:
@@ -57,7 +98,9 @@ def _is_held(entries: Array, rows: Array) -> Array:
     )
 
 
-def highest(bits: int, pages: Array, slots: Array, bounds: Array, table: Array, /) -> float:
+def highest(
+    bits: int, pages: Array, slots: Array, cells: Array, bounds: Array, table: Array, /
+) -> float:
     """Returns the highest priority that a held step has, or 0. It lowers bounds until it knows."""
     n = len(pages)
     for _ in range(n):
@@ -79,107 +122,118 @@ def enrol(
     bits: int,
     pages: Array,
     slots: Array,
+    cells: Array,
     bounds: Array,
-    order: Array,
     table: Array,
     runs: Array,
     since: int,
     value: float,
+    taken: int,
     /,
-) -> bool:
+) -> int | None:
     """Gives the slots of the runs' steps from a seq on their owners, and a value unless it is -1.
 
-    Returns False, perhaps after doing some, if a step has no slot.
+    A step with no slot takes the first free page, of which there is none before the index `taken`.
+    Returns that index anew, or None if the pages have run out.
     """
     late = np.clip(since - runs[:, RUN_SEQ], 0, runs[:, RUN_COUNT])
     counts = runs[:, RUN_COUNT] - late
-    at = slots_of(bits, order, expand(runs[:, RUN_ROW] + late, counts))
+    at = slots_of(bits, pages, cells, rows := expand(runs[:, RUN_ROW] + late, counts))
     if (at < 0).any():
-        return False
+        new = rows[at < 0] >> bits
+        new = new[np.sort(np.unique(new, return_index=True)[1])]
+        free = np.flatnonzero(pages == FREE)[: len(new)]
+        insert(cells, new[: len(free)], free)
+        pages[free] = new[: len(free)]
+        if len(free) < len(new):
+            return None
+        at, taken = slots_of(bits, pages, cells, rows), int(free[-1])
     slots["owner"][at] = np.repeat(table[:, ID].searchsorted(runs[:, RUN_ID]), counts)
     if value >= 0:
         _set_values(bits, slots, bounds, at, np.full(len(at), value))
-    return True
+    return taken
 
 
-def moved(bits: int, pages: Array, slots: Array, order: Array, old: Array, new: Array, /) -> Array:
-    """Returns the slots of the rows that have joined some spans, or left them."""
-    spans = np.stack([old, new])
-    first = spans[:, :, SPAN_FIRST]
-    end = first + spans[:, :, SPAN_COUNT]
-    starts = np.concatenate([first, np.maximum(first, end[::-1])]).ravel()
-    stops = np.concatenate([np.minimum(end, first[::-1]), end]).ravel()
-    return slots_of(bits, order, expand(starts, np.maximum(stops - starts, 0)))
+def reweigh(
+    table: Array,
+    spans: Array,
+    rule: Array,
+    epochs: Array,
+    where: Array,
+    bits: int,
+    pages: Array,
+    slots: Array,
+    cells: Array,
+    nodes: Array,
+    alpha: float,
+    /,
+) -> None:
+    """As `weigh`, and updates a sum tree: priority ** alpha where an item starts, or else 0."""
+    old = spans[where := np.unique(where)]
+    weigh(table, spans, rule, epochs, where, np.empty(len(where)))
+    for own, other, are_items in ((old, spans[where], False), (spans[where], old, True)):
+        first, end = own[:, SPAN_FIRST], own[:, SPAN_FIRST] + own[:, SPAN_COUNT]
+        starts = np.append(first, np.maximum(first, other[:, SPAN_FIRST] + other[:, SPAN_COUNT]))
+        stops = np.append(np.minimum(end, other[:, SPAN_FIRST]), end)
+        at = slots_of(bits, pages, cells, expand(starts, np.maximum(stops - starts, 0)))
+        if len(at):
+            tree.assign(nodes, len(slots), at, power(slots["value"][at], alpha) * are_items)
 
 
 def prioritize(
     bits: int,
     pages: Array,
     slots: Array,
+    cells: Array,
     bounds: Array,
-    order: Array,
     table: Array,
     keys: Array,
     given: Array,
-    where: Array,
-    values: Array,
+    watchers: tuple[Any, ...],
     /,
-) -> int | None:
-    """Gives the steps that are held their priorities, or returns None if one is not valid.
+) -> bool:
+    """Gives the steps that are held their priorities, or returns False if one is not valid.
 
-    Returns how many those are, and writes their slots and priorities to the start
-    of `where` and `values`. A repeated key takes its last value.
+    A repeated key takes its last value. A watcher is the (spans, nodes, alpha) of such a tree.
     """
     rows, given = keys.reshape(-1).view("<i8"), given.reshape(-1)
     if not ((given >= 0) & (given <= np.finfo(np.float32).max)).all():
-        return None
-    if not len(slots):
-        return 0
-    at = slots_of(bits, order, rows)
-    is_held = (at >= 0) & _is_held(table[slots["owner"][at]], rows)
-    at, n = at[is_held], int(is_held.sum())
-    _set_values(bits, slots, bounds, at, given[is_held])
-    where[:n], values[:n] = at, slots["value"][at]
-    return n
-
-
-def _items_at(bits: int, pages: Array, slots: Array, spans: Array, where: Array) -> Array:
-    """Returns the item that starts at each of some slots, or -1."""
-    own = spans[slots["owner"][where]]
-    items = (pages[where >> bits] << bits) + where % 2**bits - own[:, SPAN_FIRST]
-    return np.where((items >= 0) & (items < own[:, SPAN_COUNT]), items, -1)
-
-
-def reprice(
-    bits: int,
-    pages: Array,
-    slots: Array,
-    spans: Array,
-    nodes: Array,
-    where: Array,
-    masses: Array,
-    /,
-) -> None:
-    """Sets a sum tree's leaves for some slots to their masses, or to 0 where no item starts."""
-    masses[_items_at(bits, pages, slots, spans, where) < 0] = 0
-    tree.assign(nodes, max(len(slots), 1), where, masses)
+        return False
+    held = np.flatnonzero((at := slots_of(bits, pages, cells, rows)) >= 0)
+    held = held[_is_held(table[slots["owner"][at[held]]], rows[held])]
+    _set_values(bits, slots, bounds, at := at[held], given[held])
+    for spans, nodes, alpha in watchers:
+        own = spans[slots["owner"][at]]
+        items = rows[held] - own[:, SPAN_FIRST]
+        where = at[(items >= 0) & (items < own[:, SPAN_COUNT])]
+        tree.assign(nodes, max(len(slots), 1), where, power(slots["value"][where], alpha))
+    return True
 
 
 def pick(
+    table: Array,
+    spans: Array,
+    rule: Array,
+    length: int,
+    positions: Array,
+    generator: np.random.Generator,
     bits: int,
     pages: Array,
     slots: Array,
-    spans: Array,
+    cells: Array,
     nodes: Array,
-    numbers: Array,
-    found: Array,
+    beta: float,
+    weights: Array,
     /,
-) -> None:
-    """Takes uniform numbers down that tree, and writes to `found` the entries and their items.
+) -> Placed | None:
+    """Draws from such a tree, or returns None if all its masses are 0.
 
-    Each of the numbers becomes the least mass over the mass of its item.
+    Writes to the float32 `weights` (the least mass / the item's own) ** beta.
     """
-    tree.descend(nodes, len(slots), numbers, False, found)
-    where = found[0].copy()
-    numbers[:] = nodes[-1] / nodes[where]
-    found[0], found[1] = slots["owner"][where], _items_at(bits, pages, slots, spans, where)
+    if not (total := tree.total_of(nodes, max(len(slots), 1))):
+        return None
+    at, _ = tree.descend(nodes, len(slots), generator.random(len(positions)) * total)
+    weights.flat = power(np.maximum(nodes[-1] / nodes[at], np.finfo(float).tiny), beta)
+    entries, rows = slots["owner"][at], (pages[at >> bits] << bits) + at % 2**bits
+    found = np.stack([entries, rows - spans[entries, SPAN_FIRST]])
+    return place(table, spans, rule, length, positions, found)

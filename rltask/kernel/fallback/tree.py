@@ -13,6 +13,10 @@ def _levels(nodes: Array, leaves: int) -> tuple[list[Array], list[Array]]:
     return parts[: len(sizes)], parts[:1] + parts[len(sizes) :]
 
 
+def total_of(nodes: Array, leaves: int) -> float:
+    return float(nodes[sum(tree_levels(leaves)) - 1])
+
+
 def assign(nodes: Array, leaves: int, where: Array, values: Array, /) -> None:
     """Sets some leaves, and rebuilds their ancestors from their children."""
     sums, least = _levels(nodes, leaves)
@@ -25,16 +29,13 @@ def assign(nodes: Array, leaves: int, where: Array, values: Array, /) -> None:
         least[level][where] = np.where(low < np.inf, low, 0)
 
 
-def descend(nodes: Array, leaves: int, uniforms: Array, whole: bool, found: Array, /) -> None:
-    """Writes to `found[0]` the leaf in which each uniform's share of the total lies.
+def descend(nodes: Array, leaves: int, targets: Array) -> tuple[Array, Array]:
+    """Returns the leaf in which each share of the total lies, and how far into it.
 
-    If `whole`, the leaves are counts, and `found[1]` gets which of a leaf's units that is.
     A leaf of 0 is never found.
     """
     sums, _ = _levels(nodes, leaves)
-    total, each = sums[-1][0], np.arange(len(uniforms))
-    targets = np.minimum(np.floor(uniforms * total), total - 1) if whole else uniforms * total
-    node = np.zeros(len(uniforms), np.int64)
+    each, node = np.arange(len(targets)), np.zeros(len(targets), np.int64)
     for level in reversed(sums[:-1]):
         children = level.reshape(-1, FAN)[node]
         before = np.pad(children.cumsum(axis=1), ((0, 0), (1, 0)))
@@ -43,4 +44,4 @@ def descend(nodes: Array, leaves: int, uniforms: Array, whole: bool, found: Arra
         last = FAN - 1 - np.argmax(children[:, ::-1] > 0, axis=1)
         targets = np.where(chosen < FAN, targets - before[each, chosen], children[each, last])
         node = node * FAN + np.where(chosen < FAN, chosen, last)
-    found[0], found[1] = node, targets if whole else 0
+    return node, targets

@@ -24,8 +24,10 @@
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 #else
 #define PREFETCH(address) ((void)0)
+#define ALWAYS_INLINE inline
 #endif
 
 /* Far from overflow even when three such numbers are added. */
@@ -100,10 +102,10 @@ static inline double discounted(const char *reward, double gamma, const char *ga
     return add_product(value, factor_of(gamma, gap), later);
 }
 
-#define EACH_FUNCTION(F)                                                                     \
-    F(append) F(assign) F(attach) F(descend) F(discount) F(enrol) F(evict) F(gather)         \
-    F(highest) F(moved) F(pick) F(place) F(prioritize) F(refresh) F(reprice) F(runs)         \
-    F(transfer) F(views) F(weigh) F(write)
+#define EACH_FUNCTION(F)                                                                 \
+    F(append) F(assign) F(attach) F(choose) F(discount) F(enrol) F(evict) F(gather)      \
+    F(highest) F(pick) F(place) F(plan) F(prioritize) F(refresh) F(reweigh) F(runs)      \
+    F(transfer) F(weigh) F(write)
 #define FUNCTION(name) \
     PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
 #define DECLARED(name) FUNCTION(name);

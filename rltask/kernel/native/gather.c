@@ -1,128 +1,205 @@
-/* The gather: copies the rows at the drawn positions into a batch. */
+/* The gather: copies the rows at the drawn positions into a batch.
+ *
+ * It goes through the positions in parts. For each output in turn it asks memory for the next part's
+ * rows, and then copies this part's, in a loop that has no choice left to make.
+ */
 #include "helper.h"
 #include "columns.h"
-
-enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT, NUMBER, STEP_DISCOUNT };
-enum { POSITIONS, STEPS, FIRST, AFTER, NEXT_STEP };
-enum { ALIGNMENT = 64 };
+#include "plan.h"
 
 /* Below this, giving up the GIL beside a busy thread costs more than the copy. */
 #define RELEASE_GIL_BYTES (512 * 1024)
-/* A shared batch is cut into parts of about this size. */
-#define PART_BYTES (48 * 1024)
-/* Small transitions go in parts of so many, each of which is copied while the next is fetched. */
-#define PART_ROWS 16
+/* A batch that two threads fill is cut into shares of about this size. */
+#define SHARE_BYTES (128 * 1024)
+/* A part has so many positions, or fewer if they would have more bytes than a first-level cache. */
+#ifndef PART
+#define PART 32
+#endif
+#ifndef PART_BYTES
+#define PART_BYTES (16 * 1024)
+#endif
+/* Beyond so many bytes of a slice, the hardware asks for the rest by itself. */
+#ifndef ASKED_BYTES
+#define ASKED_BYTES 8192
+#endif
 
-typedef struct { int64_t kind, window, column, offset, frames, zeros, interleave, gaps; } Output;
-typedef struct { int64_t skip, rows; } Window;
-
-/* Private copies of the arguments: once the GIL is released, another thread may change theirs. */
 typedef struct {
+    const Plan *plan;
     const Columns *columns;
-    int64_t n, width, n_outputs, history, part_size;
+    const Position *positions;
     double gamma;
-    Position *positions;
-    Place *places;
-    Output *outputs;
     char *out;
+    int64_t part_size, share_size;
+    volatile int has_failed; /* Some position is not valid, so the batch will be thrown away. */
 } Batch;
 
-static inline Window window_of(const Position *p, int64_t window) {
-    switch (window) {
-    case POSITIONS: return (Window){0, p->count};
-    case STEPS: return (Window){0, p->steps};
-    case FIRST: return (Window){0, p->steps > 0};
-    case AFTER: return (Window){p->steps, p->count > 0};
-    default: return (Window){p->steps, p->count > 0 && p->left > p->steps};
-    }
+/* A row of every column: the `at`-th of a block. */
+typedef struct { char *const *bases; size_t at; } Row;
+
+/* A checked copy of some positions: once the GIL is released, another thread may change those. */
+typedef struct {
+    int64_t n, row[PART];
+    int32_t rows[N_WINDOWS][PART]; /* How many each window covers. */
+    int32_t ending[PART], number[PART];
+    const Extent *extent[PART];    /* Of `row`. It and these two are not set for padding. */
+    Row first[PART], after[PART];
+} Part;
+
+/* ---- finding rows ---- */
+
+static inline Row row_in(const Columns *columns, const Extent *e, int64_t row) {
+    return (Row){bases_of(columns, e), (size_t)(row - e->first + e->offset)};
 }
 
-static int64_t width_of(const Batch *batch, Output o) {
-    return o.window <= STEPS ? batch->width : 1;
+static inline const char *address(Row row, int64_t column, size_t size) {
+    return row.bases[column] + row.at * size;
 }
 
-static const int64_t item_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4, 4, 4}; /* By kind. */
-
-/* ---- checks ---- */
-
-static int check_positions(Batch *batch) {
-    for (int64_t i = 0; i < batch->n; i++) {
-        Position p = batch->positions[i];
-        if (p.count < 0 || p.count > batch->width || p.steps > p.count ||
-            p.steps < most(p.count - 1, 0))
-            return fail("a slice does not fit the batch");
-        if (p.count && (!is_row(p.row) || !is_row(p.number)))
-            return fail("a slice is outside the columns");
-        const int64_t lead = p.count ? least(p.number, batch->history) : 0;
-        batch->places[i] = (Place){0, p.count ? p.row - lead : 0, lead};
-    }
-    find_blocks(batch->columns, batch->places, batch->n);
-    for (int64_t i = 0; i < batch->n; i++) {
-        const Position *p = &batch->positions[i];
-        Place *place = &batch->places[i];
-        if (p->count && settle(batch->columns, place, place->lead + p->steps + 1) < 0)
-            return fail("a slice is outside the columns");
-    }
-    return 0;
+/* As `extent_of`, for a row that is likely to lie in a known extent. */
+static inline const Extent *extent_near(const Columns *columns, const Extent *e, int64_t row) {
+    return (uint64_t)(row - e->first) < (uint64_t)e->rows ? e : extent_of(columns, row);
 }
 
-static int check_outputs(Batch *batch, int64_t room) {
-    for (int64_t i = 0; i < batch->n_outputs; i++) {
-        Output o = batch->outputs[i];
-        if (o.kind < COLUMN || o.kind > STEP_DISCOUNT || o.window < POSITIONS || o.window > NEXT_STEP)
-            return fail("an output has an unknown kind");
-        int64_t size = item_bytes[o.kind];
-        if (o.kind == COLUMN || o.kind == SUM) {
-            if (o.column < 0 || o.column >= batch->columns->n_columns ||
-                (o.kind == SUM && batch->columns->row_bytes[o.column] != size))
-                return fail("an output names no column");
-            size = batch->columns->row_bytes[o.column];
+/* Takes the positions from `start` on, up to `stop`. If one is not valid, it takes none. */
+static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict part) {
+    const Columns columns = *batch->columns;
+    const Position *positions = batch->positions + start;
+    const int64_t n = least(stop - start, batch->part_size), width = batch->plan->width;
+    part->n = 0;
+    for (int64_t i = 0; i < n; i++) {
+        const Position p = positions[i];
+        const Extent *e = NULL, *last;
+        if ((uint64_t)p.count > (uint64_t)width || (uint64_t)p.count - (uint64_t)p.steps > 1 ||
+            (uint64_t)(p.row | p.number | p.steps) >= MAX_ROW ||
+            (p.count && (!(e = extent_of(&columns, p.row)) ||
+                         !(last = extent_near(&columns, e, p.row + p.steps))))) {
+            batch->has_failed = 1;
+            return;
         }
-        if (o.gaps < -1 || o.gaps >= batch->columns->n_columns ||
-            (o.gaps >= 0 && batch->columns->row_bytes[o.gaps] != 8))
-            return fail("an output names no column");
-        if (o.frames < 1 || o.frames > (o.kind == COLUMN || o.kind == KEYS ? MAX_FRAMES : 1) ||
-            o.interleave < 0 || (o.interleave && size % o.interleave))
-            return fail("an output has a stack that is not valid");
-        if (o.offset < 0 || o.offset % ALIGNMENT || o.offset > room ||
-            !product_fits(batch->n * width_of(batch, o), size, (room - o.offset) / o.frames))
-            return fail("an output is outside the buffer");
-        batch->history = most(batch->history, o.frames - 1);
-    }
-    return 0;
-}
-
-/* ---- columns ---- */
-
-/* Copies `rows` rows that begin `skip` rows after a position, going on into the next blocks. */
-static inline void copy_rows(const Columns *columns, int64_t column, size_t size, Place at,
-                             int64_t skip, int64_t rows, char *out) {
-    for (at.offset += at.lead + skip; rows > 0; at.extent++) {
-        int64_t held = columns->extents[at.extent].rows, here = held - at.offset;
-        if (here <= 0) {
-            at.offset -= held;
-            continue;
+        if (e) {
+            part->extent[i] = e;
+            part->first[i] = row_in(&columns, e, p.row);
+            part->after[i] = row_in(&columns, last, p.row + p.steps);
         }
-        if (here > rows) here = rows;
-        memcpy(out, address_of(columns, column, at), (size_t)here * size);
-        out += (size_t)here * size;
-        rows -= here;
-        at.offset = 0;
+        part->row[i] = p.row;
+        part->rows[POSITIONS][i] = (int32_t)p.count;
+        part->rows[STEPS][i] = (int32_t)p.steps;
+        part->rows[NEXT_STEP][i] = e && p.left > p.steps;
+        part->ending[i] = (int32_t)p.ending;
+        part->number[i] = (int32_t)least(p.number, INT32_MAX);
     }
+    for (int64_t i = 0; i < n; i++) {
+        part->rows[FIRST][i] = part->rows[STEPS][i] > 0;
+        part->rows[AFTER][i] = part->rows[POSITIONS][i] > 0;
+    }
+    part->n = most(n, 0);
 }
 
-static inline const char *row_at(const Columns *columns, int64_t column, size_t size, Place at,
-                                 int64_t skip) {
-    for (at.offset += at.lead + skip; at.offset >= columns->extents[at.extent].rows; at.extent++)
-        at.offset -= columns->extents[at.extent].rows;
-    return address_of(columns, column, at);
+/* Returns how far after a position an output's window begins. */
+static inline int64_t skip_of(const Part *part, const Output *o, int64_t i) {
+    return o->window >= AFTER ? part->rows[STEPS][i] : 0;
+}
+
+/* Returns a column's row so far after a position. If there is none, the batch fails. */
+static inline const char *row_at(Batch *batch, const Part *part, int64_t i, int64_t skip,
+                                 int64_t column, size_t size) {
+    const Extent *e = extent_near(batch->columns, part->extent[i], part->row[i] + skip);
+    if (!e) batch->has_failed = 1;
+    return address(e ? row_in(batch->columns, e, part->row[i] + skip) : part->first[i], column, size);
 }
 
 /* Returns how far after a position a stack's frame lies, or ZERO if it is filled with zeros. */
 #define ZERO INT64_MIN
-static inline int64_t frame_at(const Position *p, Output o, int64_t t, int64_t frame) {
-    int64_t skip = t - (o.frames - 1 - frame);
-    return skip >= -p->number ? skip : o.zeros ? ZERO : -p->number;
+static inline int64_t frame_at(const Part *part, const Output *o, int64_t i, int64_t t, int64_t f) {
+    const int64_t skip = skip_of(part, o, i) + t - (o->frames - 1 - f);
+    return skip >= -part->number[i] ? skip : o->zeros ? ZERO : -part->number[i];
+}
+
+/* ---- columns ---- */
+
+/* Its last byte by itself, since whether that is on another line cannot be foreseen. */
+static inline void ask_for(const char *from, size_t size) {
+    for (size_t at = 0; at < size; at += 64) PREFETCH(from + at);
+    PREFETCH(from + size - 1);
+}
+
+static inline int is_single(const Output *o) { return o->width == 1 && o->frames == 1; }
+
+/* Asks memory for what an output will read of a part. */
+static void ask_for_rows(const Batch *batch, const Part *part, const Output *o) {
+    const int32_t *rows = part->rows[o->window];
+    const Row *from = o->window >= AFTER ? part->after : part->first;
+    const int64_t n = part->n, column = o->column;
+    const size_t size = o->size;
+    if (is_single(o) && size <= 64) {
+        for (int64_t i = 0; i < n; i++)
+            if (rows[i]) {
+                PREFETCH(address(from[i], column, size));
+                PREFETCH(address(from[i], column, size) + size - 1);
+            }
+        return;
+    }
+    for (int64_t i = 0; i < n; i++) {
+        if (!rows[i]) continue;
+        const int64_t skip = skip_of(part, o, i), lead = least(o->frames - 1, part->number[i] + skip);
+        int64_t row = part->row[i] + skip - lead;
+        size_t left = (size_t)least((int64_t)size * (lead + rows[i]), ASKED_BYTES);
+        for (const Extent *e = extent_near(batch->columns, part->extent[i], row); e;
+             e = extent_after(e)) {
+            const size_t held = (size_t)(e->first + e->rows - row) * size;
+            ask_for(address(row_in(batch->columns, e, row), column, size), held < left ? held : left);
+            if (held >= left) break;
+            left -= held;
+            row = e->first + e->rows;
+        }
+    }
+}
+
+/* Copies rows of `unit` to twice so many bytes. With a constant unit, that is two moves each. */
+static ALWAYS_INLINE void copy_each(const Part *part, const Output *o, size_t size, size_t unit,
+                                    char *restrict out) {
+    const int32_t *rows = part->rows[o->window];
+    const Row *from = o->window >= AFTER ? part->after : part->first;
+    for (int64_t i = 0, n = part->n, column = o->column; i < n; i++, out += size) {
+        if (!rows[i]) {
+            memset(out, 0, size);
+            continue;
+        }
+        const char *row = address(from[i], column, size);
+        memcpy(out, row, unit);
+        if (size != unit) memcpy(out + size - unit, row + size - unit, unit);
+    }
+}
+
+static void copy_singles(const Part *part, const Output *o, char *out) {
+    const size_t size = o->size;
+    if (size == 1) copy_each(part, o, 1, 1, out);
+    else if (size < 4) copy_each(part, o, size, 2, out);
+    else if (size == 4) copy_each(part, o, 4, 4, out);
+    else if (size < 8) copy_each(part, o, size, 4, out);
+    else if (size == 8) copy_each(part, o, 8, 8, out);
+    else if (size <= 16) copy_each(part, o, size, 8, out);
+    else if (size <= 32) copy_each(part, o, size, 16, out);
+    else if (size <= 64) copy_each(part, o, size, 32, out);
+    else if (size <= 128) copy_each(part, o, size, 64, out);
+    else copy_each(part, o, size, size, out);
+}
+
+static void copy_slices(Batch *batch, const Part *part, const Output *o, char *out) {
+    const size_t size = o->size, stride = o->stride;
+    for (int64_t i = 0; i < part->n; i++, out += stride) {
+        int64_t row = part->row[i], left = part->rows[o->window][i];
+        char *to = out;
+        for (const Extent *e = left ? part->extent[i] : NULL; e; e = extent_after(e)) {
+            const int64_t here = least(e->first + e->rows - row, left);
+            memcpy(to, address(row_in(batch->columns, e, row), o->column, size), (size_t)here * size);
+            to += (size_t)here * size;
+            row += here;
+            if (!(left -= here)) break;
+        }
+        if (left) batch->has_failed = 1;
+        if (to < out + stride) memset(to, 0, (size_t)(out + stride - to));
+    }
 }
 
 /* Written apart so that the compiler turns it into vector shuffles: it is Atari's case. */
@@ -141,8 +218,9 @@ static inline void scatter(const char *from, size_t size, size_t item, size_t fr
 }
 
 /* Writes one stack. A null frame is zeros. */
-static void write_stack(const char *const *from, Output o, size_t size, char *out) {
-    const size_t frames = (size_t)o.frames, item = o.interleave ? (size_t)o.interleave : size;
+static void write_stack(const char *const *from, const Output *o, char *out) {
+    const size_t size = o->size;
+    const size_t frames = (size_t)o->frames, item = o->interleave ? (size_t)o->interleave : size;
     if (!from[0]) memset(out, 0, size * frames);
     if (from[0] && item == 1 && frames == 4) {
         interleave_four(from[0], from[1], from[2], from[3], size, out);
@@ -158,265 +236,203 @@ static void write_stack(const char *const *from, Output o, size_t size, char *ou
     }
 }
 
-static inline void prefetch(uintptr_t from, size_t size) {
-    for (uintptr_t line = from & ~(uintptr_t)63; line < from + size; line += 64)
-        PREFETCH((const char *)line);
-}
-
-static inline int is_small_rows(const Batch *batch, Output o) {
-    return (o.kind == COLUMN || o.kind == SUM) && o.window > STEPS && o.frames == 1 &&
-           batch->columns->row_bytes[o.column] <= 512;
-}
-
-/* Asks for the single rows that some positions will read, such as those of transitions. */
-static void prefetch_rows(const Batch *batch, int64_t start, int64_t stop) {
-    for (const Output *o = batch->outputs; o < batch->outputs + batch->n_outputs; o++) {
-        if (!is_small_rows(batch, *o) || !batch->columns->n_blocks) continue;
-        const size_t size = (size_t)batch->columns->row_bytes[o->column];
-        for (int64_t i = start; i < stop; i++) {
-            const Place at = batch->places[i];
-            const int64_t skip = o->window >= AFTER ? batch->positions[i].steps : 0;
-            const uintptr_t from =
-                (uintptr_t)address_of(batch->columns, o->column, at) + (size_t)(at.lead + skip) * size;
-            /* Its last byte by itself, since whether that is on another line cannot be foreseen. */
-            for (size_t b = 0; b < size; b += 64) PREFETCH((const char *)(from + b));
-            if (size > 4) PREFETCH((const char *)(from + size - 1));
-        }
-    }
-}
-
-/* Here the calls and branches of the general case would cost more than the copies. */
-static void gather_rows(const Batch *batch, Output o, char *out) {
-    const size_t size = (size_t)batch->columns->row_bytes[o.column];
-    for (int64_t i = 0; size && i < batch->n; i++, out += size) {
-        const Window w = window_of(&batch->positions[i], o.window);
-        if (w.rows)
-            copy_small(out, row_at(batch->columns, o.column, size, batch->places[i], w.skip), size);
-        else memset(out, 0, size);
-    }
-}
-
-static void gather_column(const Batch *batch, Output o, char *out) {
-    const Columns *columns = batch->columns;
-    const size_t size = (size_t)columns->row_bytes[o.column], item = size * (size_t)o.frames;
-    const size_t stride = item * (size_t)width_of(batch, o);
-    if (!size) return;
-    /* Slices lie at random in memory, so ask for those that follow while this one is copied.
-     * The hardware takes over within a long slice. */
-    const size_t reach = stride < 8192 ? stride : 8192;
-    const int64_t ahead = 1 + (int64_t)(4096 / (reach + 64));
-    for (int64_t i = 0; i < batch->n; i++, out += stride) {
-        if (i + ahead < batch->n && batch->positions[i + ahead].count) {
-            Place at = batch->places[i + ahead];
-            Window w = window_of(&batch->positions[i + ahead], o.window);
-            size_t wanted = size * (size_t)(w.rows + o.frames - 1);
-            /* As an integer, since it may point past the block; a prefetch never faults. */
-            uintptr_t from = (uintptr_t)address_of(columns, o.column, at) +
-                             (size_t)(at.lead + w.skip - (o.frames - 1)) * size;
-            prefetch(from, wanted < reach ? wanted : reach);
-        }
-        const Position *p = &batch->positions[i];
-        Window w = window_of(p, o.window);
-        if (o.frames == 1) copy_rows(columns, o.column, size, batch->places[i], w.skip, w.rows, out);
-        for (int64_t t = 0; o.frames > 1 && t < w.rows; t++) {
+static void copy_stacks(Batch *batch, const Part *part, const Output *o, char *out) {
+    const size_t item = o->size * (size_t)o->frames;
+    for (int64_t i = 0; i < part->n; i++, out += o->stride) {
+        const int64_t rows = part->rows[o->window][i];
+        for (int64_t t = 0; t < rows; t++) {
             const char *from[MAX_FRAMES];
-            for (int64_t f = 0; f < o.frames; f++) {
-                int64_t skip = frame_at(p, o, w.skip + t, f);
-                from[f] = skip == ZERO ? NULL
-                                       : row_at(columns, o.column, size, batch->places[i], skip);
+            for (int64_t f = 0; f < o->frames; f++) {
+                const int64_t skip = frame_at(part, o, i, t, f);
+                from[f] = skip == ZERO ? NULL : row_at(batch, part, i, skip, o->column, o->size);
             }
-            write_stack(from, o, size, out + (size_t)t * item);
+            write_stack(from, o, out + (size_t)t * item);
         }
-        size_t filled = item * (size_t)w.rows;
-        if (filled < stride) memset(out + filled, 0, stride - filled);
+        memset(out + (size_t)rows * item, 0, o->stride - (size_t)rows * item);
     }
 }
 
-/* ---- what the gather makes ---- */
+/* ---- what the gather makes. Each has a loop for a width of 1, which the compiler vectorizes. ---- */
 
-static void make_mask(const Batch *batch, Output o, float *mask) {
-    const int64_t width = width_of(batch, o);
-    for (int64_t i = 0, before = -1; i < batch->n; i++, mask += width) {
-        int64_t rows = window_of(&batch->positions[i], o.window).rows;
-        if (width == 1) {
-            *mask = (float)rows;
-        } else if (rows == before) {
-            memcpy(mask, mask - width, (size_t)width * 4);
-        } else {
-            for (int64_t t = 0; t < rows; t++) mask[t] = 1;
-            memset(mask + rows, 0, (size_t)(width - rows) * 4);
-        }
-        before = rows;
+static inline void make_mask(const Part *part, const Output *o, float *restrict mask) {
+    const int32_t *rows = part->rows[o->window], width = (int32_t)o->width;
+    if (width == 1)
+        for (int64_t i = 0; i < part->n; i++) mask[i] = (float)rows[i];
+    else
+        for (int64_t i = 0; i < part->n; i++, mask += width)
+            for (int32_t t = 0; t < width; t++) mask[t] = (float)(t < rows[i]);
+}
+
+static inline void make_keys(const Part *part, const Output *o, int64_t *restrict keys) {
+    const int32_t *rows = part->rows[o->window];
+    const int64_t frames = o->frames, stride = o->width * frames;
+    if (stride == 1 && o->window < AFTER) {
+        for (int64_t i = 0; i < part->n; i++) keys[i] = part->row[i] & (int64_t)-rows[i];
+        return;
     }
-}
-
-static inline uint32_t *put_key(uint32_t *keys, int64_t row) {
-    keys[0] = (uint32_t)row;
-    keys[1] = (uint32_t)(row >> 32);
-    return keys + 2;
-}
-
-static void make_keys(const Batch *batch, Output o, uint32_t *keys) {
-    const int is_single = width_of(batch, o) == 1 && o.frames == 1;
-    for (int64_t i = 0; i < batch->n; i++) {
-        const Position p = batch->positions[i];
-        Window w = window_of(&p, o.window);
-        if (is_single) {
-            keys = put_key(keys, w.rows ? p.row + w.skip : 0);
-            continue;
-        }
-        for (int64_t t = 0; o.frames == 1 && t < w.rows; t++)
-            keys = put_key(keys, p.row + w.skip + t);
-        for (int64_t t = 0; o.frames > 1 && t < w.rows; t++)
-            for (int64_t f = 0; f < o.frames; f++) {
-                int64_t skip = frame_at(&p, o, w.skip + t, f);
-                keys = put_key(keys, skip == ZERO ? 0 : p.row + skip);
+    for (int64_t i = 0; i < part->n; i++, keys += stride) {
+        const int64_t first = part->row[i] + skip_of(part, o, i), filled = rows[i] * frames;
+        if (frames == 1)
+            for (int64_t t = 0; t < filled; t++) keys[t] = first + t;
+        else
+            for (int64_t k = 0; k < filled; k++) {
+                const int64_t skip = frame_at(part, o, i, k / frames, k % frames);
+                keys[k] = skip == ZERO ? 0 : part->row[i] + skip;
             }
-        size_t padding = (size_t)((width_of(batch, o) - w.rows) * o.frames);
-        if (padding) memset(keys, 0, padding * 8);
-        keys += 2 * padding;
+        if (filled < stride) memset(keys + filled, 0, (size_t)(stride - filled) * 8);
     }
 }
 
-static void make_flags(const Batch *batch, Output o, char *flags) {
-    const int64_t width = width_of(batch, o);
-    const int64_t ending = o.kind == IS_TERMINATED ? TERMINATED : TRUNCATED;
-    memset(flags, 0, (size_t)(batch->n * width));
-    for (int64_t i = 0; i < batch->n; i++)
-        if (batch->positions[i].ending == ending && batch->positions[i].steps)
-            flags[i * width + least(batch->positions[i].steps, width) - 1] = 1;
+static inline void make_flags(const Part *part, const Output *o, char *restrict flags) {
+    const int32_t *steps = part->rows[STEPS];
+    const int32_t ending = o->kind == IS_TERMINATED ? TERMINATED : TRUNCATED;
+    if (o->width == 1) {
+        for (int64_t i = 0; i < part->n; i++) flags[i] = (part->ending[i] == ending) & (steps[i] > 0);
+        return;
+    }
+    memset(flags, 0, (size_t)(part->n * o->width));
+    for (int64_t i = 0; i < part->n; i++)
+        if (steps[i]) flags[i * o->width + steps[i] - 1] = part->ending[i] == ending;
+}
+
+static inline void make_numbers(const Part *part, const Output *o, int32_t *restrict numbers) {
+    const int32_t *steps = part->rows[STEPS], width = (int32_t)o->width;
+    if (width == 1) {
+        for (int64_t i = 0; i < part->n; i++) numbers[i] = part->number[i] & -(steps[i] > 0);
+        return;
+    }
+    for (int64_t i = 0; i < part->n; i++, numbers += width) {
+        const int32_t first = part->number[i], exact = (int32_t)least(steps[i], INT32_MAX - first);
+        for (int32_t t = 0; t < exact; t++) numbers[t] = first + t;
+        for (int32_t t = exact; t < width; t++) numbers[t] = t < steps[i] ? INT32_MAX : 0;
+    }
 }
 
 /* Returns where the gap of a position's step t lies, or null if the store has no discounts. */
-static inline const char *gap_at(const Batch *batch, Output o, int64_t i, int64_t t) {
-    if (o.gaps < 0) return NULL;
-    return row_at(batch->columns, o.gaps, 8, batch->places[i], t);
+static inline const char *gap_at(Batch *batch, const Part *part, const Output *o, int64_t i,
+                                 int64_t t) {
+    return o->gaps < 0 ? NULL : row_at(batch, part, i, t, o->gaps, 8);
 }
 
-static void make_sums(const Batch *batch, Output o, float *sums) {
-    for (int64_t i = 0; i < batch->n; i++) {
+static inline void make_sums(Batch *batch, const Part *part, const Output *o, float *restrict sums) {
+    const int32_t *steps = part->rows[STEPS];
+    const double gamma = batch->gamma;
+    if (batch->plan->width == 1 && o->gaps < 0) {
+        for (int64_t i = 0; i < part->n; i++)
+            sums[i] =
+                steps[i] ? (float)discounted(address(part->first[i], o->column, 4), gamma, NULL, 0) : 0;
+        return;
+    }
+    for (int64_t i = 0; i < part->n; i++) {
         double sum = 0;
-        for (int64_t t = batch->positions[i].steps; t-- > 0;)
-            sum = discounted(row_at(batch->columns, o.column, 4, batch->places[i], t), batch->gamma,
-                             gap_at(batch, o, i, t), sum);
+        for (int64_t t = steps[i]; t-- > 0;)
+            sum = discounted(row_at(batch, part, i, t, o->column, 4), gamma,
+                             gap_at(batch, part, o, i, t), sum);
         sums[i] = (float)sum;
     }
 }
 
-static void make_discounts(const Batch *batch, Output o, float *discounts) {
-    for (int64_t i = 0; i < batch->n; i++) {
-        const Position *p = &batch->positions[i];
-        double discount = 1;
-        for (int64_t t = 0; t < p->steps; t++)
-            discount *= factor_of(batch->gamma, gap_at(batch, o, i, t));
-        discounts[i] = p->steps && p->ending != TERMINATED ? (float)discount : 0;
-    }
-}
-
-static void make_step_discounts(const Batch *batch, Output o, float *discounts) {
-    const int64_t width = width_of(batch, o);
-    memset(discounts, 0, (size_t)(batch->n * width) * 4);
-    for (int64_t i = 0; i < batch->n; i++)
-        for (int64_t t = 0; t < least(batch->positions[i].steps, width); t++)
-            discounts[i * width + t] = (float)factor_of(1, gap_at(batch, o, i, t));
-}
-
-static void make_numbers(const Batch *batch, Output o, int32_t *numbers) {
-    const int64_t width = width_of(batch, o), n = batch->n;
-    const Position *restrict positions = batch->positions;
-    if (width == 1) {
-        for (int64_t i = 0; i < n; i++)
-            numbers[i] = positions[i].steps ? (int32_t)least(positions[i].number, INT32_MAX) : 0;
+static inline void make_discounts(Batch *batch, const Part *part, const Output *o,
+                                  float *restrict discounts) {
+    const int32_t *steps = part->rows[STEPS];
+    const double gamma = batch->gamma;
+    if (batch->plan->width == 1 && o->gaps < 0) {
+        for (int64_t i = 0; i < part->n; i++)
+            discounts[i] = (float)gamma * (float)(steps[i] & (part->ending[i] != TERMINATED));
         return;
     }
-    for (int64_t i = 0; i < n; i++, numbers += width) {
-        const int64_t rows = least(positions[i].steps, width), first = positions[i].number;
-        const int32_t exact = (int32_t)(first < INT32_MAX ? least(rows, INT32_MAX - first) : 0);
-        for (int32_t t = 0; t < exact; t++) numbers[t] = (int32_t)first + t;
-        for (int64_t t = exact; t < width; t++) numbers[t] = t < rows ? INT32_MAX : 0;
+    for (int64_t i = 0; i < part->n; i++) {
+        double discount = 1;
+        for (int64_t t = 0; t < steps[i]; t++)
+            discount *= factor_of(gamma, gap_at(batch, part, o, i, t));
+        discounts[i] = steps[i] && part->ending[i] != TERMINATED ? (float)discount : 0;
     }
 }
 
-static void fill_output(const Batch *batch, Output o, void *out) {
-    switch (o.kind) {
-    case COLUMN: (is_small_rows(batch, o) ? gather_rows : gather_column)(batch, o, out); break;
-    case MASK: make_mask(batch, o, out); break;
-    case KEYS: make_keys(batch, o, out); break;
-    case SUM: make_sums(batch, o, out); break;
-    case DISCOUNT: make_discounts(batch, o, out); break;
-    case NUMBER: make_numbers(batch, o, out); break;
-    case STEP_DISCOUNT: make_step_discounts(batch, o, out); break;
-    case COUNT:
-        for (int64_t i = 0; i < batch->n; i++)
-            ((int32_t *)out)[i] = (int32_t)batch->positions[i].steps;
+static void make_step_discounts(Batch *batch, const Part *part, const Output *o, float *discounts) {
+    for (int64_t i = 0; i < part->n; i++)
+        for (int64_t t = 0; t < o->width; t++)
+            *discounts++ =
+                t < part->rows[STEPS][i] ? (float)factor_of(1, gap_at(batch, part, o, i, t)) : 0;
+}
+
+/* ---- the batch ---- */
+
+static inline void fill_output(Batch *batch, const Part *part, const Output *o, void *out) {
+    switch (o->kind) {
+    case COLUMN:
+        if (is_single(o)) copy_singles(part, o, out);
+        else (o->frames == 1 ? copy_slices : copy_stacks)(batch, part, o, out);
         break;
-    default: make_flags(batch, o, out);
+    case MASK: make_mask(part, o, out); break;
+    case KEYS: make_keys(part, o, out); break;
+    case SUM: make_sums(batch, part, o, out); break;
+    case COUNT: memcpy(out, part->rows[STEPS], (size_t)part->n * 4); break;
+    case DISCOUNT: make_discounts(batch, part, o, out); break;
+    case NUMBER: make_numbers(part, o, out); break;
+    case STEP_DISCOUNT: make_step_discounts(batch, part, o, out); break;
+    default: make_flags(part, o, out);
     }
 }
 
-static void fill_part(const void *whole, int64_t number) {
-    Batch part = *(const Batch *)whole;
-    const int64_t first = number * part.part_size;
-    const int64_t end = least(first + part.part_size, part.n);
-    if (!first) prefetch_rows(&part, 0, end);
-    prefetch_rows(&part, end, least(end + part.part_size, part.n));
-    part.n = end - first;
-    part.positions += first;
-    part.places += first;
-    for (int64_t i = 0; i < part.n_outputs; i++) {
-        const Output o = part.outputs[i];
-        const int64_t size =
-            o.kind == COLUMN ? part.columns->row_bytes[o.column] : item_bytes[o.kind];
-        const int64_t width = o.kind >= SUM && o.kind <= DISCOUNT ? 1 : width_of(&part, o);
-        fill_output(&part, o, part.out + o.offset + first * width * o.frames * size);
-    }
+static void fill_share(void *whole, int64_t number) {
+    Batch *batch = whole;
+    const Output *outputs = batch->plan->outputs, *end = outputs + batch->plan->n_outputs;
+    int64_t start = number * batch->share_size;
+    const int64_t stop = least(start + batch->share_size, batch->plan->n);
+    Part parts[2], *part = parts, *next = parts + 1;
+    part->n = 0;
+    do {
+        take_part(batch, start + part->n, stop, next);
+        for (const Output *o = outputs; o < end; o++) {
+            if (!o->size) continue;
+            if (next->n && reads_column(o)) ask_for_rows(batch, next, o);
+            if (part->n) fill_output(batch, part, o, batch->out + o->offset + (size_t)start * o->stride);
+        }
+        start += part->n;
+        Part *done = part;
+        part = next;
+        next = done;
+    } while (part->n);
 }
 
-static int64_t run_gather(Batch *batch, View *positions, View *outputs, View *out, int is_shared) {
-    batch->n = count_of(positions, sizeof(Position));
-    batch->n_outputs = count_of(outputs, sizeof(Output));
-    if (batch->n < 0 || batch->n_outputs < 0) return -1;
-    if (batch->n < 1 || batch->n_outputs < 1 || batch->width < 1 ||
-        !product_fits(batch->n, batch->width, MAX_ROW))
-        return fail("the batch has the wrong size");
-    batch->positions = malloc((size_t)positions->len);
-    batch->outputs = malloc((size_t)outputs->len);
-    batch->places = malloc((size_t)batch->n * sizeof(Place));
-    if (!batch->positions || !batch->outputs || !batch->places) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    memcpy(batch->positions, positions->buf, (size_t)positions->len);
-    memcpy(batch->outputs, outputs->buf, (size_t)outputs->len);
-    int64_t shift = (int64_t)(-(uintptr_t)out->buf % ALIGNMENT);
-    if (check_outputs(batch, out->len - shift) < 0 || check_positions(batch) < 0) return -1;
-    batch->out = (char *)out->buf + shift;
+static int check_columns(const Plan *plan, const Columns *c) {
+    for (const Output *o = plan->outputs; o < plan->outputs + plan->n_outputs; o++)
+        if ((reads_column(o) &&
+             (o->column >= c->n_columns || c->row_bytes[o->column] != (int64_t)o->size)) ||
+            (o->gaps >= 0 && (o->gaps >= c->n_columns || c->row_bytes[o->gaps] != 8)))
+            return fail("an output names no column");
+    return 0;
+}
 
-    PyThreadState *thread = out->len >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    if (batch->outputs[0].window > STEPS && out->len / batch->n < PART_BYTES / PART_ROWS)
-        batch->part_size = PART_ROWS;
-    else
-        batch->part_size =
-            is_shared ? most(batch->n / most(out->len / PART_BYTES, 1), 1) : batch->n;
-    const int64_t parts = (batch->n - 1) / batch->part_size + 1;
-    if (is_shared) share(fill_part, batch, parts);
-    else for (int64_t part = 0; part < parts; part++) fill_part(batch, part);
+static int fill(Batch *batch) {
+    const Plan *plan = batch->plan;
+    const int64_t each = most(plan->size / plan->n, 1);
+    batch->part_size = each <= PART_BYTES / PART ? PART : most(PART_BYTES / each, 1);
+    batch->share_size = plan->is_shared ? most(SHARE_BYTES / each, 1) : plan->n;
+    PyThreadState *thread = plan->size >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
+    if (plan->is_shared) share(fill_share, batch, (plan->n - 1) / batch->share_size + 1);
+    else fill_share(batch, 0);
     if (thread) PyEval_RestoreThread(thread);
-    return shift;
+    return batch->has_failed ? fail("a slice is outside the columns or the batch") : 0;
 }
 
 FUNCTION(gather) {
     Arguments a = {args, n_args, 0};
-    Batch batch = {.columns = next_columns(&a)};
-    View positions = READ(&a);
-    batch.width = next_integer(&a);
-    batch.gamma = next_number(&a);
-    View outputs = READ(&a), out = WRITTEN_TO(&a);
-    const int is_shared = a.left > 0 && next_integer(&a);
-    const int64_t shift =
-        a.has_failed ? -1 : run_gather(&batch, &positions, &outputs, &out, is_shared);
-    free(batch.positions);
-    free(batch.outputs);
-    free(batch.places);
-    return shift < 0 ? NULL : PyLong_FromLongLong(shift);
+    PyObject *capsule = next_object(&a);
+    const Plan *plan = capsule ? PyCapsule_GetPointer(capsule, PLAN) : NULL;
+    a.has_failed = !plan;
+    const Columns *columns = next_columns(&a);
+    const View positions = READ(&a);
+    const double gamma = next_number(&a);
+    PyObject *buffers = next_of_type(&a, &PyList_Type);
+    if (a.has_failed || check_columns(plan, columns) < 0) return NULL;
+    if (count_of(&positions, sizeof(Position)) != plan->n)
+        return none_unless_failed(fail("the positions have the wrong size or alignment"));
+    PyObject *buffer = buffer_for(plan, buffers);
+    if (!buffer) return NULL;
+    Batch batch = {plan, columns, positions.buf, gamma, bytes_of(buffer), 0, 0, 0};
+    PyObject *arrays = plan->size && fill(&batch) < 0 ? NULL : arrays_of(plan, buffer);
+    Py_DECREF(buffer);
+    return arrays;
 }

@@ -10,7 +10,7 @@
 /* About as long as one part takes. Sleeping would take longer than that to wake from. */
 #define SPINS 100000
 
-typedef struct { Chore chore; const void *work; int64_t parts; _Atomic int64_t next; } Job;
+typedef struct { Chore chore; void *work; int64_t parts; _Atomic int64_t next; } Job;
 
 static struct {
     pthread_mutex_t mutex;
@@ -66,7 +66,7 @@ static int start(void) {
     return has_started;
 }
 
-void share(Chore chore, const void *work, int64_t parts) {
+void share(Chore chore, void *work, int64_t parts) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     Job job = {chore, work, parts, 0};
     pthread_once(&once, prepare);
@@ -89,7 +89,7 @@ void share(Chore chore, const void *work, int64_t parts) {
     pthread_mutex_unlock(&helper.mutex);
 }
 #else
-void share(Chore chore, const void *work, int64_t parts) {
+void share(Chore chore, void *work, int64_t parts) {
     for (int64_t part = 0; part < parts; part++) chore(work, part);
 }
 #endif

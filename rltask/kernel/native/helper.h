@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-typedef void (*Chore)(const void *work, int64_t part);
+typedef void (*Chore)(void *work, int64_t part);
 
 /* Does each part once, here or on the helper if that is free and wakes in time. */
-void share(Chore chore, const void *work, int64_t parts);
+void share(Chore chore, void *work, int64_t parts);

@@ -1,99 +1,152 @@
 /* Which items each trajectory has, and the positions of those that are drawn. */
-#include "arguments.h"
+#include "positions.h"
 
-typedef struct { int64_t length, min_length, live_length, margin, history, whole; } Rule;
+Index next_index(Arguments *a) {
+    const View table = READ(a), spans = WRITTEN_TO(a), rule = READ(a);
+    Index index = {table.buf, spans.len ? spans.buf : NULL, 0, {0}};
+    if (a->has_failed) return index;
+    if ((index.entries = count_of(&table, sizeof(Entry))) < 0 || count_of(&rule, sizeof(Rule)) != 1 ||
+        (spans.len && count_of(&spans, sizeof(Span)) != index.entries)) {
+        a->has_failed = fail("a size does not match");
+        return index;
+    }
+    index.rule = *(const Rule *)rule.buf;
+    if (!is_row(index.rule.length) || !is_row(index.rule.live_length) ||
+        !is_row(index.rule.history) || !is_row(index.rule.margin))
+        a->has_failed = fail("the rule is not valid");
+    return index;
+}
+
+Draw next_draw(Arguments *a) {
+    Draw draw = {.index = next_index(a), .shortest = INT64_MAX};
+    draw.length = next_integer(a);
+    const View positions = WRITTEN_TO(a);
+    draw.positions = positions.buf;
+    if (!a->has_failed && ((draw.n = count_of(&positions, sizeof(Position))) < 1 || draw.length < 1))
+        a->has_failed = fail("the draw has the wrong size");
+    return draw;
+}
+
+bitgen_t *next_generator(Arguments *a) {
+    static PyObject *names[2];
+    if (!names[0]) names[0] = PyUnicode_InternFromString("bit_generator");
+    if (!names[1]) names[1] = PyUnicode_InternFromString("capsule");
+    PyObject *generator = next_object(a);
+    PyObject *own = generator && names[0] && names[1] ? PyObject_GetAttr(generator, names[0]) : NULL;
+    PyObject *capsule = own ? PyObject_GetAttr(own, names[1]) : NULL;
+    bitgen_t *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
+    if (bits && Py_REFCNT(own) < 2) { /* It would be freed here. */
+        fail("the generator does not keep its bit generator");
+        bits = NULL;
+    }
+    Py_XDECREF(capsule);
+    Py_XDECREF(own);
+    a->has_failed = !bits;
+    return bits;
+}
 
 static int contains(const int64_t *sorted, int64_t n, int64_t value) {
     for (; n > 1; n -= n / 2) sorted += sorted[n / 2] <= value ? n / 2 : 0;
     return *sorted == value;
 }
 
-static int weigh(const View b[6]) {
-    int64_t entries = count_of(&b[0], sizeof(Entry)), n = count_of(&b[1], 8);
-    int64_t rules = count_of(&b[2], sizeof(Rule)), epochs = count_of(&b[3], 8);
-    int64_t n_spans = count_of(&b[4], sizeof(Span)), n_counts = count_of(&b[5], 8);
-    if (entries < 0 || n < 0 || rules < 0 || epochs < 0 || n_spans < 0 || n_counts < 0) return -1;
-    if (rules != 1 || n_spans != entries || n_counts != n) return fail("a size does not match");
-    const Rule rule = *(const Rule *)b[2].buf;
-    if (!is_row(rule.length) || !is_row(rule.live_length) || !is_row(rule.history) ||
-        !is_row(rule.margin))
-        return fail("the rule is not valid");
-    for (int64_t i = 0; i < n; i++) {
-        int64_t at = ((const int64_t *)b[1].buf)[i];
-        if (at < 0 || at >= entries) return fail("an entry is outside the table");
-        const Entry *e = (const Entry *)b[0].buf + at;
-        Span *span = (Span *)b[4].buf + at;
-        if (!is_valid(e) || !is_row(span->since)) return fail("a trajectory is not valid");
-        int64_t first = most(e->row, span->since), count;
-        if (e->floor > e->row - e->start) first = most(first, e->floor + rule.history);
-        int64_t steps = e->row + e->steps - first, usable = steps + rule.margin;
-        if (e->flags & LIVE && rule.live_length)
-            count = most(steps - rule.live_length + 1, 0);
-        else
-            count = most(usable - rule.length + 1, 1);
-        if (e->flags & GONE || usable < rule.min_length ||
-            (rule.whole && (e->flags & HEADLESS || first > e->row)) ||
-            (epochs && !contains(b[3].buf, epochs, e->epoch)))
-            count = 0;
-        span->first = first;
-        span->count = count;
-        ((double *)b[5].buf)[i] = (double)count;
-    }
+/* Returns the row of an entry's first item, or -1 if the entry is not valid. */
+static inline int64_t first_of(const Index *index, const Entry *e, int64_t at) {
+    const int64_t since = index->spans ? index->spans[at].since : 0;
+    if ((uint64_t)(e->row | e->steps | e->start | e->floor | since) >= MAX_ROW) return -1;
+    const int64_t stacked = e->floor > e->row - e->start ? e->floor + index->rule.history : 0;
+    return most(most(e->row, since), stacked);
+}
+
+int weigh(const Index *index, int64_t at, const View *epochs, Span *span) {
+    const int64_t n_epochs = count_of(epochs, 8);
+    if (n_epochs < 0) return -1;
+    if (at < 0 || at >= index->entries) return fail("an entry is outside the table");
+    const Entry *e = index->table + at;
+    const Rule *rule = &index->rule;
+    const int64_t first = first_of(index, e, at);
+    if (first < 0) return fail("a trajectory is not valid");
+    const int64_t steps = e->row + e->steps - first, usable = steps + rule->margin;
+    int64_t count = e->flags & LIVE && rule->live_length ? most(steps - rule->live_length + 1, 0)
+                                                         : most(usable - rule->length + 1, 1);
+    if (e->flags & GONE || usable < rule->min_length ||
+        (rule->whole && (e->flags & HEADLESS || first > e->row)) ||
+        (n_epochs && !contains(epochs->buf, n_epochs, e->epoch)))
+        count = 0;
+    *span = (Span){first, count, index->spans ? index->spans[at].since : 0};
+    if (index->spans) index->spans[at] = *span;
     return 0;
 }
 
 FUNCTION(weigh) {
     Arguments a = {args, n_args, 0};
-    View b[6]; /* table, where, rule, epochs, spans, counts */
-    for (int i = 0; i < 6; i++) b[i] = next_view(&a, i >= 4);
-    return none_unless_failed(a.has_failed ? -1 : weigh(b));
+    const Index index = next_index(&a);
+    const View epochs = READ(&a), where = READ(&a), counts = WRITTEN_TO(&a);
+    if (a.has_failed) return NULL;
+    const int64_t n = count_of(&where, 8);
+    if (n < 0 || count_of(&counts, 8) != n) return none_unless_failed(fail("a size does not match"));
+    for (int64_t i = 0; i < n; i++) {
+        Span span;
+        if (weigh(&index, ((const int64_t *)where.buf)[i], &epochs, &span) < 0) return NULL;
+        ((double *)counts.buf)[i] = (double)span.count;
+    }
+    Py_RETURN_NONE;
 }
 
-static int place(const View b[4], int64_t length, int64_t margin, long long extremes[2]) {
-    int64_t entries = count_of(&b[0], sizeof(Entry)), n_spans = count_of(&b[1], sizeof(Span));
-    int64_t n = count_of(&b[2], 16), room = count_of(&b[3], sizeof(Position));
-    if (entries < 0 || n_spans < 0 || n < 0 || room < 0) return -1;
-    if (n < 1 || room != n || n_spans != entries || length < 1 || !is_row(margin))
-        return fail("the draw has the wrong size");
-    const int64_t *found = b[2].buf;
+int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
+          int are_rows) {
+    const Index index = draw->index;
+    const int64_t length = draw->length, margin = index.rule.margin;
+    int64_t shortest = draw->shortest, longest = draw->longest, is_stale = draw->is_stale;
     for (int64_t i = 0; i < n; i++) { /* As integers, since they have not been checked yet. */
-        const uintptr_t entry = (uintptr_t)b[0].buf + (size_t)found[i] * sizeof(Entry);
+        const uintptr_t entry = (uintptr_t)index.table + (size_t)entries[i] * sizeof(Entry);
         PREFETCH((const char *)entry);
-        PREFETCH((const char *)(entry + offsetof(Entry, floor)));
-        PREFETCH((const char *)((uintptr_t)b[1].buf + (size_t)found[i] * sizeof(Span)));
+        PREFETCH((const char *)(entry + offsetof(Entry, fresh)));
     }
-    for (int64_t i = 0; i < n; i++) {
-        int64_t at = found[i], item = found[n + i];
-        Position p = {.entry = -1};
-        int64_t width = 0;
-        if (at != -1) {
-            if (at < 0 || at >= entries) return fail("an entry is outside the table");
-            const Entry *e = (const Entry *)b[0].buf + at;
-            const Span *span = (const Span *)b[1].buf + at;
-            if (!is_valid(e) || !is_row(span->first) || !is_row(item) || item >= span->count)
-                return fail("an item is outside its trajectory");
-            int64_t row = span->first + item, left = e->row + e->steps - row;
-            if (row < e->row || left + margin < 1) return fail("an item is outside its trajectory");
-            width = least(left + margin, length);
-            int64_t count = most(least(left + 1, width), 0);
-            p = (Position){row, count, most(least(left, count), 0),
-                           left <= width ? e->flags & ENDING : 0,
-                           e->start + (row - e->row), left, at};
+    Position *p = draw->positions + start;
+    for (int64_t i = 0; i < n; i++, p++) {
+        const int64_t at = entries[i];
+        if ((uint64_t)at >= (uint64_t)index.entries) {
+            if (at != -1) return fail("an entry is outside the table");
+            *p = (Position){.entry = -1};
+            shortest = 0;
+            continue;
         }
-        ((Position *)b[3].buf)[i] = p;
-        extremes[0] = least(extremes[0], width);
-        extremes[1] = most(extremes[1], width);
+        const Entry *e = index.table + at;
+        const int64_t first = first_of(&index, e, at);
+        if (first < 0 || (uint64_t)items[i] >= MAX_ROW) return fail("an item is not valid");
+        const int64_t row = are_rows ? items[i] : first + items[i], end = e->row + e->steps;
+        const int64_t left = end - row, width = least(left + margin, length);
+        if (row < first || width < 1) return fail("an item is outside its trajectory");
+        const int64_t count = most(least(left + 1, width), 0), flags = e->flags;
+        is_stale |= e->fresh != end ? flags : 0;
+        *p = (Position){row, count, most(least(left, width), 0), flags & (left <= width ? ENDING : 0),
+                        e->start + (row - e->row), left, at};
+        shortest = least(shortest, width);
+        longest = most(longest, width);
     }
+    draw->shortest = shortest;
+    draw->longest = longest;
+    draw->is_stale = is_stale & LAZY;
     return 0;
+}
+
+PyObject *placed(const Draw *draw) {
+    PyObject *shortest = PyLong_FromLongLong(draw->shortest);
+    PyObject *longest = shortest ? PyLong_FromLongLong(draw->longest) : NULL;
+    PyObject *result =
+        longest ? PyTuple_Pack(3, shortest, longest, draw->is_stale ? Py_True : Py_False) : NULL;
+    Py_XDECREF(shortest);
+    Py_XDECREF(longest);
+    return result;
 }
 
 FUNCTION(place) {
     Arguments a = {args, n_args, 0};
-    View b[4]; /* table, spans, found, positions */
-    for (int i = 0; i < 3; i++) b[i] = READ(&a);
-    const int64_t length = next_integer(&a), margin = next_integer(&a);
-    b[3] = WRITTEN_TO(&a);
-    long long extremes[2] = {INT64_MAX, 0};
-    if (a.has_failed || place(b, length, margin, extremes) < 0) return NULL;
-    return Py_BuildValue("LL", extremes[0], extremes[1]);
+    Draw draw = next_draw(&a);
+    const View found = READ(&a);
+    if (a.has_failed) return NULL;
+    if (count_of(&found, 16) != draw.n) return none_unless_failed(fail("the draw has the wrong size"));
+    const int64_t *entries = found.buf;
+    return place(&draw, 0, draw.n, entries, entries + draw.n, 0) < 0 ? NULL : placed(&draw);
 }

@@ -1,34 +1,56 @@
 /* Between steps' rows, their priorities' slots, and the items that start at them. */
+#include "positions.h"
 #include "tree.h"
+
+enum { FREE = -1 };
 
 /* Side by side, so that a draw brings into the cache what the update then writes. */
 typedef struct { double value; int64_t owner; } Slot;
 
 typedef struct {
     int bits;
-    const int64_t *pages;
+    int64_t *pages, n_slots;
     Slot *slots;
-    const Span *spans;
-    int64_t n_slots, n_spans;
+    int32_t *cells; /* The hash table of the pages. */
+    uint64_t n_cells;
 } Slots;
 
 static Slots next_slots(Arguments *a) {
     const int64_t bits = next_integer(a);
-    const View pages = READ(a), slots = WRITTEN_TO(a);
-    Slots s = {(int)bits, pages.buf, slots.buf, NULL, 0, 0};
+    const View pages = WRITTEN_TO(a), slots = WRITTEN_TO(a), cells = WRITTEN_TO(a);
+    Slots s = {(int)bits, pages.buf, 0, slots.buf, cells.buf, (uint64_t)cells.len / 4};
     if (!a->has_failed &&
         (bits < 0 || bits > 12 || (s.n_slots = count_of(&slots, sizeof(Slot))) < 0 ||
-         count_of(&pages, 8) * (1 << bits) != s.n_slots))
+         count_of(&pages, 8) * (1 << bits) != s.n_slots || count_of(&cells, 8) < 1 ||
+         s.n_cells > INT32_MAX))
         a->has_failed = fail("a size does not match");
     return s;
 }
 
-static Slots next_slots_and_spans(Arguments *a) {
-    Slots s = next_slots(a);
-    const View spans = READ(a);
-    s.spans = spans.buf;
-    if (!a->has_failed && (s.n_spans = count_of(&spans, sizeof(Span))) < 0) a->has_failed = 1;
-    return s;
+/* ---- rows and slots ---- */
+
+static inline uint64_t home_of(const Slots *s, int64_t page) {
+    return ((uint64_t)page * UINT64_C(0x9E3779B97F4A7C15) >> 32) * s->n_cells >> 32;
+}
+
+/* Returns the cell that names a page, or the empty one that would, or null. */
+static inline int32_t *cell_of(const Slots *s, int64_t page) {
+    uint64_t at = home_of(s, page);
+    for (uint64_t tries = s->n_cells; tries--; at = at + 1 < s->n_cells ? at + 1 : 0) {
+        const int64_t own = s->cells[at];
+        if (own < 0 || (own < s->n_slots >> s->bits && s->pages[own] == page)) return s->cells + at;
+    }
+    return NULL;
+}
+
+/* Returns a row's slot, or -1. */
+static inline int64_t slot_of(const Slots *s, int64_t row) {
+    const int32_t *cell = row > 0 ? cell_of(s, row >> s->bits) : NULL;
+    return cell && *cell >= 0 ? (int64_t)*cell << s->bits | (row & ((1 << s->bits) - 1)) : -1;
+}
+
+static inline int64_t row_of(const Slots *s, int64_t slot) {
+    return (int64_t)((uint64_t)s->pages[slot >> s->bits] << s->bits) | (slot & ((1 << s->bits) - 1));
 }
 
 /* Returns the heap of bounds, whose leaves are the pages. */
@@ -77,161 +99,255 @@ FUNCTION(highest) {
     return PyFloat_FromDouble(n ? bounds[1] : 0);
 }
 
-static inline int is_owned(const Slots *s, int64_t slot) {
-    return slot >= 0 && slot < s->n_slots && s->slots[slot].owner >= 0 &&
-           s->slots[slot].owner < s->n_spans;
-}
-
-/* Returns the item that starts at a slot which `is_owned`, or -1. */
-static inline int64_t item_at(const Slots *s, int64_t slot) {
-    const Span *span = &s->spans[s->slots[slot].owner];
-    const uint64_t row =
-        (uint64_t)s->pages[slot >> s->bits] << s->bits | ((uint64_t)slot & ((1u << s->bits) - 1));
-    const uint64_t item = row - (uint64_t)span->first;
-    return span->count > 0 && item < (uint64_t)span->count ? (int64_t)item : -1;
-}
-
-/* Returns a row's slot, or -1. `order` has the n pages sorted, and then where each one is. */
-static inline int64_t slot_of(const Slots *s, const int64_t *order, int64_t n, int64_t row) {
-    const int64_t page = row >> s->bits;
-    int64_t at = row > 0 && is_row(order[0]) ? page - order[0] : -1; /* If they have no gap. */
-    if (at < 0 || at >= n || order[at] != page) {
-        at = 0;
-        for (int64_t span = n; span > 1; span -= span / 2)
-            at += order[at + span / 2] <= page ? span / 2 : 0;
-    }
-    if (row < 1 || order[at] != page || order[n + at] < 0 || order[n + at] >= s->n_slots >> s->bits)
-        return -1;
-    return order[n + at] << s->bits | (row & ((1 << s->bits) - 1));
-}
-
 FUNCTION(enrol) {
     Arguments a = {args, n_args, 0};
     const Slots s = next_slots(&a);
     double *bounds = next_bounds(&a, &s);
-    const View order = READ(&a), table = READ(&a), runs = READ(&a);
+    const View table = READ(&a), runs = READ(&a);
     const int64_t since = next_integer(&a);
     const double value = next_number(&a);
+    int64_t taken = next_integer(&a);
     if (a.has_failed) return NULL;
-    const int64_t n_pages = count_of(&order, 16), entries = count_of(&table, sizeof(Entry));
-    const int64_t n = count_of(&runs, sizeof(Run));
-    if (n_pages < 1 || n < 0 || entries < (n > 0) || !is_row(since))
+    const int64_t entries = count_of(&table, sizeof(Entry)), n = count_of(&runs, sizeof(Run));
+    if (n < 0 || entries < (n > 0) || !is_row(since) || taken < 0)
         return none_unless_failed(fail("a size does not match"));
+    const int64_t n_pages = s.n_slots >> s.bits, within = (1 << s.bits) - 1;
     for (const Run *run = runs.buf; run < (const Run *)runs.buf + n; run++) {
-        if (!is_row(run->row) || !is_row(run->count) || !is_row(run->seq))
+        if (run->row < 1 || !is_row(run->row) || !is_row(run->count) || !is_row(run->seq))
             return none_unless_failed(fail("a run is not valid"));
         const Entry *e = table.buf;
         for (int64_t span = entries; span > 1; span -= span / 2)
             e += e[span / 2].id <= run->id ? span / 2 : 0;
-        for (int64_t t = most(since - run->seq, 0); t < run->count; t++) {
-            const int64_t slot = slot_of(&s, order.buf, n_pages, run->row + t);
-            if (slot < 0) Py_RETURN_FALSE;
-            s.slots[slot].owner = e - (const Entry *)table.buf;
-            if (value >= 0) set_value(&s, bounds, slot, value);
+        for (int64_t row = run->row + most(since - run->seq, 0); row < run->row + run->count;) {
+            int32_t *cell = cell_of(&s, row >> s.bits);
+            if (cell && *cell < 0) {
+                while (taken < n_pages && s.pages[taken] != FREE) taken++;
+                if (taken < least(n_pages, INT32_MAX)) s.pages[*cell = (int32_t)taken] = row >> s.bits;
+            }
+            if (!cell || *cell < 0) Py_RETURN_NONE;
+            const int64_t first = (int64_t)*cell << s.bits;
+            do {
+                s.slots[first | (row & within)].owner = e - (const Entry *)table.buf;
+                if (value >= 0) set_value(&s, bounds, first | (row & within), value);
+            } while (++row & within && row < run->row + run->count);
         }
     }
-    Py_RETURN_TRUE;
+    return PyLong_FromLongLong(taken);
 }
 
-/* The rows of one span that lie before another, or after it. */
-static inline Span outside(const Span *own, const Span *other, int is_after) {
-    const int64_t end = own->first + own->count;
-    const int64_t first = is_after ? most(own->first, other->first + other->count) : own->first;
-    return (Span){first, most((is_after ? end : least(end, other->first)) - first, 0), 0};
+/* ---- masses ---- */
+
+static inline uint64_t bits_of(double value) {
+    uint64_t bits;
+    memcpy(&bits, &value, 8);
+    return bits;
 }
 
-FUNCTION(moved) {
+static inline double from_bits(uint64_t bits) {
+    double value;
+    memcpy(&value, &bits, 8);
+    return value;
+}
+
+/* Raises a group to a power, as the fallback's `power` does. */
+static ALWAYS_INLINE void raise_each(const double *values, double exponent, double *restrict powers,
+                                     int64_t n) {
+    static const double ln2 = 0.6931471805599453, rounder = 0x1.8p52;
+    static const double odd[] = {1, 1. / 3, 1. / 5, 1. / 7, 1. / 9, 1. / 11, 1. / 13};
+    static const double taylor[] = {1,        1,        1. / 2,    1. / 6,     1. / 24,
+                                    1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880};
+    const uint64_t root = UINT64_C(0x3FE6A09E667F3BCD); /* The square root of a half. */
+    for (int64_t i = 0; i < n; i++) {
+        const uint64_t bits = bits_of(values[i] * 0x1p64) + (bits_of(1) - root);
+        const double whole = from_bits(bits >> 52 | bits_of(0x1p52)) - (0x1p52 + 1023 + 64);
+        const double m = from_bits((bits << 12 >> 12) + root), s = (m - 1) / (m + 1);
+        double sum = odd[6];
+        for (int j = 5; j >= 0; j--) sum = add_product(odd[j], sum, s * s);
+        const double log = exponent * add_product(whole, sum, s * (2 / ln2));
+        powers[i] = log > -1021 ? log : -1021;
+    }
+    for (int64_t i = 0; i < n; i++) {
+        const double rounded = powers[i] + rounder, t = (powers[i] - (rounded - rounder)) * ln2;
+        double sum = taylor[9];
+        for (int j = 8; j >= 0; j--) sum = add_product(taylor[j], sum, t);
+        const uint64_t is_positive = -(bits_of(values[i]) << 1 != 0 ? UINT64_C(1) : 0);
+        powers[i] = sum * from_bits((bits_of(rounded) + 1023) << 52 & is_positive);
+    }
+}
+
+#if defined(__x86_64__) && defined(__GNUC__)
+__attribute__((target("avx2"))) static void raise_fours(const double *values, double exponent,
+                                                        double *powers, int64_t n) {
+    raise_each(values, exponent, powers, n);
+}
+#endif
+
+static void raise_all(const double *values, double exponent, double *powers, int64_t n) {
+    if (exponent == 1) memcpy(powers, values, (size_t)n * 8);
+#if defined(__x86_64__) && defined(__GNUC__)
+    else if (__builtin_cpu_supports("avx2")) raise_fours(values, exponent, powers, n);
+#endif
+    else raise_each(values, exponent, powers, n);
+}
+
+/* One index's tree over the slots, and a group of leaves that wait to be set. */
+typedef struct {
+    Tree tree;
+    double alpha, values[GROUP];
+    int64_t n, slots[GROUP];
+} Masses;
+
+static void next_masses(Arguments *a, const Slots *s, Masses *masses) {
+    const View nodes = WRITTEN_TO(a);
+    masses->alpha = next_number(a);
+    masses->n = 0;
+    if (!a->has_failed) a->has_failed = open_tree(&masses->tree, &nodes, most(s->n_slots, 1));
+}
+
+static void set_masses(Masses *masses) {
+    double powers[GROUP];
+    raise_all(masses->values, masses->alpha, powers, masses->n);
+    set_leaves(&masses->tree, masses->slots, powers, masses->n);
+    masses->n = 0;
+}
+
+/* Gives the slots of some rows their masses if they `are_items`, or else 0. */
+static int set_rows(const Slots *s, Masses *masses, int64_t row, int64_t stop, int are_items) {
+    for (int64_t slot = -1; row < stop; row++) {
+        slot = slot >= 0 && row & ((1 << s->bits) - 1) ? slot + 1 : slot_of(s, row);
+        if (slot < 0) return fail("a step has no slot");
+        masses->values[masses->n] = are_items ? s->slots[slot].value : 0;
+        masses->slots[masses->n++] = slot;
+        if (masses->n == GROUP) set_masses(masses);
+    }
+    return 0;
+}
+
+/* Does so for the rows of one span that another lacks. */
+static int set_outside(const Slots *s, Masses *masses, Span own, Span other, int are_items) {
+    const int64_t end = own.first + own.count;
+    return set_rows(s, masses, own.first, least(end, other.first), are_items) ||
+           set_rows(s, masses, most(own.first, other.first + other.count), end, are_items);
+}
+
+FUNCTION(reweigh) {
     Arguments a = {args, n_args, 0};
+    const Index index = next_index(&a);
+    const View epochs = READ(&a), where = READ(&a);
     const Slots s = next_slots(&a);
-    const View order = READ(&a), old = READ(&a), new = READ(&a);
-    if (a.has_failed) return NULL;
-    const int64_t n_pages = count_of(&order, 16), n = count_of(&old, sizeof(Span));
-    if (n_pages < 1 || n < 0 || count_of(&new, sizeof(Span)) != n)
-        return none_unless_failed(fail("a size does not match"));
-    const Span *spans[] = {old.buf, new.buf};
-    int64_t total = 0;
-    for (int64_t i = 0; i < 2 * n; i++)
-        if (!is_row(spans[i / n][i % n].first) || spans[i / n][i % n].count < 0 ||
-            spans[i / n][i % n].count > s.n_slots)
+    Masses masses;
+    next_masses(&a, &s, &masses);
+    const int64_t n = a.has_failed ? -1 : count_of(&where, 8);
+    if (n < 0) return NULL;
+    for (int64_t i = 0; i < n; i++) {
+        const int64_t at = ((const int64_t *)where.buf)[i];
+        if (!index.spans || at < 0 || at >= index.entries || !is_row(index.spans[at].first) ||
+            !is_row(index.spans[at].count))
             return none_unless_failed(fail("a span is not valid"));
-    for (int kind = 0; kind < 4; kind++)
-        for (int64_t i = 0; i < n && !(total >> 40); i++)
-            total += outside(&spans[kind % 2][i], &spans[1 - kind % 2][i], kind / 2).count;
-    if (total >> 40 || total > NPY_MAX_INTP / 8)
-        return none_unless_failed(fail("a span is not valid"));
-    PyObject *result = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)total}, NPY_INT64);
-    int64_t *out = result ? PyArray_DATA((PyArrayObject *)result) : NULL;
-    for (int kind = 0; result && kind < 4; kind++)
-        for (int64_t i = 0; i < n; i++) {
-            const Span rows = outside(&spans[kind % 2][i], &spans[1 - kind % 2][i], kind / 2);
-            for (int64_t t = 0; t < rows.count; t++)
-                *out++ = slot_of(&s, order.buf, n_pages, rows.first + t);
-        }
-    return result;
+        Span old = index.spans[at], new;
+        if (weigh(&index, at, &epochs, &new) || set_outside(&s, &masses, old, new, 0) ||
+            set_outside(&s, &masses, new, old, 1))
+            return NULL;
+    }
+    set_masses(&masses);
+    Py_RETURN_NONE;
+}
+
+/* Passes a group of new priorities on to a watcher: (spans, nodes, alpha). */
+static int reprice(const Slots *s, PyObject *watcher, const int64_t *rows, const int64_t *slots,
+                   int64_t n) {
+    PyObject *items[3];
+    Arguments whole = {&watcher, 1, 0}, a = open_group(&whole, items, 3);
+    const View spans = READ(&a);
+    Masses masses;
+    next_masses(&a, s, &masses);
+    const int64_t n_spans = a.has_failed ? -1 : count_of(&spans, sizeof(Span));
+    if (n_spans < 0) return -1;
+    for (int64_t i = 0; i < n; i++) {
+        const Slot slot = s->slots[slots[i]];
+        if (slot.owner < 0 || slot.owner >= n_spans) return fail("a slot is not valid");
+        const Span *span = (const Span *)spans.buf + slot.owner;
+        PREFETCH(masses.tree.sums[0] + slots[i]);
+        masses.slots[masses.n] = slots[i];
+        masses.values[masses.n] = slot.value;
+        masses.n += (uint64_t)rows[i] - (uint64_t)span->first < (uint64_t)span->count;
+    }
+    set_masses(&masses);
+    return 0;
+}
+
+static inline double given_at(const View *given, int is_single, int64_t i) {
+    return is_single ? ((const float *)given->buf)[i] : ((const double *)given->buf)[i];
 }
 
 FUNCTION(prioritize) {
     Arguments a = {args, n_args, 0};
     const Slots s = next_slots(&a);
     double *bounds = next_bounds(&a, &s);
-    const View order = READ(&a), table = READ(&a), keys = READ(&a), given = READ(&a);
-    const View slots_out = WRITTEN_TO(&a), values_out = WRITTEN_TO(&a);
+    const View table = READ(&a), keys = READ(&a), given = READ(&a);
+    PyObject *watchers = next_of_type(&a, &PyTuple_Type);
     if (a.has_failed) return NULL;
-    const int64_t entries = count_of(&table, sizeof(Entry)), n_pages = count_of(&order, 16);
-    const int64_t n = count_of(&slots_out, 8);
-    const int is_single = given.len == 4 * n && (uintptr_t)given.buf % 4 == 0;
-    if (entries < 0 || n_pages < 1 || n < 0 || keys.len != 8 * n || count_of(&values_out, 8) != n ||
-        (!is_single && count_of(&given, 8) != n))
+    const int64_t entries = count_of(&table, sizeof(Entry)), total = keys.len / 8;
+    const int is_single = given.len == 4 * total && (uintptr_t)given.buf % 4 == 0;
+    if (entries < 0 || keys.len % 8 || (!is_single && count_of(&given, 8) != total))
         return none_unless_failed(fail("a size does not match"));
-    int64_t *slots = slots_out.buf, held = 0, row;
-    double *values = values_out.buf;
-    for (int64_t i = 0; i < n; i++) {
-        values[i] = is_single ? ((const float *)given.buf)[i] : ((const double *)given.buf)[i];
-        if (!(values[i] >= 0 && values[i] <= FLT_MAX)) Py_RETURN_NONE;
-        memcpy(&row, (const char *)keys.buf + 8 * i, 8);
-        if ((slots[i] = slot_of(&s, order.buf, n_pages, row)) >= 0) PREFETCH(s.slots + slots[i]);
+    for (int64_t i = 0; i < total; i++)
+        if (!(given_at(&given, is_single, i) >= 0 && given_at(&given, is_single, i) <= FLT_MAX))
+            Py_RETURN_FALSE;
+    for (int64_t start = 0; start < total; start += GROUP) {
+        int64_t rows[GROUP], slots[GROUP], n = least(total - start, GROUP), held = 0;
+        memcpy(rows, (const char *)keys.buf + 8 * start, (size_t)n * 8);
+        for (int64_t i = 0; i < n; i++) PREFETCH(s.cells + home_of(&s, rows[i] >> s.bits));
+        for (int64_t i = 0; i < n; i++)
+            if ((slots[i] = slot_of(&s, rows[i])) >= 0) PREFETCH(s.slots + slots[i]);
+        for (int64_t i = 0; i < n; i++) {
+            if (slots[i] < 0 || !is_held(&s, table.buf, entries, slots[i], rows[i])) continue;
+            set_value(&s, bounds, slots[i], given_at(&given, is_single, start + i));
+            rows[held] = rows[i];
+            slots[held++] = slots[i];
+        }
+        for (Py_ssize_t w = 0; w < PyTuple_Size(watchers); w++)
+            if (reprice(&s, PyTuple_GetItem(watchers, w), rows, slots, held) < 0) return NULL;
     }
-    for (int64_t i = 0; i < n; i++) {
-        const int64_t slot = slots[i];
-        memcpy(&row, (const char *)keys.buf + 8 * i, 8);
-        if (slot < 0 || !is_held(&s, table.buf, entries, slot, row)) continue;
-        set_value(&s, bounds, slot, values[i]);
-        slots[held++] = slot;
-    }
-    for (int64_t i = 0; i < held; i++) values[i] = s.slots[slots[i]].value;
-    return PyLong_FromLongLong(held);
-}
-
-FUNCTION(reprice) {
-    Arguments a = {args, n_args, 0};
-    const Slots s = next_slots_and_spans(&a);
-    const View nodes = WRITTEN_TO(&a), where = READ(&a), masses = WRITTEN_TO(&a);
-    if (a.has_failed) return NULL;
-    const int64_t n = count_of(&where, 8), *slot = where.buf;
-    if (n < 0 || count_of(&masses, 8) != n)
-        return none_unless_failed(fail("a size does not match"));
-    for (int64_t i = 0; i < n; i++) {
-        if (!is_owned(&s, slot[i])) return none_unless_failed(fail("a slot is not valid"));
-        if (item_at(&s, slot[i]) < 0) ((double *)masses.buf)[i] = 0;
-    }
-    return none_unless_failed(assign(&nodes, most(s.n_slots, 1), &where, &masses));
+    Py_RETURN_TRUE;
 }
 
 FUNCTION(pick) {
     Arguments a = {args, n_args, 0};
-    const Slots s = next_slots_and_spans(&a);
-    const View nodes = READ(&a), numbers = WRITTEN_TO(&a), found = WRITTEN_TO(&a);
-    if (a.has_failed || descend(&nodes, s.n_slots, &numbers, 0, &found) < 0) return NULL;
-    const int64_t n = numbers.len / 8;
-    const double *leaves = nodes.buf, lowest = leaves[nodes.len / 8 - 1];
-    int64_t *entries = found.buf, *items = entries + n;
-    for (int64_t i = 0; i < n; i++) PREFETCH(s.slots + entries[i]);
-    for (int64_t i = 0; i < n; i++) {
-        const int64_t slot = entries[i];
-        if (!is_owned(&s, slot)) return none_unless_failed(fail("a slot is not valid"));
-        ((double *)numbers.buf)[i] = lowest / leaves[slot];
-        entries[i] = s.slots[slot].owner;
-        items[i] = item_at(&s, slot);
+    Draw draw = next_draw(&a);
+    bitgen_t *bits = next_generator(&a);
+    const Slots s = next_slots(&a);
+    const View nodes = READ(&a);
+    const double beta = next_number(&a);
+    const View weights = WRITTEN_TO(&a);
+    Tree tree;
+    if (a.has_failed || open_tree(&tree, &nodes, most(s.n_slots, 1)) < 0) return NULL;
+    if (weights.len != 4 * draw.n || (uintptr_t)weights.buf % 4)
+        return none_unless_failed(fail("the draw has the wrong size"));
+    const double total = tree.sums[tree.depth][0], lowest = tree.least[tree.depth][0];
+    if (!(total > 0)) Py_RETURN_NONE;
+    for (int64_t start = 0; start < draw.n; start += GROUP) {
+        int64_t slots[GROUP], entries[GROUP], rows[GROUP], n = least(draw.n - start, GROUP);
+        double numbers[GROUP], powers[GROUP];
+        for (int64_t i = 0; i < n; i++) {
+            numbers[i] = bits->next_double(bits->state) * total;
+            slots[i] = 0;
+        }
+        if (descend(&tree, tree.depth, slots, numbers, n) < 0) return NULL;
+        for (int64_t i = 0; i < n; i++) {
+            if (slots[i] >= s.n_slots) return none_unless_failed(fail("the tree is not valid"));
+            PREFETCH(s.slots + slots[i]);
+            PREFETCH(s.pages + (slots[i] >> s.bits));
+            const double ratio = lowest / tree.sums[0][slots[i]];
+            numbers[i] = ratio > DBL_MIN ? ratio : DBL_MIN;
+        }
+        raise_all(numbers, beta, powers, n);
+        for (int64_t i = 0; i < n; i++) {
+            ((float *)weights.buf)[start + i] = (float)powers[i];
+            entries[i] = s.slots[slots[i]].owner;
+            rows[i] = row_of(&s, slots[i]);
+        }
+        if (place(&draw, start, n, entries, rows, 1) < 0) return NULL;
     }
-    Py_RETURN_NONE;
+    return placed(&draw);
 }

@@ -4,16 +4,7 @@
 #include <immintrin.h>
 #endif
 
-enum { FAN = 8, MAX_LEVELS = 24, GROUP = 256 };
-
-typedef struct {
-    int depth;                 /* The root's level. The leaves are level 0. */
-    double *sums[MAX_LEVELS];  /* Each node's sum. */
-    double *least[MAX_LEVELS]; /* The least positive leaf under each node, or 0. */
-    int64_t sizes[MAX_LEVELS];
-} Tree;
-
-static int open_tree(Tree *tree, const View *nodes, int64_t leaves) {
+int open_tree(Tree *tree, const View *nodes, int64_t leaves) {
     int64_t room = count_of(nodes, 8), total = 1, size = leaves;
     if (room < 0) return -1;
     if (leaves < 1 || leaves > room) return fail("the tree has the wrong size");
@@ -42,7 +33,7 @@ static inline void sum_up(const Tree *tree, int d, int64_t node) {
 }
 
 /* Returns whether the node's least leaf has changed. */
-static inline int find_least(const Tree *tree, int d, int64_t node) {
+static inline int find_least(const Tree *tree, int64_t d, int64_t node) {
     /* Positive doubles order as their bits do, and 0 - 1 wraps to the top. */
     uint64_t low = UINT64_MAX, bits, before;
     for (int c = 0; c < FAN; c++) {
@@ -55,51 +46,61 @@ static inline int find_least(const Tree *tree, int d, int64_t node) {
     return low != before;
 }
 
-/* Goes up from some leaves for as long as the least changes, which is seldom far. */
-static void follow_least(const Tree *tree, const int64_t *leaves, int64_t n) {
-    int64_t nodes[GROUP];
-    memcpy(nodes, leaves, (size_t)n * 8);
-    for (int d = 1; d <= tree->depth; d++) {
-        int64_t changed = 0;
-        for (int64_t i = 0; i < n; i++) {
-            const int64_t node = nodes[changed] = nodes[i] >> 3;
-            changed += find_least(tree, d, node);
-        }
-        n = changed;
+/* Replaces some nodes by their parents, each once if they are in order. Returns how many. */
+static inline int64_t go_up(int64_t *nodes, int64_t n) {
+    int64_t parents = 0;
+    for (int64_t i = 0, before = -1; i < n; i++) {
+        const int64_t parent = nodes[parents] = nodes[i] >> 3;
+        parents += parent != before;
+        before = parent;
     }
+    return parents;
 }
 
-int assign(const View *nodes, int64_t leaves, const View *where, const View *values) {
-    Tree tree;
-    int64_t n = count_of(where, 8), given = count_of(values, 8);
-    if (n < 0 || given < 0 || open_tree(&tree, nodes, leaves) < 0) return -1;
-    if (n != given) return fail("every leaf needs one value");
-    const int64_t *at = where->buf;
-    const double *value = values->buf;
+void set_leaves(const Tree *tree, const int64_t *leaves, const double *values, int64_t n) {
+    int64_t nodes[GROUP], changed[GROUP];
     for (int64_t i = 0; i < n; i++) {
-        if (at[i] < 0 || at[i] >= leaves) return fail("a leaf is outside the tree");
-        PREFETCH(tree.sums[0] + at[i]);
-        PREFETCH(tree.sums[1] + at[i] / FAN);
-        PREFETCH(tree.least[1] + at[i] / FAN);
+        tree->sums[0][nodes[i] = leaves[i]] = values[i];
+        PREFETCH(tree->sums[1] + (leaves[i] >> 3));
+        PREFETCH(tree->least[1] + (leaves[i] >> 3));
     }
-    for (int64_t i = 0; i < n; i++) tree.sums[0][at[i]] = value[i];
-    for (int64_t i = 0; i < n; i += GROUP) follow_least(&tree, at + i, least(n - i, GROUP));
-    for (int d = 1; d <= tree.depth; d++) {
-        int64_t parents = tree.sizes[d - 1] / FAN;
-        if (parents <= n)
-            for (int64_t node = 0; node < parents; node++) sum_up(&tree, d, node);
-        else
-            for (int64_t i = 0; i < n; i++) sum_up(&tree, d, at[i] >> 3 * d);
+    n = go_up(nodes, n);
+    memcpy(changed, nodes, (size_t)n * 8);
+    /* The least is followed for as long as it changes, which is seldom far. */
+    for (int64_t d = 1, left = n; left && d <= tree->depth; d++) {
+        int64_t kept = 0;
+        for (int64_t i = 0; i < left; i++) kept += find_least(tree, d, changed[kept] = changed[i]);
+        left = go_up(changed, kept);
     }
-    return 0;
+    for (int d = 1; d <= tree->depth; d++) {
+        const int64_t parents = tree->sizes[d - 1] / FAN;
+        if (parents <= n) {
+            for (int64_t node = 0; node < parents; node++) sum_up(tree, d, node);
+            continue;
+        }
+        for (int64_t i = 0; i < n; i++) sum_up(tree, d, nodes[i]);
+        n = go_up(nodes, n);
+    }
 }
 
 FUNCTION(assign) {
     Arguments a = {args, n_args, 0};
-    View nodes = WRITTEN_TO(&a);
+    const View nodes = WRITTEN_TO(&a);
     const int64_t leaves = next_integer(&a);
-    View where = READ(&a), values = READ(&a);
-    return none_unless_failed(a.has_failed ? -1 : assign(&nodes, leaves, &where, &values));
+    const View where = READ(&a), values = READ(&a);
+    Tree tree;
+    if (a.has_failed || open_tree(&tree, &nodes, leaves) < 0) return NULL;
+    const int64_t n = count_of(&where, 8), *at = where.buf;
+    if (n < 0 || count_of(&values, 8) != n)
+        return none_unless_failed(fail("every leaf needs one value"));
+    for (int64_t start = 0; start < n; start += GROUP) {
+        int64_t own[GROUP], size = least(n - start, GROUP);
+        for (int64_t i = 0; i < size; i++)
+            if ((uint64_t)(own[i] = at[start + i]) >= (uint64_t)leaves)
+                return none_unless_failed(fail("a leaf is outside the tree"));
+        set_leaves(&tree, own, (const double *)values.buf + start, size);
+    }
+    Py_RETURN_NONE;
 }
 
 /* Returns the child in which the target lies, and makes the target relative to it. */
@@ -166,48 +167,13 @@ __attribute__((target("avx2"))) static void choose_fours(const double *level, co
 #define CHOOSE_ALL choose_each
 #endif
 
-int descend(const View *nodes, int64_t leaves, const View *draws, int whole, const View *out) {
-    Tree tree;
-    int64_t n = count_of(draws, 8), room = count_of(out, 16);
-    if (n < 0 || room < 0 || open_tree(&tree, nodes, leaves) < 0) return -1;
-    if (n != room) return fail("the draw has the wrong size");
-    const double *uniforms = draws->buf, total = tree.sums[tree.depth][0];
-    if (!(total > 0) || (whole && total > 0x1p53)) return fail("there is nothing to draw");
-    int64_t *found = out->buf;
-    /* A group goes down one level at a time, so that its cache misses overlap. */
-    for (int64_t start = 0; start < n; start += GROUP) {
-        int64_t size = least(n - start, GROUP), node[GROUP];
-        memset(node, 0, (size_t)size * 8);
-        double target[GROUP];
-        for (int64_t i = 0; i < size; i++) {
-            double uniform = uniforms[start + i];
-            if (!(uniform >= 0 && uniform < 1)) return fail("a uniform is outside [0, 1)");
-            target[i] = uniform * total;
-            if (whole) target[i] = (double)least((int64_t)target[i], (int64_t)total - 1);
-        }
-        for (int d = tree.depth - 1; d >= 0; d--) {
-            int64_t slack = 0; /* Negative if any node is beyond the level. */
-            for (int64_t i = 0; i < size; i++) slack |= tree.sizes[d] - 1 - node[i] * FAN;
-            if (slack < 0) return fail("the tree is not valid");
-            CHOOSE_ALL(tree.sums[d], d ? tree.sums[d - 1] : NULL, node, target, size);
-        }
-        for (int64_t i = 0; i < size; i++) {
-            if (node[i] >= leaves) return fail("the tree is not valid");
-            found[start + i] = node[i];
-            found[n + start + i] =
-                whole && target[i] >= 0 && target[i] <= 0x1p53 ? (int64_t)target[i] : 0;
-        }
+/* A group goes down one level at a time, so that its cache misses overlap. */
+int descend(const Tree *tree, int level, int64_t *node, double *target, int64_t n) {
+    for (int d = level - 1; d >= 0; d--) {
+        int64_t slack = 0; /* Negative if any node is beyond the level. */
+        for (int64_t i = 0; i < n; i++) slack |= tree->sizes[d] - 1 - node[i] * FAN;
+        if (slack < 0) return fail("the tree is not valid");
+        CHOOSE_ALL(tree->sums[d], d ? tree->sums[d - 1] : NULL, node, target, n);
     }
     return 0;
-}
-
-FUNCTION(descend) {
-    Arguments a = {args, n_args, 0};
-    View nodes = READ(&a);
-    const int64_t leaves = next_integer(&a);
-    View uniforms = READ(&a);
-    const int whole = next_integer(&a) != 0;
-    View found = WRITTEN_TO(&a);
-    return none_unless_failed(a.has_failed ? -1
-                                           : descend(&nodes, leaves, &uniforms, whole, &found));
 }

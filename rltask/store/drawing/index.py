@@ -5,16 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rltask.kernel.layout import (
-    POSITION_SIZE,
-    RUN_COUNT,
-    RUN_ID,
-    RUN_ROW,
-    SPAN_COUNT,
-    SPAN_SINCE,
-    Count,
-    Rule,
-)
+from rltask.kernel.layout import RUN_COUNT, RUN_ID, RUN_ROW, SPAN_COUNT, SPAN_SINCE, Count, Rule
 from rltask.store.storage import Storage
 from rltask.store.store import Store
 from rltask.values.fields import Array
@@ -24,6 +15,8 @@ _CACHED_INDEXES = 8
 _VERSION, _JOURNAL_SIZE = int(Count.VERSION), int(Count.JOURNAL_SIZE)  # Read at every draw.
 
 Chosen = tuple[int, ...] | None  # Epoch ids, or all.
+# The least and the greatest length of a draw's positions, and whether any returns there are stale.
+Placed = tuple[int, int, bool]
 
 
 class Query(NamedTuple):
@@ -56,6 +49,7 @@ class Index:
     """
 
     ENTRY, ITEM = 0, 1  # The two rows of an array of drawn items, int64[2, n].
+    keeps_spans = True  # If not, `spans` is empty, and the kernel works out each when it is drawn.
 
     @classmethod
     def shared(cls, store: Store, query: Query, *options: Any) -> Self:
@@ -89,12 +83,9 @@ class Index:
         since = storage.insertions.seq_of_newest(self.query.newest) if self.query.newest else 0
         is_new = table.generation is not self._generation or since < self._since
         self._generation = None  # If this is interrupted, the next one starts anew.
-        if is_new:
-            self.spans, self._since, self._journal = (
-                np.zeros((len(table.array), 3), np.int64),
-                0,
-                None,
-            )
+        if self._is_outdated(store) or is_new:
+            self.spans = np.zeros((len(table.array) * self.keeps_spans, 3), np.int64)
+            self._since, self._journal = 0, None
             self._start(store)
         if table.journal is self._journal:
             where = table.journal[self._read : counters[_JOURNAL_SIZE]]
@@ -118,22 +109,23 @@ class Index:
         self._epochs = np.array([-1, *ids], np.int64)  # An empty array would choose all.
         return [storage.indexes_of(storage.epochs[epoch]) for epoch in changed]
 
+    def _is_outdated(self, store: Store) -> bool:
+        """Called first when the store has changed. Says whether the index must start anew."""
+        return False
+
     def _start(self, store: Store) -> None:
         """Called when every span has been emptied."""
 
-    def _weigh(self, store: Store, where: Array) -> Array:
+    def _weigh(self, store: Store, where: Array) -> Any:
         """Updates the spans at these indexes, and returns their counts."""
         counts, table = np.empty(len(where)), store.storage.table.array
-        self._kernel.weigh(table, where, self._rule, self._epochs, self.spans, counts)
+        self._kernel.weigh(table, self.spans, self._rule, self._epochs, where, counts)
         return counts
 
-    def place(self, storage: Storage, found: Array) -> tuple[Array, int, int]:
-        """Returns the positions of (entry, item) pairs, with their least and greatest length."""
-        positions, query = np.empty((found.shape[1], POSITION_SIZE), np.int64), self.query
-        shortest, longest = self._kernel.place(
-            storage.table.array, self.spans, found, query.length, query.rule.margin, positions
-        )
-        return positions, shortest, longest
+    def place(self, table: Array, positions: Array, found: Array) -> Placed:
+        """Writes the positions of (entry, item) pairs."""
+        own = table, self.spans, self._rule, self.query.length
+        return self._kernel.place(*own, positions, found)  # type: ignore[no-any-return]
 
     @property
     def version(self) -> object:

@@ -1,12 +1,13 @@
-"""Indexes with a sum tree, which turns uniform numbers into items."""
+"""Indexes with a sum tree, which turns random numbers into positions."""
 
 import numpy as np
 
-from rltask.store.drawing.index import Index, Query
+from rltask.store.drawing.index import Index, Placed, Query
 from rltask.store.store import Store
-from rltask.store.tables.priorities import Priorities
 from rltask.store.tables.tree import SumTree
 from rltask.values.fields import Array
+
+_GUIDED_NODES = 2**16  # A guide table has two numbers for each. Larger ones would miss the cache.
 
 
 class Counts(Index):
@@ -14,15 +15,34 @@ class Counts(Index):
 
     def __init__(self, store: Store, query: Query, by_trajectory: bool = False) -> None:
         super().__init__(store, query)
-        self.by_trajectory = by_trajectory
+        self.by_trajectory, self.keeps_spans = by_trajectory, bool(query.newest)
 
     def _start(self, store: Store) -> None:
-        self.tree = SumTree(self._kernel, len(self.spans))
+        self.tree = SumTree(self._kernel, leaves := len(store.storage.table.array))
+        self._guide = np.zeros(2 * min(leaves, _GUIDED_NODES) + 32, np.int64)
 
     def _weigh(self, store: Store, where: Array) -> Array:
-        counts = super()._weigh(store, where)
+        counts: Array = super()._weigh(store, where)
+        self._guide[0] = 0
         self.tree.assign(where, np.minimum(counts, 1) if self.by_trajectory else counts)
         return counts
+
+    def choose(
+        self, table: Array, generator: np.random.Generator, positions: Array
+    ) -> Placed | None:
+        """Writes the positions of random items, unless there is no item."""
+        return self._kernel.choose(  # type: ignore[no-any-return]
+            table,
+            self.spans,
+            self._rule,
+            self.query.length,
+            positions,
+            generator,
+            self.tree.nodes,
+            self.tree.leaves,
+            self._guide,
+            self.by_trajectory,
+        )
 
 
 class Masses(Index):
@@ -31,37 +51,42 @@ class Masses(Index):
     def __init__(self, store: Store, query: Query, alpha: float) -> None:
         super().__init__(store, query)
         self._alpha = alpha
-        self._slots_generation: object = None
 
-    def refresh(self) -> None:
-        priorities = (store := self._store()).ensure_priorities()
-        priorities.catch_up(self._kernel, store.storage)
-        if priorities.generation is not self._slots_generation:
-            self._version = self._generation = None
-        super().refresh()
+    def _is_outdated(self, store: Store) -> bool:
+        (priorities := store.ensure_priorities()).catch_up(self._kernel, store.storage)
+        return not priorities.is_watched_by(self)
 
     def _start(self, store: Store) -> None:
-        priorities = store.ensure_priorities()
-        self.tree = SumTree(self._kernel, len(priorities.values))
-        priorities.watch(self)
-        self._slots_generation = priorities.generation
+        self._priorities = store.ensure_priorities()
+        self.tree = SumTree(self._kernel, len(self._priorities.values))
+        self._priorities.watch(self, self.spans, self.tree.nodes, self._alpha)
 
-    def _weigh(self, store: Store, where: Array) -> Array:
-        where = np.unique(where) if len(where) > 200 else np.fromiter(set(where.tolist()), np.int64)
-        old, counts = self.spans.take(where, 0), super()._weigh(store, where)
-        priorities = store.ensure_priorities()
-        slots = priorities.moved(self._kernel, old, self.spans.take(where, 0))
-        self.reprice(priorities, slots, priorities.values[slots])
-        return counts
+    def _weigh(self, store: Store, where: Array) -> None:
+        own = store.storage.table.array, self.spans, self._rule, self._epochs, where
+        self._kernel.reweigh(*own, *self._priorities.for_kernel, self.tree.nodes, self._alpha)
 
-    def reprice(self, priorities: Priorities, slots: Array, values: Array) -> None:
-        """Takes up new priorities for some slots."""
-        if priorities.generation is self._slots_generation:  # Or else it will start anew.
-            masses = values**self._alpha if self._alpha else np.sign(values)
-            self._kernel.reprice(*priorities.for_kernel, self.spans, self.tree.nodes, slots, masses)
-
-    def pick(self, numbers: Array) -> Array:
-        """Returns (entry, item) pairs for uniform numbers, which become least mass / own mass."""
-        found, slots = np.empty((2, len(numbers)), np.int64), self._store().priorities.for_kernel
-        self._kernel.pick(*slots, self.spans, self.tree.nodes, numbers, found)
-        return found
+    def pick(
+        self,
+        table: Array,
+        generator: np.random.Generator,
+        positions: Array,
+        beta: float,
+        weights: Array,
+    ) -> Placed | None:
+        """Writes the positions of items drawn by mass, and (least mass / own mass) ** beta."""
+        bits, pages, slots, cells = self._priorities.for_kernel
+        return self._kernel.pick(  # type: ignore[no-any-return]
+            table,
+            self.spans,
+            self._rule,
+            self.query.length,
+            positions,
+            generator,
+            bits,
+            pages,
+            slots,
+            cells,
+            self.tree.nodes,
+            beta,
+            weights,
+        )

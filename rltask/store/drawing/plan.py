@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from rltask.kernel.layout import Kind, Output, Window
 from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.system import memory
-from rltask.system.memory import ALIGNMENT, aligned
+from rltask.system.memory import aligned
 from rltask.values import cells, keys, nest, selection, summaries
 from rltask.values.fields import GAPS, Array
 
@@ -80,7 +80,9 @@ def check_fits(size: int, batch_size: int, width: int) -> None:
 class Plan:
     """Where each array of a batch lies in its buffer. A width of None is 1, with no axis."""
 
-    def __init__(self, schema: Schema, recipe: Recipe, width: int | None) -> None:
+    def __init__(
+        self, kernel: ModuleType, schema: Schema, recipe: Recipe, width: int | None
+    ) -> None:
         self.schema, self._recipe, self._has_width = schema, recipe, width is not None
         self._batch_size, self._width = math.prod(recipe.shape), width or 1
         self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
@@ -96,14 +98,21 @@ class Plan:
         )
         self._peak = self.size + n_cells * 32 * (recipe.ragged_size or 1)
         check_fits(self._peak, self._batch_size, self._width)
-        self._packed_outputs = np.array(self._outputs, np.int64)
-        self._is_shared = self.size >= _SHARED_FROM and threads() > 1
         self._is_flat = not self._cells and all(
             s in (nest.LEAF, nest.NONE) for s in self._structures
         )
         layouts = iter(self._arrays)
         flat = (next(layouts) if s is nest.LEAF else None for s in self._structures)
-        self._layouts = tuple(flat if self._is_flat else layouts)
+        self._kernel = kernel
+        self._checked = kernel.plan(
+            np.array([column.gathered_bytes for column in schema.columns], np.int64),
+            np.array(self._outputs if self._batch_size else [], np.int64),
+            tuple(flat if self._is_flat else layouts),
+            max(self._batch_size, 1),
+            self._width,
+            self.size,
+            self.size >= _SHARED_FROM and threads() > 1,
+        )
 
     def _structure_of(self, name: str, member: Member | None) -> nest.Structure | _Merged:
         """Lays out as much of a member as is asked for. Annotations count as extras."""
@@ -171,26 +180,24 @@ class Plan:
         self.size += aligned(size)
 
     def gather(
-        self, kernel: ModuleType, columns: Columns, positions: Array, gamma: float
-    ) -> list[Any]:
-        """Returns the recipe's members. Their numbers are fresh, and share one allocation."""
+        self, columns: Columns, positions: Array, gamma: float, buffers: list[Any] | None = None
+    ) -> Sequence[Any]:
+        """Returns the recipe's members. Their numbers share a buffer that no other array is in.
+
+        `buffers` is where the kernel keeps the last few, to use again once they are let go.
+        """
         if self._peak > memory.SURELY_FITS:
             check_fits(self._peak, self._batch_size, self._width)
+            buffers = None
         if columns.unchecked:
             columns.check(positions, stacks.history(self._recipe.stack))
-        buffer, outputs = np.empty(self.size + ALIGNMENT, np.uint8), self._packed_outputs
-        shift = self.size and kernel.gather(
-            columns.attached or columns.handle(kernel),
-            positions,
-            self._width,
-            gamma,
-            outputs,
-            buffer,
-            self._is_shared,
+        handle = columns.attached or columns.handle(self._kernel)
+        gathered: Sequence[Any] = self._kernel.gather(
+            self._checked, handle, positions, gamma, buffers or []
         )
-        arrays: list[Any] = kernel.views(buffer, shift, self._layouts)
         if self._is_flat:
-            return arrays
+            return gathered
+        arrays = list(gathered)
         for i, column, stack in self._cells:
             rows = keys.rows_of(arrays[i])
             taken = columns.take(column, rows)

@@ -1,8 +1,7 @@
 """A draw: under the store's lock, a source chooses items and the gather copies their rows."""
 
-import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from rltask.kernel import layout
 from rltask.store import reading
 from rltask.store.columns.columns import Columns
 from rltask.store.drawing.derived import Derived
-from rltask.store.drawing.index import Index, Query
+from rltask.store.drawing.index import Index, Placed, Query
 from rltask.store.drawing.plan import Plan, Recipe, check_fits
 from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.store import Store
@@ -23,20 +22,32 @@ from rltask.values import generators
 from rltask.values.fields import Array
 
 _CACHED_PLANS = 64
-_SCRATCH_BYTES = 160  # Per item, for its random numbers and its position, here and in C.
+_SCRATCH_BYTES = 160  # Per item, for its position, and for what a sampler needs to choose it.
 
 Width = int | Callable[[int, int], int]  # Fixed, or from the shortest and the longest slice.
 
 
-class Source(abc.ABC):
-    """A sampler's state for one stream."""
+class Source:
+    """A sampler's state for one stream. It defines `draw`, or else all of `place`."""
 
     index: Index  # It is refreshed before each draw.
     weights: Array | None = None  # Of the last draw, unless all are 1.
 
-    @abc.abstractmethod
     def draw(self, generator: np.random.Generator, n: int) -> Array | None:
         """Returns int64[2, n]: entries, and an item of each. None if there is nothing to draw."""
+        raise NotImplementedError
+
+    def place(
+        self, table: Array, generator: np.random.Generator, positions: Array
+    ) -> Placed | None:
+        """Draws, and writes the items' positions, int64[n, 7]. None if there is nothing to draw."""
+        if (found := self.draw(generator, len(positions))) is None:
+            return None
+        try:
+            return self.index.place(table, positions, found)
+        except BaseException:
+            self.undo(generator, len(positions))
+            raise
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
         """Takes back the last draw, whose batch could not be made."""
@@ -95,6 +106,8 @@ class Reader:
         names = list(recipe.members)
         self._weights_at = names.index("weights") if "weights" in names else None
         check_fits(self.n * _SCRATCH_BYTES, self.n, self.fixed_width or 1)
+        self._positions = np.empty((self.n, layout.POSITION_SIZE), np.int64)  # Of the last draw.
+        self._buffers = [None, None]  # A learner still holds one batch while it draws the next.
         self.plan()
 
     @property
@@ -106,46 +119,45 @@ class Reader:
         with self.store.lock:
             return self._plan(self._columns(), self.fixed_width or 1)
 
-    def batch(self) -> list[Any]:
+    def batch(self) -> Sequence[Any]:
         """Draws, and returns the recipe's members."""
         store = self.store
         with store.entered() if store.is_held() else store.lock:
             return self.gather()
 
-    def gather(self) -> list[Any]:
+    def gather(self) -> Sequence[Any]:
         """As `batch`, for a view that does more within the same `store.entered()`."""
         store, source = self.store, self.source
-        positions, shortest, longest = self._draw(self._has_returns)
+        shortest, longest, _ = self._draw(self._has_returns)
         try:
             columns = self._columns() if self._derived else store.storage.columns
             width = self.fixed_width or self._width(shortest, longest)  # type: ignore[operator]
             plan = self._plans.get(width)
             if plan is None or plan.schema is not columns.schema:
                 plan = self._plan(columns, width)
-            members = plan.gather(store.kernel, columns, positions, store.storage.gamma)
+            members = plan.gather(columns, self._positions, store.storage.gamma, self._buffers)
         except BaseException:
             source.undo(self.generator, self.n)
             raise
         if source.weights is not None and self._weights_at is not None:
-            members[self._weights_at].flat = source.weights
-        self._last = positions
+            members[self._weights_at][...] = source.weights.reshape(self.recipe.shape)
         return members
 
     def positions(self) -> Positions:
         """Returns those of the batch that it has just gathered."""
-        return Positions(self._last)
+        return Positions(self._positions.copy())
 
-    def more(self, recipe: Recipe, width: int) -> list[Any]:
+    def more(self, recipe: Recipe, width: int) -> Sequence[Any]:
         """Returns other members of the batch that it has just gathered."""
         columns, store = self.store.storage.columns, self.store
-        return Plan(columns.schema, recipe, width).gather(
-            store.kernel, columns, self._last, store.gamma
-        )
+        plan = Plan(store.kernel, columns.schema, recipe, width)
+        return plan.gather(columns, self._positions, store.gamma)
 
     def trajectory(self, is_whole: bool = False) -> Trajectory:
         """Draws one item, and returns it or all of its trajectory, read-only."""
         with self.store.entered():
-            [position], storage = self._draw(True)[0].tolist(), self.store.storage
+            self._draw(True)
+            [position], storage = self._positions.tolist(), self.store.storage
             entry = storage.table.array[position[layout.POSITION_ENTRY]].tolist()
             row, steps = position[layout.POSITION_ROW], position[layout.POSITION_STEPS]
             held = storage.columns, entry, storage.gamma, storage.stack
@@ -154,24 +166,24 @@ class Reader:
             )
         return trajectory.from_record(record, None if is_whole else position[layout.POSITION_COUNT])
 
-    def _draw(self, needs_returns: bool) -> tuple[Array, int, int]:
-        """Returns n positions, with their least and greatest length."""
-        store, source, storage = self.store, self.source, self.store.storage
+    def _draw(self, needs_returns: bool) -> Placed:
+        """Fills `_positions`."""
+        store, source = self.store, self.source
         source.index.refresh()
-        if (found := source.draw(self._own_generator or store.generator, self.n)) is None:
+        generator = self._own_generator or store.generator
+        if not (placed := source.place(store.storage.table.array, generator, self._positions)):
             if ahead.wait_until_asked(store.lock):
                 return self._draw(needs_returns)
             query = self.query._replace(newest=source.index.query.newest)
             reason = source.why_not() or explain_shortage(store, query, self._min_length_name)
             raise NotEnoughData(reason)
-        try:
-            placed = source.index.place(storage, found)
-            if needs_returns and storage.has_lazy_returns:
-                reading.refresh_returns(store.kernel, storage, placed[0])
-            return placed
-        except BaseException:
-            source.undo(self.generator, self.n)
-            raise
+        if needs_returns and placed[-1]:
+            try:
+                reading.refresh_returns(store.kernel, store.storage, self._positions)
+            except BaseException:
+                source.undo(generator, self.n)
+                raise
+        return placed
 
     def _columns(self) -> Columns:
         return (self._derived and self._derived.columns()) or self.store.storage.columns
@@ -181,5 +193,5 @@ class Reader:
             self._plans.clear()
         is_derived = columns is not self.store.storage.columns  # From stacks, so stacked already.
         recipe = self.recipe._replace(stack=None) if is_derived else self.recipe
-        plan = self._plans[width] = Plan(columns.schema, recipe, width)
+        plan = self._plans[width] = Plan(self.store.kernel, columns.schema, recipe, width)
         return plan

@@ -1,6 +1,7 @@
 """The general gather: any rows, by number. Call both functions within one `store.entered()`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ def locate(store: Store, rows: Array) -> Located:
 
 def gather_rows(
     store: Store, recipe: Recipe, rows: Array, is_read: Array, located: Located
-) -> list[Any]:
+) -> Sequence[Any]:
     """Returns the recipe's members at rows of the located trajectories, or zeros if not read."""
     storage, left = store.storage, located.final - rows
     positions = np.zeros((max(len(rows), 1), layout.POSITION_SIZE), np.int64)  # It needs one.
@@ -48,10 +49,10 @@ def gather_rows(
         positions[: len(rows), column] = values * is_read
     if storage.has_lazy_returns and recipe.has_returns:
         reading.refresh_returns(store.kernel, storage, positions)
-    plan = _plan(storage.columns.schema, tuple(recipe.members.items()), *recipe[1:])
-    return plan.gather(store.kernel, storage.columns, positions, storage.gamma)
+    plan = _plan(store.kernel, storage.columns.schema, tuple(recipe.members.items()), *recipe[1:])
+    return plan.gather(storage.columns, positions, storage.gamma)
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(schema: Any, members: tuple[Any, ...], *rest: Any) -> Plan:
-    return Plan(schema, Recipe(dict(members), *rest), None)
+def _plan(kernel: Any, schema: Any, members: tuple[Any, ...], *rest: Any) -> Plan:
+    return Plan(kernel, schema, Recipe(dict(members), *rest), None)

@@ -2,14 +2,13 @@
 
 import weakref
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltask.errors import InvalidArgument
-from rltask.kernel.fallback.priorities import slots_of
-from rltask.kernel.layout import ROW, RUN_COUNT, RUN_ROW, SLOT, STEPS, Count
-from rltask.store.finishing import atomically
+from rltask.kernel.fallback.priorities import FREE, insert, slots_of
+from rltask.kernel.layout import ID, ROW, RUN_COUNT, RUN_ROW, SLOT, STEPS, Count
 from rltask.store.storage import Storage
 from rltask.system import memory
 from rltask.system.atomic import at_once, setting
@@ -17,15 +16,12 @@ from rltask.values import checks, fields
 from rltask.values import keys as row_keys
 from rltask.values.fields import Array, expand
 
-# A page is 2 ** PAGE_BITS consecutive rows, which get as many consecutive slots.
-PAGE_BITS = 8
+# A page is 2 ** PAGE_BITS consecutive rows, which get as many consecutive slots. Each lane leaves
+# about one unused. Loaded priorities keep the size that theirs have.
+PAGE_BITS = 5
 LARGEST = float(np.finfo(np.float32).max)
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-_FREE, _CLOCK = -1, int(Count.CLOCK)
-
-
-class Watcher(Protocol):
-    def reprice(self, priorities: "Priorities", slots: Array, values: Array) -> None: ...
+_CLOCK = int(Count.CLOCK)
 
 
 class Saved(NamedTuple):
@@ -40,32 +36,37 @@ class Saved(NamedTuple):
 class Priorities:
     """Each step's priority, in a dense array of slots that a sum tree can lie over."""
 
-    pages: Array  # The page that each run of slots is for, or _FREE.
+    pages: Array  # The page that each run of slots is for, or FREE.
     values: Array
-    owners: Array
-    for_kernel: tuple[int, Array, Array]
-    _order: Array  # The pages sorted, and where each is.
+    for_kernel: tuple[int, Array, Array, Array]  # See `fallback.priorities`.
+    _taken: int  # No page before this one is free.
 
     def __init__(self, saved: Saved | None = None) -> None:
         saved = saved or Saved(np.zeros(0, np.int64), np.zeros(0), 1.0, 0)
+        n = len(saved.pages)
+        self._bits = (len(saved.values) // n).bit_length() - 1 if n else PAGE_BITS
         self._bounds = np.zeros(0)  # The kernel finds the highest priority by these.
-        self._hold(saved.pages, _slots(saved.values, len(saved.values)))
+        # By index, what an update keeps current. It is emptied whenever a slot changes hands.
+        self._watchers: dict[weakref.ref[Any], tuple[Array, Array, float]] = {}
+        self._hold(saved.pages.copy(), _slots(saved.values, len(saved.values)))
         self._clock = saved.clock  # Steps with lower sequence numbers have their slots.
         self._table_generation: object = None
-        self.generation = object()  # Replaced whenever a slot changes hands.
-        self.watchers: list[weakref.ref[Watcher]] = []
 
     def _hold(self, pages: Array, slots: Array) -> None:
-        at = np.argsort(pages, kind="stable")[np.count_nonzero(pages == _FREE) :]
-        order = np.stack([np.append(pages[at], 2**62), np.append(at, -1)])
-        views = {"pages": pages, "values": slots["value"], "owners": slots["owner"]}
+        cells, used = np.full(2 * len(pages) + 2, -1, np.int32), np.flatnonzero(pages != FREE)
+        insert(cells, pages[used], used)
+        views = {"pages": pages, "values": slots["value"]}
         if len(self._bounds) != 2 * len(pages):
             views["_bounds"] = np.full(2 * len(pages), slots["value"].max(initial=0))
-        at_once(setting(self, **views, for_kernel=(PAGE_BITS, pages, slots), _order=order))
+        self._watchers.clear()
+        at_once(setting(self, **views, for_kernel=(self._bits, pages, slots, cells), _taken=0))
 
-    def watch(self, watcher: Watcher) -> None:
-        others = [other for other in self.watchers if other() not in (None, watcher)]
-        self.watchers = [*others, weakref.ref(watcher)]
+    def watch(self, index: object, spans: Array, nodes: Array, alpha: float) -> None:
+        """Has updates reach an index's sum tree, for as long as `is_watched_by` says."""
+        self._watchers[weakref.ref(index, self._watchers.pop)] = spans, nodes, alpha
+
+    def is_watched_by(self, index: object) -> bool:
+        return weakref.ref(index) in self._watchers
 
     def saved(self, copy: bool = True) -> Saved:
         values = self.values.copy() if copy else self.values
@@ -73,70 +74,72 @@ class Priorities:
 
     def slots_of(self, rows: Array) -> Array:
         """Returns each row's slot, or -1."""
-        return slots_of(PAGE_BITS, self._order, rows)
-
-    def moved(self, kernel: ModuleType, old: Array, new: Array) -> Array:
-        """Returns the slots of the rows that have joined some spans, or left them."""
-        return kernel.moved(*self.for_kernel, self._order, old, new)  # type: ignore[no-any-return]
+        bits, pages, _, cells = self.for_kernel
+        return slots_of(bits, pages, cells, rows)
 
     def highest(self, kernel: ModuleType, storage: Storage) -> float:
         """Returns the highest priority that a held step has, or 0. New steps have none yet."""
-        table, clock = storage.table, storage.counters[_CLOCK]
-        if not self._enrol(kernel, storage, self._clock, 0.0):
-            runs = storage.insertions.between(self._clock, clock)
-            rows = expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])
-            self._take_pages(storage, np.unique(rows[self.slots_of(rows) < 0] >> PAGE_BITS))
-            self._enrol(kernel, storage, self._clock, 0.0)
-        if table.generation is not self._table_generation:
-            self._table_generation, self.generation = None, object()
-            self.owners[:] = 0
-            self._enrol(kernel, storage, 0, -1.0)
-            self._table_generation = table.generation
-        return float(kernel.highest(*self.for_kernel, self._bounds, table.array))
+        return self._highest(kernel, storage, self._new_runs(storage))
 
     def catch_up(self, kernel: ModuleType, storage: Storage, elsewhere: float = 0.0) -> None:
         """Gives new steps the highest priority that is held here or `elsewhere`, or else 1."""
         clock = storage.counters[_CLOCK]
         if clock != self._clock or storage.table.generation is not self._table_generation:
-            value = max(self.highest(kernel, storage), elsewhere) or 1.0
-            self._enrol(kernel, storage, self._clock, value)
+            runs = self._new_runs(storage)
+            value = max(self._highest(kernel, storage, runs), elsewhere) or 1.0
+            self._enrol(kernel, storage, runs, self._clock, value)
             self._clock = clock
 
-    def _enrol(self, kernel: ModuleType, storage: Storage, since: int, value: float) -> Any:
-        entries, runs = storage.table.array[: storage.table.hi], storage.insertions.reaching(since)
-        return kernel.enrol(
-            *self.for_kernel, self._bounds, self._order, entries, runs, since, value
-        )
+    def _new_runs(self, storage: Storage) -> Array:
+        return storage.insertions.reaching(self._clock) if self._clock else _all_runs(storage)
 
-    def _take_pages(self, storage: Storage, new: Array) -> None:
-        pages, slots = self.pages.copy(), self.for_kernel[2]
-        if np.count_nonzero(pages == _FREE) < len(new):
-            # The samplers then start afresh, so this leaves enough room for it to be rare.
+    def _highest(self, kernel: ModuleType, storage: Storage, new_runs: Array) -> float:
+        table = storage.table
+        self._enrol(kernel, storage, new_runs, self._clock, 0.0)
+        if table.generation is not self._table_generation:
+            self._watchers.clear()
+            self.for_kernel[2]["owner"] = 0
+            self._enrol(kernel, storage, _all_runs(storage), 0, -1.0)
+            self._table_generation = table.generation
+        return float(kernel.highest(*self.for_kernel, self._bounds, table.array))
+
+    def _enrol(
+        self, kernel: ModuleType, storage: Storage, runs: Array, since: int, value: float
+    ) -> None:
+        steps = storage.table.array[: storage.table.hi], runs, since, value
+        while (taken := kernel.enrol(*self.for_kernel, self._bounds, *steps, self._taken)) is None:
+            self._make_room(storage)
+        self._taken = taken
+
+    def _make_room(self, storage: Storage) -> None:
+        """Frees the pages that no step is on. Samplers then start afresh, so it leaves spares."""
+        entries, (bits, pages, slots, _) = storage.table.held(), self.for_kernel
+        first, last = entries[:, ROW] >> bits, entries[:, [ROW, STEPS]].sum(1) >> bits
+        needed = np.unique(expand(first, last - first + 1))
+        pages = np.where(np.isin(pages, needed), pages, FREE)
+        if (more := len(needed) + len(needed) // 8 + 16 - len(pages)) > 0:
+            pages = np.append(pages, np.full(more, FREE))
+            slots = _slots(self.values, len(pages) << bits)
             self._table_generation = None
-            entries = storage.table.held()
-            first, last = entries[:, ROW] >> PAGE_BITS, entries[:, [ROW, STEPS]].sum(1) >> PAGE_BITS
-            pages[~np.isin(pages, expand(first, last - first + 1))] = _FREE
-            needed = np.count_nonzero(pages != _FREE) + len(new)
-            if (more := needed + needed // 8 + 4 - len(pages)) > 0:
-                pages = np.append(pages, np.full(more, _FREE))
-                slots = _slots(self.values, len(pages) << PAGE_BITS)
-        pages[np.flatnonzero(pages == _FREE)[: len(new)]] = new
         self._hold(pages, slots)
 
     def update(self, kernel: ModuleType, storage: Storage, keys: Array, given: Array) -> None:
         """Sets the priorities of the steps that are held. A repeated key takes its last value."""
         self.catch_up(kernel, storage)
-        slots, values = np.empty(given.size, np.int64), np.empty(given.size)
+        watchers = tuple(self._watchers.copy().values())  # The collector may remove one meanwhile.
+        own = *self.for_kernel, self._bounds, storage.table.array, keys, given, watchers
+        try:
+            is_valid = kernel.prioritize(*own)
+        except BaseException:  # The fallback can be interrupted half way.
+            kernel.prioritize(*own)
+            raise
+        if not is_valid:
+            raise _invalid(given)
 
-        def commit() -> None:
-            own = *self.for_kernel, self._bounds, self._order, storage.table.array
-            if (n := kernel.prioritize(*own, keys, given, slots, values)) is None:
-                raise _invalid(given)
-            for reference in self.watchers:
-                if watcher := reference():
-                    watcher.reprice(self, slots[:n], values[:n])
 
-        atomically(commit)
+def _all_runs(storage: Storage) -> Array:
+    """Returns a run for each held trajectory, with a sequence number of 0."""
+    return np.ascontiguousarray(storage.table.held()[:, [ID, ROW, STEPS, ID]] * [1, 1, 1, 0])
 
 
 def _slots(values: Array, n: int) -> Array:
@@ -182,20 +185,19 @@ def _invalid(values: Array) -> InvalidArgument:
 def restored(saved: Saved, storage: Storage) -> Priorities:
     """Returns loaded priorities. Raises ValueError unless they fit the storage."""
     pages, values, _, clock = saved
-    if values.ndim != 1:
-        raise ValueError("its priorities are not one list")
-    priorities = Priorities(saved)
     runs = storage.insertions.between(
         0, checks.integer("clock", clock, 0, storage.insertions.clock)
     )
-    if not (
+    if (
         (pages.dtype.name, values.dtype.name, pages.ndim) == ("int64", "float64", 1)
-        and values.shape == (len(pages) << PAGE_BITS,)
+        and values.shape in [(len(pages) << bits,) for bits in range(13)]
         and 0 <= values.min(initial=0) <= values.max(initial=0) <= LARGEST
-        and (priorities.slots_of(expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])) >= 0).all()
+        and len(np.unique(used := pages[pages != FREE])) == len(used)
     ):
-        raise ValueError("its priorities do not fit its steps")
-    return priorities
+        priorities = Priorities(saved)
+        if (priorities.slots_of(expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])) >= 0).all():
+            return priorities
+    raise ValueError("its priorities do not fit its steps")
 
 
 def checked_for_shards(keys: Any, priorities: Any) -> tuple[Array, Array]:

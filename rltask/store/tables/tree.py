@@ -13,8 +13,8 @@ class SumTree:
     """Each node is the sum of its 8 children, summed afresh so that nothing drifts."""
 
     def __init__(self, kernel: ModuleType, leaves: int) -> None:
-        self._kernel, self._leaves = kernel, max(leaves, 1)
-        sizes = tree_levels(self._leaves)
+        self._kernel, self.leaves = kernel, max(leaves, 1)
+        sizes = tree_levels(self.leaves)
         self._root = sum(sizes) - 1
         self.nodes = memory.zeros(8 * sum(sizes + sizes[1:])).view(np.float64)  # Leaves first.
 
@@ -28,10 +28,4 @@ class SumTree:
         return self.nodes.item(-1)
 
     def assign(self, where: Array, values: Array) -> None:
-        self._kernel.assign(self.nodes, self._leaves, where, values)
-
-    def descend(self, uniforms: Array, whole: bool) -> Array:
-        """Returns int64[2, B]: the leaves, and if they are `whole` numbers, a unit within each."""
-        found = np.empty((2, len(uniforms)), np.int64)
-        self._kernel.descend(self.nodes, self._leaves, uniforms, whole, found)
-        return found
+        self._kernel.assign(self.nodes, self.leaves, where, values)
