@@ -8,6 +8,8 @@ import numpy as np
 
 from rltask.errors import InvalidData
 
+_NUMPY = np.ndarray, np.generic
+
 
 def named(tree: Any, root: str) -> list[tuple[str, Any]]:
     leaves = jax.tree_util.tree_leaves_with_path(tree)
@@ -40,7 +42,7 @@ def leading_shape(tree: Any, root: str, axes: int) -> tuple[int, ...]:
 def check_integers_survive(tree: Any, root: str) -> None:
     """Without its 64-bit mode, JAX would wrap a large integer and say nothing."""
     for leaf in jax.tree_util.tree_leaves(tree):
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
+        if isinstance(leaf, _NUMPY) and leaf.dtype.char in "lLqQ":
             narrow = np.asarray(leaf).astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
             if narrow.dtype != leaf.dtype and (lost := np.asarray(leaf)[narrow != leaf]).size:
                 path = next(path for path, each in named(tree, root) if each is leaf)
@@ -48,6 +50,10 @@ def check_integers_survive(tree: Any, root: str) -> None:
                     f"{path} has the value {lost[0]}, which JAX would cut to 32 bits. "
                     "Turn on jax_enable_x64, or bring the values into a smaller range."
                 )
+
+
+def is_text(leaf: Any) -> bool:
+    return isinstance(leaf, str) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUT")
 
 
 def is_key(leaf: Any) -> bool:

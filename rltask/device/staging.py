@@ -1,10 +1,12 @@
 """Getting batches onto devices: ahead of time, and split among several."""
 
+import atexit
 import collections
 import contextlib
 import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,11 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask.device import leaves
+from rltask.device import hosts, leaves
+from rltask.device.placing import Placer
 from rltask.errors import InvalidArgument, InvalidData
 from rltask.system import ahead
 from rltask.system.atomic import at_once, setting
-from rltask.values import checks, nest
+from rltask.values import checks
 from rltask.values.ragged import RaggedBatch
 from rltask.views.queue import Offer, Queue
 from rltask.views.streams import Stream
@@ -25,15 +28,20 @@ from rltask.views.streams import Stream
 Batch = TypeVar("Batch")
 
 _JOIN_SECONDS = 1
+_PAUSE_SECONDS = 5e-4  # A shorter one between two batches hides less than a change of thread costs.
+_HURRIED = 4  # After so many batches with no such pause, the consumer draws for itself.
 
 
 def prefetch(stream: Iterable[Batch], size: int = 2, sharding: Any = None) -> "Prefetched[Batch]":
     """Returns the stream's batches in order, drawn and put on the device by a thread of its own.
 
+    On a CPU, a loop that leaves the thread no time to work draws a store's batches itself.
+
     Args:
         size: At most so many are drawn ahead, which is how stale one can be. Of a queue it is one,
             whose steps stay in the store until you take it.
-        sharding: A `jax.sharding.Sharding` or a device for every array. By default, JAX's own.
+        sharding: A `jax.sharding.Sharding` or a device for every array. By default, JAX's default
+            device at this call. If it spans several hosts, the stream gives this host's share.
     """
     size = checks.integer("size", size, most=2**20)
     if not isinstance(stream, Iterable) or isinstance(stream, tuple):
@@ -65,20 +73,32 @@ class _Stage:
     """All that the thread uses. It does not refer to the iterator, which can then be dropped."""
 
     def __init__(self, stream: Iterator[Any], size: int, sharding: Any) -> None:
-        self._stream, self._sharding = stream, sharding
+        self._stream, self._placer = stream, Placer(sharding, not isinstance(stream, Stream))
+        self.agreement = hosts.Agreement() if self._placer.is_global else None
         self.queue = stream if isinstance(stream, Queue) else None
         self._size = 1 if self.queue else size
         self.ready: collections.deque[_Drawn] = collections.deque()
         self.has_room, self.has_news = _Bell(), _Bell()
         self.has_failed = False  # A store's stream may work again, but not before it is asked.
         self.is_awaited = False  # Whether the consumer is waiting.
+        self.is_drawing = True  # False only while the thread waits for room.
+        # A queue must be woken, and the user's own iterator may rely on its thread.
+        self._is_shared = self._placer.is_cpu and isinstance(stream, Stream) and not self.queue
+        self.taken_at, self._haste = 0.0, 0
+        self._unplaced: collections.deque[Any] = collections.deque()  # Left by a Ctrl-C.
         self.is_stopped, self.process = False, os.getpid()
-        self.thread = threading.Thread(target=self._run, name="rltask-prefetch", daemon=True)
+        self.thread = threading.Thread(
+            target=self._placer.settings()(self._run), name="rltask-prefetch", daemon=True
+        )
 
     def _run(self) -> None:
         ahead.thread.is_asked = lambda: self.is_stopped or (self.is_awaited and not self.ready)
         while not self.is_stopped:
-            if len(self.ready) >= self._size or self.has_failed:
+            self.is_drawing = True  # Before it looks, so that the two never both draw.
+            if len(self.ready) >= self._size or self.has_failed or self.is_hurried:
+                self.is_drawing = False
+                if self.is_awaited:
+                    self.has_news.ring()
                 self.has_room.wait()
                 continue
             try:
@@ -87,30 +107,33 @@ class _Stage:
                 at_once([(self.ready.append, _Drawn(None, error)), *setting(self, has_failed=True)])
             self.has_news.ring()
 
+    @property
+    def is_hurried(self) -> bool:
+        return self._haste >= _HURRIED
+
+    def note_request(self) -> None:
+        is_soon = self._is_shared and time.perf_counter() - self.taken_at < _PAUSE_SECONDS
+        # One pause alone, such as a garbage collection's, does not end a long hurry.
+        self._haste = min(max(self._haste + (1 if is_soon else -_HURRIED), 0), 2 * _HURRIED)
+
     def _draw(self) -> _Drawn:
-        if self.queue is None:
-            return _Drawn(self._placed(next(self._stream)))
-        offer = self.queue.offer(lambda: self.is_stopped)
-        return _Drawn(self._placed(offer.batch), offer=offer)
+        if self.queue is not None:
+            offer = self.queue.offer(lambda: self.is_stopped)
+            return _Drawn(self._placer.placed(offer.batch), offer=offer)
+        batch = self._unplaced.popleft() if self._unplaced else next(self._stream)
+        try:
+            return _Drawn(self._placer.placed(batch))
+        except KeyboardInterrupt:
+            self._unplaced.append(batch)
+            raise
 
-    def _placed(self, batch: Any) -> Any:
-        leaves.check_integers_survive(batch, "batch")
-        structure: Any
-        flat, structure = jax.tree_util.tree_flatten(batch)
-        if not isinstance(self._stream, Stream):  # It may refill arrays that JAX is still reading.
-            flat = [x.copy() if isinstance(x, np.ndarray) else x for x in flat]
-        stays = [_is_text(leaf) or nest.is_dataclass(leaf) for leaf in flat]
-        arrays = [leaf for leaf, own in zip(flat, stays, strict=True) if not own]
-        placed = iter(jax.device_put(arrays, self._sharding))
-        return structure.unflatten(
-            next(placed) if not own else x if _is_text(x) else self._placed_within(x)
-            for x, own in zip(flat, stays, strict=True)
-        )
-
-    def _placed_within(self, dataclass: Any) -> Any:
-        """For one that JAX does not know."""
-        structure, flat = nest.flatten(dataclass, "batch")
-        return structure.build(iter(self._placed(flat)))
+    def draw_here(self) -> _Drawn:
+        """Draws in the consumer's thread."""
+        try:
+            with self._placer.settings():
+                return self._draw()
+        except Exception as error:
+            return _Drawn(None, error)
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -120,6 +143,19 @@ class _Stage:
             self.queue.wake()
 
 
+_stages = weakref.WeakSet[_Stage]()
+
+
+@atexit.register
+def _end_threads() -> None:
+    """A thread that is still inside JAX when Python ends would abort the process."""
+    for stage in (stages := list(_stages)):
+        stage.stop()
+    deadline = time.monotonic() + _JOIN_SECONDS
+    for stage in stages:
+        stage.thread.join(deadline - time.monotonic())
+
+
 class Prefetched(Iterator[Batch], Generic[Batch]):
     """What `prefetch` returns. An error of the stream's is raised here, in its turn."""
 
@@ -127,12 +163,15 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
         self._stage = stage
         self._stop = weakref.finalize(self, stage.stop)
         stage.thread.start()
+        _stages.add(stage)
 
     def __next__(self) -> Batch:
         stage = self._stage
         if stage.process != os.getpid():
             raise InvalidArgument("A fork has no prefetching thread. Call prefetch in the worker.")
+        stage.note_request()
         batch, error, _ = self._take()
+        stage.taken_at = time.perf_counter()
         if error is None:
             return batch  # type: ignore[no-any-return]
         if isinstance(error, StopIteration):
@@ -147,21 +186,29 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
         stage = self._stage
         while not stage.is_stopped:
             drawn = None
-            with contextlib.suppress(IndexError):
-                drawn = stage.ready.popleft()
+            if stage.is_hurried and not stage.is_drawing and not stage.ready:
+                drawn = stage.draw_here()
+            else:
+                with contextlib.suppress(IndexError):
+                    drawn = stage.ready.popleft()
+            if drawn and stage.agreement and drawn.error is None:
+                stage.agreement.check(drawn.batch)  # Before a queue gives up its steps.
             is_good = drawn and (
                 not (drawn.offer and stage.queue) or stage.queue.accept(drawn.offer)
             )
             if drawn is None and stage.has_failed and not stage.ready:
                 stage.has_failed = False
-            stage.has_room.ring()
             if drawn is None:
                 try:
                     stage.is_awaited = True
+                    stage.has_room.ring()  # The thread answers, with a batch or by standing back.
                     stage.has_news.wait()
                 finally:
                     stage.is_awaited = False
-            elif is_good:
+                continue
+            if not stage.is_hurried:
+                stage.has_room.ring()
+            if is_good:
                 stage.has_news.ring()  # For another thread that waits.
                 return drawn
         stage.has_news.ring()
@@ -177,10 +224,6 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
 
     def __exit__(self, *_: Any) -> None:
         self.close()
-
-
-def _is_text(leaf: Any) -> bool:
-    return isinstance(leaf, str) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUT")
 
 
 def shard(batch: Batch, n: int, remainder: str = "raise") -> Batch:
@@ -210,7 +253,7 @@ def shard(batch: Batch, n: int, remainder: str = "raise") -> Batch:
         if n * rows > size:
             padding = [(0, n * rows - size)] + [(0, 0)] * (leaf.ndim - 1)
             pad: Any = jnp.pad if isinstance(leaf, jax.Array) else np.pad
-            leaf = pad(leaf, padding, constant_values="" if _is_text(leaf) else 0)
+            leaf = pad(leaf, padding, constant_values="" if leaves.is_text(leaf) else 0)
         return leaf[: n * rows].reshape(n, rows, *leaf.shape[1:])
 
     return jax.tree_util.tree_map(split, batch)  # type: ignore[no-any-return]

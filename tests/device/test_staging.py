@@ -2,6 +2,7 @@ import contextlib
 import gc
 import itertools
 import os
+import signal
 import threading
 import time
 
@@ -11,7 +12,7 @@ import pytest
 
 import rltask
 from rltask import ReplayStore
-from rltask.device import prefetch, shard
+from rltask.device import placing, prefetch, shard, staging
 from tests.helpers import at_every_bytecode, everything, run_python, write
 
 
@@ -115,6 +116,16 @@ print(jax.pmap(lambda b: b.observations["x"].sum())(rltask.device.shard(next(str
 sharding = NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec("batch"))
 [batch] = rltask.device.prefetch(stream(), sharding=sharding)
 print([(s.device.id, s.data.tolist()) for s in batch.actions.addressable_shards])
+
+def homes(batches):  # Of enough batches to go every way: put, copied, and drawn by the consumer.
+    arrays = jax.tree_util.tree_leaves([next(batches) for _ in range(30)])
+    return {(d.id, x._committed) for x in arrays for d in x.devices()}
+
+with jax.default_device(jax.devices()[2]):
+    default = rltask.device.prefetch(store.transitions(8))
+    given = rltask.device.prefetch(store.transitions(8), sharding=jax.devices()[3])
+print(homes(default), homes(given), homes(rltask.device.prefetch(store.transitions(8))))
+unclosed = rltask.device.prefetch(store.transitions(3), size=999)  # It is busy as Python ends.
 """
 
 
@@ -123,6 +134,7 @@ def test_on_four_devices():
     assert run_python(ON_FOUR_DEVICES, env=os.environ | flags).splitlines() == [
         "[ 1  5  9 13]",
         "[(0, [0, 1]), (1, [2, 3]), (2, [4, 5]), (3, [6, 7])]",
+        "{(2, False)} {(3, True)} {(0, False)}",
     ]
 
 
@@ -209,10 +221,11 @@ def test_it_goes_on_after_a_ctrl_c_at_any_bytecode():
     assert last > 450
 
 
-def test_a_stream_may_refill_one_buffer():
+@pytest.mark.parametrize("size", [1024, 2**17])
+def test_a_stream_may_refill_one_buffer(size):
     def refilling():
-        memory = np.zeros(1024 + 64, np.uint8)
-        buffer = memory[-memory.ctypes.data % 64 :][:1024]
+        memory = np.zeros(size + 64, np.uint8)
+        buffer = memory[-memory.ctypes.data % 64 :][:size]
         for value in range(4):
             buffer[:] = value
             yield {"x": buffer}
@@ -227,3 +240,85 @@ def test_it_may_be_made_before_the_store_is_filled(wrap):
         time.sleep(0.05)
         write(store, [5, 6])
         assert next(staged).observations.tolist() == [5, 5]
+
+
+def assert_as_put(batch, drawn):
+    for ours, put in zip(
+        *map(jax.tree_util.tree_leaves, (batch, jax.device_put(drawn))), strict=True
+    ):
+        assert isinstance(ours, jax.Array)
+        assert (ours.dtype, ours.weak_type, ours.shape) == (put.dtype, put.weak_type, put.shape)
+        assert np.asarray(ours).tobytes() == np.asarray(put).tobytes()
+
+
+@pytest.mark.parametrize("has_x64", [False, True])
+def test_every_way_gives_what_device_put_would_in_the_callers_thread(has_x64):
+    dtypes = bool, np.uint8, np.int64, jax.numpy.bfloat16, np.float64, np.complex64
+    drawn = [
+        [
+            *(np.arange(i, i + 6).astype(dtype)[::2] for dtype in dtypes),
+            *(np.full(2**15, i / 3), np.zeros((0, 2)), np.full(1 + i // 2, i), np.array(i)),
+            *(i, np.float32(i), jax.numpy.int8(i), np.float32([np.nan])),
+        ]
+        for i in range(4)
+    ]
+    with placing._enable_x64(has_x64):
+        for batch, own in zip(prefetch(drawn), drawn, strict=True):
+            assert_as_put(batch, own)
+
+
+def test_shapes_that_keep_changing_are_not_compiled_for_without_end():
+    with prefetch(np.ones(n // 2) for n in range(40)) as batches:
+        assert [len(batch) for batch in batches] == [n // 2 for n in range(40)]
+        assert len(batches._stage._placer._plans) == placing._MAX_PLANS
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("jax_disable_jit", True), ("jax_debug_nans", True), ("jax_transfer_guard", "disallow")],
+)
+def test_jaxs_debugging_modes_change_nothing(name, value):
+    before, drawn = getattr(jax.config, name), [np.float32([np.nan, i]) for i in range(3)]
+    jax.config.update(name, value)
+    try:
+        batches = list(prefetch(drawn))
+    finally:
+        jax.config.update(name, before or ("allow" if value == "disallow" else False))
+    assert_as_put(batches, drawn)
+
+
+class Counting(rltask.samplers.Sampler):
+    """Draws the steps in order, and notes in which threads."""
+
+    def __init__(self):
+        self.threads = []
+
+    def draw(self, items, generator, n):
+        self.threads.append(threading.current_thread().name)
+        if len(self.threads) > items.counts[0]:
+            raise StopIteration
+        return rltask.samplers.Draw([0], [len(self.threads) - 1])
+
+
+def test_a_loop_that_never_pauses_draws_for_itself_and_the_order_holds(monkeypatch):
+    write(store := ReplayStore(), range(401))
+    sampler, seen = Counting(), []
+    with prefetch(store.transitions(1, sampler=sampler, fields=["actions"])) as batches:
+        for is_hurried in [True, False] * 10:
+            monkeypatch.setattr(staging, "_PAUSE_SECONDS", 1e9 * is_hurried)
+            seen += [next(batches).actions for _ in range(20)]
+            assert (sampler.threads[len(seen) - 1] != "rltask-prefetch") == is_hurried
+        assert next(batches, None) is None
+    assert np.ravel(seen).tolist() == list(range(400))
+
+
+def test_a_ctrl_c_loses_no_batch_that_the_loop_has_drawn_for_itself(monkeypatch):
+    monkeypatch.setattr(staging, "_PAUSE_SECONDS", 1e9)
+    write(store := ReplayStore(), range(30))
+    with prefetch(store.transitions(1, sampler=Counting(), fields=["actions"])) as batches:
+        seen = [next(batches).actions for _ in range(20)]
+        with monkeypatch.context() as patch:
+            patch.setattr(placing.Placer, "placed", lambda *_: signal.raise_signal(signal.SIGINT))
+            with pytest.raises(KeyboardInterrupt):
+                next(batches)
+        assert np.ravel(seen + [batch.actions for batch in batches]).tolist() == list(range(29))
