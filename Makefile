@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/kernel/native/*)
 
 .PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool test-trax \
-	test-s3 test-ray drill fuzz bench bench-ray bench-trax clean
+	test-s3 test-ray drill fuzz bench bench-ray bench-trax bench-docs clean
 
 train: $(VENV)/.has-plot
 	$(BIN)/rltask train $(CONFIG) $(ARGS)
@@ -54,19 +54,22 @@ drill: $(VENV)/.has-plot
 fuzz: $(VENV)/.has-fuzz
 	$(BIN)/python tools/fuzz.py $(ARGS)
 
+# The benchmarks keep their tables in runs/bench, and bench-docs copies those into the docs.
+# The peers take 6 GB and pin packages of their own, so they stay out of the main environment.
+# BENCH=grid runs one of them. With ARGS=--quick or its other options, nothing is kept.
+bench:
+	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
+	.venv-bench/bin/python $(if $(ARGS),tools/bench_$(or $(BENCH),grid).py $(ARGS),tools/bench.py $(BENCH))
+
 bench-ray: $(VENV)/.has-test-ray
-	sh tools/offline.sh $(BIN)/python tools/bench_ray.py
+	sh tools/offline.sh $(BIN)/python tools/bench.py ray
 
 bench-trax:
 	$(MAKE) VENV=.venv-trax .venv-trax/.has-test-trax
-	sh tools/offline.sh .venv-trax/bin/python tools/bench_trax.py
+	sh tools/offline.sh .venv-trax/bin/python tools/bench.py trax
 
-# The peers take 6 GB and pin packages of their own, so they stay out of the main environment.
-# BENCH=peers ARGS=W1 runs one of these, on one workload.
-BENCH ?= peers fused growth learners store saving replay collect rings
-bench:
-	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
-	for name in $(BENCH); do .venv-bench/bin/python tools/bench_$$name.py $(ARGS) || exit; echo; done
+bench-docs:
+	$(PYTHON) tools/bench.py --write
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info rltask/kernel/*.so

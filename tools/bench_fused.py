@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import report
 import timing
 import workloads
 from sides import BATCH, ours, peer_flashbax
-from workloads import W1
+from workloads import MUJOCO
 
 SCANNED = 16
 
@@ -34,7 +35,7 @@ def fused(held: peer_flashbax.Buffer, n: int) -> Callable[[], Any]:
 
         return (once(carry, None) if n == 1 else jax.lax.scan(once, carry, length=n))[0]
 
-    carry = jnp.zeros(W1.observation_size), held.key
+    carry = jnp.zeros(MUJOCO.observation_size), held.key
 
     def call() -> jax.Array:
         nonlocal carry
@@ -54,7 +55,7 @@ def handed_over(stream_of: Callable[[int], Any], names: list[str], n: int) -> Ca
         parts = {name: rows.reshape(n, -1, *rows.shape[1:]) for name, rows in batch.items()}
         return jax.lax.scan(lambda w, part: (update(w, part), None), weights, parts)[0]
 
-    weights, stream = jnp.zeros(W1.observation_size), stream_of(n * BATCH)
+    weights, stream = jnp.zeros(MUJOCO.observation_size), stream_of(n * BATCH)
 
     def call() -> jax.Array:
         nonlocal weights
@@ -66,18 +67,17 @@ def handed_over(stream_of: Callable[[int], Any], names: list[str], n: int) -> Ca
 
 
 def main() -> None:
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    store = ours.task_of(W1).store
+    store = ours.task_of(MUJOCO).store
     steps, pairs = (
-        workloads.table_of(W1, f) for f in (workloads.steps_of, workloads.transitions_of)
+        workloads.table_of(MUJOCO, f) for f in (workloads.steps_of, workloads.transitions_of)
     )
     cases = {
-        "W1": (
-            functools.partial(store.slices, length=W1.slice_length),
-            peer_flashbax.sequences(steps, BATCH, W1.slice_length),
+        "256 slices of 32": (
+            functools.partial(store.slices, length=MUJOCO.slice_length),
+            peer_flashbax.sequences(steps, BATCH, MUJOCO.slice_length),
             list(steps),
         ),
-        "W2": (store.transitions, peer_flashbax.items(pairs, BATCH), list(pairs)),
+        "256 transitions": (store.transitions, peer_flashbax.items(pairs, BATCH), list(pairs)),
     }
     print("| µs per update | Updates per call | rltask | Flashbax | Lead |\n|---|---|---|---|---|")
     for name, (stream_of, held, names) in cases.items():
@@ -87,9 +87,10 @@ def main() -> None:
                 weights = call()
                 assert np.isfinite(weights).all()
                 assert weights.any()
-            own, other = (times / n for times in timing.interleaved(calls).values())
-            figures = f"{timing.with_spread(own)} | {timing.with_spread(other)}"
-            print(f"| {name} | {n} | {figures} | {np.median(other) / np.median(own):.2f} |")
+            own, other = (time / n for time in timing.medians(calls, 21, 0.04).values())
+            print(
+                report.line([name, n, timing.shown(own), timing.shown(other), f"{other / own:.1f}"])
+            )
 
 
 if __name__ == "__main__":

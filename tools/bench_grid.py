@@ -13,6 +13,7 @@ import itertools
 import os
 import secrets
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 from unittest import mock
@@ -56,6 +57,9 @@ class Point(NamedTuple):
         return (self.batch, self.length) if kind == "slices" else (self.batch,)
 
 
+CENTRE = Point(148, 10**6, 1, 256)
+
+
 class Result(NamedTuple):
     kind: str
     point: Point
@@ -84,7 +88,7 @@ class Result(NamedTuple):
 
     def line(self) -> str:
         times = [self.times.get(name) for name in (ours.NAME, floor.NAME, *PEERS, FALLBACK)]
-        cells = ["" if time is None else timing.shown(time) for time in times]
+        cells = map(timing.shown, times)
         ratios = f"{self.lead:.2f}{' (short)' * self.is_short}", f"{self.over_floor:.2f}"
         return report.line(
             [self.kind, self.where() + " (random)" * self.point.is_random, *cells, *ratios]
@@ -157,22 +161,42 @@ def measure(
         gc.collect()
 
 
+def centre(results: Sequence[Result]) -> str:
+    own = [result for result in results if result.point == CENTRE]
+    sides = ours.NAME, floor.NAME, *PEERS
+    lines = [
+        report.line([r.kind.capitalize(), *(timing.shown(r.times.get(s)) for s in sides)])
+        for r in own
+    ]
+    return "\n".join(
+        [
+            report.head(
+                f"µs for {CENTRE.batch} of {CENTRE.row} B from {CENTRE.steps:,} steps", *sides
+            ),
+            *lines,
+        ]
+    )
+
+
 def summary(results: Sequence[Result]) -> str:
-    head = "Draw", "Median lead", "Worst lead", "At", "Median over the floor", "Worst", "At"
-    lines = [report.head(*head)]
+    """Returns tables of the leads, the floor and the fallback, by kind of draw."""
+    leads = [report.head("Lead over the fastest peer", "Median", "Worst", "The worst point")]
+    floors = [report.head("Time over the floor's", "Median", "Worst", "The worst point")]
+    fallbacks = [report.head("Time with no compiler, over the usual", "Least", "Median", "Most")]
     for kind in dict.fromkeys(result.kind for result in results):
         own = [result for result in results if result.kind == kind]
-        slowest, furthest = min(own, key=lambda r: r.lead), max(own, key=lambda r: r.over_floor)
-        lead, over_floor = np.median([(r.lead, r.over_floor) for r in own], axis=0)
-        leads = f"{lead:.1f}", f"{slowest.lead:.1f}", slowest.where()
-        floors = f"{over_floor:.1f}", f"{furthest.over_floor:.1f}", furthest.where()
-        lines.append(report.line([kind.capitalize(), *leads, *floors]))
-    if costs := [r.times[FALLBACK] / r.times[ours.NAME] for r in results if FALLBACK in r.times]:
-        lines.append(
-            f"\nWith no compiler, a draw takes {min(costs):,.0f} to {max(costs):,.0f} times as "
-            f"long, and {np.median(costs):,.0f} times at the median."
-        )
-    return "\n".join(lines)
+        for lines, worst, ratio in ((leads, np.argmin, "lead"), (floors, np.argmax, "over_floor")):
+            ratios = [getattr(result, ratio) for result in own]
+            cells = (
+                f"{np.median(ratios):.1f}",
+                f"{ratios[worst(ratios)]:.1f}",
+                own[worst(ratios)].where(),
+            )
+            lines.append(report.line([kind.capitalize(), *cells]))
+        if costs := [r.times[FALLBACK] / r.times[ours.NAME] for r in own if FALLBACK in r.times]:
+            cells = map(timing.shown, np.percentile(costs, [0, 50, 100]))
+            fallbacks.append(report.line([kind.capitalize(), *cells]))
+    return "\n\n".join("\n".join(lines) for lines in (leads, floors, fallbacks) if lines[1:])
 
 
 def parsed() -> argparse.Namespace:
@@ -189,15 +213,16 @@ def parsed() -> argparse.Namespace:
     parser.add_argument("--fallback", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--random", type=int, help="how many random points to add")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of those")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--turn", type=float, default=0.015, help="a side's seconds in a round")
+    parser.add_argument("--chart", type=Path, help="where to draw the leads")
     return parser.parse_args()
 
 
 def main() -> None:
     options = parsed()
     peers = [importlib.import_module(f"sides.peer_{name.lower()}") for name in options.peers]
-    print(f"{report.cpu()}, --seed {options.seed}\n")
+    print(f"{report.machine()}\n\nThe random points are those of --seed {options.seed}.\n")
     print(
         report.head(
             "µs", "Point", ours.NAME, floor.NAME, *PEERS, FALLBACK, "Lead", "Over the floor"
@@ -211,6 +236,10 @@ def main() -> None:
     print(
         f"\n{summary(results)}\n\n{sum(r.is_short for r in results)} of {len(results)} are short."
     )
+    if any(result.point == CENTRE for result in results):
+        print(f"\n{centre(results)}")
+    if options.chart:
+        importlib.import_module("chart").draw(results, options.chart)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 from quiet_ray import quieten
 from timing import interleaved, with_spread
-from workloads import W1, episodes
+from workloads import MUJOCO, episodes
 
 import rltask
 from rltask.distributed import RayCollector, ShardedStore
@@ -107,7 +107,7 @@ def drivers_ms(runners: RayCollector, each: int, params: Any = None) -> float:
 
 
 def report_costs() -> None:
-    print("\n| Cost to the learner's process | CPU ms |\n|---|---|")
+    print("\n| For | CPU ms |\n|---|---|")
     with collector(4, length=10**9) as runners:
         print(f"| A runner's round | {(base := drivers_ms(runners, 10)):.2f} |")
         per_mb = (drivers_ms(runners, 10, np.ones(10**7, np.uint8)) - base) * 4 / 10
@@ -127,7 +127,9 @@ def report_costs() -> None:
 
 
 def report_draws() -> None:
-    made = [rltask.Trajectory.from_arrays(**own) for own in episodes(W1._replace(steps=200_000))]
+    made = [
+        rltask.Trajectory.from_arrays(**own) for own in episodes(MUJOCO._replace(steps=200_000))
+    ]
     with ShardedStore(2, seed=0) as sharded:
         calls = {}
         for name, store in (("sharded", sharded), ("plain", rltask.ReplayStore(seed=0))):
@@ -141,7 +143,9 @@ def report_draws() -> None:
                     )
                 )
         times = interleaved(calls, ROUNDS, 0.1)
-    print("\n| µs | Two shards | ReplayStore |\n|---|---|---|")
+    print(
+        "\n| µs, on [MuJoCo's](performance.md) fields | Two shards | `ReplayStore` |\n|---|---|---|"
+    )
     for what in [what for name, what in times if name == "plain"]:
         sides = (with_spread(times[name, what]) for name in ("sharded", "plain"))
         print(f"| {what} | {' | '.join(sides)} |")

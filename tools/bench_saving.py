@@ -1,38 +1,21 @@
 """Measures saves and loads beside plain writes and reads, compression, and mapping. Linux only."""
 
 import argparse
-import multiprocessing
 import os
-import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from workloads import W1, W3, Workload, empty_task, fill
+import report
+from resident import fresh, peak_growth, status
+from timing import seconds
+from workloads import ATARI, MUJOCO, Workload, empty_task, fill
 
 import rltask
-from rltask import kernel
 
-ROUNDS = 10
-
-
-def status(name: str) -> int:
-    return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-def seconds(call: Callable[[], Any]) -> float:
-    start, _ = time.perf_counter(), call()
-    return time.perf_counter() - start
-
-
-def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+ROUNDS = 6
 
 
 def filled(workload: Workload, has_priorities: bool = False) -> rltask.ReplayStore:
@@ -78,12 +61,6 @@ def speeds(workload: Workload, folder: Path) -> str:
     )
 
 
-def peak_growth(call: Callable[[], Any]) -> int:
-    Path("/proc/self/clear_refs").write_text("5")
-    before, _ = status("VmRSS"), call()
-    return status("VmHWM") - before
-
-
 def saving_peak(workload: Workload, has_priorities: bool, path: Path) -> tuple[int, int]:
     """Returns it with the store's size, in which a step's priority takes 16 bytes."""
     store = filled(workload, has_priorities)
@@ -96,29 +73,31 @@ def loading_peak(path: Path) -> int:
 
 def increments(path: Path) -> str:
     task = empty_task(n_replay_epochs=50)
-    fill(task, W1)
+    fill(task, MUJOCO)
     task.save_to_file(path)
     times = []
     for wait in [True, False] * ROUNDS:
-        fill(task, W1._replace(steps=W1.steps // 50), 1, task.store.epochs[-1] + 1)
+        fill(task, MUJOCO._replace(steps=MUJOCO.steps // 50), 1, task.store.epochs[-1] + 1)
         times.append(seconds(lambda wait=wait: task.save_to_file(path, wait=wait)))
         rltask.checkpoint.wait(task.store._core)
     waiting, not_waiting = np.median(np.reshape(times, (-1, 2)), 0) * 1e3
-    return f"W1 after one new epoch of 50: {waiting:.1f} ms, or {not_waiting:.1f} with wait=False."
+    head = report.head("One new epoch of 50", "Save, ms", "With `wait=False`")
+    return f"{head}\n| {MUJOCO.name} | {waiting:.1f} | {not_waiting:.1f} |"
 
 
 def pong(folder: Path) -> str:
     task = rltask.RLTask("ALE/Pong-v5", 20, num_stacked_frames=4, seed=0)
     save = seconds(lambda: task.save_to_file(folder / "task.pkl", compression="zstd"))
     load, raw = seconds(lambda: rltask.ReplayStore.load(folder / "task.pkl")), task.store.nbytes
-    return (
-        f"Pong, {task.store.n_steps:,} random steps: {raw / size_of(folder):.0f} times smaller, "
-        f"saved at {raw / save / 1e6:.0f} MB/s and loaded at {raw / load / 1e6:.0f}."
-    )
+    cells = [
+        f"{ratio:,.0f}" for ratio in (raw / size_of(folder), raw / save / 1e6, raw / load / 1e6)
+    ]
+    head = report.head("With zstd", "Times smaller", "Save, MB/s", "Load, MB/s")
+    return f"{head}\n{report.line([f'{task.store.n_steps:,} random steps of Pong', *cells])}"
 
 
 def save_frames(gigabytes: float, path: Path) -> None:
-    filled(W3._replace(steps=int(gigabytes * 1e9 / 84**2))).save(path)
+    filled(ATARI._replace(steps=int(gigabytes * 1e9 / 84**2))).save(path)
 
 
 def mapped(path: Path) -> str:
@@ -137,20 +116,22 @@ def mapped(path: Path) -> str:
 
 
 def main(folder: Path, gigabytes: float) -> None:
-    print("| | MB | Write, ms | Save | Ratio | Read, ms | Load | Ratio |\n" + "|---" * 8 + "|")
-    for workload in (W1, W3):
+    print(
+        "| Store | MB | Write, ms | Save | Ratio | Read, ms | Load | Ratio |\n" + "|---" * 8 + "|"
+    )
+    for workload in (MUJOCO, ATARI):
         print(fresh(speeds, workload, folder / "speeds"), flush=True)
     print("\n| Peak extra memory | Save | Load |\n|---|---|---|")
-    for workload, has_priorities in ((W1, False), (W1, True), (W3, False)):
+    for workload, has_priorities in ((MUJOCO, False), (MUJOCO, True), (ATARI, False)):
         path = folder / f"{workload.name}{has_priorities}" / "task.pkl"
         saving, size = fresh(saving_peak, workload, has_priorities, path)
         peaks, name = (saving / size, fresh(loading_peak, path) / size - 1), workload.name
         print(f"| {name}{', priorities' * has_priorities} | {peaks[0]:.1%} | {peaks[1]:.1%} |")
-    print(f"\n{fresh(increments, folder / 'increments/task.pkl')}\n{fresh(pong, folder / 'pong')}")
-    print(f"\nMapped, on the {kernel.name()} gather:\n")
     print(
-        "| GB | Open, ms | Again | First batches, ms | Last | Anonymous MB |\n" + "|---" * 6 + "|"
+        f"\n{fresh(increments, folder / 'increments/task.pkl')}\n\n{fresh(pong, folder / 'pong')}\n"
     )
+    batches = "First 10 batches, ms each", "Last 1,000"
+    print(report.head("Mapped GB", "Open, ms", "Again, cached", *batches, "Anonymous MB"))
     for size in (gigabytes / 10, gigabytes):
         fresh(save_frames, size, path := folder / str(size) / "task.pkl")
         print(fresh(mapped, path), flush=True)

@@ -1,4 +1,4 @@
-"""Times the real Trax 1.4.1 beside rltask: a batch of W1, and its AWR on each task class."""
+"""Times the real Trax 1.4.1 beside rltask: a batch of slices, and its AWR on each task class."""
 
 import contextlib
 import io
@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from timing import seconds
 from trax_setup import agent, own_task, trax
-from workloads import W1, episodes
+from workloads import MUJOCO, episodes
 
 import rltask
 from rltask import compat
@@ -20,7 +21,7 @@ ROUNDS = 9
 
 
 def trax_trajectories() -> Iterator[Any]:
-    for arrays in episodes(W1):
+    for arrays in episodes(MUJOCO):
         observations, rewards = arrays["observations"], arrays["rewards"]
         made, returns = trax.rl.task.Trajectory(observations[0]), discounted_returns(rewards, 0.99)
         for t, reward in enumerate(rewards):
@@ -30,22 +31,15 @@ def trax_trajectories() -> Iterator[Any]:
         yield made
 
 
-def seconds(call: Callable[[], Any], n: int = 1) -> float:
-    start = time.perf_counter()
-    for _ in range(n):
-        call()
-    return (time.perf_counter() - start) / n
-
-
 def report_batches() -> None:
-    held = [rltask.Trajectory.from_arrays(**arrays, terminated=True) for arrays in episodes(W1)]
+    held = [rltask.Trajectory.from_arrays(**arrays, terminated=True) for arrays in episodes(MUJOCO)]
     tasks = {
         "Trax": own_task(initial_trajectories=list(trax_trajectories()), max_steps=1),
         "rltask.compat": compat.RLTask("CartPole-v1", held),
         "rltask": rltask.RLTask("CartPole-v1", held),
     }
     draws = {
-        name: task.trajectory_batch_stream(W1.batch_size, None, W1.slice_length).__next__
+        name: task.trajectory_batch_stream(MUJOCO.batch_size, None, MUJOCO.slice_length).__next__
         for name, task in tasks.items()
     }
     # Trax converts a trajectory when it first draws it, and keeps the arrays.
@@ -55,16 +49,23 @@ def report_batches() -> None:
     for name, draw in draws.items():
         observations, _, *rest = draw()
         rewards = rest[name == "rltask"]
-        assert observations.shape == (W1.batch_size, W1.slice_length, W1.observation_size)
+        assert observations.shape == (
+            MUJOCO.batch_size,
+            MUJOCO.slice_length,
+            MUJOCO.observation_size,
+        )
         assert (observations[..., 1] == rewards).all()
         assert (np.diff(rewards) == 1).all()
     for _, (name, draw) in itertools.product(range(ROUNDS), draws.items()):
         times.setdefault(name, []).append(seconds(draw, 2 if name == "Trax" else 200))
-    print("| W1 | Median µs | Over rltask.compat's | Over rltask's |\n|---|---|---|---|")
+    print(
+        "| 256 slices of 32 | Median µs | Over rltask.compat's | Over rltask's |\n|---|---|---|---|"
+    )
     medians = {name: np.median(rounds) * 1e6 for name, rounds in times.items()}
     for name, median in medians.items():
         ratios = " | ".join(f"{median / medians[ours]:,.1f}" for ours in list(tasks)[1:])
-        print(f"| {name} | {median:,.0f} | {ratios} |")
+        label = "Trax, with every trajectory converted" if name == "Trax" else name
+        print(f"| {label} | {median:,.0f} | {ratios} |")
 
 
 def agent_seconds(make_task: Callable[..., Any]) -> float:
@@ -86,11 +87,12 @@ def report_agent() -> None:
     }
     agent_seconds(makers["rltask.compat"])  # JAX keeps some of what it compiles.
     rounds = [[agent_seconds(make) for make in makers.values()] for _ in range(3)]
-    print("\n| Trax's AWR on the task of | Median s | Range |\n|---|---|---|")
+    print("| Trax's AWR on the task of | Median s of 3 runs |\n|---|---|")
     for name, own in zip(makers, np.transpose(rounds), strict=True):
-        print(f"| {name} | {np.median(own):.1f} | {own.min():.1f} to {own.max():.1f} |")
+        print(f"| {name} | {np.median(own):.1f} |")
 
 
 if __name__ == "__main__":
     report_agent()
+    print()
     report_batches()

@@ -1,46 +1,63 @@
-"""The chart of the README: how much longer each peer takes than rltask."""
+"""The chart of the README: rltask's lead over the fastest peer, at each point of the grid."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-_LOOKS = {
-    "Flashbax": ("#0072b2", "o"),
-    "cpprb": ("#d55e00", "s"),
-    "TorchRL": ("#009e73", "^"),
-    "SB3": ("#cc79a7", "D"),
-}
 _TITLES = {
-    "W1": "256 slices of 32 (W1)",
-    "W2": "256 transitions (W2)",
-    "W3a": "32 slices of frames (W3a)",
-    "W3b, stack first": "32 frame stacks, axis first (W3b)",
-    "W3b, stack last": "32 frame stacks, axis last (W3b)",
-    "W4": "64 padded episodes (W4)",
-    "W5": "256 by priority, and update (W5)",
-    "Add a step of 16": "Add a step of 16 environments",
+    "slices": "Slices",
+    "transitions": "Transitions",
+    "prioritized": "Prioritized, with update",
 }
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
+_RANDOM = {"color": "0.3", "marker": "x"}
 
 
-def draw(slowdowns: Mapping[str, Mapping[str, float]], path: Path) -> None:
-    """Takes each peer's time over ours, by workload."""
-    figure = Figure(figsize=(8, 1.3 + 0.3 * len(slowdowns)), layout="constrained")
-    axes = figure.subplots()
-    for peer, (colour, marker) in _LOOKS.items():
-        points = [(own[peer], y) for y, own in enumerate(slowdowns.values()) if peer in own]
-        if points:
-            axes.scatter(*zip(*points, strict=True), c=colour, marker=marker, label=peer, zorder=2)
-    axes.axvline(1, color="black", label="rltask")
-    axes.set_xscale("log")
-    ticks = [1, 1.5, 2, 3, 5, 10, 20, 50]
-    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
-    axes.minorticks_off()
-    axes.set_yticks(range(len(slowdowns)), [_TITLES.get(name, name) for name in slowdowns])
-    axes.invert_yaxis()
-    axes.set_xlabel("Time over rltask's. Further right is slower.")
-    axes.grid(color="0.9")
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+def _dot(colour: str, is_one_writer: bool = True) -> dict[str, Any]:
+    return {"color": colour, "marker": "o", "markerfacecolor": colour if is_one_writer else "none"}
+
+
+def draw(results: Sequence[Any], path: Path) -> None:
+    """Takes bench_grid's results. Each batch size has a column, in which the stores grow."""
+    grid = [result.point for result in results if not result.point.is_random]
+    rows, steps, _, batches, _ = (sorted(set(axis)) for axis in zip(*grid, strict=True))
+    colours = dict(zip(rows, _COLOURS * len(rows), strict=False))
+    kinds = list(dict.fromkeys(result.kind for result in results))
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    panels = figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0]
+    for kind, axes in zip(kinds, panels, strict=True):
+        own = [result for result in results if result.kind == kind]
+        for point, lead in ((result.point, result.lead) for result in own):
+            if point.is_random:
+                axes.plot(len(batches), lead, markersize=5, **_RANDOM)
+            else:
+                x = batches.index(point.batch) + 0.7 * (
+                    (steps.index(point.steps) + 0.5) / len(steps) - 0.5
+                )
+                axes.plot(x, lead, markersize=5, **_dot(colours[point.row], point.writers == 1))
+        axes.axhline(1, color="black", linewidth=1)
+        axes.axhline(np.median([result.lead for result in own]), color="0.4", linestyle=":")
+        axes.set(title=_TITLES[kind], yscale="log", xlim=(-0.5, len(batches) + 0.5))
+        axes.set_xticks(range(len(batches) + 1), [*(f"{n:,}" for n in batches), "random"])
+        axes.grid(axis="y", color="0.92")
+        axes.spines[["top", "right"]].set_visible(False)
+    limits, ticks = panels[0].get_ylim(), [0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50]
+    panels[0].set_yticks(ticks, [f"{tick:g}x" for tick in ticks])
+    panels[0].set(ylim=limits, ylabel="Speed over the fastest peer's")
+    panels[0].minorticks_off()
+    figure.supxlabel(
+        f"Batch size. Within each, stores of {steps[0]:,} to {steps[-1]:,} steps.", size="medium"
+    )
+    keys = {f"Rows of {row:,} B": _dot(colour) for row, colour in colours.items()}
+    keys |= {f"{max(point.writers for point in grid):,} writers": _dot("0.3", False)}
+    keys |= {"Random sizes": _RANDOM, "Median": {"color": "0.4", "linestyle": ":"}}
+    handles = [
+        Line2D([], [], label=name, **{"linestyle": ""} | look) for name, look in keys.items()
+    ]
+    figure.legend(handles=handles, loc="outside upper center", ncols=len(keys), frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

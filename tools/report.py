@@ -1,8 +1,10 @@
-"""Prints the benchmarks' tables."""
+"""The benchmarks' Markdown tables."""
 
+import os
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from importlib import metadata
 from pathlib import Path
 
 
@@ -14,10 +16,16 @@ def head(*cells: str) -> str:
     return f"{line(cells)}\n{'|---' * len(cells)}|"
 
 
-def cpu() -> str:
+def is_chosen(name: str, words: Sequence[str]) -> bool:
+    return not words or any(word.lower() in name.lower() for word in words)
+
+
+def machine() -> str:
     path = Path("/proc/cpuinfo")
     facts = dict(re.findall(r"(.*?)\s*: (.*)", path.read_text() if path.exists() else ""))
-    name = facts.get("model name") or platform.processor() or platform.machine()
+    cpu = facts.get("model name") or platform.processor() or platform.machine()
     if "cpu family" in facts:
-        name += f" (family {facts['cpu family']}, model {facts['model']})"
-    return name
+        cpu += f" (family {facts['cpu family']}, model {facts['model']})"
+    versions = platform.python_version(), *map(metadata.version, ("numpy", "jax"))
+    cells = cpu, os.cpu_count(), platform.system(), *versions
+    return f"{head('CPU', 'Cores', 'System', 'Python', 'NumPy', 'JAX')}\n{line(cells)}"

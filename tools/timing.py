@@ -9,7 +9,7 @@ import numpy as np
 Key = TypeVar("Key")
 
 
-def _seconds(call: Callable[[], Any], n: int) -> float:
+def seconds(call: Callable[[], Any], n: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(n):
         call()
@@ -27,13 +27,13 @@ def interleaved(
     counts = {}
     for key, call in calls.items():
         call()
-        trial = max(int(turn / 4 / _seconds(call, 1)), 1)
-        counts[key] = max(int(turn / _seconds(call, trial)), 1)
+        trial = max(int(turn / 4 / seconds(call)), 1)
+        counts[key] = max(int(turn / seconds(call, trial)), 1)
     times: dict[Key, list[float]] = {key: [] for key in calls}
     for _ in range(rounds):
         for key, call in calls.items():
-            _seconds(call, counts[key] // 3 + 1)
-            times[key].append(_seconds(call, counts[key]) * 1e6)
+            seconds(call, counts[key] // 3 + 1)
+            times[key].append(seconds(call, counts[key]) * 1e6)
     return {key: np.array(own) for key, own in times.items()}
 
 
@@ -41,8 +41,11 @@ def medians(calls: Mapping[Key, Callable[[], Any]], rounds: int, turn: float) ->
     return {key: float(np.median(own)) for key, own in interleaved(calls, rounds, turn).items()}
 
 
-def shown(microseconds: float) -> str:
-    return f"{microseconds:,.{0 if microseconds >= 20 else 1 if microseconds >= 2 else 2}f}"
+def shown(number: float | None) -> str:
+    """Returns two or three significant digits, or nothing for None."""
+    if number is None:
+        return ""
+    return f"{number:,.{0 if number >= 20 else 1 if number >= 2 else 2}f}"
 
 
 def with_spread(times: np.ndarray) -> str:

@@ -1,5 +1,6 @@
 """The stores that the benchmarks draw from. Every value spells out where it came from."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -25,9 +26,9 @@ class Workload(NamedTuple):
     slice_length: int | None  # None is whole episodes, padded to a power of two.
 
 
-W1 = Workload("W1", 1_000_000, (50, 1000), 17, 6, 12, 256, 32)
-W3 = Workload("W3", 100_000, (50, 1000), None, None, None, 32, 32)
-W4 = Workload("W4", 1_000_000, (10, 500), 4, None, None, 64, None)
+MUJOCO = Workload("MuJoCo", 1_000_000, (50, 1000), 17, 6, 12, 256, 32)
+ATARI = Workload("Atari", 100_000, (50, 1000), None, None, None, 32, 32)
+CARTPOLE = Workload("CartPole", 1_000_000, (10, 500), 4, None, None, 64, None)
 
 
 def episodes(workload: Workload) -> Iterator[Arrays]:
@@ -61,9 +62,14 @@ def origin_of(observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return observations[..., 0], observations[..., 1]
 
 
+@functools.cache
+def _returns(n: int) -> np.ndarray:
+    return discounted_returns(np.arange(n, dtype=np.float32), 0.99)
+
+
 def steps_of(arrays: Arrays) -> Arrays:
     """Returns an episode with one row of each field for each step, as slices have them."""
-    returns = discounted_returns(arrays["rewards"], 0.99)
+    returns = _returns(len(arrays["rewards"]))
     return arrays | {"observations": arrays["observations"][:-1], "returns": returns}
 
 
@@ -160,8 +166,8 @@ def new_steps(n_envs: int | None) -> list[Arrays]:
 
 
 def new_episode() -> Arrays:
-    """Returns an episode of W1's kind that is told from those held by its number, -1."""
-    arrays = next(episodes(W1._replace(episode_lengths=(500, 500))))
+    """Returns an episode of MuJoCo's sizes that is told from those held by its number, -1."""
+    arrays = next(episodes(MUJOCO._replace(episode_lengths=(500, 500))))
     arrays["observations"][:, 0] = -1
     return arrays
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 from workloads import (
+    ATARI,
+    CARTPOLE,
+    MUJOCO,
     STACK,
-    W1,
-    W3,
-    W4,
     Arrays,
     Workload,
     empty_task,
@@ -70,11 +70,15 @@ def transitions(store: rltask.ReplayStore) -> Draws:
 
 def stacks(axis: int) -> Case:
     stack = rltask.Stack(STACK, axis=min(axis, 0))
-    return _case(task_of(W3).store.transitions(W3.batch_size, stack=stack).__next__)
+    return _case(task_of(ATARI).store.transitions(ATARI.batch_size, stack=stack).__next__)
 
 
 def whole_episodes() -> Case:
-    return _case(task_of(W4).trajectory_batch_stream(W4.batch_size, pad_to="power_of_two").__next__)
+    return _case(
+        task_of(CARTPOLE)
+        .trajectory_batch_stream(CARTPOLE.batch_size, pad_to="power_of_two")
+        .__next__
+    )
 
 
 def prioritized(store: rltask.ReplayStore) -> Draws:
@@ -93,7 +97,7 @@ def prioritized(store: rltask.ReplayStore) -> Draws:
 
 
 def _capped_store() -> rltask.ReplayStore:
-    return rltask.ReplayStore(max_replay_steps=W1.steps, seed=0)
+    return rltask.ReplayStore(max_replay_steps=MUJOCO.steps, seed=0)
 
 
 def add_step(n_envs: int | None) -> Case:
@@ -109,14 +113,14 @@ def add_step(n_envs: int | None) -> Case:
     begin, last = functools.partial(writer.reset, steps[0]["observations"]), calls.pop()
     call = in_turn([*calls, lambda: (last(), begin())])
     begin()
-    for _ in range(W1.steps // (n_envs or 1)):
+    for _ in range(MUJOCO.steps // (n_envs or 1)):
         call()
     return _case(call, store.transitions(BATCH).__next__)
 
 
 def add_episode() -> dict[str, Case]:
     store, arrays = _capped_store(), new_episode()
-    for held in episodes(W1):
+    for held in episodes(MUJOCO):
         store.add(rltask.Trajectory.from_arrays(**held, terminated=True))
     make = functools.partial(rltask.Trajectory.from_arrays, **arrays, terminated=True)
     drawn = store.transitions(BATCH).__next__

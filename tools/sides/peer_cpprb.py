@@ -6,7 +6,7 @@ from typing import Any
 import cpprb
 import numpy as np
 import workloads
-from workloads import W1, W3, W4, Arrays, table_of, transitions_of
+from workloads import ATARI, CARTPOLE, MUJOCO, Arrays, table_of, transitions_of
 
 from sides import (
     ALPHA,
@@ -59,22 +59,22 @@ def transitions(table: Arrays) -> Draws:
 def stacks(axis: int) -> dict[str, Case]:
     """It stacks on the last axis. For the first, it gives the same arrays transposed."""
     buffer, options = None, {"next_of": "observations", "stack_compress": "observations"}
-    for arrays in workloads.episodes(W3):
+    for arrays in workloads.episodes(ATARI):
         rows = workloads.stacks_of(arrays, -1)
         fields = _fields(rows, without="next_observations")
-        buffer = buffer or cpprb.ReplayBuffer(W3.steps + 1000, fields, **options)
+        buffer = buffer or cpprb.ReplayBuffer(ATARI.steps + 1000, fields, **options)
         buffer.add(**rows)
         buffer.on_episode_end()
 
     def moved(batch: Arrays) -> Arrays:
         return {k: np.moveaxis(v, -1, axis) if v.ndim == 4 else v for k, v in batch.items()}
 
-    return {"": Case(functools.partial(buffer.sample, W3.batch_size), moved)}
+    return {"": Case(functools.partial(buffer.sample, ATARI.batch_size), moved)}
 
 
 def whole_episodes() -> Case:
-    buffer = _filled(table_of(W4, workloads.padded_of))
-    return Case(functools.partial(buffer.sample, W4.batch_size))
+    buffer = _filled(table_of(CARTPOLE, workloads.padded_of))
+    return Case(functools.partial(buffer.sample, CARTPOLE.batch_size))
 
 
 def prioritized(table: Arrays) -> Draws:
@@ -94,7 +94,7 @@ def prioritized(table: Arrays) -> Draws:
 
 
 def _adding(parts: list[Arrays]) -> Case:
-    buffer = _filled(table_of(W1, transitions_of))
+    buffer = _filled(table_of(MUJOCO, transitions_of))
     calls = for_each(parts, lambda part: functools.partial(buffer.add, **part))
     return Case(in_turn(calls), drawn=functools.partial(buffer.sample, BATCH))
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import workloads
-from workloads import STACK, W1, W3, W4, Arrays, table_of, transitions_of
+from workloads import ATARI, CARTPOLE, MUJOCO, STACK, Arrays, table_of, transitions_of
 
 from sides import (
     ALPHA,
@@ -88,12 +88,12 @@ def stacks(axis: int) -> Case:
         }
 
     return Case(
-        sequences(table_of(W3, workloads.frames_of), W3.batch_size, STACK + 1).drawing(finish)
+        sequences(table_of(ATARI, workloads.frames_of), ATARI.batch_size, STACK + 1).drawing(finish)
     )
 
 
 def whole_episodes() -> Case:
-    return Case(items(table_of(W4, workloads.padded_of), W4.batch_size).drawing())
+    return Case(items(table_of(CARTPOLE, workloads.padded_of), CARTPOLE.batch_size).drawing())
 
 
 def prioritized(table: Arrays) -> Draws:
@@ -127,7 +127,7 @@ def prioritized(table: Arrays) -> Draws:
 
 
 def _adding(parts: list[Arrays]) -> Case:
-    held = items(table_of(W1, transitions_of), BATCH)
+    held = items(table_of(MUJOCO, transitions_of), BATCH)
     held.state = jax.tree.map(jnp.copy, held.state)
     return Case(in_turn(functools.partial(held.add, part) for part in parts), drawn=held.drawing())
 

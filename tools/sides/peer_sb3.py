@@ -7,7 +7,7 @@ import numpy as np
 import workloads
 from gymnasium.spaces import Box
 from stable_baselines3.common.buffers import ReplayBuffer
-from workloads import W1, W3, Arrays, table_of, transitions_of
+from workloads import ATARI, MUJOCO, Arrays, table_of, transitions_of
 
 from sides import BATCH, TRANSITION, Case, Draws, for_each, in_turn, one_then_other
 
@@ -44,12 +44,12 @@ def transitions(table: Arrays) -> Draws:
 
 def stacks(axis: int) -> Case:
     """It stores every stack twice, so it is given a quarter of the steps."""
-    table = table_of(W3._replace(steps=W3.steps // 4), lambda e: workloads.stacks_of(e, axis))
-    return Case(functools.partial(_filled(table).sample, W3.batch_size), _arrays)
+    table = table_of(ATARI._replace(steps=ATARI.steps // 4), lambda e: workloads.stacks_of(e, axis))
+    return Case(functools.partial(_filled(table).sample, ATARI.batch_size), _arrays)
 
 
 def add_step(n_envs: int | None) -> Case:
-    buffer, infos = _filled(table_of(W1, transitions_of), n_envs or 1), [{}] * (n_envs or 1)
+    buffer, infos = _filled(table_of(MUJOCO, transitions_of), n_envs or 1), [{}] * (n_envs or 1)
 
     def adding(step: Arrays) -> Any:
         before, after, actions = step["observations"], step["next_observations"], _actions(step)

@@ -10,7 +10,7 @@ import torch
 import workloads
 from tensordict import TensorDict
 from torchrl import data
-from workloads import STACK, W1, W3, W4, Arrays, table_of, transitions_of
+from workloads import ATARI, CARTPOLE, MUJOCO, STACK, Arrays, table_of, transitions_of
 
 from sides import (
     ALPHA,
@@ -70,7 +70,7 @@ def transitions(table: Arrays) -> Draws:
 def stacks(axis: int) -> Case:
     """It draws slices of five frames, of which the two stacks are views."""
 
-    sliced = _sliced(table_of(W3, workloads.frames_of), W3.batch_size, STACK + 1)
+    sliced = _sliced(table_of(ATARI, workloads.frames_of), ATARI.batch_size, STACK + 1)
 
     def arrays(batch: TensorDict) -> Arrays:
         rows = sliced.arrays(batch)
@@ -83,7 +83,9 @@ def stacks(axis: int) -> Case:
 
 
 def whole_episodes() -> Case:
-    return Case(_filled(table_of(W4, workloads.padded_of), W4.batch_size).sample, _arrays)
+    return Case(
+        _filled(table_of(CARTPOLE, workloads.padded_of), CARTPOLE.batch_size).sample, _arrays
+    )
 
 
 def prioritized(table: Arrays) -> Draws:
@@ -105,7 +107,7 @@ def prioritized(table: Arrays) -> Draws:
 
 
 def _adding(parts: list[Arrays], method: str) -> Case:
-    buffer = _filled(table_of(W1, transitions_of), BATCH)
+    buffer = _filled(table_of(MUJOCO, transitions_of), BATCH)
     calls = for_each(parts, lambda part: functools.partial(getattr(buffer, method), _tensors(part)))
     return Case(in_turn(calls), _arrays, buffer.sample)
 
