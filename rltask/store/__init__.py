@@ -10,11 +10,12 @@ from rltask.store.drawing.derived import Derived
 from rltask.store.drawing.index import WHOLE, Index, Placed, Query
 from rltask.store.drawing.items import Items, Listed
 from rltask.store.drawing.odds import Counts, Masses
+from rltask.store.drawing.oldest import Oldest
 from rltask.store.drawing.plan import Member, Recipe, check_fits
 from rltask.store.drawing.reader import Reader, Source, Width
 from rltask.store.drawing.rows import gather_rows, locate
 from rltask.store.drawing.shortage import explain_shortage
-from rltask.store.drawing.steps import Oldest, Steps, Tiles
+from rltask.store.drawing.steps import Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
 from rltask.store.merging import merge
 from rltask.store.saves import Lineage, StoreState, attach_steps, capture, restored, truncate_at

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from rltask.errors import QueueClosed, TimedOut
-from rltask.kernel.layout import FLAGS, GONE, LIVE, STEPS
+from rltask.kernel.layout import FLAGS, GONE, LIVE, STEPS, Count
 from rltask.store.storage import Storage
+
+_STEPS, _TRAJECTORIES = int(Count.STEPS), int(Count.TRAJECTORIES)
 
 
 class RateLimiter:
@@ -25,6 +27,8 @@ class RateLimiter:
         self.batch_size, self.length = batch_size, length
         self._max_steps, self._timeout = max_steps, timeout
         self.is_closed = False
+        self.waits_from = max_steps  # With fewer steps in the store, a writer need not ask.
+        self.is_awaited = False  # Whether a thread may have begun to wait since the last `wake`.
 
     def _is_full(self, storage: Storage) -> bool:
         """Half-written slices do not count, so a full queue always has a batch to give."""
@@ -42,17 +46,23 @@ class RateLimiter:
             raise QueueClosed("The store's queue is closed, so nothing more can be written.")
 
     def wait(self, is_ready: Callable[[], object], problem: str, remedy: str) -> None:
-        if not self.changed.wait_for(lambda: self.is_closed or is_ready(), self._timeout):
+        def may_go_on() -> object:
+            self.is_awaited = not (is_over := self.is_closed or is_ready()) or self.is_awaited
+            return is_over
+
+        if not self.changed.wait_for(may_go_on, self._timeout):
             raise TimedOut(f"{problem} for {self._timeout} s. {remedy}, or raise timeout.")
 
     def may_have_batch(self, storage: Storage) -> bool:
-        return storage.n_steps // self.length + storage.n_trajectories >= self.batch_size
+        counters = storage.counters  # A step asks this, and attributes would take as long as it.
+        return counters[_STEPS] // self.length + counters[_TRAJECTORIES] >= self.batch_size
 
     def wake(self) -> None:
         with self._lock:
             self.changed.notify_all()
+            self.is_awaited = False
 
     def close(self) -> None:
         with self._lock:
-            self.is_closed = True
+            self.waits_from, self.is_closed = 0, True
             self.changed.notify_all()

@@ -14,11 +14,13 @@ from rltask.kernel.layout import (
     FLOOR,
     GONE,
     HEADLESS,
+    LANE_EPISODE,
+    LANE_FLOOR,
+    LANE_ROWS,
     LANE_SPENT,
     LAZY,
     NEXT,
     ROW,
-    RUN_COUNT,
     RUN_ID,
     START,
     STEPS,
@@ -28,7 +30,6 @@ from rltask.store.columns.columns import Columns
 from rltask.store.finishing import atomically
 from rltask.store.storage import Storage
 from rltask.store.tables.epochs import Epoch, new_edition
-from rltask.store.tables.insertions import ends_of
 from rltask.store.tables.table import ranges_of
 from rltask.system.atomic import at_once, putting, setting
 from rltask.values.fields import Array
@@ -126,34 +127,24 @@ def _evict_from_oldest_epoch(kernel: ModuleType, storage: Storage, max_steps: in
     )
 
 
-def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
-    """Removes each entry's steps before a row, all of which lie among the oldest so many.
+def consume(storage: Storage, at: Array, stops: Array, last_seq: int) -> None:
+    """Removes each entry's steps before the last of its stops, of which none came after a seq.
 
     Unlike an eviction, this keeps the frames that the store's stack needs.
     """
     table, insertions, lanes = storage.table, storage.insertions, storage.lanes
-    runs = insertions.first(among)
-    owners = table.find_all(runs[:, RUN_ID])
-    # A trajectory of no steps has nothing to deliver, and leaves in its turn.
-    empty = owners[runs[:, RUN_COUNT] == 0]
-    heads = dict(
-        zip(
-            [*empty.tolist(), *at.tolist()],
-            [*table.array[empty, ROW].tolist(), *rows.tolist()],
-            strict=True,
-        )
-    )
-    at = np.array(sorted(heads), np.int64)
-    old, rows = table.array[at], np.array([heads[i] for i in at.tolist()], np.int64)
+    heads = dict(zip(at.tolist(), stops.tolist(), strict=True))
+    at, rows = np.array([*heads]), np.array([*heads.values()])
+    old = table.array.take(at, 0)
     new, lost = old.copy(), rows - old[:, ROW]
     new[:, ROW], new[:, START], new[:, STEPS] = rows, old[:, START] + lost, old[:, STEPS] - lost
     new[:, FLOOR] = np.maximum(old[:, FLOOR], rows - storage.history)
     new[:, FLAGS] |= np.where(is_gone := new[:, STEPS] == 0, GONE, HEADLESS)
 
-    last_seq = int(ends_of(runs[-1:]).max(initial=0))
-    calls = setting(insertions, dense_from=max(insertions.dense_from, last_seq))
+    steps = int(lost.sum())
+    calls = setting(insertions, dense_from=max(insertions.dense_from, last_seq + 1))
     calls.append(putting(table.array, at, new))
-    epochs = [storage.epochs[epoch] for epoch in np.unique(old[:, EPOCH]).tolist()]
+    epochs = [storage.epochs[epoch] for epoch in set(old[:, EPOCH].tolist())]
     shares: list[tuple[Storage | Epoch, Array]] = [(e, old[:, EPOCH] == e.id) for e in epochs]
     for owner, is_own in [*shares, (storage, np.ones(len(old), bool))]:
         left = owner.n_trajectories - int(is_gone[is_own].sum())
@@ -167,13 +158,15 @@ def consume(storage: Storage, at: Array, rows: Array, among: int) -> None:
         at_once(calls)
         table.touch(at)
         table.skip_gone()
-        for entry in new.tolist():
+        for entry in new[new[:, NEXT] > 0].tolist():
             table.raise_floors(entry[NEXT], entry[FLOOR])
-            lanes.raise_floor(entry[ROW], entry[EPISODE], entry[FLOOR])
+        is_open = lanes.array[rows // LANE_ROWS, LANE_EPISODE] == new[:, EPISODE]
+        np.maximum.at(lanes.array[:, LANE_FLOOR], rows // LANE_ROWS, new[:, FLOOR] * is_open)
         for epoch in epochs:
             _remove_if_empty(storage, epoch)
         storage.version += 1
 
-    atomically(commit, lambda: insertions.forget(int(lost.sum()) + len(empty)))
-    if _is_time_to_release(storage, int(lost.sum())):
+    atomically(commit, lambda: insertions.forget(steps + len(at)))
+    # Finding the unused rows has a cost for each lane.
+    if _is_time_to_release(storage, steps) and storage.unreleased >= 16 * len(lanes.array):
         _release_all_unused(storage)

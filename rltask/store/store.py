@@ -12,6 +12,7 @@ from rltask.episodes import cuts, stacks, trajectory
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Record, Trajectory
 from rltask.errors import InvalidArgument, Unfit
+from rltask.kernel.layout import Count
 from rltask.store import annotations, locks, reading, removal
 from rltask.store.columns.schema import Schema
 from rltask.store.finishing import atomically
@@ -28,6 +29,8 @@ from rltask.values import checks, generators
 from rltask.values.dtypes import Dtypes
 from rltask.values.fields import Array
 from rltask.values.pickling import Plain
+
+_STEPS = int(Count.STEPS)  # Read at every step.
 
 TaskState = dict[str, Any]  # A task's counters and settings, in plain values.
 
@@ -276,12 +279,12 @@ class Store:
         """Evicts what no longer fits, and wakes a queue that may have a batch."""
         if self.max_replay_steps is not None:
             atomically(lambda: removal.evict(self.kernel, self.storage, self.max_replay_steps))
-        elif self.limiter and self.limiter.may_have_batch(self.storage):
+        elif self.limiter and self.limiter.is_awaited and self.limiter.may_have_batch(self.storage):
             self.wake()
 
     def wait_for_room(self) -> None:
         """Call it before a write looks at the store, since other threads run while it waits."""
-        if self.limiter:
+        if self.limiter and self.storage.counters[_STEPS] >= self.limiter.waits_from:
             self.limiter.wait_for_room(lambda: self.storage)
 
     def wake(self) -> None:

@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import threading
 import time
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import ReplayStore, Trajectory
+from rltask.store import Oldest
 from rltask.store.columns import blocks
 from tests.helpers import assert_same, each_gather, task_of, write
 
@@ -105,6 +107,27 @@ def test_it_agrees_with_a_list_of_finished_slices(tmp_path_factory, changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "SMALLEST_BLOCK", 50)
         assert_same(*each_gather(run))
+
+
+def test_what_it_remembers_of_the_log_survives_truncations_cuts_and_removed_epochs(monkeypatch):
+    def run():
+        store, chance, n, delivered = ReplayStore(stack=2), np.random.default_rng(0), 9, []
+        queue, writer = store.queue(2, 3, max_steps=999, timeout=0), store.writer(n)
+        writer.reset(np.arange(n))
+        for t in range(1, 150):
+            ends, seen = chance.random(n) < 0.1, 2 * n * t + np.arange(n)
+            writer.step(seen, seen, seen, terminated=ends, epoch=t // 7)
+            with contextlib.suppress(TimeoutError):
+                delivered.extend(values(next(queue)) for _ in range(chance.integers(6)))
+            writer.reset(seen + n, ends | (chance.random(n) < 0.1))
+            if t % 21 == 1:
+                store.remove_epoch(t // 7 - 1)
+        queue.close()
+        return delivered + list(map(values, queue))
+
+    remembered = run()
+    monkeypatch.setattr(Oldest, "_state_of", lambda *_: object())  # It reads all of it each time.
+    assert (remembered, len(remembered) > 200) == (run(), True)
 
 
 def test_closing_wakes_a_waiting_learner_and_a_waiting_writer():

@@ -4,19 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rltask.kernel.layout import (
-    EPOCH,
-    FLAGS,
-    ID,
-    LIVE,
-    ROW,
-    RUN_COUNT,
-    RUN_ID,
-    RUN_ROW,
-    SPAN_FIRST,
-    STEPS,
-)
-from rltask.store import removal
+from rltask.kernel.layout import EPOCH, ID, RUN_COUNT, RUN_ID, RUN_ROW, SPAN_FIRST
 from rltask.store.drawing.index import Index, Query
 from rltask.store.store import Store
 from rltask.values.fields import Array, expand
@@ -48,7 +36,8 @@ class Steps(Index):
 
     def tiles(self) -> Tiles:
         storage = self._store().storage
-        at, rows = self._steps_of(self._chosen_runs())
+        ids, firsts, counts = self._chosen_runs().T[[RUN_ID, RUN_ROW, RUN_COUNT]]
+        at, rows = np.repeat(storage.table.find_all(ids), counts), expand(firsts, counts)
         found = self._found(at, rows)
         chosen = np.flatnonzero(
             (found[self.ENTRY] >= 0) & (found[self.ITEM] % self._asked.length == 0)
@@ -71,49 +60,7 @@ class Steps(Index):
                 return np.asarray(own)
             reach *= 4
 
-    def _steps_of(self, runs: Array) -> tuple[Array, Array]:
-        """Returns the entry and the row of each step in some runs of the insertion log."""
-        at = self._store().storage.table.find_all(runs[:, RUN_ID])
-        return np.repeat(at, runs[:, RUN_COUNT]), expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])
-
     def _found(self, entries: Array, rows: Array) -> Array:
         items = rows - self.spans[entries, SPAN_FIRST]
         fits = (items >= 0) & (self.counts_of(entries) - items >= self._asked.min_length)
         return np.stack([np.where(fits, entries, -1), items])
-
-
-class Oldest(Steps):
-    """For a queue: the slices that were completed first."""
-
-    found: Array
-
-    def find(self, n: int, takes_open_ends: bool) -> bool:
-        """Puts up to n slices into `found`, and says whether there are so many."""
-        self.refresh()
-        storage, length = self._store().storage, self.query.length
-        reach, table = (n + len(storage.lanes.array)) * length, storage.table.array
-        while True:
-            at, rows = self._steps_of(storage.insertions.first(reach))
-            items = rows - self.spans[at, SPAN_FIRST]
-            is_end = rows + 1 == table[at, ROW] + table[at, STEPS]
-            is_end &= takes_open_ends | (table[at, FLAGS] & LIVE == 0)
-            lasts = np.flatnonzero(is_end | ((items >= 0) & (items % length == length - 1)))
-            is_slice = items[lasts] >= 0  # The others lack frames for a stack, and only leave.
-            if np.count_nonzero(is_slice) >= n or reach >= storage.n_steps:
-                break
-            reach *= 2
-        lasts = lasts[is_slice.cumsum() - is_slice < n]
-        self._at, self._stops = at[lasts], rows[lasts] + 1
-        self._among = int(lasts.max(initial=-1)) + 1
-        lasts = lasts[items[lasts] >= 0]
-        self.found = np.stack([at[lasts], items[lasts] - items[lasts] % length])
-        return len(lasts) == n
-
-    def identity(self) -> object:
-        """Returns a value that is the same only for the same steps of the same store."""
-        storage = self._store().storage
-        return storage.token, storage.table.array[self._at][:, [ID, ROW]].tolist(), [*self._stops]
-
-    def consume(self) -> None:
-        """Removes the steps that it has found."""
-        removal.consume(self._store().storage, self._at, self._stops, self._among)
