@@ -34,6 +34,8 @@ from rltask.store.tables.table import ranges_of
 from rltask.system.atomic import at_once, putting, setting
 from rltask.values.fields import Array
 
+_PER_LANE = 32  # The steps that a queue delivers before it pays to look for a lane's unused rows.
+
 
 def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
     """Removes epochs. After a cut, an episode keeps the frames that the store's stack needs."""
@@ -167,6 +169,5 @@ def consume(storage: Storage, at: Array, stops: Array, last_seq: int) -> None:
         storage.version += 1
 
     atomically(commit, lambda: insertions.forget(steps + len(at)))
-    # Finding the unused rows has a cost for each lane.
-    if _is_time_to_release(storage, steps) and storage.unreleased >= 16 * len(lanes.array):
+    if _is_time_to_release(storage, steps) and storage.unreleased >= _PER_LANE * len(lanes.array):
         _release_all_unused(storage)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import ReplayStore, Trajectory
-from rltask.store import Oldest
+from rltask.store import Oldest, removal
 from rltask.store.columns import blocks
 from tests.helpers import assert_same, each_gather, task_of, write
 
@@ -106,6 +106,7 @@ def test_it_agrees_with_a_list_of_finished_slices(tmp_path_factory, changes):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "SMALLEST_BLOCK", 50)
+        patch.setattr(removal, "_PER_LANE", 0)
         assert_same(*each_gather(run))
 
 
@@ -120,7 +121,7 @@ def test_what_it_remembers_of_the_log_survives_truncations_cuts_and_removed_epoc
             with contextlib.suppress(TimeoutError):
                 delivered.extend(values(next(queue)) for _ in range(chance.integers(6)))
             writer.reset(seen + n, ends | (chance.random(n) < 0.1))
-            if t % 21 == 1:
+            if t % 21 == 8:
                 store.remove_epoch(t // 7 - 1)
         queue.close()
         return delivered + list(map(values, queue))
