@@ -11,7 +11,7 @@ from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
 from rltask.samplers import Sampler
-from rltask.store import MAX_LANES, Store, Writer, append
+from rltask.store import MAX_LANES, Store, Writer
 from rltask.values import checks, generators, summaries
 from rltask.values import dtypes as fixed_dtypes
 from rltask.values import keys as row_keys
@@ -93,9 +93,7 @@ class ReplayStore(Settings, Shared):
         self, trajectories: Trajectory | Iterable[Trajectory], epoch: int | None = None
     ) -> None:
         """Copies in one trajectory or many, all or none. By default to the newest epoch, or 0."""
-        epoch = checks.optional_integer("epoch", epoch, least=0)
-        if type(trajectories) is Trajectory and append(self._core, trajectories, epoch):
-            return
+        epoch = None if epoch is None else checks.integer("epoch", epoch, least=0)
         if records := self._core.records(trajectories):
             self._core.write(epoch, records)
 

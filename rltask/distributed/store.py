@@ -128,7 +128,7 @@ class ShardedStore(Settings):
         if shard is not None:
             shard = checks.integer("shard", shard, least=0, most=self._shards.n - 1)
         if records := self._core.records(trajectories):
-            self.write(epoch, records, shard)
+            self.write(epoch, Sharding(self._core).completed(records), shard)
 
     def write(self, epoch: int | None, records: list[Record], shard: int | None = None) -> None:
         """Adds records whose episode ids are this store's already, as a collector has them."""

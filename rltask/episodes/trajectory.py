@@ -1,7 +1,7 @@
 """Trajectory, and its forms as arrays."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -36,7 +36,8 @@ class TrajectoryNp(NamedTuple):
 class Record(NamedTuple):
     """What a trajectory holds, as the store takes and gives it.
 
-    `fields` has `steps + 1` rows of observations and `steps` rows of the rest.
+    `fields` has `steps + 1` rows of observations and `steps` rows of the rest. On its way
+    into a store it may have more, and no returns yet.
     """
 
     fields: Fields
@@ -351,7 +352,9 @@ def add_step(
 
 def listed(given: Any) -> list[Trajectory]:
     """Returns one trajectory or many as a list, refusing whatever cannot be stored."""
-    is_many = isinstance(given, Iterable) and not isinstance(given, Trajectory | str | bytes)
+    is_many = type(given) is list or (
+        isinstance(given, Iterable) and not isinstance(given, Trajectory | str | bytes)
+    )
     result = []
     for item in given if is_many else [given]:
         if not isinstance(item, Trajectory):
@@ -359,7 +362,7 @@ def listed(given: Any) -> list[Trajectory]:
                 f"{checks.brief(item)} is not a Trajectory. "
                 "Build one with rltask.play or Trajectory.from_arrays."
             )
-        if not len(item):
+        if not item._length:
             raise InvalidData("An empty slice has nothing to store. Leave it out.")
         result.append(item)
     return result
@@ -381,24 +384,26 @@ def writable(record: Record) -> Trajectory:
 
 def record_of(trajectory: Trajectory) -> Record:
     """Returns views of all that a trajectory holds."""
-    return as_held(trajectory)._replace(fields=trajectory._rows(0, trajectory._steps))
+    t = trajectory
+    origin = t._first_step, t._episode_id, t._stack, t._earlier, t._lead
+    return Record(t._rows(0, t._steps), t._steps, t._ending, t._gamma, *origin)
 
 
-def as_held(t: Trajectory) -> Record:
-    """As `record_of`, but quicker, since its columns may have spare rows."""
-    origin = (t._first_step, t._episode_id, t._stack, t._earlier, t._lead)
-    return tuple.__new__(Record, (t._fields, t._steps, t._ending, t._gamma, *origin))
+def to_records(given: Any, gamma: float) -> list[Record]:
+    """Returns one trajectory or many for a store of this gamma, refusing what cannot be stored.
 
-
-def to_record(
-    trajectory: Trajectory, gamma: float, returns_of: Callable[[Fields, float], Field]
-) -> Record:
-    """Returns views of a trajectory's columns, with returns for a store of this gamma."""
-    held = trajectory._rows(0, trajectory._steps)
-    if "returns" not in held or trajectory._gamma not in (None, gamma):
-        held["returns"] = returns_of(held, gamma)
-    origin = trajectory._first_step, trajectory._episode_id, None, None, trajectory._lead
-    return Record(held, trajectory._steps, trajectory._ending, gamma, *origin)
+    Their columns may have spare rows, and they lack the returns that the store must calculate.
+    An episode's id is kept only where there may be other pieces to rejoin.
+    """
+    records = []
+    is_one = type(given) is Trajectory and given._length
+    for t in (trajectories := (given,) if is_one else listed(given)):
+        held, episode = t._fields, t._episode_id if len(trajectories) > 1 else None
+        if t._gamma is not None and t._gamma != gamma:
+            held = {name: field for name, field in held.items() if name != "returns"}
+        own = held, t._steps, t._ending, gamma, t._first_step, episode, None, None, t._lead
+        records.append(tuple.__new__(Record, own))  # Twice as quick as its constructor.
+    return records
 
 
 def set_first_step(trajectory: Trajectory, number: int) -> None:

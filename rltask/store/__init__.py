@@ -26,7 +26,6 @@ from rltask.store.tables.lanes import MAX_LANES
 from rltask.store.tables.priorities import checked_for_shards
 from rltask.store.tables.table import merged as merged_ranges
 from rltask.store.writing.admitting import as_rows, checked_signals
-from rltask.store.writing.appending import append
 from rltask.store.writing.writer import Writer, episodes_of
 
 __all__ = [
@@ -64,7 +63,6 @@ __all__ = [
     "Width",
     "Window",
     "Writer",
-    "append",
     "as_rows",
     "attach_steps",
     "capture",

@@ -23,6 +23,10 @@ class Sharding:
         """Returns int64[n, 3]: each trajectory's ID, epoch and steps."""
         return self.store.storage.table.held()[:, [ID, EPOCH, STEPS]]
 
+    def completed(self, records: Sequence[Record]) -> list[Record]:
+        """Returns the head's records as they are sent to a shard. Or it refuses their returns."""
+        return [adding.completed(self.store.kernel, own, self.store.gamma) for own in records]
+
     def schema_for(self, records: Sequence[Record]) -> Schema:
         """Returns the head's schema, or a wider one that takes these too. Or it refuses them."""
         storage, given = self.store.storage, [record.fields for record in records]

@@ -1,6 +1,5 @@
 """Store: the one owner of the steps and their tables, and of the lock that guards them."""
 
-import functools
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +11,8 @@ from rltask.episodes import cuts, stacks, trajectory
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Record, Trajectory
 from rltask.errors import InvalidArgument, Unfit
-from rltask.kernel.layout import Count
-from rltask.store import annotations, locks, reading, removal
+from rltask.kernel.layout import Count, Status
+from rltask.store import annotations, locks, removal
 from rltask.store.columns.schema import Schema
 from rltask.store.finishing import atomically
 from rltask.store.limiter import RateLimiter
@@ -31,6 +30,7 @@ from rltask.values.fields import Array
 from rltask.values.pickling import Plain
 
 _STEPS = int(Count.STEPS)  # Read at every step.
+_OVER_LIMIT = Status.OVER_LIMIT  # Quicker to look up.
 
 TaskState = dict[str, Any]  # A task's counters and settings, in plain values.
 
@@ -143,9 +143,8 @@ class Store:
     def fix_dtypes(self, fixed: Dtypes) -> None:
         """Sets the `dtypes` of a store that is not in use yet, if its columns have them."""
         held = self.schema
-        for old, new in zip(
-            held.columns, (schema := Schema(held.fields, fixed)).columns, strict=True
-        ):
+        schema = Schema(held.fields, fixed)
+        for old, new in zip(held.columns, schema.columns, strict=True):
             if old.dtype != new.dtype:
                 problem = f"holds {old.path} as {old.dtype}, but dtypes makes it {new.dtype}"
                 raise Unfit(
@@ -223,11 +222,13 @@ class Store:
 
     def records(self, trajectories: Trajectory | Iterable[Trajectory]) -> list[Record]:
         """Returns what is to be stored of them. The pieces of an episode get a new common id."""
-        self.entered()
-        returns_of = functools.partial(reading.returns_of, self.kernel)
-        gamma, given = self.storage.gamma, trajectory.listed(trajectories)
-        records = [trajectory.to_record(each, gamma, returns_of) for each in given]
-        return cuts.rejoined(records, self.new_episode_id, self.storage.history)
+        if self.is_held():
+            locks.refuse_reentry()
+        records = trajectory.to_records(trajectories, self.storage.gamma)
+        for record in records:
+            if record.episode_id is not None:
+                return cuts.rejoined(records, self.new_episode_id, self.storage.history)
+        return records
 
     def new_episode_id(self, n: int = 1) -> int:
         """Returns the first of n unused ids, as for an episode whose pieces come one by one."""
@@ -295,8 +296,21 @@ class Store:
     def write(self, epoch: int | None, records: list[Record], replace: bool = False) -> None:
         """Adds to an epoch (None is the newest) or replaces it, and prunes what is then too old."""
         with self.lock:
-            self.wait_for_room()
-            epoch = self.storage.epochs.newest if epoch is None else epoch
+            if self.limiter:
+                self.wait_for_room()
+            storage, keep = self.storage, self.n_replay_epochs
+            lowest, _, newest, _ = storage.epochs.ends
+            own = storage.epochs.get(epoch := newest if epoch is None else epoch)
+            if own and not replace and not (keep and lowest <= epoch - keep):
+                try:
+                    status = adding.add(self.kernel, storage, own, records)
+                    if status == _OVER_LIMIT or self.limiter:
+                        self.follow_write()
+                except BaseException:  # A Ctrl-C must not leave the store over its limit.
+                    self.follow_write()
+                    raise
+                if not status or status == _OVER_LIMIT:
+                    return
             replaced = self.storage.epochs.choose([epoch]) if replace else []
             dropped = self.outdated_by(epoch) + replaced
             self.apply(

@@ -1,5 +1,6 @@
 """Fields: nests of arrays with one row per step, made from the values that users give."""
 
+import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ NAMES = (
 VARYING = "Give a list of ids whose length varies as a rltask.Ragged, or pad it to an array."
 ONE_AGENT = "Several agents need a writer each: call store.writer() once for every agent."
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOATS, _FLOAT32 = (float, np.floating), struct.Struct("f")
 
 
 class Field(NamedTuple):
@@ -105,8 +107,9 @@ def as_array(value: Any, path: str) -> Array:
 def _as_any(value: Any, path: str) -> Array:
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
         return value
-    listed_size(path, value)
-    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+    if isinstance(value, (list, tuple, range)):
+        listed_size(path, value)
+    elif isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
         remedy = "Give its filled(...), and its mask as another value."
         raise InvalidData(f"{path} has masked entries, which would be stored as real. {remedy}")
     try:
@@ -194,13 +197,14 @@ def as_float32(name: str, values: Any) -> Array:
 
 def as_gaps(name: str, discounts: Any, shape: tuple[int, ...]) -> Array:
     """Returns float64 GAPS, which give back exactly the float32 of each discount."""
-    if not shape and type(discounts) is float and -1 <= discounts <= 1:
-        return np.array(1 - float(np.float32(discounts)))
+    if not shape and isinstance(discounts, _FLOATS) and -1 <= (number := float(discounts)) <= 1:
+        return np.array(1 - _FLOAT32.unpack(_FLOAT32.pack(number))[0])
     array = as_array(discounts, name)
-    if not shape and array.size == 1 and array.dtype.kind != "c" and -1 <= array.item() <= 1:
-        return as_gaps(name, float(array.item()), shape)
-    is_shaped = shape and array.shape == shape and array.dtype.kind != "c"
-    sizes = np.abs(array, dtype=None if array.dtype.kind != "i" else np.float64)
+    is_real = array.dtype.kind != "c"
+    if not shape and is_real and array.size == 1 and -1 <= (number := array.item()) <= 1:
+        return as_gaps(name, float(number), shape)
+    is_shaped = shape and is_real and array.shape == shape
+    sizes = np.abs(array, dtype=np.float64 if array.dtype.kind == "i" else None)
     if not is_shaped or np.count_nonzero(sizes <= 1) < array.size:
         wanted = f"have shape {shape}, and lie" if shape else "be one number"
         raise InvalidData(f"{name} is {brief(discounts)}, but it must {wanted} from -1 to 1.")

@@ -38,9 +38,9 @@ def test_the_c_casts_many_numbers_as_numpy_does_and_asks_only_about_the_rest(mon
     monkeypatch.setattr(values, "cast", lambda *given: asked.append(given))
     for (given, numbers), held in itertools.product([(d, samples(d)) for d in DTYPES], DTYPES):
         cast, wide = numbers.astype(held), numbers.astype(float)
-        is_kept = (cast.astype(float) == wide) & ((abs(wide) < 2**53) | (held.kind in "fV"))
+        is_kept = (cast.astype(float) == wide) & ((abs(wide) < 2**51) | (held.kind in "fV"))
         if given.kind not in "fV":
-            is_kept &= abs(wide) < 2**53
+            is_kept &= abs(wide) < 2**51
         elif held.kind in "fV":
             is_kept |= np.isnan(wide) | (is_fixed & np.isfinite(cast))
         row, store = numbers[is_kept], ReplayStore(dtypes={"actions": held} if is_fixed else None)
@@ -134,6 +134,21 @@ def test_a_vector_step_reads_lists_text_and_absent_parts_and_keeps_no_reference(
     assert_same(*each_gather(run))
     gc.collect()
     assert sys.getrefcount(text) == before
+
+
+def test_a_list_that_fits_is_added_as_it_is_and_one_that_is_refused_leaves_nothing(gather):
+    (grown := Trajectory(ROW)).extend(1, None, 2, ROW)  # Its columns have spare rows.
+    long = Trajectory.from_arrays(np.ones((5001, 2), int), [1] * 5000, [0] * 5000)
+    overflowing = Trajectory.from_arrays([ROW] * 3, [1, 1], [3e38, 3e38])
+    (store := ReplayStore()).add(grown)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Columns, "admitting", None)
+        store.add([grown, long, store.trajectories()[0]])
+    before = store._core.storage.columns
+    assert "returns[0]" in outcome_of(lambda: store.add([long] * 9 + [overflowing]))
+    assert store._core.storage.columns is before
+    assert [t.to_np().returns[0] for t in store.trajectories()] == [2, 2, 0, 2]
+    assert len({t.episode_id for t in store.trajectories()}) == 4
 
 
 @pytest.mark.parametrize("shape", [(), (2,), (2, 3)])

@@ -91,6 +91,22 @@ def test_any_other_change_is_refused_with_the_value_and_changes_nothing(
         route(store, zeros, zeros)
 
 
+def test_a_rollout_casts_what_it_reads_and_a_first_reset_is_checked_at_once(gather):
+    writer = (store := ReplayStore(dtypes={"observations": "float16"})).writer(2)
+    with pytest.raises(InvalidData, match="observations is given 1000000.0"):
+        writer.reset([0, 1e6])
+    writer.reset([0, 0])
+    zeros, ends, seen = np.zeros((2, 2)), np.eye(2, dtype=bool), np.full((2, 2), THIRD)
+    for _ in range(2):
+        writer.rollout(
+            zeros, zeros, seen, terminated=ends, reset_observation=np.where(ends, 0.1, 1e6)
+        )
+    with pytest.raises(InvalidData, match="observations is given 1000000.0"):
+        writer.rollout(zeros, zeros, np.where(ends, 0, 1e6))
+    assert_same(everything(store).next_observations, np.float16([THIRD] * 8))
+    assert_same(np.unique(everything(store).observations), np.float16([0, 0.1, THIRD]))
+
+
 def nested_step(writer, part, **more):
     seen = {"a/b": THIRD, "n": (1, 2), "part": part, "say": "go", "ids": Ragged([1])}
     writer.reset(seen)

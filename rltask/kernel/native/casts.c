@@ -17,28 +17,41 @@ enum { CHUNK = 256 };
 typedef union { double real; uint64_t bits; } Double;
 typedef union { float real; uint32_t bits; } Float;
 
+static inline uint64_t bits_of(double real) { return (Double){real}.bits; }
+static inline double real_of(uint64_t bits) { return (Double){.bits = bits}.real; }
+
+/* Adding it to a whole number of up to 2 ** 51 puts that in the lowest bits of the sum. */
+#define SHIFT 0x1.8p52
+#define HALF_RANGE (UINT64_C(1) << 51)
+
 static inline double of_bfloat16(uint32_t bits) { return (Float){.bits = bits << 16}.real; }
 
 /* By way of a float that is exact, but for one bit that stands for all the lower ones. */
 static inline uint16_t to_bfloat16(double value) {
-    const uint64_t wide = (Double){value}.bits, low = (UINT64_C(1) << 42) - 1;
-    const uint32_t bits = (Float){(float)(Double){.bits = (wide | ((wide & low) + low)) & ~low}.real}.bits;
+    const uint64_t wide = bits_of(value), low = (UINT64_C(1) << 42) - 1;
+    const uint32_t bits = (Float){(float)real_of((wide | ((wide & low) + low)) & ~low)}.bits;
     const uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return (uint16_t)((bits & 0x7fffffff) > 0x7f800000 ? (bits >> 16 & 0x8000) | 0x7fc0 : rounded);
 }
 
+/* The next two choose by masks, since a branch would keep their loops from being vectorized. */
+static inline uint64_t if_below(uint64_t a, uint64_t b, uint64_t then, uint64_t otherwise) {
+    return otherwise ^ ((then ^ otherwise) & -((a - b) >> 63));
+}
+
 static inline double of_half(uint64_t bits) {
-    const uint64_t size = bits & 0x7fff, bias = size < 0x7c00 ? 1008 : 2016;
-    const uint64_t wide = size < 0x400 ? (Double){(int)size * 0x1p-24}.bits : (size << 42) + (bias << 52);
-    return (Double){.bits = wide | (bits & 0x8000) << 48}.real;
+    const uint64_t size = bits & 0x7fff, normal = (size << 42) + (UINT64_C(1008) << 52);
+    const uint64_t small = bits_of(real_of(bits_of(0x1p28) | size) - 0x1p28);
+    const uint64_t large = if_below(size, 0x7c00, normal, normal | bits_of(INFINITY));
+    return real_of(if_below(size, 0x400, small, large) | (bits & 0x8000) << 48);
 }
 
 static inline uint16_t to_half(double value) {
-    const double size = fabs(value);
-    const uint64_t bits = (Double){size}.bits, sign = (Double){value}.bits >> 48 & 0x8000;
-    if (size < 0x1p-14) return (uint16_t)(sign | ((Double){size + 0x1p28}.bits & 0x7ff));
-    if (!(size < 65520)) return (uint16_t)(sign | 0x7c00 | (size == size ? 0 : 0x200 | (bits >> 42 & 0x3ff)));
-    return (uint16_t)(sign | (((bits + (UINT64_C(1) << 41) - 1 + (bits >> 42 & 1)) >> 42) - (1008 << 10)));
+    const uint64_t size = bits_of(fabs(value)), small = bits_of(fabs(value) + 0x1p28) & 0x7ff;
+    const uint64_t normal = ((size + (UINT64_C(1) << 41) - 1 + (size >> 42 & 1)) >> 42) - (1008 << 10);
+    const uint64_t beyond = if_below(bits_of(INFINITY), size, 0x7e00 | (size >> 42 & 0x3ff), 0x7c00);
+    const uint64_t large = if_below(size, bits_of(65520), normal, beyond);
+    return (uint16_t)(if_below(size, bits_of(0x1p-14), small, large) | (bits_of(value) >> 48 & 0x8000));
 }
 
 static inline int size_of(int kind) {
@@ -58,11 +71,12 @@ static int load_integers(int64_t *restrict to, const void *from, int kind, int64
 
 static int load_reals(double *restrict to, const void *from, int kind, int64_t n) {
     uint64_t excess = 0;
-#define LOAD_REALS(NAME, T, lowest, highest)                                                    \
-    case NPY_##NAME:                                                                            \
-        EACH(to[i] = (double)AS(const T, from);                                                 \
-             if (sizeof(T) > 4) excess |= (uint64_t)AS(const T, from) + (lowest ? UINT64_C(1) << 53 : 0)) \
-        return !(excess >> (lowest ? 54 : 53));
+#define LOAD_REALS(NAME, T, lowest, highest)                                         \
+    case NPY_##NAME:                                                                 \
+        if (sizeof(T) <= 4) EACH(to[i] = (double)AS(const T, from))                  \
+        else EACH(to[i] = real_of(bits_of(SHIFT) + (uint64_t)AS(const T, from)) - SHIFT; \
+                  excess |= (uint64_t)AS(const T, from) + (lowest ? HALF_RANGE : 0)) \
+        return excess < (lowest ? 2 : 1) * HALF_RANGE;
     switch (kind) {
         EACH_INTEGER(LOAD_REALS)
     case NPY_BOOL: EACH(to[i] = AS(const npy_bool, from) != 0) break;
@@ -74,8 +88,11 @@ static int load_reals(double *restrict to, const void *from, int kind, int64_t n
 }
 
 static int truncate_reals(int64_t *restrict to, const double *from, int64_t n) {
-    EACH(if (!(fabs(from[i]) < 0x1p63) || (double)(to[i] = (int64_t)from[i]) != from[i]) return 0)
-    return 1;
+    uint64_t changes = 0;
+    EACH(const double sum = from[i] + SHIFT;
+         to[i] = (int64_t)(bits_of(sum) - bits_of(SHIFT));
+         changes |= (bits_of(sum - SHIFT) ^ bits_of(from[i])) << 1 | (bits_of(sum) ^ bits_of(SHIFT)) >> 52)
+    return !changes;
 }
 
 static int put_integers(void *restrict to, int kind, const int64_t *from, int64_t n) {
@@ -91,9 +108,9 @@ static int put_reals(void *restrict to, int kind, const double *from, int64_t n,
     /* A quick pass finds whether any is changed, NaN or large, and only then does a second judge. */
     uint64_t doubts = 0;
 #define PUT_REALS(T, narrowed, widened, exponent)                                              \
-    EACH(AS(T, to) = narrowed(from[i]))                                                        \
-    if (rounds) EACH(doubts |= ((Double){fabs(from[i])}.bits + ((UINT64_C(1025) - exponent) << 52)) >> 63) \
-    else EACH(doubts |= (Double){widened(AS(T, to))}.bits ^ (Double){from[i]}.bits)            \
+    if (rounds) EACH(AS(T, to) = narrowed(from[i]);                                            \
+                     doubts |= (bits_of(fabs(from[i])) + ((UINT64_C(1025) - exponent) << 52)) >> 63) \
+    else EACH(doubts |= bits_of(widened(AS(T, to) = narrowed(from[i]))) ^ bits_of(from[i]))    \
     if (doubts) EACH(                                                                          \
         const double kept = widened(AS(T, to));                                                \
         if (kept != from[i] && kept == kept && (!rounds || isinf(kept))) return 0)             \
@@ -119,11 +136,22 @@ static int cast_chunk(void *to, int kind, const void *from, int given, int64_t n
            put_integers(to, kind, integers, n);
 }
 
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(_WIN32)
+/* The same loops on wider registers, where the CPU has them. NumPy's casts do likewise. */
+__attribute__((target("avx2"), flatten)) static int cast_wide_chunk(
+    void *to, int kind, const void *from, int given, int64_t n, int rounds) {
+    return cast_chunk(to, kind, from, given, n, rounds);
+}
+#define CAST_CHUNK (n >= 64 && __builtin_cpu_supports("avx2") ? cast_wide_chunk : cast_chunk)
+#else
+#define CAST_CHUNK cast_chunk
+#endif
+
 int cast(void *to, int kind, const void *from, int given, int64_t n, int rounds) {
     const int64_t size = size_of(kind), given_size = size_of(given);
     if (kind == given) return copy_small(to, from, (size_t)(n * size)), 1;
     for (int64_t at = 0; at < n; at += CHUNK)
-        if (!cast_chunk((char *)to + at * size, kind, (const char *)from + at * given_size, given,
+        if (!CAST_CHUNK((char *)to + at * size, kind, (const char *)from + at * given_size, given,
                         least(n - at, CHUNK), rounds))
             return 0;
     return 1;

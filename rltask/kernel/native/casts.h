@@ -6,7 +6,7 @@
 enum { OTHER_KIND = -1, BFLOAT16 = -2 };
 
 /* One number of any kind. */
-typedef union { int64_t integer; double real; } Number;
+typedef union { int64_t integer; double real; float narrow; } Number;
 
 int kind_of(PyArray_Descr *dtype);
 
@@ -16,5 +16,5 @@ static inline int is_real(int kind) { return kind > NPY_ULONGLONG || kind == BFL
 int read_scalar(Number *number, PyObject *value);
 
 /* Casts n aligned numbers, and returns 1 if each keeps its value. If it `rounds`, a float need only
- * stay finite. It also returns 0 for some integers beyond 2 ** 53 that would keep theirs. */
+ * stay finite. It also returns 0 for some integers beyond 2 ** 51 that would keep theirs. */
 int cast(void *to, int kind, const void *from, int given, int64_t n, int rounds);

@@ -47,6 +47,7 @@ static inline int put_scalar(Listing *l, PyObject *item) {
     const int given = read_scalar(&number, item);
     if (given == l->kind) return *to = number, 1;
     if (given == OTHER_KIND || given == NPY_UBYTE) return 0; /* The latter may be pixels. */
+    if (given == NPY_FLOAT && l->kind == NPY_DOUBLE) return to->real = number.narrow, 1;
     return is_real(given) <= is_real(l->kind) && cast(to, l->kind, &number, given, 1, 0);
 }
 
@@ -54,8 +55,11 @@ static int put_items(Listing *l, PyObject *value, int depth) {
     if (depth == l->depth)
         return l->cell ? put_text_or_ragged(l, value) : l->kind == OTHER_KIND ? put_array(l, value) : put_scalar(l, value);
     int fits = PyList_CheckExact(value) && PyList_Size(value) == l->shape[depth];
-    for (Py_ssize_t i = 0; fits && i < l->shape[depth]; i++)
-        fits = put_items(l, PyList_GetItem(value, i), depth + 1);
+    const int are_scalars = depth + 1 == l->depth && l->kind != OTHER_KIND;
+    for (Py_ssize_t i = 0; fits && i < l->shape[depth]; i++) {
+        PyObject *item = PyList_GetItem(value, i);
+        fits = are_scalars ? put_scalar(l, item) : put_items(l, item, depth + 1);
+    }
     return fits;
 }
 
@@ -87,7 +91,7 @@ PyObject *array_of_lists(PyObject *value, PyArray_Descr *dtype, PyObject *cell) 
         return filled(&l, value, l.depth + PyArray_NDIM(first), dtype);
     }
     PyObject *array = Py_NewRef(Py_None);
-    for (int real = PyFloat_CheckExact(l.first); array == Py_None && real < 2; real++) {
+    for (int real = PyFloat_CheckExact(l.first) || PyArray_IsScalar(l.first, Floating); array == Py_None && real < 2; real++) {
         Py_DECREF(array);
         l.kind = real ? NPY_DOUBLE : NPY_INT64;
         array = filled(&l, value, l.depth, PyArray_DescrFromType(l.kind));

@@ -115,6 +115,11 @@ class Schema:
         as_drawn = {fields.GAPS: np.dtype(np.float32)}
         return [summaries.leaf(c.path, as_drawn.get(c.field, c.dtype), c.shape) for c in shown]
 
+    def check_first(self, observations: Field) -> None:
+        """Refuses what `dtypes` does, of observations that do not join the schema yet."""
+        if self.dtypes:
+            Schema({}, self.dtypes).joined([{"observations": observations}], lambda _: (), None)
+
     def cast(self, name: str, field: Field) -> list[Array]:
         """Returns the leaves of a field that it has joined, in their columns' dtypes."""
         pairs = zip(self.fields[name].columns, field.columns, strict=True)

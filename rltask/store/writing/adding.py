@@ -1,4 +1,7 @@
-"""Changing the schema and making room for whole trajectories, which the kernel's `append` adds."""
+"""Adding whole trajectories, by the kernel's `append`.
+
+`add` hands them over as they are. Where an epoch or the schema must change, `prepare` comes first.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +11,9 @@ from typing import Any, NamedTuple
 from rltask.episodes import cuts
 from rltask.episodes.trajectory import Record
 from rltask.kernel.layout import LANE_END, Status, Whole
+from rltask.store import reading
 from rltask.store.columns.columns import Columns
+from rltask.store.columns.schema import has_other_classes
 from rltask.store.storage import Storage
 from rltask.store.tables.epochs import Epoch
 
@@ -19,6 +24,65 @@ class Addition(NamedTuple):
     columns: Columns
     epochs: Sequence[Epoch]
     commit: Callable[[], None]
+
+
+def add(kernel: ModuleType, storage: Storage, epoch: Epoch, records: Sequence[Record]) -> int:
+    """Adds trajectories to a held epoch and evicts, or changes nothing. Returns a Status."""
+    columns, cap, wholes = storage.columns, storage.cap, []
+    schema = columns.schema
+    for held, steps, ending, _, first_step, episode, _, _, lead in records:
+        if lead or not steps:
+            return Status.MISFIT
+        sources: list[Any] = [None] * len(schema.columns)
+        for name, (structure, leaves) in held.items():
+            if (example := schema.fields.get(name)) is None or (
+                structure is not (known := example.structure)
+                and (structure != known or has_other_classes(known, structure))
+            ):
+                return Status.MISFIT
+            span = schema.spans[name]
+            sources[span.start : span.stop] = leaves
+        wholes.append((sources, epoch.counters, 0, episode or 0, first_step, 0, steps, ending))
+    [lane], target, has_room = storage.lanes.free(1), columns, False
+    while True:
+        status: int = kernel.append(
+            storage.tables(epoch),
+            (cap, storage.history, storage.epochs.ends[1], storage.release_at) if cap else None,
+            target.attached or target.handle(kernel),
+            target.blocks,
+            schema.form,
+            lane,
+            storage.gamma,
+            (*wholes,),
+        )
+        if not status or status == Status.OVER_LIMIT:
+            return status
+        if status != Status.NEEDS_ROOM or has_room:
+            storage.columns = columns
+            return status
+        # Rows that no table names are not seen, so an interrupt may leave them.
+        sizes = [record.steps + 1 for record in records]
+        storage.columns = target = _with_room(storage, columns, lane, sizes)
+        has_room = True
+
+
+def _with_room(storage: Storage, columns: Columns, lane: int, sizes: Sequence[int]) -> Columns:
+    """Makes room in the tables for trajectories of so many rows, and returns columns for them."""
+    storage.table.make_room(len(sizes))
+    storage.table.make_journal_room(len(sizes))
+    storage.insertions.make_room(len(sizes))
+    start, rows = int(storage.lanes.array[lane, LANE_END]), sum(sizes)
+    allocate = storage.recycler.zeros
+    return columns.reserving([(start, start + rows)], storage.lane_rows + rows, allocate)
+
+
+def completed(kernel: ModuleType, record: Record, gamma: float) -> Record:
+    """Returns a record with no spare rows, and with its returns, unless those overflow."""
+    steps = record.steps
+    held = {n: field.rows(0, steps + (n == "observations")) for n, field in record.fields.items()}
+    if "returns" not in held:
+        held["returns"] = reading.returns_of(kernel, held, gamma)
+    return record._replace(fields=held)
 
 
 def prepare(
@@ -41,7 +105,7 @@ def prepare(
         epochs.append(epoch := Epoch(at) if epoch is None or epoch in replaced else epoch)
         for record, own in zip(records, new_ids, strict=False):
             lead, steps = min(cuts.lead_of(record), storage.history), record.steps
-            incoming.append(cuts.with_lead(record, lead))
+            incoming.append(cuts.with_lead(completed(kernel, record, storage.gamma), lead))
             origin = own, record.episode_id or 0, record.first_step
             wholes.append(Whole([], epoch.counters, *origin, lead, steps, record.ending))
             clock += max(steps, 1)
@@ -53,12 +117,8 @@ def prepare(
         for name, span in schema.spans.items():
             leaves = schema.cast(name, given[name]) if name in given else nothing * len(span)
             whole.sources.extend(leaves)
-    [lane], rows = storage.lanes.free(1), sum(whole.lead + whole.steps + 1 for whole in wholes)
-    start, allocate = int(storage.lanes.array[lane, LANE_END]), storage.recycler.zeros
-    columns = columns.reserving([(start, start + rows)], storage.lane_rows + rows, allocate)
-    storage.table.make_room(len(wholes))
-    storage.table.make_journal_room(len(wholes))
-    insertions.make_room(len(wholes))
+    [lane] = storage.lanes.free(1)
+    columns = _with_room(storage, columns, lane, [own.lead + own.steps + 1 for own in wholes])
     tables, version = storage.tables(Epoch(0)), storage.version
     target = columns.handle(kernel), columns.blocks, schema.form, lane
 

@@ -188,6 +188,7 @@ class Episodes:
             if self._first and chosen is not None and not chosen.all():
                 both = joining.concatenated("observations", [self._first, rows])
                 rows = fields.where(chosen, both.rows(n, 2 * n), both.rows(0, n))
+            storage.columns.schema.check_first(rows)
             self._first = rows.copy()
             return
         self._first = None
