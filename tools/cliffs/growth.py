@@ -140,7 +140,7 @@ def queues_batch(n_envs: int) -> float:
     store, steps, times = ReplayStore(), endless_steps(CARTPOLE, n_envs), []
     queue, writer = store.queue(BATCH, 20, max_steps=10**9), store.writer(n_envs)
     writer.reset(next(steps)["new_observation"])
-    while len(times) < 500:
+    while len(times) < 300 and sum(times) < 1:
         for step in itertools.islice(steps, 20 * (store.n_steps < 2 * 20 * n_envs)):
             writer.step(**step)
         times.append(timing.seconds(queue.__next__))

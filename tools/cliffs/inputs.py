@@ -98,8 +98,7 @@ def objects(x: np.ndarray) -> Iterator[Input]:
 
 def stepping(case: Input, *lead: int) -> Callable[[], Any]:
     """Returns a step into a store that is full."""
-    casting = {"dtypes": case.dtypes} if case.dtypes else {}
-    writer = rltask.ReplayStore(max_replay_steps=CAP, **casting).writer(*lead)
+    writer = rltask.ReplayStore(max_replay_steps=CAP, dtypes=case.dtypes).writer(*lead)
     given = plain(*lead) | case.given
     first = given if case.first is None else plain(*lead) | case.first
     writer.reset(first["new_observation"])
