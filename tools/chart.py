@@ -58,6 +58,7 @@ def draw(results: Sequence[Any], path: Path) -> None:
     handles = [
         Line2D([], [], label=name, **{"linestyle": ""} | look) for name, look in keys.items()
     ]
-    figure.legend(handles=handles, loc="outside upper center", ncols=len(keys), frameon=False)
+    tight = {"columnspacing": 1.2, "handletextpad": 0.3, "frameon": False}
+    figure.legend(handles=handles, loc="outside upper center", ncols=len(keys), **tight)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

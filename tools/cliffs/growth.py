@@ -130,8 +130,8 @@ def peak(shape: str, n: int) -> int:
 
 def memory() -> list[float]:
     return [
-        resident.fresh(peak, shape, 10 * n) / resident.fresh(peak, shape, n)
-        for shape, (_, n, _) in SHAPES.items()
+        resident.fresh(peak, shape, 50 * n) / resident.fresh(peak, shape, 5 * n)
+        for shape, (_, _, n) in SHAPES.items()
     ]
 
 
