@@ -192,7 +192,9 @@ static int write_all(Write *w) {
     for (int64_t i = 0; i < w->n; i++) {
         const int is_in_order = w->own[i] > (i ? w->own[i - 1] : -1) && w->own[i] < b->n_lanes;
         Lane *lane = is_in_order ? &b->lanes[w->own[i]] : NULL;
-        if (!lane || !is_row(lane->end) || !is_row(lane->origin)) return fail("a lane is not valid");
+        /* An episode that was taken up in its middle may have begun before row 0. */
+        if (!lane || !is_row(lane->end) || !is_row(most(lane->origin, 0)) || lane->origin < -LANE_ROWS)
+            return fail("a lane is not valid");
         w->shares[i] = (Share){.lane = lane, .is_open = lane->state != CLOSED};
     }
     int status = plan(w);

@@ -10,7 +10,7 @@ import numpy as np
 
 from rltask.errors import Error, InvalidData
 from rltask.kernel import layout
-from rltask.kernel.layout import LANE_END, LANE_STATE, Mode, Owned, State, Status, Step
+from rltask.kernel.layout import LANE_END, LANE_ORIGIN, LANE_STATE, Mode, Owned, State, Status, Step
 from rltask.store import reading
 from rltask.store.columns.columns import Columns
 from rltask.store.store import Store
@@ -44,6 +44,7 @@ class Episodes:
         self.lanes: Lanes | None = None  # In which it has claimed its own. A load replaces them.
         self._own = Owned(np.zeros(0, np.int64), np.zeros(self.n), n_envs is not None)
         self._first: Field | None = None  # From a reset that came before the store's first step.
+        self._first_steps: Array | int = 0  # The steps that its episodes had before that reset.
         self.n_stored = 0  # The steps that the last write stored, ...
         self.returns: Any = None  # ... and the total returns of the episodes that it ended, if any.
 
@@ -125,6 +126,7 @@ class Episodes:
             columns, [first, *values] = admitting.admitted(storage, given, leads)
             self._claim()
             store.apply(_Write(store, self._own, Mode.RESET, Step(**first), columns, at), ())
+            storage.lanes.array[self._own.lanes, LANE_ORIGIN] -= self._first_steps
             columns, step, self._first = storage.columns, _with(step, values), None
         elif status == Status.MISFIT:
             if mode == Mode.RESET:
@@ -199,6 +201,15 @@ class Episodes:
             if is_new:
                 self._leave()
             raise
+
+    def take_up(self, observation: Any, first_steps: Array) -> None:
+        """A new writer's reset, for episodes that have had so many steps. It takes the lock."""
+        with self._store.entered():
+            self.reset(observation, None)
+            if self._first:
+                self._first_steps = first_steps
+            else:
+                self._store.storage.lanes.array[self._own.lanes, LANE_ORIGIN] -= first_steps
 
     def truncate(self) -> None:
         """Ends the open episodes."""
