@@ -1,23 +1,22 @@
 """A ring of rollouts from several environments, as pure functions on a pytree."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask.device import leaves, tree
+from rltask.device import draining, leaves, tree
 from rltask.device.ring import MAX_SLOTS
-from rltask.episodes import trajectory
-from rltask.episodes.trajectory import TERMINATED, TRUNCATED, Trajectory
+from rltask.episodes.trajectory import TERMINATED, TRUNCATED
 from rltask.errors import InvalidData
 from rltask.replay import ReplayStore
 from rltask.values import checks, fields
 from rltask.views.batches import SliceBatch
 
 _LARGEST_PRIORITY = 1e29  # The sum of MAX_SLOTS of them is finite in float32.
+_LAST_NUMBER = 2**30 - 1  # A mark has room for this one, which all later steps share.
 
 
 class Rollout(NamedTuple):
@@ -38,7 +37,7 @@ class TrajectoryState(NamedTuple):
     marks: jax.Array  # 4 times each step's number within its episode, plus its ending.
     next_numbers: jax.Array  # [n_envs]
     cursor: jax.Array  # The time slot that is written next.
-    lap: jax.Array  # How often the cursor has gone round, counting from 1.
+    lap: jax.Array  # How often the cursor has gone round, from 1 or from what `drain` sets.
     size: jax.Array  # The time slots held.
     masses: tree.Tree | None  # priority ** alpha
     highest: jax.Array  # No mass is higher.
@@ -113,9 +112,10 @@ class TrajectoryRing:
         rollout = leaves.conformed(rollout, state.steps, "rollout", 2)
 
         # When, in this rollout's time, each step's episode began, and then the next step's.
-        t, begun = jnp.arange(time + 1, dtype=jnp.int32), -state.next_numbers[:, None]
+        t = jnp.arange(time + 1, dtype=jnp.int32)
+        begun = -jnp.minimum(state.next_numbers[:, None], _LAST_NUMBER)
         starts = jnp.concatenate([begun, jnp.where(endings, t[1:], begun)], axis=1)
-        numbers = t - jax.lax.cummax(starts, axis=1)
+        numbers = jnp.minimum(t - jax.lax.cummax(starts, axis=1), _LAST_NUMBER)
         slots = (state.cursor + t[:-1]) % self.capacity
 
         def written(held: jax.Array, new: jax.Array) -> jax.Array:
@@ -188,11 +188,8 @@ class TrajectoryRing:
             return held.reshape(-1, *held.shape[2:]).at[at].get(mode="promise_in_bounds")
 
         marks = read(state.marks, where)
-        mask = (
-            (marks & ~3 == (marks[:, :1] & ~3) + 4 * t)
-            & (t <= self._age(state, firsts)[:, None])
-            & is_drawn[:, None]
-        )
+        ending_at = jnp.where(marks & 3, t, length).min(axis=1)
+        mask = (t <= jnp.minimum(ending_at, self._age(state, firsts))[:, None]) & is_drawn[:, None]
         last = (
             envs * self.capacity + (firsts + jnp.maximum(mask.sum(axis=1), 1) - 1) % self.capacity
         )
@@ -219,7 +216,7 @@ class TrajectoryRing:
             keys=masked(keys, mask),
             weights=weights,
             last_observations=finals,
-            step_numbers=masked(marks >> 2, mask),
+            step_numbers=masked(marks >> 2 & _LAST_NUMBER, mask),
             has_dist_inputs=None if steps.dist_inputs is None else mask,
             has_extras=None if steps.extras is None else mask,
         )
@@ -273,35 +270,31 @@ class TrajectoryRing:
     ) -> TrajectoryState:
         """Adds every step to a store, all or none, and returns the ring emptied. Not for `jit`.
 
-        Episodes that are still going on are cut. Priorities are not carried over.
+        Episodes stay open in the store, and go on when the returned state is next drained to it.
+        If steps were overwritten in between, they are truncated there. Priorities are left behind.
         """
         self._check(state)
         if isinstance(state.cursor, jax.core.Tracer):
             raise InvalidData("drain writes to the host, so call it outside jit, scan and vmap.")
         if not isinstance(store, ReplayStore):
             raise checks.refuse("store", store, "it must be a rltask.ReplayStore.")
-        store.add(list(self._trajectories(leaves.on_host(state))), epoch)
+        epoch = checks.optional_integer("epoch", epoch, least=0)
+        if not int(state.size):
+            return state
+        lap = draining.drain(self._held(state), store, epoch)
         masses = None if self.alpha is None else tree.empty(self.n_envs * self.capacity)
-        return state._replace(size=jnp.int32(0), masses=masses)
+        return state._replace(size=jnp.int32(0), lap=jnp.uint32(lap), masses=masses)
 
-    def _trajectories(self, state: Any) -> Iterator[Trajectory]:
-        slots = (state.cursor + np.arange(-state.size, 0)) % self.capacity
-        for env in range(self.n_envs if len(slots) else 0):
-            starts = np.flatnonzero(state.marks[env, slots[1:]] >> 2 == 0) + 1
-            for own in np.split(slots, starts):
-                steps = jax.tree_util.tree_map(lambda held, at=(env, own): held[at], state.steps)
-                piece = Trajectory.from_arrays(
-                    jax.tree_util.tree_map(
-                        lambda a, b: np.concatenate([a, b[-1:]]),
-                        steps.observations,
-                        steps.next_observations,
-                    ),
-                    steps.actions,
-                    steps.rewards,
-                    dist_inputs=steps.dist_inputs,
-                    extras=steps.extras,
-                    terminated=state.marks[env, own[-1]] & 3 == TERMINATED,
-                    truncated=state.marks[env, own[-1]] & 3 == TRUNCATED,
-                )
-                trajectory.set_first_step(piece, int(state.marks[env, own[0]]) % 2**32 // 4)
-                yield piece
+    def _held(self, state: TrajectoryState) -> draining.Held:
+        cursor, size = int(state.cursor), int(state.size)
+        laps, first = divmod(cursor - size, self.capacity)
+
+        def in_order(leaf: Any) -> Any:
+            own = leaf[:, first : first + size]
+            if first + size > self.capacity:
+                own = np.concatenate([own, leaf[:, :cursor]], axis=1)
+            return own.swapaxes(0, 1)
+
+        steps, marks = jax.tree_util.tree_map(in_order, leaves.on_host((state.steps, state.marks)))
+        lap = (int(state.lap) + laps) % 2**32
+        return draining.Held(steps, marks & 3, marks[0] >> 2 & _LAST_NUMBER, lap, (first, cursor))

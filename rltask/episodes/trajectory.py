@@ -406,10 +406,6 @@ def to_records(given: Any, gamma: float) -> list[Record]:
     return records
 
 
-def set_first_step(trajectory: Trajectory, number: int) -> None:
-    trajectory._first_step = number
-
-
 def set_episode_id(trajectory: Trajectory, episode_id: int) -> None:
     trajectory._episode_id = episode_id
 

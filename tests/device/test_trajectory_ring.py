@@ -127,10 +127,9 @@ def test_it_is_emptied_into_a_store_with_its_endings_and_goes_on(tmp_path):
         (t.to_np().observations.tolist(), t.first_step, t.terminated, t.truncated) for t in held
     ] == [
         ([2, 3, -3], 1, True, False),
-        ([4, 5, 6], 0, False, False),
         ([102, 103, 104, 105, -105], 0, False, True),
-        ([6, -6], 2, True, False),
-        ([106, 107], 0, False, False),
+        ([4, 5, 6, -6], 0, True, False),
+        ([106, 107], 0, False, True),  # A save truncates what is open.
     ]
     assert everything(store).actions.tolist() == [2 * o for o in everything(store).observations]
 
