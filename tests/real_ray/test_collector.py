@@ -10,6 +10,7 @@ import pytest
 
 import rltask
 from rltask import RLTask
+from rltask.checkpoint.files import paths
 from rltask.distributed import RayCollector, ShardedStore
 from tests.helpers import assert_same, contents, everything
 from tests.real_ray.helpers import Walk, Witness, ask, kill, node_of, normalized, obeying
@@ -214,3 +215,23 @@ def test_the_runners_normalising_statistics_are_saved_and_resumed(tmp_path):
             collector.collect(GO, 70, turn)
         task.save_to_file(tmp_path / "task.pkl")
         assert round(task.env.obs_rms.count) == 80 * turn
+
+
+def test_shards_cast_what_runners_play_and_keep_their_dtypes_over_a_load(tmp_path):
+    task = walk_task(dtypes={"dist_inputs": "bfloat16", "actions": "int8"})
+    with ShardedStore(2, dtypes=task.dtypes) as store:
+        with pytest.raises(rltask.Error, match="dtypes=task.dtypes"):
+            RayCollector(walk_task(dtypes={"actions": "int16"}), obeying, 1, store=store)
+        with RayCollector(task, obeying, 1, store=store) as collector:
+            collector.collect(GO, 20)
+            store.save(tmp_path / "s.pkl")
+            store.take_up(paths.resolve(tmp_path / "s.pkl"))
+            collector.collect(GO, 20)
+            with pytest.raises(rltask.Error, match="actions is given 128"):
+                collector.collect({"action": 128}, 20)
+        store.add(rltask.Trajectory.from_arrays(np.zeros((2, 2)), [1.0], [0], dist_inputs=[0.1]))
+        assert store.n_steps == 41
+        for each in (store, rltask.ReplayStore.load(tmp_path / "s.pkl")):
+            batch = next(each.transitions(9))
+            assert (batch.dist_inputs.dtype.name, batch.actions.dtype.name) == ("bfloat16", "int8")
+            assert each.dtypes == task.dtypes
