@@ -1,6 +1,5 @@
 """Fields: nests of arrays with one row per step, made from the values that users give."""
 
-import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -32,7 +31,6 @@ NAMES = (
 VARYING = "Give a list of ids whose length varies as a rltask.Ragged, or pad it to an array."
 ONE_AGENT = "Several agents need a writer each: call store.writer() once for every agent."
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-_FLOATS, _FLOAT32 = (float, np.floating), struct.Struct("f")
 
 
 class Field(NamedTuple):
@@ -197,18 +195,13 @@ def as_float32(name: str, values: Any) -> Array:
 
 def as_gaps(name: str, discounts: Any, shape: tuple[int, ...]) -> Array:
     """Returns float64 GAPS, which give back exactly the float32 of each discount."""
-    if not shape and isinstance(discounts, _FLOATS) and -1 <= (number := float(discounts)) <= 1:
-        return np.array(1 - _FLOAT32.unpack(_FLOAT32.pack(number))[0])
     array = as_array(discounts, name)
+    array = array.reshape(()) if array.size == 1 and not shape else array
     is_real = array.dtype.kind != "c"
-    if not shape and is_real and array.size == 1 and -1 <= (number := array.item()) <= 1:
-        return as_gaps(name, float(number), shape)
-    is_shaped = shape and is_real and array.shape == shape
-    sizes = np.abs(array, dtype=np.float64 if array.dtype.kind == "i" else None)
-    if not is_shaped or np.count_nonzero(sizes <= 1) < array.size:
+    if array.shape != shape or not (is_real and ((array >= -1) & (array <= 1)).all()):
         wanted = f"have shape {shape}, and lie" if shape else "be one number"
         raise InvalidData(f"{name} is {brief(discounts)}, but it must {wanted} from -1 to 1.")
-    return 1 - array.astype(np.float32, copy=False).astype(np.float64)
+    return np.asarray(1 - array.astype(np.float32).astype(np.float64))
 
 
 def as_scalar(name: str, value: Any) -> float:

@@ -152,12 +152,14 @@ def test_a_list_that_fits_is_added_as_it_is_and_one_that_is_refused_leaves_nothi
 
 
 @pytest.mark.parametrize("shape", [(), (2,), (2, 3)])
-def test_a_discount_of_any_kind_is_kept_as_its_float32(shape):
-    for number in (0.1, -1, True, np.float32(0.1), jnp.bfloat16(0.5)):
+def test_a_discount_of_any_kind_is_kept_as_its_float32(gather, shape):
+    kernel = ReplayStore()._core.kernel
+    for number in (0.1, -1, True, np.uint8(1), np.float32(0.1), jnp.bfloat16(0.5)):
+        expected = np.full(shape, 1 - float(np.float32(number)))
         for given in (array := np.full(shape, number), array.tolist(), array[()]):
-            gaps = fields.as_gaps("discount", given, shape)
-            assert_same(1 - gaps + np.zeros(shape), np.full(shape, np.float32(number), float)[()])
-    for bad in (1.5, np.nan, np.int8(-128), 1j):
-        assert "from -1 to 1" in outcome_of(
-            lambda b=bad: fields.as_gaps("", np.full(shape, b), shape)
-        )
+            assert_same(
+                [kernel.gaps(given, shape), fields.as_gaps("", given, shape)], [expected] * 2
+            )
+    for bad in (*(np.full(shape, x) for x in (1 + 1e-9, np.nan, np.int8(-128), 1j)), np.ones(5)):
+        assert kernel.gaps(bad, shape) is None
+        assert "from -1 to 1" in outcome_of(lambda bad=bad: fields.as_gaps("", bad, shape))

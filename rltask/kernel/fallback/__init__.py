@@ -6,6 +6,7 @@ from rltask.kernel.fallback.priorities import enrol, highest, pick, prioritize, 
 from rltask.kernel.fallback.returns import discount, refresh
 from rltask.kernel.fallback.tables import append, evict, runs
 from rltask.kernel.fallback.tree import assign
+from rltask.kernel.fallback.values import gaps
 from rltask.kernel.fallback.writing import write
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "discount",
     "enrol",
     "evict",
+    "gaps",
     "gather",
     "highest",
     "pick",

@@ -104,3 +104,10 @@ def each(value: Any, lead: tuple[int, ...], dtype: type) -> Array | None:
         return None
     is_unclear = dtype is bool and array.dtype.kind not in "biu"
     return cast(array.ravel(), np.dtype(bool)) if is_unclear else array.ravel().astype(dtype)
+
+
+def gaps(discounts: Any, lead: tuple[int, ...], /) -> Array | None:
+    """Returns `fields.as_gaps` of discounts of this shape, if each lies from -1 to 1."""
+    if (given := each(discounts, lead, float)) is None or not (abs(given) <= 1).all():
+        return None
+    return fields.as_gaps("", given.reshape(lead), lead)

@@ -253,6 +253,31 @@ int read_flags(Source *source, PyObject *value, const Lead *lead) {
     return PyArray_TYPE(source->array) <= NPY_ULONGLONG ? recast(source, NPY_BOOL) : convert(source, NPY_BOOL, 0);
 }
 
+FUNCTION(gaps) {
+    Arguments a = {args, n_args, 0};
+    PyObject *discounts = next_object(&a), *shape = next_of_type(&a, &PyTuple_Type), *gaps = NULL;
+    if (a.has_failed) return NULL;
+    if (PyTuple_Size(shape) > 2) return fail("a lead is not valid"), NULL;
+    Lead lead = {(int)PyTuple_Size(shape), {0}};
+    npy_intp sizes[2] = {0};
+    for (int d = 0; d < lead.rank; d++)
+        if ((lead.sizes[d] = sizes[d] = PyLong_AsSsize_t(PyTuple_GetItem(shape, d))) < 0)
+            return fail("a lead is not valid"), NULL;
+    Source given = {0};
+    int fits = read_rewards(&given, discounts, &lead);
+    if (fits > 0 && !(gaps = PyArray_SimpleNew(lead.rank, sizes, NPY_DOUBLE))) fits = -1;
+    const int is_narrow = given.array && PyArray_TYPE(given.array) == NPY_FLOAT;
+    for (npy_intp i = 0, n = gaps ? PyArray_SIZE(ARRAY(gaps)) : 0; fits > 0 && i < n; i++) {
+        const double discount = is_narrow ? ((const float *)given.rows)[i] : ((const double *)given.rows)[i];
+        if ((fits = discount >= -1 && discount <= 1))
+            ((double *)PyArray_DATA(ARRAY(gaps)))[i] = 1 - (double)(float)discount;
+    }
+    Py_XDECREF((PyObject *)given.array);
+    if (fits > 0) return gaps;
+    Py_XDECREF(gaps);
+    return none_unless_failed(fits);
+}
+
 static inline int holds_cells(PyArrayObject *array, int64_t row, int64_t width) {
     return PyDataType_REFCHK(PyArray_DESCR(array)) && PyArray_ITEMSIZE(array) == sizeof(PyObject *) &&
            PyArray_IS_C_CONTIGUOUS(array) && row >= 0 && product_fits(row + 1, width, PyArray_SIZE(array));

@@ -46,7 +46,7 @@ def add(kernel: ModuleType, storage: Storage, epoch: Epoch, records: Sequence[Re
     [lane], target, has_room = storage.lanes.free(1), columns, False
     while True:
         status: int = kernel.append(
-            storage.tables(epoch),
+            storage.insertions.tables(storage.lanes.array, epoch.counters),
             (cap, storage.history, storage.epochs.ends[1], storage.release_at) if cap else None,
             target.attached or target.handle(kernel),
             target.blocks,

@@ -101,7 +101,7 @@ class Writer:
             mask: Where it is false, nothing of that environment's is read or changed.
         """
         store = self._store
-        gap = None if discount is None else _gaps(discount, mask, self._episodes.lead)
+        gap = None if discount is None else _gaps(store, discount, mask, self._episodes.lead)
         step = (
             new_observation,
             action,
@@ -147,7 +147,7 @@ class Writer:
                 else "(T,). For several environments, use store.writer(n_envs)"
             )
             raise InvalidData(f"reward has shape {reward.shape}, but a rollout's is {wanted}.")
-        gap = None if discount is None else _gaps(discount, mask, reward.shape)
+        gap = None if discount is None else _gaps(self._store, discount, mask, reward.shape)
         values = new_observation, action, dist_inputs, extras, gap, reward, terminated, truncated
         step = Step(*values, reset_observation, mask, len(reward))
         if not len(reward):
@@ -162,13 +162,12 @@ class Writer:
         return operator.methodcaller("writer", self._n_envs), (self._owner,)
 
 
-def _gaps(discount: Any, mask: Any, lead: admitting.Lead) -> Any:
-    try:
-        return fields.as_gaps("discount", discount, lead)
-    except InvalidData:
-        if mask is None or np.shape(mask) != lead or np.shape(discount) != lead:
-            raise
-    return fields.as_gaps("discount", np.where(mask, discount, 1), lead)
+def _gaps(store: Store, discount: Any, mask: Any, lead: admitting.Lead) -> Any:
+    if (gaps := store.kernel.gaps(discount, lead)) is not None:
+        return gaps
+    if mask is not None and fields.as_array(discount, "discount").shape == np.shape(mask) == lead:
+        discount = np.where(mask, discount, 1)
+    return fields.as_gaps("discount", discount, lead)
 
 
 def episodes_of(writer: Writer) -> Episodes:
