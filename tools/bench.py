@@ -39,7 +39,7 @@ def write(kept: Path = KEPT, root: Path = ROOT) -> None:
     tables = {
         table[1]: table[0]
         for path in sorted(kept.glob("*.md"))
-        for table in TABLE.finditer(path.read_text("utf-8"))
+        for table in reversed([*TABLE.finditer(path.read_text("utf-8"))])  # A file's first wins.
     }
     unused = dict(tables)
     for page in [root / "README.md", *root.glob("docs/*.md")]:
