@@ -100,9 +100,10 @@ def prepare(
     insertions, new_ids = storage.insertions, iter(itertools.repeat(0) if ids is None else ids)
     epochs, wholes, incoming = [], [], []
     clock, dense_from = insertions.clock, insertions.dense_from
+    leaving = set(replaced)
     for at, records in groups.items():
         epoch = storage.epochs.get(at)
-        epochs.append(epoch := Epoch(at) if epoch is None or epoch in replaced else epoch)
+        epochs.append(epoch := Epoch(at) if epoch is None or epoch in leaving else epoch)
         for record, own in zip(records, new_ids, strict=False):
             lead, steps = min(cuts.lead_of(record), storage.history), record.steps
             incoming.append(cuts.with_lead(completed(kernel, record, storage.gamma), lead))
