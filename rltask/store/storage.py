@@ -77,7 +77,7 @@ class Storage:
         """Sees to it that a write in n lanes can add so much to the tables."""
         ahead = min(n * n, 2**12)  # Many environments fill the arrays quickly.
         self.table.make_room(entries, ahead)
-        self.table.make_journal_room(2 * entries + n, 256 * min(ahead, 512))
+        self.table.make_journal_room(2 * entries + n, max(256 * min(ahead, 512), 16 * n))
         self.insertions.make_room(lines)
         if notes:
             self.insertions.make_note_room(notes, min(self.cap, 2**24) or 256 * n)

@@ -61,7 +61,7 @@ static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static inline int is_valid(const Entry *e) {
-    return is_row(e->row) && is_row(e->steps) && is_row(e->start) && is_row(e->floor);
+    return (uint64_t)(e->row | e->steps | e->start | e->floor) < MAX_ROW;
 }
 
 /* A memcpy for one row, which is mostly shorter than the call to one. */

@@ -74,9 +74,32 @@ static inline void take_steps(const Tables *b, Entry *e, int64_t n, int64_t kept
         later->floor = row;
         touch(b, later);
     }
-    Lane *lane = &b->lanes[row / LANE_ROWS];
+    Lane *lane = &b->lanes[(uint64_t)row / LANE_ROWS];
     if (lane->episode == e->episode) lane->floor = most(lane->floor, row);
     lane->spent = lane->state == CLOSED && !e->steps && row + 1 == lane->end ? row + 1 : row - kept;
+}
+
+/* Evicts a line's first steps. Returns whether it has taken them all, or -1. */
+static inline int take_line(const Tables *b, Run *line, int64_t max_steps, int64_t kept) {
+    const Counters *c = b->c;
+    if (line->id == MIXED && !line->count) return 1;
+    do {
+        if (line->id == MIXED && line->count > AHEAD)
+            prefetch_entry(b, b->notes[line->row + AHEAD] >> NOTE_BITS);
+        Run run;
+        Entry *e = read_run(b, line, 0, &run);
+        if (e) {
+            if (c->steps <= max_steps || e->epoch != b->epoch->id ||
+                c->journal_size + MAX_FRAMES >= b->n_journal)
+                return 0;
+            if (run.count > e->steps || (uint64_t)(e->row + e->steps) / LANE_ROWS >= (uint64_t)b->n_lanes)
+                return fail("a run does not match its trajectory");
+            take_steps(b, e, run.count = least(run.count, c->steps - max_steps), kept);
+            count(b, -!e->steps, -run.count);
+        }
+        *line = (Run){line->id, line->row + run.count, line->count - run.count, line->seq + run.count};
+    } while (line->count);
+    return 1;
 }
 
 static int evict(Tables *b, int64_t max_steps, int64_t kept) {
@@ -84,26 +107,12 @@ static int evict(Tables *b, int64_t max_steps, int64_t kept) {
     if (!is_row(max_steps) || !is_row(kept)) return fail("a count is not valid");
     c->version++;
     for (; c->runs_lo < c->runs_hi; c->runs_lo++) {
-        Run *const line = &b->runs[c->runs_lo], run;
-        if (check_line(b, line) < 0) return -1;
-        if (line->id == MIXED && !line->count) continue;
-        do {
-            if (line->id == MIXED && line->count > AHEAD) prefetch_entry(b, b->notes[line->row + AHEAD] >> NOTE_BITS);
-            Entry *e = read_run(b, line, 0, &run);
-            if (e) {
-                if (c->steps <= max_steps || e->epoch != b->epoch->id ||
-                    c->journal_size + MAX_FRAMES >= b->n_journal)
-                    goto done;
-                if (run.count > e->steps || (e->row + e->steps) / LANE_ROWS >= b->n_lanes)
-                    return fail("a run does not match its trajectory");
-                take_steps(b, e, run.count = least(run.count, c->steps - max_steps), kept);
-                count(b, -!e->steps, -run.count);
-            }
-            *line = (Run){line->id, line->row + run.count, line->count - run.count,
-                          line->seq + run.count};
-        } while (line->count);
+        Run line = b->runs[c->runs_lo];
+        const int status = check_line(b, &line) < 0 ? -1 : take_line(b, &line, max_steps, kept);
+        b->runs[c->runs_lo] = line;
+        if (status < 0) return -1;
+        if (!status) break;
     }
-done:
     while (c->table_lo < c->table_hi && b->table[c->table_lo].flags & GONE) c->table_lo++;
     return 0;
 }
