@@ -50,11 +50,16 @@ static inline int has_row(const Extent *e, int64_t row) {
 
 const Extent *search_extents(const Columns *c, int64_t row);
 
-/* Returns the extent that holds a row, or NULL. */
-static inline const Extent *extent_of(const Columns *c, int64_t row) {
+/* Returns the extent that holds a row, or mostly the one before, without reading either. */
+static inline const Extent *guess_extent(const Columns *c, int64_t row) {
     const Directory *lane = c->lanes + least((int64_t)((uint64_t)row / LANE_ROWS), c->n_lanes);
     const uint64_t cell = ((uint64_t)row - (uint64_t)lane->first) >> lane->shift;
-    const Extent *e = c->extents + c->cells[lane->start + (cell < lane->last ? cell : lane->last)];
+    return c->extents + c->cells[lane->start + (cell < lane->last ? cell : lane->last)];
+}
+
+/* Returns the extent that holds a row, or NULL. */
+static inline const Extent *extent_of(const Columns *c, int64_t row) {
+    const Extent *e = guess_extent(c, row);
     e += e[1].first <= row;
     return has_row(e, row) ? e : search_extents(c, row);
 }

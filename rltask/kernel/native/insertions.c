@@ -84,8 +84,10 @@ static inline int take_line(const Tables *b, Run *line, int64_t max_steps, int64
     const Counters *c = b->c;
     if (line->id == MIXED && !line->count) return 1;
     do {
-        if (line->id == MIXED && line->count > AHEAD)
-            prefetch_entry(b, b->notes[line->row + AHEAD] >> NOTE_BITS);
+        if (line->id == MIXED && line->count > 2 * AHEAD) {
+            const int64_t *notes = b->notes + line->row;
+            prefetch_entry(b, notes[AHEAD] >> NOTE_BITS, notes[2 * AHEAD] >> NOTE_BITS);
+        }
         Run run;
         Entry *e = read_run(b, line, 0, &run);
         if (e) {

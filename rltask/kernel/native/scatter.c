@@ -15,13 +15,18 @@ static inline void add_move(Moves *moves, const Columns *columns, Share *share, 
     moves->all[moves->n++] = (Move){from, row - e->first + e->offset, bases_of(columns, e), e};
 }
 
-static inline void copy_column(const Moves *moves, int64_t c, const char *from, size_t size) {
+/* The lanes' rows are too many streams for the hardware to follow, so all are asked for first. */
+static inline void ask_for(const Moves *moves, int64_t c, size_t size) {
     for (const Move *m = moves->all, *end = m + moves->n; m < end; m++) {
-        char *to = m->bases[c] + (size_t)m->to * size;
-        /* The lanes' rows are too many streams for the hardware to follow. */
-        PREFETCH((const char *)((uintptr_t)to + size + 64));
-        copy_small(to, from + (size_t)m->from * size, size);
+        const char *to = m->bases[c] + (size_t)m->to * size;
+        PREFETCH(to);
+        if (size > 4) PREFETCH(to + least((int64_t)size, 128) - 1);
     }
+}
+
+static inline void copy_column(const Moves *moves, int64_t c, const char *from, size_t size) {
+    for (const Move *m = moves->all, *end = m + moves->n; m < end; m++)
+        copy_small(m->bases[c] + (size_t)m->to * size, from + (size_t)m->from * size, size);
 }
 
 /* Makes the moves in the columns of observations, or in all others. */
@@ -33,6 +38,7 @@ static int flush(const Write *w, const Values *v, Moves *moves, int is_observati
         const Source *source = &v->sources[c];
         /* Returns are calculated when they are read. */
         if ((role == OF_OBSERVATION) != is_observation || role == OF_RETURN) continue;
+        if (size && moves->n > 1) ask_for(moves, c, size);
         if (role == OF_REWARD) {
             for (const Move *m = moves->all; m < end; m++)
                 memcpy(m->bases[c] + m->to * 4, &(float){(float)reward_of(w, m->from)}, 4);

@@ -89,9 +89,11 @@ static inline Entry *find_entry(const Tables *b, int64_t id) {
 }
 
 /* How many lanes ahead a loop over them asks for memory. */
-enum { AHEAD = 8 };
+enum { AHEAD = 12 };
 
-static inline void prefetch_entry(const Tables *b, int64_t id) {
+/* Asks for the entry with an ID, and for the hint of one that is needed later. */
+static inline void prefetch_entry(const Tables *b, int64_t id, int64_t later) {
+    PREFETCH(&b->hints[later & (b->n_hints - 1)]);
     const uintptr_t entry = (uintptr_t)b->table + b->hints[id & (b->n_hints - 1)] * sizeof(Entry);
     PREFETCH((const char *)entry);
     PREFETCH((const char *)(entry + sizeof(Entry) - 1));

@@ -80,6 +80,7 @@ static int find_room(Write *w) {
     for (Share *share = w->shares; share < w->shares + w->n; share++) {
         const Lane *lane = share->lane;
         const int64_t end = lane->end + share->rows;
+        if (share + AHEAD < w->shares + w->n) PREFETCH(guess_extent(w->values->columns, share[AHEAD].lane->end) + 1);
         if (!share->rows) continue;
         if (end / LANE_ROWS != lane->end / LANE_ROWS) return w->culprit = share - w->shares, NO_KEYS;
         w->is_mixed &= least(end - lane->origin, c->steps + share->rows) < NOTE_REACH;
@@ -160,7 +161,8 @@ static void record(const Write *given, double *returns) {
             Share *share = &w.shares[i];
             Lane *lane = share->lane;
             const int deed = w.deeds[at];
-            if (!t && i + AHEAD < w.n) prefetch_entry(b, share[AHEAD].lane->entry);
+            if (!t && i + 2 * AHEAD < w.n)
+                prefetch_entry(b, share[AHEAD].lane->entry, share[2 * AHEAD].lane->entry);
             if (deed & STEPS) {
                 lane->floor = most(lane->floor, lane->end - MAX_FRAMES);
                 Entry *e = share->entry ? share->entry : (share->entry = entry_for(b, lane));
