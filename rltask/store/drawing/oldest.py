@@ -26,14 +26,14 @@ class Oldest(Steps):
         # is then truncated or cut.
         self._latest = np.zeros((3, len(self.spans)), np.int64)
 
-    def _weigh(self, store: Store, where: Array) -> Array:
+    def _weigh(self, store: Store, where: Array) -> None:
         table = store.storage.table.array
         at = where[table[where, FLAGS] & (LIVE | GONE) == 0]
         at = at[self._latest[_STOP, at] == table[at, ROW] + table[at, STEPS]]
         if len(at):
             ends = np.hstack([self._ends, self._latest[:, np.unique(at)]])
             self._ends, self._latest[_STOP, at] = ends[:, ends[_SEQ].argsort()], 0
-        return super()._weigh(store, where)
+        super()._weigh(store, where)
 
     def find(self, n: int, takes_open_ends: bool) -> bool:
         """Puts up to n slices into `found`, and says whether there are so many."""
