@@ -39,9 +39,8 @@ def columns_of(in_order: Sequence[Part], schema: Schema) -> tuple[Columns, list[
             files.append(MappedFile(part.path, part.entry, is_random))
             columns = _over(files[-1], part, own, schema)
         held += columns.blocks
-    whole = np.concatenate([extents.NONE, *lines])
-    whole[:, extents.BLOCK] = np.arange(len(lines)).repeat([len(own) for own in lines])
-    return Columns.mapped(schema, held, whole[whole[:, extents.FIRST].argsort()]), files
+        own[:, extents.BLOCK] = at
+    return Columns.mapped(schema, held, extents.in_order(*lines)), files
 
 
 def _over(file: MappedFile, part: Part, own: Array, schema: Schema) -> Columns:

@@ -106,7 +106,7 @@ def _read_steps(found: list[Part], schema: Schema, ranges: Array, access: Access
             part_reading.read_columns(part, columns)
     elif access is not Access.NONE:
         columns, files = mapping.columns_of(in_order, schema)
-        columns = columns.only(ranges)
+        columns = columns.only(ranges, may_copy=False)
         for file in files if access is Access.SCAN else ():
             file.check_all()
     for part in in_order:

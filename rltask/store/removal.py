@@ -45,7 +45,7 @@ def drop(storage: Storage, epochs: Sequence[Epoch]) -> None:
     storage.recycler.clear()
     table, indexes = storage.table, [storage.indexes_of(epoch) for epoch in epochs]
     remains = [
-        storage.view(own, storage.columns.only(ranges_of(own)))
+        storage.view(own, storage.columns.only(ranges_of(own), may_copy=False))
         for own in (table.array[at] for at in indexes)
     ]
     at = np.concatenate(indexes)
@@ -85,19 +85,20 @@ def _kept_from(storage: Storage, row: int) -> int:
 
 
 def _release_spent(storage: Storage) -> None:
-    columns = storage.columns.without(storage.lanes.spent())
-    storage.columns, storage.unreleased = columns.compacted(), 0
+    storage.columns, storage.unreleased = storage.columns.without(storage.lanes.spent()), 0
 
 
 def _release_all_unused(storage: Storage) -> None:
-    storage.columns, storage.unreleased = storage.columns.only(storage.ranges()).compacted(), 0
+    storage.columns, storage.unreleased = storage.columns.only(storage.ranges()), 0
 
 
 def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
     """Says whether to free blocks now. That has a cost for each one held, so many go together."""
     storage.unreleased += steps_gone
     least = blocks.SMALLEST_BLOCK // 2 // max(storage.columns.schema.row_bytes, 1)
-    storage.release_at = max(least, storage.n_rows // 64, 1)
+    storage.release_at = max(
+        least, storage.n_rows // 64, min(2 * len(storage.lanes.array), storage.n_rows // 16), 1
+    )
     return storage.unreleased >= storage.release_at
 
 

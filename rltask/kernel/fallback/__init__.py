@@ -1,5 +1,6 @@
 """The C extension in NumPy: its specification, its oracle, and its fallback."""
 
+from rltask.kernel.fallback.extents import keep, reserve
 from rltask.kernel.fallback.gathering import attach, gather, plan, transfer
 from rltask.kernel.fallback.positions import choose, place, weigh
 from rltask.kernel.fallback.priorities import enrol, highest, pick, prioritize, reweigh
@@ -20,11 +21,13 @@ __all__ = [
     "gaps",
     "gather",
     "highest",
+    "keep",
     "pick",
     "place",
     "plan",
     "prioritize",
     "refresh",
+    "reserve",
     "reweigh",
     "runs",
     "transfer",

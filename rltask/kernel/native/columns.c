@@ -80,7 +80,7 @@ FUNCTION(attach) {
     if (a.has_failed) return NULL;
     const int64_t n = count_of(&extents, sizeof(Extent)), width = count_of(&row_bytes, 8);
     const int64_t total = PyTuple_Size(arrays), blocks = width > 0 ? total / width : 0;
-    if (n < 0 || n > INT32_MAX / 8 || width < 0 || blocks * width != total)
+    if (n < 0 || n > MOST_EXTENTS || width < 0 || blocks * width != total)
         return none_unless_failed(fail("every block needs one array for each column"));
     const Extent *given = extents.buf;
     const int64_t lanes = n ? least(most(given[n - 1].first, 0) / LANE_ROWS + 1, MOST_LANES) : 0;

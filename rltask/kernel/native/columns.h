@@ -3,6 +3,7 @@
 #include "arguments.h"
 
 #define COLUMNS "rltask.columns"
+#define MOST_EXTENTS (INT32_MAX / 8)
 
 /* The rows from `first` on, which lie in a block from its row `offset` on. */
 typedef struct { int64_t first, rows, block, offset; } Extent;

@@ -62,19 +62,11 @@ def rows_in(schema: Schema, size: int) -> int:
     return -(-size // max(schema.row_bytes, 1))
 
 
-def extent_rows(schema: Schema, held: Array, lane_rows: int, n_lanes: int) -> Array:
-    """Returns how many rows some lanes get in a new block.
-
-    Args:
-        held: How many each has. One that has far more than the others gets more.
-        lane_rows: How many a usual lane has, or soon will.
-    """
-    usual = _usual_rows(schema, max(lane_rows, int(held.sum()) // max(len(held), 1)), n_lanes)
-    own = np.minimum(held // (2 * _EXTENTS_PER_LANE), rows_in(schema, _LARGEST_EXTENT))
-    return np.asarray(np.maximum(own, usual))
+def longest_extent(schema: Schema) -> int:
+    return rows_in(schema, _LARGEST_EXTENT)
 
 
-def _usual_rows(schema: Schema, lane_rows: int, n_lanes: int) -> int:
+def extent_rows(schema: Schema, lane_rows: int, n_lanes: int) -> int:
     row_bytes = max(schema.row_bytes, 1)
     size = max(min(lane_rows * row_bytes // _EXTENTS_PER_LANE, _LARGEST_EXTENT) * n_lanes, 1)
     size = max(size - size % (1 << max(size.bit_length() - 3, 0)), SMALLEST_BLOCK)  # Few sizes.
@@ -83,6 +75,16 @@ def _usual_rows(schema: Schema, lane_rows: int, n_lanes: int) -> int:
     rows = size // row_bytes // n_lanes
     rows -= n_lanes > 1 and rows % 2 == 0  # Or lanes that fill in step would share few cache sets.
     return max(rows, min(_SHORTEST_EXTENT, rows_in(schema, SMALLEST_BLOCK)))
+
+
+def sparse(held: Sequence[Block], used: Sequence[int]) -> list[bool]:
+    """Says of each block, given how many of its rows are needed, whether to copy those away."""
+    sizes = [n if block.file else block.size for block, n in zip(held, used, strict=True)]
+    total = sum(used)
+    # A block's worth is spared: the oldest is always being emptied, and soon goes by itself.
+    if sum(sizes) - total <= min(max([*sizes, total // 16]), total):
+        return [False] * len(held)
+    return [2 * n <= size for n, size in zip(used, sizes, strict=True)]
 
 
 def zeros(schema: Schema, rows: int, allocate: Allocate = memory.zeros) -> Block:

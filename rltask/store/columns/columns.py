@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from rltask import kernel
 from rltask.kernel.layout import LANE_ROWS, POSITION_NUMBER, POSITION_ROW, POSITION_STEPS
 from rltask.store.columns import blocks, extents
 from rltask.store.columns.blocks import Block
-from rltask.store.columns.extents import BLOCK, FIRST, OFFSET, ROWS, Ranges, bounds_of, lanes_of
+from rltask.store.columns.extents import BLOCK, FIRST, OFFSET, ROWS, Ranges
 from rltask.store.columns.pieces import Pieces
 from rltask.store.columns.schema import Schema
 from rltask.store.columns.unchecked import Unchecked
@@ -54,12 +55,10 @@ class Columns:
     @classmethod
     def covering(cls, schema: Schema, ranges: Ranges) -> "Columns":
         """Returns columns of zeros that hold these ranges."""
-        starts, stops = bounds_of(ranges)
-        lanes, rows = lanes_of(starts), stops - starts
-        held = np.bincount(lanes, rows).astype(np.int64)[lanes]
-        longest = blocks.extent_rows(schema, held, 0, extents.count_lanes(starts))
-        lines, sizes = extents.laid_out(starts, rows, longest)
-        return cls(schema, [blocks.zeros(schema, size) for size in sizes], lines)
+        ranges = extents.as_array(ranges)
+        n_lanes = max(len(np.unique(ranges[:, 0] // LANE_ROWS)), 1)
+        usual = blocks.extent_rows(schema, int(np.diff(ranges).sum()) // n_lanes, n_lanes)
+        return cls(schema)._grown(ranges, usual, memory.zeros, is_ahead=False)  # noqa: SLF001
 
     def to_plain(self) -> Plain:
         return {"blocks": list(self.blocks), "extents": self.extents}
@@ -69,7 +68,7 @@ class Columns:
         """Without extents, each block is a first row, the row after its last, and its columns."""
         given, lines = plain["blocks"], plain.get("extents")
         if lines is None:
-            firsts, ends = bounds_of([block[:2] for block in given])
+            firsts, ends = extents.as_array([block[:2] for block in given]).T
             lines = extents.lines(firsts, ends - firsts, np.arange(len(given)), 0)
             given = [block[2] for block in given]
         return cls.mapped(schema, list(map(blocks.unpickled, given)), np.array(lines, np.int64))
@@ -178,25 +177,29 @@ class Columns:
         If any are lacking, all ranges that have little room after them get more, the empty ones
         too. So lanes that fill together share their blocks, and seldom need another.
         """
-        starts, stops = bounds_of(ranges)
-        if len(starts) == 1 and all(b for b, _, _ in self.split(int(starts[0]), int(stops[0]))):
-            return self
-        held = extents.rows_by_lane(self.extents, starts)
-        ahead = blocks.extent_rows(self.schema, held, lane_rows, extents.count_lanes(starts))
-        limits = (lanes_of(starts) + 1) * LANE_ROWS
-        limits[:-1] = np.minimum(limits[:-1], starts[1:])
-        at, firsts, ends = extents.gaps(
-            self.extents, starts, np.minimum(stops + ahead // 2, limits)
+        ranges = extents.as_array(ranges)
+        lanes = ranges[:, 0] // LANE_ROWS
+        n_lanes = 1 + int(np.count_nonzero(lanes[1:] != lanes[:-1]))
+        usual = blocks.extent_rows(self.schema, lane_rows, n_lanes)
+        return self._grown(ranges, usual, allocate, is_ahead=True)
+
+    def _grown(
+        self, ranges: Array, usual: int, allocate: blocks.Allocate, is_ahead: bool
+    ) -> "Columns":
+        schema = self.schema
+        # A rollout's rows stay together, in one extent of each lane, unless they are very many.
+        bounds = (
+            blocks.longest_extent(schema),
+            blocks.rows_in(schema, blocks.SMALLEST_BLOCK) * is_ahead,
         )
-        if not (firsts < (needed := stops[at])).any():
+        grown = kernel.select().reserve(
+            self.extents, ranges, len(self.blocks), usual, *bounds, is_ahead
+        )
+        if grown is None:
             return self
-        wanted = np.maximum(np.minimum(firsts, needed) + ahead[at], needed)
-        rows = np.minimum(np.minimum(ends, limits[at]), wanted) - firsts
-        longest = np.maximum(ahead[at], blocks.rows_in(self.schema, blocks.SMALLEST_BLOCK))
-        new, sizes = extents.laid_out(firsts, rows, longest)
-        new[:, BLOCK] += len(self.blocks)
-        more = [*self.blocks, *(blocks.zeros(self.schema, size, allocate) for size in sizes)]
-        return Columns(self.schema, more, extents.joined(self.extents, new), self.unchecked)
+        lines, sizes = grown
+        new = [blocks.zeros(schema, size, allocate) for size in sizes.tolist()]
+        return Columns(schema, [*self.blocks, *new], lines, self.unchecked)
 
     def write(self, row: int, given: Fields, steps: int) -> None:
         """Writes a trajectory to reserved rows. What it lacks becomes zero."""
@@ -214,52 +217,36 @@ class Columns:
                     target[end:stop] = 0
             done += stop - start
 
-    def only(self, ranges: Ranges) -> "Columns":
-        """Returns them with just the extents that these ranges touch, and the room after those."""
-        (starts, stops), lines = bounds_of(ranges), self.extents
-        last = starts.searchsorted(lines[:, FIRST] + lines[:, ROWS]) - 1
-        is_kept = np.append(stops, 0)[last] > lines[:, FIRST]
-        goes_on = np.append(np.diff(lanes_of(lines[:, FIRST])) == 0, False)
-        if not self.unchecked:
-            is_kept[1:] |= is_kept[:-1] & goes_on[:-1] & ~goes_on[1:]
-        return self._keeping(is_kept)
+    def only(self, ranges: Ranges, may_copy: bool = True) -> "Columns":
+        """Returns them without the blocks that these ranges, and the room after them, do not need.
 
-    def without(self, spent: Array | Sequence[int]) -> "Columns":
-        """Returns them without the extents that lie wholly before `spent[their lane]`."""
-        firsts = self.extents[:, FIRST]
-        return self._keeping(firsts + self.extents[:, ROWS] > np.take(spent, lanes_of(firsts)))
-
-    def _keeping(self, is_kept: Array) -> "Columns":
-        return (
-            self if is_kept.all() else self._in_use(self.blocks, self.extents.compress(is_kept, 0))
-        )
-
-    def _in_use(self, held: Sequence[Block], lines: Array) -> "Columns":
-        """Returns columns of some new extents, and of the blocks that have any of them."""
-        is_used = np.zeros(len(held), bool)
-        is_used[lines[:, BLOCK]] = True
-        lines[:, BLOCK] = (is_used.cumsum() - 1)[lines[:, BLOCK]]
-        return Columns(self.schema, [*itertools.compress(held, is_used)], lines, self.unchecked)
-
-    def compacted(self) -> "Columns":
-        """Returns them with the last extents of nearly unused blocks copied to a new one.
-
-        An idle lane would otherwise keep the memory of all that once were written beside it.
+        If it `may_copy`, it also empties the blocks of which they need little. An idle lane would
+        otherwise keep the memory of all that once were written beside it.
         """
-        used = extents.rows_by_block(self.extents, len(self.blocks))
-        sizes = np.array([0 if block.file else block.size for block in self.blocks], np.int64)
-        total, unused = int(used.sum()), int(np.maximum(sizes - used, 0).sum())
-        is_sparse = 2 * used <= sizes
-        # The oldest block is always being emptied, and will soon be gone by itself.
-        if unused <= min(max(sizes.max(initial=0), total // 16), total) or not is_sparse.any():
-            return self
-        at, lines = np.flatnonzero(is_sparse[self.extents[:, BLOCK]]), self.extents.copy()
-        moved = Pieces(self.schema, self.blocks, lines[at])
-        new, rows = blocks.zeros(self.schema, moved.n_rows), lines[at, ROWS]
+        given = self.extents, extents.as_array(ranges), len(self.blocks), not self.unchecked
+        lines, counts = kernel.select().keep(*given, False)
+        used = counts.tolist()
+        held = [*itertools.compress(self.blocks, used)]
+        if not may_copy or not any(is_sparse := blocks.sparse(held, [*filter(None, used)])):
+            return self if lines is None else Columns(self.schema, held, lines, self.unchecked)
+        if lines is None:
+            lines, _ = kernel.select().keep(*given, True)
+        at = np.flatnonzero(np.take(is_sparse, lines[:, BLOCK]))
+        moved, rows = Pieces(self.schema, held, lines[at]), lines[at, ROWS]
+        new = blocks.zeros(self.schema, moved.n_rows)
         for column, target in enumerate(new.columns):
             moved.read_into(column, target)
-        lines[at, BLOCK], lines[at, OFFSET] = len(self.blocks), rows.cumsum() - rows
-        return self._in_use([*self.blocks, new], lines)
+        held = [*itertools.compress(held, stays := np.logical_not(is_sparse)), new]
+        lines[:, BLOCK] = (stays.cumsum() - 1)[lines[:, BLOCK]]
+        lines[at, BLOCK], lines[at, OFFSET] = len(held) - 1, rows.cumsum() - rows
+        return Columns(self.schema, held, lines, self.unchecked)
+
+    def without(self, spent: Array | Sequence[int]) -> "Columns":
+        """As `only`, for the rows of each lane from `spent[lane]` on."""
+        bounds = np.arange(0, (len(spent) + 1) * LANE_ROWS, LANE_ROWS)
+        ranges = np.empty((len(spent), 2), np.int64)
+        ranges[:, 0], ranges[:, 1] = np.maximum(spent, bounds[:-1]), bounds[1:]
+        return self.only(ranges)
 
     def split(self, start: int, stop: int) -> Iterator[tuple[Block | None, int, int]]:
         """Yields the parts of a range: each one's block or None, and its two offsets there."""
@@ -283,17 +270,14 @@ class Columns:
 
     def held_of(self, ranges: Ranges) -> Pieces:
         """Returns as much of some ranges as is held."""
-        return Pieces(self.schema, self.blocks, extents.within(self.extents, *bounds_of(ranges)))
+        return Pieces(
+            self.schema, self.blocks, extents.within(self.extents, extents.as_array(ranges))
+        )
 
     def places_of(self, ranges: Ranges) -> Pieces:
         """Returns all rows of some ranges, held or not."""
-        starts, stops = bounds_of(ranges)
-        lines = extents.within(self.extents, starts, stops)
-        if lines[:, ROWS].sum() < (stops - starts).sum():
-            at, firsts, ends = extents.gaps(self.extents, starts, stops)
-            lacking = extents.lines(firsts, np.minimum(ends, stops[at]) - firsts, -1, 0)
-            lines = extents.joined(lines, lacking)
-        return Pieces(self.schema, self.blocks, lines)
+        held = extents.within(self.extents, ranges := extents.as_array(ranges))
+        return Pieces(self.schema, self.blocks, extents.padded(held, ranges))
 
     def field(self, name: str, start: int, stop: int) -> Field:
         """Returns some rows of a field. Do not write to them."""

@@ -20,7 +20,7 @@ _FEW = 4
 class Pieces:
     """Some rows, end to end, as extents. Those that no block holds have a block of -1."""
 
-    def __init__(self, schema: Schema, blocks: tuple[Block, ...], extents: Array) -> None:
+    def __init__(self, schema: Schema, blocks: Sequence[Block], extents: Array) -> None:
         self.schema, self._blocks, self._extents = schema, blocks, extents
         self.n_rows = int(extents[:, ROWS].sum())
         self._groups: dict[int, Sequence[tuple[Array, int]]] = {}

@@ -53,7 +53,7 @@ class _Made(Index):
     def _weigh(self, store: Store, where: Array) -> Array:
         storage = store.storage
         if self._trimmed_with is not (extents := storage.columns.extents):
-            self.columns = self.columns.only(storage.ranges()).compacted()
+            self.columns = self.columns.only(storage.ranges())
             self._trimmed_with = extents
         entries = storage.table.array[where]
         entries, is_reserved = entries[entries[:, FLAGS] & GONE == 0], False
