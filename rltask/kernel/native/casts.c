@@ -1,4 +1,4 @@
-/* A cast goes through int64 or double, a chunk at a time, in loops that a compiler can vectorize. */
+/* A cast goes through int64 or double, a chunk at a time, in loops that vectorize. */
 #include "casts.h"
 
 #include <math.h>
@@ -48,10 +48,13 @@ static inline double of_half(uint64_t bits) {
 
 static inline uint16_t to_half(double value) {
     const uint64_t size = bits_of(fabs(value)), small = bits_of(fabs(value) + 0x1p28) & 0x7ff;
-    const uint64_t normal = ((size + (UINT64_C(1) << 41) - 1 + (size >> 42 & 1)) >> 42) - (1008 << 10);
-    const uint64_t beyond = if_below(bits_of(INFINITY), size, 0x7e00 | (size >> 42 & 0x3ff), 0x7c00);
+    const uint64_t normal =
+        ((size + (UINT64_C(1) << 41) - 1 + (size >> 42 & 1)) >> 42) - (1008 << 10);
+    const uint64_t beyond =
+        if_below(bits_of(INFINITY), size, 0x7e00 | (size >> 42 & 0x3ff), 0x7c00);
     const uint64_t large = if_below(size, bits_of(65520), normal, beyond);
-    return (uint16_t)(if_below(size, bits_of(0x1p-14), small, large) | (bits_of(value) >> 48 & 0x8000));
+    return (uint16_t)(if_below(size, bits_of(0x1p-14), small, large) |
+           (bits_of(value) >> 48 & 0x8000));
 }
 
 static inline int size_of(int kind) {
@@ -91,7 +94,8 @@ static int truncate_reals(int64_t *restrict to, const double *from, int64_t n) {
     uint64_t changes = 0;
     EACH(const double sum = from[i] + SHIFT;
          to[i] = (int64_t)(bits_of(sum) - bits_of(SHIFT));
-         changes |= (bits_of(sum - SHIFT) ^ bits_of(from[i])) << 1 | (bits_of(sum) ^ bits_of(SHIFT)) >> 52)
+         changes |= (bits_of(sum - SHIFT) ^ bits_of(from[i])) << 1; /* Zero may lose its sign. */
+         changes |= (bits_of(sum) ^ bits_of(SHIFT)) >> 52)
     return !changes;
 }
 
@@ -105,15 +109,16 @@ static int put_integers(void *restrict to, int kind, const int64_t *from, int64_
 }
 
 static int put_reals(void *restrict to, int kind, const double *from, int64_t n, int rounds) {
-    /* A quick pass finds whether any is changed, NaN or large, and only then does a second judge. */
+    /* A quick pass finds whether any is changed or large. Only then does a second judge them. */
     uint64_t doubts = 0;
-#define PUT_REALS(T, narrowed, widened, exponent)                                              \
-    if (rounds) EACH(AS(T, to) = narrowed(from[i]);                                            \
-                     doubts |= (bits_of(fabs(from[i])) + ((UINT64_C(1025) - exponent) << 52)) >> 63) \
-    else EACH(doubts |= bits_of(widened(AS(T, to) = narrowed(from[i]))) ^ bits_of(from[i]))    \
-    if (doubts) EACH(                                                                          \
-        const double kept = widened(AS(T, to));                                                \
-        if (kept != from[i] && kept == kept && (!rounds || isinf(kept))) return 0)             \
+#define PUT_REALS(T, narrowed, widened, exponent)                                           \
+    if (rounds) EACH(                                                                       \
+        AS(T, to) = narrowed(from[i]);                                                      \
+        doubts |= (bits_of(fabs(from[i])) + ((UINT64_C(1025) - exponent) << 52)) >> 63)     \
+    else EACH(doubts |= bits_of(widened(AS(T, to) = narrowed(from[i]))) ^ bits_of(from[i])) \
+    if (doubts) EACH(                                                                       \
+        const double kept = widened(AS(T, to));                                             \
+        if (kept != from[i] && kept == kept && (!rounds || isinf(kept))) return 0)          \
     return 1
     switch (kind) {
     case NPY_FLOAT: PUT_REALS(float, (float), (double), 127);
@@ -132,7 +137,8 @@ static int cast_chunk(void *to, int kind, const void *from, int given, int64_t n
     }
     if (is_real(kind)) return put_reals(to, kind, from, n, rounds && is_real(given));
     if (given == NPY_INT64) return put_integers(to, kind, from, n);
-    return (is_real(given) ? truncate_reals(integers, from, n) : load_integers(integers, from, given, n)) &&
+    return (is_real(given) ? truncate_reals(integers, from, n)
+           : load_integers(integers, from, given, n)) &&
            put_integers(to, kind, integers, n);
 }
 
@@ -160,7 +166,8 @@ int cast(void *to, int kind, const void *from, int given, int64_t n, int rounds)
 int kind_of(PyArray_Descr *dtype) {
     static int bfloat16 = -1; /* NumPy numbers it when ml_dtypes is imported. */
     const int type = dtype->type_num;
-    if (type < NPY_USERDEF) return (type >= 0 && type <= NPY_DOUBLE) || type == NPY_HALF ? type : OTHER_KIND;
+    if (type < NPY_USERDEF)
+        return (type >= 0 && type <= NPY_DOUBLE) || type == NPY_HALF ? type : OTHER_KIND;
     if (bfloat16 < 0) {
         PyObject *name = PyType_GetName(dtype->typeobj);
         if (!name) PyErr_Clear();

@@ -43,7 +43,8 @@ static int put_text_or_ragged(Listing *l, PyObject *item) {
 static inline int put_scalar(Listing *l, PyObject *item) {
     Number number, *to = (Number *)l->to;
     l->to += sizeof(Number);
-    if (l->kind == NPY_DOUBLE && PyFloat_CheckExact(item)) return to->real = PyFloat_AsDouble(item), 1;
+    if (l->kind == NPY_DOUBLE && PyFloat_CheckExact(item))
+        return to->real = PyFloat_AsDouble(item), 1;
     const int given = read_scalar(&number, item);
     if (given == l->kind) return *to = number, 1;
     if (given == OTHER_KIND || given == NPY_UBYTE) return 0; /* The latter may be pixels. */
@@ -53,7 +54,8 @@ static inline int put_scalar(Listing *l, PyObject *item) {
 
 static int put_items(Listing *l, PyObject *value, int depth) {
     if (depth == l->depth)
-        return l->cell ? put_text_or_ragged(l, value) : l->kind == OTHER_KIND ? put_array(l, value) : put_scalar(l, value);
+        return l->cell ? put_text_or_ragged(l, value)
+               : l->kind == OTHER_KIND ? put_array(l, value) : put_scalar(l, value);
     int fits = PyList_CheckExact(value) && PyList_Size(value) == l->shape[depth];
     const int are_scalars = depth + 1 == l->depth && l->kind != OTHER_KIND;
     for (Py_ssize_t i = 0; fits && i < l->shape[depth]; i++) {
@@ -65,7 +67,8 @@ static int put_items(Listing *l, PyObject *value, int depth) {
 
 /* Takes over a reference to the dtype. */
 static PyObject *filled(Listing *l, PyObject *value, int rank, PyArray_Descr *dtype) {
-    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, rank, l->shape, NULL, NULL, 0, NULL);
+    PyObject *array =
+        PyArray_NewFromDescr(&PyArray_Type, dtype, rank, l->shape, NULL, NULL, 0, NULL);
     if (!array) return NULL;
     l->to = PyArray_DATA((PyArrayObject *)array);
     if (put_items(l, value, 0)) return array;
@@ -91,7 +94,8 @@ PyObject *array_of_lists(PyObject *value, PyArray_Descr *dtype, PyObject *cell) 
         return filled(&l, value, l.depth + PyArray_NDIM(first), dtype);
     }
     PyObject *array = Py_NewRef(Py_None);
-    for (int real = PyFloat_CheckExact(l.first) || PyArray_IsScalar(l.first, Floating); array == Py_None && real < 2; real++) {
+    for (int real = PyFloat_CheckExact(l.first) || PyArray_IsScalar(l.first,
+           Floating); array == Py_None && real < 2; real++) {
         Py_DECREF(array);
         l.kind = real ? NPY_DOUBLE : NPY_INT64;
         array = filled(&l, value, l.depth, PyArray_DescrFromType(l.kind));
