@@ -99,26 +99,33 @@ def _write(writer: Writer, held: Held, epoch: int | None, has_ended: Any = None)
         episodes_of(writer).take_up(first, held.first_steps)
     elif has_ended.any():
         writer.reset(first, has_ended)
-    ends = np.nonzero(held.endings)
+    endings = np.ascontiguousarray(held.endings)
+    ends = np.divmod(np.flatnonzero(endings > 0), endings.shape[1])
 
     def following(seen: Any, after: Any) -> Any:
         """After the last step it is a stand-in, which the next drain's reset replaces."""
-        return np.concatenate([seen[1:], after[-1:]])
+        return np.concatenate([seen[1:], after[-1:]], out=np.empty(seen.shape, seen.dtype))
 
-    def with_finals(resets: Any, after: Any) -> Any:
-        new = resets.copy("K")
-        new[ends] = after[ends]
-        return new
+    def swap_in_finals(new: Any, after: Any) -> Any:
+        """Returns the observations that they replace, which begin the next episodes."""
+        resets = np.zeros(new.shape, new.dtype)
+        resets[ends], new[ends] = new[ends], after[ends]
+        return resets
 
-    resets = jax.tree_util.tree_map(following, steps.observations, steps.next_observations)
+    new = jax.tree_util.tree_map(following, steps.observations, steps.next_observations)
+    resets = jax.tree_util.tree_map(swap_in_finals, new, steps.next_observations)
+    # The writer may read a value more than once, and would reorder it each time.
+    actions, rewards, dist_inputs, extras = jax.tree_util.tree_map(
+        np.ascontiguousarray, (steps.actions, steps.rewards, steps.dist_inputs, steps.extras)
+    )
     writer.rollout(
-        steps.actions,
-        steps.rewards,
-        jax.tree_util.tree_map(with_finals, resets, steps.next_observations),
-        terminated=held.endings == TERMINATED,
-        truncated=held.endings == TRUNCATED,
-        dist_inputs=steps.dist_inputs,
-        extras=steps.extras,
+        actions,
+        rewards,
+        new,
+        terminated=endings == TERMINATED,
+        truncated=endings == TRUNCATED,
+        dist_inputs=dist_inputs,
+        extras=extras,
         epoch=epoch,
         reset_observation=resets,
     )
