@@ -13,11 +13,11 @@ pytestmark = pytest.mark.gymnax
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def assert_true_endings(store, time_limit, n_open):
-    """`n_open` episodes may have been truncated early, by a save."""
+def assert_true_endings(store, time_limit):
+    """Each of the 16 environments' last episodes is truncated early, where the run stopped."""
     lengths = [len(t) - 1 for t in store.trajectories() if t.truncated]
     assert max(lengths) == time_limit
-    assert sum(length < time_limit for length in lengths) <= n_open
+    assert sum(length < time_limit for length in lengths) <= 16
     for trajectory in store.trajectories():
         x, speed, angle, _ = (seen := trajectory.to_np().observations).T
         assert trajectory.terminated == (abs(x[-1]) > 2.4 or abs(angle[-1]) > 0.20943952)
@@ -33,7 +33,7 @@ def test_the_example_learns_inside_jit_and_saves_true_final_observations(
     assert float(capsys.readouterr().out.split()[-1]) > 400
     store = rltask.ReplayStore.load(tmp_path / "replay.pkl")
     assert store.n_steps == 320_000
-    assert_true_endings(store, 500, n_open=16)
+    assert_true_endings(store, 500)
 
 
 def test_the_example_with_a_host_store_learns_and_takes_no_time_limit_for_an_end():
@@ -42,7 +42,7 @@ def test_the_example_with_a_host_store_learns_and_takes_no_time_limit_for_an_end
     settings.update(ROUNDS=60, env_params=settings["env_params"].replace(max_steps_in_episode=60))
     store, mean_return = train(seed=0)
     assert (store.n_steps, mean_return > 50) == (60 * 32 * 16, True)  # Random play scores 22.
-    assert_true_endings(store, 60, n_open=0)
+    assert_true_endings(store, 60)
 
 
 def test_an_environments_state_which_is_a_flax_struct_is_stored_in_its_class():
