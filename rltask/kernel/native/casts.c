@@ -54,7 +54,7 @@ static inline uint16_t to_half(double value) {
         if_below(bits_of(INFINITY), size, 0x7e00 | (size >> 42 & 0x3ff), 0x7c00);
     const uint64_t large = if_below(size, bits_of(65520), normal, beyond);
     return (uint16_t)(if_below(size, bits_of(0x1p-14), small, large) |
-           (bits_of(value) >> 48 & 0x8000));
+                      (bits_of(value) >> 48 & 0x8000));
 }
 
 static inline int size_of(int kind) {
@@ -138,7 +138,7 @@ static int cast_chunk(void *to, int kind, const void *from, int given, int64_t n
     if (is_real(kind)) return put_reals(to, kind, from, n, rounds && is_real(given));
     if (given == NPY_INT64) return put_integers(to, kind, from, n);
     return (is_real(given) ? truncate_reals(integers, from, n)
-           : load_integers(integers, from, given, n)) &&
+                           : load_integers(integers, from, given, n)) &&
            put_integers(to, kind, integers, n);
 }
 

@@ -94,8 +94,8 @@ PyObject *array_of_lists(PyObject *value, PyArray_Descr *dtype, PyObject *cell) 
         return filled(&l, value, l.depth + PyArray_NDIM(first), dtype);
     }
     PyObject *array = Py_NewRef(Py_None);
-    for (int real = PyFloat_CheckExact(l.first) || PyArray_IsScalar(l.first,
-           Floating); array == Py_None && real < 2; real++) {
+    const int begins_real = PyFloat_CheckExact(l.first) || PyArray_IsScalar(l.first, Floating);
+    for (int real = begins_real; array == Py_None && real < 2; real++) {
         Py_DECREF(array);
         l.kind = real ? NPY_DOUBLE : NPY_INT64;
         array = filled(&l, value, l.depth, PyArray_DescrFromType(l.kind));

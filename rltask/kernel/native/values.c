@@ -58,8 +58,8 @@ static int hold_any(Source *source, PyObject *value) {
 /* Likewise for a column of text or Ragged lists. */
 static int hold_cells(Source *source, PyObject *value, PyArray_Descr *dtype) {
     static PyObject *cells;
-    const int is_array =
-        PyArray_CheckExact(value), type = is_array ? PyArray_TYPE(ARRAY(value)) : 0;
+    const int is_array = PyArray_CheckExact(value);
+    const int type = is_array ? PyArray_TYPE(ARRAY(value)) : 0;
     if (is_array && PyArray_DESCR(ARRAY(value)) == dtype) return hold(source, Py_NewRef(value));
     if (!cells && !(cells = rule("CELLS"))) return -1;
     PyObject *cell = PyDict_GetItemWithError(cells, (PyObject *)dtype);
@@ -68,8 +68,8 @@ static int hold_cells(Source *source, PyObject *value, PyArray_Descr *dtype) {
         type == NPY_OBJECT || type == NPY_UNICODE ? PyArray_ToList(ARRAY(value)) : Py_NewRef(value);
     const int fits = lists ? hold(source, array_of_lists(lists, dtype, cell)) : -1;
     Py_XDECREF(lists);
-
-              if (fits < 0 || (fits && (!is_array || PyArray_NDIM(source->array) == PyArray_NDIM(ARRAY(value)))))
+    if (fits < 0) return -1;
+    if (fits && (!is_array || PyArray_NDIM(source->array) == PyArray_NDIM(ARRAY(value))))
         return fits;
     return hold(source, ask("as_array", value, NULL, NULL));
 }
@@ -84,8 +84,8 @@ static int recast(Source *source, int type) {
 
 /* Likewise for any type that keeps the values, as `cast` defines it. */
 static int convert(Source *source, int type, int rounds) {
-    const int given =
-        PyArray_TYPE(source->array), given_kind = kind_of(PyArray_DESCR(source->array));
+    const int given = PyArray_TYPE(source->array);
+    const int given_kind = kind_of(PyArray_DESCR(source->array));
     const int is_safe = (given < NPY_LONG || given == NPY_FLOAT) && type <= NPY_DOUBLE &&
                         PyArray_SIZE(source->array) > 1024 && PyArray_CanCastSafely(given, type);
     if (given_kind != OTHER_KIND && (given == type || is_safe)) return recast(source, type);
@@ -97,14 +97,14 @@ static int convert(Source *source, int type, int rounds) {
     const int kind = kind_of(dtype);
     if (kind != OTHER_KIND && given_kind != OTHER_KIND &&
         cast(PyArray_DATA(ARRAY(made)), kind, source->rows, given_kind, PyArray_SIZE(array),
-               rounds))
+             rounds))
         return hold(source, made);
     PyObject *judged =
         ask("cast", (PyObject *)array, (PyObject *)dtype, rounds ? Py_True : Py_False);
     const int fits = hold(source, judged) < 0 ? -1
                      : source->array && PyArray_SAMESHAPE(source->array, ARRAY(made)) &&
                            PyArray_ISCARRAY_RO(source->array) &&
-                                  PyArray_EquivArrTypes(source->array, ARRAY(made));
+                           PyArray_EquivArrTypes(source->array, ARRAY(made));
     Py_DECREF(made);
     return fits;
 }
@@ -158,9 +158,8 @@ int read_leaf(Values *v, int64_t column, PyObject *value, const Lead *lead) {
     PyArrayObject *array = source->array;
     if (!has_shape(array, example, lead)) return 0;
     if (PyArray_DESCR(array) == dtype && PyArray_IS_C_CONTIGUOUS(array)) return 1;
-    if (!is_number)
-        return PyArray_EquivArrTypes(array, example) ? hold(source, PyArray_NewCopy(array,
-               NPY_CORDER)) : 0;
+    if (!is_number && !PyArray_EquivArrTypes(array, example)) return 0;
+    if (!is_number) return hold(source, PyArray_NewCopy(array, NPY_CORDER));
     if (PyArray_TYPE(array) == NPY_UBYTE && dtype->kind == 'f' && PyArray_NDIM(example) > 1 &&
         v->roles[column] == OF_OBSERVATION && !is_fixed)
         return 0;
@@ -172,8 +171,8 @@ enum { NAMES = 1, STATIC };    /* Of a nest.Maker, after its class. */
 
 /* Returns the parts of a dataclass, in a tuple. */
 static PyObject *opened_dataclass(PyObject *form, PyObject *maker, PyObject *value) {
-    PyObject *names =
-        PyTuple_GetItem(maker, NAMES), *fixed = PyTuple_GetItem(maker, STATIC), *name, *held;
+    PyObject *names = PyTuple_GetItem(maker, NAMES), *fixed = PyTuple_GetItem(maker, STATIC);
+    PyObject *name, *held;
     if (!fixed || !PyTuple_Check(names) || !PyDict_Check(fixed))
         return fail("a form is not valid"), NULL;
     for (Py_ssize_t at = 0; PyDict_Next(fixed, &at, &name, &held);) {
@@ -202,8 +201,8 @@ static PyObject *opened(PyObject *form, PyObject *value, int is_dict) {
 
 /* A part that has a flag may be None, and its flag may be left out. */
 static int read_dict(Values *v, PyObject *form, PyObject *value, const Lead *lead, int depth) {
-    PyObject *parts =
-        PyTuple_GetItem(form, PARTS), *flags = PyTuple_GetItem(form, FLAGS), *key, *part;
+    PyObject *parts = PyTuple_GetItem(form, PARTS), *flags = PyTuple_GetItem(form, FLAGS);
+    PyObject *key, *part;
     if (!flags) return -1;
     Py_ssize_t n_missing = 0, n_made = 0;
     int fits = 1;
@@ -221,8 +220,8 @@ static int read_dict(Values *v, PyObject *form, PyObject *value, const Lead *lea
         else if (!flag || own != Py_None) fits = read_nest(v, part, own, lead, depth + 1);
         Py_XDECREF(own);
     }
-    return fits < 1 ? fits : n_missing == n_made &&
-           PyDict_Size(value) + n_made == PyDict_Size(parts);
+    if (fits < 1) return fits;
+    return n_missing == n_made && PyDict_Size(value) + n_made == PyDict_Size(parts);
 }
 
 int read_nest(Values *v, PyObject *form, PyObject *value, const Lead *lead, int depth) {
@@ -233,8 +232,8 @@ int read_nest(Values *v, PyObject *form, PyObject *value, const Lead *lead, int 
     if (!parts || depth > 32) return fail("a form is not valid");
     const int is_dict = PyDict_CheckExact(parts);
     if (!(value = opened(form, value, is_dict))) return -1;
-    int fits = is_dict ? PyDict_Check(value) : PyTuple_Check(value) &&
-           PyTuple_Size(value) == PyTuple_Size(parts);
+    int fits = is_dict ? PyDict_Check(value)
+                       : PyTuple_Check(value) && PyTuple_Size(value) == PyTuple_Size(parts);
     if (is_dict && fits) fits = read_dict(v, form, value, lead, depth);
     for (Py_ssize_t i = 0; !is_dict && fits > 0 && i < PyTuple_Size(parts); i++)
         fits = read_nest(v, PyTuple_GetItem(parts, i), PyTuple_GetItem(value, i), lead, depth + 1);
@@ -265,8 +264,8 @@ int read_flags(Source *source, PyObject *value, const Lead *lead) {
     if (!lead->rank && read_number(source, value, NPY_BOOL, 0)) return 1;
     const int fits = hold_each(source, value, lead);
     if (fits < 1) return fits;
-    return PyArray_TYPE(source->array) <= NPY_ULONGLONG ? recast(source, NPY_BOOL)
-           : convert(source, NPY_BOOL, 0);
+    if (PyArray_TYPE(source->array) <= NPY_ULONGLONG) return recast(source, NPY_BOOL);
+    return convert(source, NPY_BOOL, 0);
 }
 
 FUNCTION(gaps) {
@@ -297,9 +296,8 @@ FUNCTION(gaps) {
 
 static inline int holds_cells(PyArrayObject *array, int64_t row, int64_t width) {
     return PyDataType_REFCHK(PyArray_DESCR(array)) &&
-           PyArray_ITEMSIZE(array) == sizeof(PyObject *) &&
-           PyArray_IS_C_CONTIGUOUS(array) && row >= 0 &&
-                  product_fits(row + 1, width, PyArray_SIZE(array));
+           PyArray_ITEMSIZE(array) == sizeof(PyObject *) && PyArray_IS_C_CONTIGUOUS(array) &&
+           row >= 0 && product_fits(row + 1, width, PyArray_SIZE(array));
 }
 
 static int copy_cells(PyArrayObject *target, int64_t row, PyArrayObject *source, int64_t i) {
