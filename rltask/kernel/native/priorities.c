@@ -201,7 +201,7 @@ static void next_masses(Arguments *a, const Slots *s, Masses *masses) {
     const View nodes = WRITTEN_TO(a);
     masses->alpha = next_number(a);
     masses->n = 0;
-    if (!a->has_failed) a->has_failed = open_tree(&masses->tree, &nodes, most(s->n_slots, 1));
+    if (!a->has_failed) a->has_failed = tree_from(&masses->tree, &nodes, most(s->n_slots, 1));
 }
 
 static void set_masses(Masses *masses) {
@@ -321,7 +321,7 @@ FUNCTION(pick) {
     const double beta = next_number(&a);
     const View weights = WRITTEN_TO(&a);
     Tree tree;
-    if (a.has_failed || open_tree(&tree, &nodes, most(s.n_slots, 1)) < 0) return NULL;
+    if (a.has_failed || tree_from(&tree, &nodes, most(s.n_slots, 1)) < 0) return NULL;
     if (weights.len != 4 * draw.n || (uintptr_t)weights.buf % 4)
         return none_unless_failed(fail("the draw has the wrong size"));
     const double total = tree.sums[tree.depth][0], lowest = tree.least[tree.depth][0];

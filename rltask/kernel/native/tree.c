@@ -4,7 +4,7 @@
 #include <immintrin.h>
 #endif
 
-int open_tree(Tree *tree, const View *nodes, int64_t leaves) {
+int tree_from(Tree *tree, const View *nodes, int64_t leaves) {
     int64_t room = count_of(nodes, 8), total = 1, size = leaves;
     if (room < 0) return -1;
     if (leaves < 1 || leaves > room) return fail("the tree has the wrong size");
@@ -89,7 +89,7 @@ FUNCTION(assign) {
     const int64_t leaves = next_integer(&a);
     const View where = READ(&a), values = READ(&a);
     Tree tree;
-    if (a.has_failed || open_tree(&tree, &nodes, leaves) < 0) return NULL;
+    if (a.has_failed || tree_from(&tree, &nodes, leaves) < 0) return NULL;
     const int64_t n = count_of(&where, 8), *at = where.buf;
     if (n < 0 || count_of(&values, 8) != n)
         return none_unless_failed(fail("every leaf needs one value"));

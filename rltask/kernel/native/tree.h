@@ -12,7 +12,7 @@ typedef struct {
     int64_t sizes[MAX_LEVELS];
 } Tree;
 
-int open_tree(Tree *tree, const View *nodes, int64_t leaves);
+int tree_from(Tree *tree, const View *nodes, int64_t leaves);
 
 /* Sets a group of leaves, which the caller has checked. A repeated one takes its last value. */
 void set_leaves(const Tree *tree, const int64_t *leaves, const double *values, int64_t n);

@@ -84,7 +84,7 @@ FUNCTION(choose) {
     const View guide = WRITTEN_TO(&a), all_epochs = {NULL, 0};
     const int by_trajectory = next_integer(&a) != 0;
     Tree tree;
-    if (a.has_failed || open_tree(&tree, &nodes, leaves) < 0) return NULL;
+    if (a.has_failed || tree_from(&tree, &nodes, leaves) < 0) return NULL;
     const double sum = tree.sums[tree.depth][0];
     if (sum == 0) Py_RETURN_NONE;
     if (!(sum >= 1 && sum <= 0x1p53)) return none_unless_failed(fail("the tree is not valid"));
