@@ -12,16 +12,10 @@
 /* A batch that two threads fill is cut into shares of about this size. */
 #define SHARE_BYTES (128 * 1024)
 /* A part has so many positions, or fewer if they would have more bytes than a first-level cache. */
-#ifndef PART
 #define PART 32
-#endif
-#ifndef PART_BYTES
-#define PART_BYTES (16 * 1024)
-#endif
+#define PART_BYTES (32 * 1024)
 /* Beyond so many bytes of a slice, the hardware asks for the rest by itself. */
-#ifndef ASKED_BYTES
 #define ASKED_BYTES 8192
-#endif
 
 typedef struct {
     const Plan *plan;
@@ -40,6 +34,7 @@ typedef struct { char *const *bases; size_t at; } Row;
 typedef struct {
     int64_t n, row[PART];
     int32_t rows[N_WINDOWS][PART]; /* How many each window covers. */
+    int32_t is_whole[PART];        /* Whether its steps fill the width, and lie in one extent. */
     int32_t ending[PART], number[PART];
     const Extent *extent[PART];    /* Of `row`. It and these two are not set for padding. */
     Row first[PART], after[PART];
@@ -68,31 +63,37 @@ static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict 
     part->n = 0;
     for (int64_t i = 0; i < n; i++) {
         const Position p = positions[i];
-        const Extent *e = NULL, *last;
         if ((uint64_t)p.count > (uint64_t)width || (uint64_t)p.count - (uint64_t)p.steps > 1 ||
-            (uint64_t)(p.row | p.number | p.steps) >= MAX_ROW ||
-            (p.count && (!(e = extent_of(&columns, p.row)) ||
-                         !(last = extent_near(&columns, e, p.row + p.steps))))) {
-            batch->has_failed = 1;
-            return;
-        }
-        if (e) {
-            part->extent[i] = e;
-            part->first[i] = row_in(&columns, e, p.row);
-            part->after[i] = row_in(&columns, last, p.row + p.steps);
+            (uint64_t)(p.row | p.number | p.steps) >= MAX_ROW)
+            goto failed;
+        part->is_whole[i] = p.steps == width;
+        if (p.count) {
+            const Extent *e = part->extent[i] = extent_of(&columns, p.row);
+            if (!e) goto failed;
+            const Row first = part->first[i] = row_in(&columns, e, p.row);
+            part->after[i] = (Row){first.bases, first.at + (size_t)p.steps};
+            if (p.row + p.steps >= e->first + e->rows) {
+                if (!(e = extent_of(&columns, p.row + p.steps))) goto failed;
+                part->after[i] = row_in(&columns, e, p.row + p.steps);
+                part->is_whole[i] = 0;
+            }
         }
         part->row[i] = p.row;
         part->rows[POSITIONS][i] = (int32_t)p.count;
         part->rows[STEPS][i] = (int32_t)p.steps;
-        part->rows[NEXT_STEP][i] = e && p.left > p.steps;
+        part->rows[NEXT_STEP][i] = p.left > p.steps;
         part->ending[i] = (int32_t)p.ending;
         part->number[i] = (int32_t)least(p.number, INT32_MAX);
     }
     for (int64_t i = 0; i < n; i++) {
         part->rows[FIRST][i] = part->rows[STEPS][i] > 0;
         part->rows[AFTER][i] = part->rows[POSITIONS][i] > 0;
+        part->rows[NEXT_STEP][i] &= part->rows[AFTER][i];
     }
     part->n = most(n, 0);
+    return;
+failed:
+    batch->has_failed = 1;
 }
 
 /* Returns how far after a position an output's window begins. */
@@ -123,83 +124,84 @@ static inline void ask_for(const char *from, size_t size) {
     PREFETCH(from + size - 1);
 }
 
-static inline int is_single(const Output *o) { return o->width == 1 && o->frames == 1; }
+/* Says for each position whether an output's bytes are simply a copy of as many in one block. */
+static inline const int32_t *are_plain(const Part *part, const Output *o) {
+    return o->width == 1 ? part->rows[o->window] : part->is_whole;
+}
+
+/* Asks for one position's rows and frames, through however many extents. */
+static void ask_for_slice(const Batch *batch, const Part *part, const Output *o, int64_t i) {
+    const int64_t skip = skip_of(part, o, i), lead = least(o->frames - 1, part->number[i] + skip);
+    int64_t row = part->row[i] + skip - lead;
+    size_t left = (size_t)least((int64_t)o->size * (lead + part->rows[o->window][i]), ASKED_BYTES);
+    for (const Extent *e = extent_near(batch->columns, part->extent[i], row); e; e = extent_after(e)) {
+        const size_t held = (size_t)(e->first + e->rows - row) * o->size;
+        ask_for(address(row_in(batch->columns, e, row), o->column, o->size), held < left ? held : left);
+        if (held >= left) break;
+        left -= held;
+        row = e->first + e->rows;
+    }
+}
 
 /* Asks memory for what an output will read of a part. */
 static void ask_for_rows(const Batch *batch, const Part *part, const Output *o) {
-    const int32_t *rows = part->rows[o->window];
+    const int32_t *is_plain = are_plain(part, o);
     const Row *from = o->window >= AFTER ? part->after : part->first;
+    const size_t size = o->size, asked = o->stride < ASKED_BYTES ? o->stride : ASKED_BYTES;
     const int64_t n = part->n, column = o->column;
-    const size_t size = o->size;
-    if (is_single(o) && size <= 64) {
+    if (o->frames == 1 && o->width == 1 && size <= 8) {
         for (int64_t i = 0; i < n; i++)
-            if (rows[i]) {
-                PREFETCH(address(from[i], column, size));
-                PREFETCH(address(from[i], column, size) + size - 1);
-            }
+            if (is_plain[i]) PREFETCH(address(from[i], column, size));
         return;
     }
-    for (int64_t i = 0; i < n; i++) {
-        if (!rows[i]) continue;
-        const int64_t skip = skip_of(part, o, i), lead = least(o->frames - 1, part->number[i] + skip);
-        int64_t row = part->row[i] + skip - lead;
-        size_t left = (size_t)least((int64_t)size * (lead + rows[i]), ASKED_BYTES);
-        for (const Extent *e = extent_near(batch->columns, part->extent[i], row); e;
-             e = extent_after(e)) {
-            const size_t held = (size_t)(e->first + e->rows - row) * size;
-            ask_for(address(row_in(batch->columns, e, row), column, size), held < left ? held : left);
-            if (held >= left) break;
-            left -= held;
-            row = e->first + e->rows;
-        }
-    }
+    for (int64_t i = 0, is_stack = o->frames > 1; i < n; i++)
+        if (is_plain[i] && !is_stack) ask_for(address(from[i], column, size), asked);
+        else if (part->rows[o->window][i]) ask_for_slice(batch, part, o, i);
 }
 
-/* Copies rows of `unit` to twice so many bytes. With a constant unit, that is two moves each. */
-static ALWAYS_INLINE void copy_each(const Part *part, const Output *o, size_t size, size_t unit,
-                                    char *restrict out) {
-    const int32_t *rows = part->rows[o->window];
+/* Copies one position's rows through however many extents, and pads them. */
+static void copy_slice(Batch *batch, const Part *part, const Output *o, int64_t i, char *out) {
+    int64_t row = part->row[i], left = part->rows[o->window][i];
+    char *to = out;
+    for (const Extent *e = left ? part->extent[i] : NULL; e; e = extent_after(e)) {
+        const int64_t here = least(e->first + e->rows - row, left);
+        memcpy(to, address(row_in(batch->columns, e, row), o->column, o->size), (size_t)here * o->size);
+        to += (size_t)here * o->size;
+        row += here;
+        if (!(left -= here)) break;
+    }
+    if (left) batch->has_failed = 1;
+    if (to < out + o->stride) memset(to, 0, (size_t)(out + o->stride - to));
+}
+
+/* Copies from `unit` to twice so many bytes for each position: two moves, if the unit is constant. */
+static ALWAYS_INLINE void copy_each(Batch *batch, const Part *part, const Output *o, size_t stride,
+                                    size_t unit, char *out) {
+    const int32_t *is_plain = are_plain(part, o);
     const Row *from = o->window >= AFTER ? part->after : part->first;
-    for (int64_t i = 0, n = part->n, column = o->column; i < n; i++, out += size) {
-        if (!rows[i]) {
-            memset(out, 0, size);
-            continue;
-        }
-        const char *row = address(from[i], column, size);
-        memcpy(out, row, unit);
-        if (size != unit) memcpy(out + size - unit, row + size - unit, unit);
-    }
-}
-
-static void copy_singles(const Part *part, const Output *o, char *out) {
     const size_t size = o->size;
-    if (size == 1) copy_each(part, o, 1, 1, out);
-    else if (size < 4) copy_each(part, o, size, 2, out);
-    else if (size == 4) copy_each(part, o, 4, 4, out);
-    else if (size < 8) copy_each(part, o, size, 4, out);
-    else if (size == 8) copy_each(part, o, 8, 8, out);
-    else if (size <= 16) copy_each(part, o, size, 8, out);
-    else if (size <= 32) copy_each(part, o, size, 16, out);
-    else if (size <= 64) copy_each(part, o, size, 32, out);
-    else if (size <= 128) copy_each(part, o, size, 64, out);
-    else copy_each(part, o, size, size, out);
+    for (int64_t i = 0, n = part->n, column = o->column; i < n; i++, out += stride) {
+        for (; i < n && is_plain[i]; i++, out += stride) { /* With no call, so all in registers. */
+            const char *rows = address(from[i], column, size);
+            memcpy(out, rows, unit);
+            if (stride != unit) memcpy(out + stride - unit, rows + stride - unit, unit);
+        }
+        if (i == n) break;
+        copy_slice(batch, part, o, i, out);
+    }
 }
 
-static void copy_slices(Batch *batch, const Part *part, const Output *o, char *out) {
-    const size_t size = o->size, stride = o->stride;
-    for (int64_t i = 0; i < part->n; i++, out += stride) {
-        int64_t row = part->row[i], left = part->rows[o->window][i];
-        char *to = out;
-        for (const Extent *e = left ? part->extent[i] : NULL; e; e = extent_after(e)) {
-            const int64_t here = least(e->first + e->rows - row, left);
-            memcpy(to, address(row_in(batch->columns, e, row), o->column, size), (size_t)here * size);
-            to += (size_t)here * size;
-            row += here;
-            if (!(left -= here)) break;
-        }
-        if (left) batch->has_failed = 1;
-        if (to < out + stride) memset(to, 0, (size_t)(out + stride - to));
-    }
+static void copy_rows(Batch *batch, const Part *part, const Output *o, char *out) {
+    const size_t stride = o->stride;
+    if (stride == 1) copy_each(batch, part, o, 1, 1, out);
+    else if (stride < 4) copy_each(batch, part, o, stride, 2, out);
+    else if (stride == 4) copy_each(batch, part, o, 4, 4, out);
+    else if (stride <= 8) copy_each(batch, part, o, stride, 4, out);
+    else if (stride <= 16) copy_each(batch, part, o, stride, 8, out);
+    else if (stride <= 32) copy_each(batch, part, o, stride, 16, out);
+    else if (stride <= 64) copy_each(batch, part, o, stride, 32, out);
+    else if (stride <= 128) copy_each(batch, part, o, stride, 64, out);
+    else copy_each(batch, part, o, stride, stride, out);
 }
 
 /* Written apart so that the compiler turns it into vector shuffles: it is Atari's case. */
@@ -254,32 +256,40 @@ static void copy_stacks(Batch *batch, const Part *part, const Output *o, char *o
 
 /* ---- what the gather makes. Each has a loop for a width of 1, which the compiler vectorizes. ---- */
 
-static inline void make_mask(const Part *part, const Output *o, float *restrict mask) {
-    const int32_t *rows = part->rows[o->window], width = (int32_t)o->width;
-    if (width == 1)
-        for (int64_t i = 0; i < part->n; i++) mask[i] = (float)rows[i];
-    else
-        for (int64_t i = 0; i < part->n; i++, mask += width)
-            for (int32_t t = 0; t < width; t++) mask[t] = (float)(t < rows[i]);
+/* Sets to zero what follows each position's rows. */
+static inline void pad(const Part *part, const Output *o, const int32_t *rows, char *out) {
+    for (int64_t i = 0; i < part->n; i++)
+        if (rows[i] < o->width)
+            memset(out + (size_t)i * o->stride + (size_t)rows[i] * o->size, 0,
+                   (size_t)(o->width - rows[i]) * o->size);
 }
 
-static inline void make_keys(const Part *part, const Output *o, int64_t *restrict keys) {
+static void make_mask(const Part *part, const Output *o, float *restrict mask) {
     const int32_t *rows = part->rows[o->window];
-    const int64_t frames = o->frames, stride = o->width * frames;
-    if (stride == 1 && o->window < AFTER) {
-        for (int64_t i = 0; i < part->n; i++) keys[i] = part->row[i] & (int64_t)-rows[i];
+    if (o->width == 1) {
+        for (int64_t i = 0; i < part->n; i++) mask[i] = (float)rows[i];
         return;
     }
-    for (int64_t i = 0; i < part->n; i++, keys += stride) {
-        const int64_t first = part->row[i] + skip_of(part, o, i), filled = rows[i] * frames;
-        if (frames == 1)
-            for (int64_t t = 0; t < filled; t++) keys[t] = first + t;
-        else
-            for (int64_t k = 0; k < filled; k++) {
-                const int64_t skip = frame_at(part, o, i, k / frames, k % frames);
-                keys[k] = skip == ZERO ? 0 : part->row[i] + skip;
-            }
-        if (filled < stride) memset(keys + filled, 0, (size_t)(stride - filled) * 8);
+    for (int64_t t = 0; t < part->n * o->width; t++) mask[t] = 1;
+    pad(part, o, rows, (char *)mask);
+}
+
+static void make_keys(const Part *part, const Output *o, int64_t *restrict keys) {
+    const int32_t *rows = part->rows[o->window];
+    const int64_t frames = o->frames, width = o->width;
+    if (frames == 1 && o->window < AFTER && width == 1) {
+        for (int64_t i = 0; i < part->n; i++) keys[i] = part->row[i] & (int64_t)-rows[i];
+    } else if (frames == 1 && o->window < AFTER) {
+        for (int64_t i = 0; i < part->n; i++)
+            for (int64_t t = 0; t < width; t++) keys[i * width + t] = part->row[i] + t;
+        pad(part, o, rows, (char *)keys);
+    } else {
+        for (int64_t i = 0; i < part->n; i++)
+            for (int64_t t = 0; t < width; t++)
+                for (int64_t f = 0; f < frames; f++) {
+                    const int64_t skip = t < rows[i] ? frame_at(part, o, i, t, f) : ZERO;
+                    *keys++ = skip == ZERO ? 0 : part->row[i] + skip;
+                }
     }
 }
 
@@ -292,20 +302,20 @@ static inline void make_flags(const Part *part, const Output *o, char *restrict 
     }
     memset(flags, 0, (size_t)(part->n * o->width));
     for (int64_t i = 0; i < part->n; i++)
-        if (steps[i]) flags[i * o->width + steps[i] - 1] = part->ending[i] == ending;
+        if (part->ending[i] == ending && steps[i]) flags[i * o->width + steps[i] - 1] = 1;
 }
 
-static inline void make_numbers(const Part *part, const Output *o, int32_t *restrict numbers) {
+static void make_numbers(const Part *part, const Output *o, uint32_t *restrict numbers) {
     const int32_t *steps = part->rows[STEPS], width = (int32_t)o->width;
     if (width == 1) {
         for (int64_t i = 0; i < part->n; i++) numbers[i] = part->number[i] & -(steps[i] > 0);
         return;
     }
-    for (int64_t i = 0; i < part->n; i++, numbers += width) {
-        const int32_t first = part->number[i], exact = (int32_t)least(steps[i], INT32_MAX - first);
-        for (int32_t t = 0; t < exact; t++) numbers[t] = first + t;
-        for (int32_t t = exact; t < width; t++) numbers[t] = t < steps[i] ? INT32_MAX : 0;
+    for (int64_t i = 0; i < part->n; i++) {
+        for (int32_t t = 0; t < width; t++) numbers[i * width + t] = (uint32_t)part->number[i] + (uint32_t)t;
+        for (int64_t t = INT32_MAX - part->number[i]; t < width; t++) numbers[i * width + t] = INT32_MAX;
     }
+    pad(part, o, steps, (char *)numbers);
 }
 
 /* Returns where the gap of a position's step t lies, or null if the store has no discounts. */
@@ -361,8 +371,7 @@ static void make_step_discounts(Batch *batch, const Part *part, const Output *o,
 static inline void fill_output(Batch *batch, const Part *part, const Output *o, void *out) {
     switch (o->kind) {
     case COLUMN:
-        if (is_single(o)) copy_singles(part, o, out);
-        else (o->frames == 1 ? copy_slices : copy_stacks)(batch, part, o, out);
+        (o->frames == 1 ? copy_rows : copy_stacks)(batch, part, o, out);
         break;
     case MASK: make_mask(part, o, out); break;
     case KEYS: make_keys(part, o, out); break;
@@ -409,7 +418,7 @@ static int fill(Batch *batch) {
     const Plan *plan = batch->plan;
     const int64_t each = most(plan->size / plan->n, 1);
     batch->part_size = each <= PART_BYTES / PART ? PART : most(PART_BYTES / each, 1);
-    batch->share_size = plan->is_shared ? most(SHARE_BYTES / each, 1) : plan->n;
+    batch->share_size = plan->is_shared ? least(SHARE_BYTES / each + 1, 8 * PART) : plan->n;
     PyThreadState *thread = plan->size >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
     if (plan->is_shared) share(fill_share, batch, (plan->n - 1) / batch->share_size + 1);
     else fill_share(batch, 0);

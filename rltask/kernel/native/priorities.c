@@ -268,6 +268,7 @@ static int reprice(const Slots *s, PyObject *watcher, const int64_t *rows, const
         if (slot.owner < 0 || slot.owner >= n_spans) return fail("a slot is not valid");
         const Span *span = (const Span *)spans.buf + slot.owner;
         PREFETCH(masses.tree.sums[0] + slots[i]);
+        PREFETCH(masses.tree.least[1] + slots[i] / FAN);
         masses.slots[masses.n] = slots[i];
         masses.values[masses.n] = slot.value;
         masses.n += (uint64_t)rows[i] - (uint64_t)span->first < (uint64_t)span->count;

@@ -32,17 +32,22 @@ static inline void sum_up(const Tree *tree, int d, int64_t node) {
     tree->sums[d][node] = sum;
 }
 
+/* Positive doubles order as their bits do, and 0 - 1 wraps to the top. */
+static inline uint64_t rank_of(const double *value) {
+    uint64_t bits;
+    memcpy(&bits, value, 8);
+    return bits - 1;
+}
+
 /* Returns whether the node's least leaf has changed. */
 static inline int find_least(const Tree *tree, int64_t d, int64_t node) {
-    /* Positive doubles order as their bits do, and 0 - 1 wraps to the top. */
-    uint64_t low = UINT64_MAX, bits, before;
+    const uint64_t before = rank_of(tree->least[d] + node);
+    uint64_t low = UINT64_MAX;
     for (int c = 0; c < FAN; c++) {
-        memcpy(&bits, &tree->least[d - 1][node * FAN + c], 8);
-        low = bits - 1 < low ? bits - 1 : low;
+        const uint64_t own = rank_of(tree->least[d - 1] + node * FAN + c);
+        low = own < low ? own : low;
     }
-    low++;
-    memcpy(&before, &tree->least[d][node], 8);
-    memcpy(&tree->least[d][node], &low, 8);
+    memcpy(tree->least[d] + node, &(uint64_t){low + 1}, 8);
     return low != before;
 }
 
@@ -59,15 +64,16 @@ static inline int64_t go_up(int64_t *nodes, int64_t n) {
 
 void set_leaves(const Tree *tree, const int64_t *leaves, const double *values, int64_t n) {
     int64_t nodes[GROUP], changed[GROUP];
+    int64_t left = 0;
     for (int64_t i = 0; i < n; i++) {
-        tree->sums[0][nodes[i] = leaves[i]] = values[i];
         PREFETCH(tree->sums[1] + (leaves[i] >> 3));
-        PREFETCH(tree->least[1] + (leaves[i] >> 3));
+        const uint64_t low = rank_of(tree->least[1] + (changed[left] = leaves[i] >> 3));
+        left += (rank_of(values + i) < low) | (rank_of(tree->sums[0] + leaves[i]) == low);
+        tree->sums[0][nodes[i] = leaves[i]] = values[i];
     }
     n = go_up(nodes, n);
-    memcpy(changed, nodes, (size_t)n * 8);
     /* The least is followed for as long as it changes, which is seldom far. */
-    for (int64_t d = 1, left = n; left && d <= tree->depth; d++) {
+    for (int64_t d = 1; left && d <= tree->depth; d++) {
         int64_t kept = 0;
         for (int64_t i = 0; i < left; i++) kept += find_least(tree, d, changed[kept] = changed[i]);
         left = go_up(changed, kept);

@@ -65,6 +65,7 @@ _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
     Kind.STEP_DISCOUNT: (np.float32, ()),
 }
 _SHARED_FROM = 3 << 19  # A smaller batch is copied before a second thread has woken.
+_BYTES_PER_ITEM = 384  # Finding an item's rows takes about as long as copying so many.
 
 
 def check_fits(size: int, batch_size: int, width: int) -> None:
@@ -111,7 +112,7 @@ class Plan:
             max(self._batch_size, 1),
             self._width,
             self.size,
-            self.size >= _SHARED_FROM and threads() > 1,
+            self.size + self._batch_size * _BYTES_PER_ITEM >= _SHARED_FROM and threads() > 1,
         )
 
     def _structure_of(self, name: str, member: Member | None) -> nest.Structure | _Merged:

@@ -140,7 +140,7 @@ class Reader:
             source.undo(self.generator, self.n)
             raise
         if source.weights is not None and self._weights_at is not None:
-            members[self._weights_at][...] = source.weights.reshape(self.recipe.shape)
+            members[self._weights_at].ravel()[:] = source.weights
         return members
 
     def positions(self) -> Positions:
