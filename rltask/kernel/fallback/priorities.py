@@ -233,7 +233,7 @@ def pick(
     if not (total := tree.total_of(nodes, max(len(slots), 1))):
         return None
     at, _ = tree.descend(nodes, len(slots), generator.random(len(positions)) * total)
-    weights.flat = power(np.maximum(nodes[-1] / nodes[at], np.finfo(float).tiny), beta)
+    weights[:] = power(np.maximum(nodes[-1] / nodes[at], np.finfo(float).tiny), beta)
     entries, rows = slots["owner"][at], (pages[at >> bits] << bits) + at % 2**bits
     found = np.stack([entries, rows - spans[entries, SPAN_FIRST]])
     return place(table, spans, rule, length, positions, found)
