@@ -1,5 +1,6 @@
 """Declares the C extension. Everything else is in setup.cfg."""
 
+import sys
 from glob import glob
 
 import numpy
@@ -12,6 +13,8 @@ setup(
             sources=sorted(glob("rltask/kernel/native/*.c")),
             depends=sorted(glob("rltask/kernel/native/*.h")),
             include_dirs=[numpy.get_include()],
+            # The functions that its files share must not meet the C library's of the same name.
+            extra_compile_args=[] if sys.platform == "win32" else ["-fvisibility=hidden"],
             py_limited_api=True,
             optional=True,  # Without a compiler the NumPy fallback takes over.
         )

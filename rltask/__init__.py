@@ -17,7 +17,7 @@ from rltask.task import RLTask
 from rltask.values import pickling
 from rltask.values.nest import stand_in
 from rltask.values.ragged import PaddedRagged, Ragged, RaggedBatch
-from rltask.views.batches import PositionBatch, SliceBatch, TransitionBatch
+from rltask.views.batches import PackedBatch, PositionBatch, SliceBatch, TransitionBatch
 from rltask.views.streams import Stream
 
 __version__ = "0.2.0"
@@ -26,6 +26,7 @@ __all__ = [
     "Context",
     "Error",
     "NotEnoughData",
+    "PackedBatch",
     "PaddedRagged",
     "PositionBatch",
     "QueueClosed",

@@ -18,8 +18,9 @@ from rltask.values import keys as row_keys
 from rltask.values.pickling import Plain, Shared
 from rltask.values.settings import Fixed
 from rltask.views import reads
-from rltask.views.batches import PositionBatch, SliceBatch, TransitionBatch
+from rltask.views.batches import PackedBatch, PositionBatch, SliceBatch, TransitionBatch
 from rltask.views.options import Options
+from rltask.views.packed import packed
 from rltask.views.queue import Queue
 from rltask.views.slices import slices
 from rltask.views.streams import Stream
@@ -149,6 +150,10 @@ class ReplayStore(Settings, Shared):
         *,
         fields: Iterable[str] | None = None,
         min_length: int = 1,
+        starts: str = "inside",
+        stride: int | None = None,
+        burn_in: int = 0,
+        once: Iterable[str] = (),
         epochs: Iterable[int] | None = None,
         sampler: Sampler | None = None,
         stack: int | Stack | None = None,
@@ -161,8 +166,14 @@ class ReplayStore(Settings, Shared):
             batch_size: A count, or a shape such as (8, 256), which feeds `lax.scan`.
             fields: The batch's fields to gather, or paths into them such as "extras/rnn". The
                 others are None or left out. `mask`, `keys` and `weights` always come.
-            min_length: A trajectory shorter than `length` is one padded slice. It is skipped
-                if it is shorter than this.
+            min_length: A slice that would have fewer steps is skipped. Others are padded.
+            starts: Of steps 0 to 3, slices of 3 are 012 and 123 if they start "inside". "any" adds
+                23 and 3. "fair" also adds 0 and 01, so that each step is in as many as any other.
+            stride: Slices start at the steps whose numbers are multiples of this, and at a
+                trajectory's first. By default 1, and for `Passes` as many as `length`.
+            burn_in: So many columns come before the drawn step, with the steps before it. Where
+                there are fewer, the row begins with padding.
+            once: Paths to read only at a row's first step, as [batch_size, ...].
             epochs: Ids to draw from, where -1 is the newest at each draw. None is all.
             sampler: One of `rltask.samplers`, or your own. `Uniform()` by default.
             stack: A Stack, or its number of frames. The store's own by default.
@@ -172,7 +183,35 @@ class ReplayStore(Settings, Shared):
         options = Options(
             batch_size, fields, epochs, sampler, self._stack(stack), seed, ragged_size
         )
-        return slices(self._core, length, min_length, options)
+        rule = {"starts": starts, "stride": stride, "burn_in": burn_in, "once": once}
+        return slices(self._core, length, min_length, options, **rule)
+
+    def packed(
+        self,
+        batch_size: int | Sequence[int],
+        length: int,
+        *,
+        whole: bool = False,
+        include_final_state: bool = False,
+        epochs: Iterable[int] | None = None,
+        sampler: Sampler | None = None,
+        fields: Iterable[str] | None = None,
+        stack: int | Stack | None = None,
+        seed: int | None = None,
+        ragged_size: int | None = None,
+    ) -> Stream[PackedBatch]:
+        """Returns a live stream of rows of trajectories, end to end. The rest is as for `slices`.
+
+        A row starts at a drawn position, and goes on with random trajectories until it is full.
+
+        Args:
+            whole: Splits no trajectory, and pads each row instead.
+            include_final_state: Gives each last observation a position, where `mask` is 0.
+        """
+        options = Options(
+            batch_size, fields, epochs, sampler, self._stack(stack), seed, ragged_size
+        )
+        return packed(self._core, length, whole, include_final_state, options)
 
     def transitions(
         self,
@@ -219,15 +258,22 @@ class ReplayStore(Settings, Shared):
         return reads.read(self._core, keys, offsets, fields, self._stack(stack), fill, ragged_size)
 
     def queue(
-        self, batch_size: int, length: int, *, max_steps: int, timeout: float | None = None
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        max_steps: int,
+        timeout: float | None = None,
+        packed: bool = False,
     ) -> Queue:
         """Returns a stream of slices that gives every step once, oldest first, and then frees it.
 
         Args:
             max_steps: Writers wait while so many steps are ready to be delivered.
             timeout: The seconds after which a writer or the stream stops waiting, and raises.
+            packed: Gives `PackedBatch`es, in which each segment ends with its last observation.
         """
-        return Queue(self._core, batch_size, length, max_steps, timeout)
+        return Queue(self._core, batch_size, length, max_steps, timeout, packed)
 
     def _stack(self, given: object) -> Stack | None:
         return stacks.checked(given) or self._core.stack

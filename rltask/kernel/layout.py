@@ -41,11 +41,11 @@ LANE_SPENT = 6  # No row before this one is needed.
 LANE_SIZE = 7
 LANE_ROWS = 2**40
 
-# A span, int64[3], says which items a trajectory has: COUNT of them, on the rows from FIRST on.
+# A span, int64[3], says which items a trajectory has: COUNT of them, from the row FIRST on.
 # The sampler sets SINCE, the earliest row that it wants.
 SPAN_FIRST, SPAN_COUNT, SPAN_SINCE = range(3)
 
-# A position, int64[7], is one slice or n-step window. Padding has a count of 0 and an entry of -1.
+# A position, int64[8], is one slice or n-step window. Padding has a count of 0 and an entry of -1.
 POSITION_ROW = 0
 POSITION_COUNT = 1  # Its rows, ...
 POSITION_STEPS = 2  # ... of which all but a final state are steps.
@@ -53,7 +53,10 @@ POSITION_ENDING = 3  # Its trajectory's ending if it reaches that far, else OPEN
 POSITION_NUMBER = 4  # Its first step's number in the episode.
 POSITION_LEFT = 5  # The steps from its first to the trajectory's end. Negative within a margin.
 POSITION_ENTRY = 6
-POSITION_SIZE = 7
+POSITION_SHIFT = (
+    7  # In a batch of width L, the i-th position's rows begin at flat index i L + this.
+)
+POSITION_SIZE = 8
 
 
 class State(enum.IntEnum):
@@ -200,6 +203,11 @@ class Rule(NamedTuple):
     margin: int  # So many positions follow the last step: the final state, and then blank ones.
     history: int  # So many earlier frames must be held, unless the episode starts among them.
     whole: bool  # Whether an item needs every step that the trajectory ever had.
+    stride: int = (
+        0  # If over 1, items start at the steps whose numbers are multiples, and the first.
+    )
+    lead: int = 0  # An item may start so many rows before the first, and is then that much shorter.
+    burn_in: int = 0  # So many rows come before an item: its trajectory's, or else padding.
 
 
 class Kind(enum.IntEnum):
@@ -215,6 +223,9 @@ class Kind(enum.IntEnum):
     DISCOUNT = 7  # float32[B]: the product of the steps' gammas, or 0 if terminated.
     NUMBER = 8  # int32: each step's number in its episode.
     STEP_DISCOUNT = 9  # float32: each step's own discount.
+    SEGMENT = 10  # int32: 1 for the first position in a row of the batch, 2 for the next, ...
+    BEGINS = 11  # bool: true on each position's first row.
+    WEIGHT = 12  # float32[B], which the gather leaves for the sampler to write.
 
 
 class Window(enum.IntEnum):

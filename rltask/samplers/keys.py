@@ -14,6 +14,8 @@ class Keys(Sampler):
     A key that names no step to draw gives a row of padding, so the rows stay in line with the keys.
     """
 
+    by_key = True
+
     def __init__(self, keys: object) -> None:
         self._rows = row_keys.checked(keys).flatten()
 

@@ -15,8 +15,9 @@ from rltask.values.fields import Array
 class Passes(Sampler):
     """Gives every step exactly once in each of n passes, and then ends the stream.
 
-    Slices tile each trajectory without overlap. Each pass pads its last batch. A pass covers what
-    is held when it begins, less the items that leave before their turn.
+    Slices tile each trajectory without overlap, unless they are given a stride. Each pass pads its
+    last batch. A pass covers what is held when it begins, less the items that leave before their
+    turn.
 
     Args:
         shuffle: Takes a new random order for each pass. Otherwise the oldest come first.

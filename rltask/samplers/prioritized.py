@@ -17,6 +17,8 @@ class Prioritized(Sampler):
     can draw. Assign to `beta` to anneal it.
     """
 
+    by_key = True
+
     def __init__(self, alpha: float = 0.6, beta: float = 0.4) -> None:
         self._alpha = checks.number("alpha", alpha)
         if not 0 <= self._alpha <= _LARGEST_ALPHA:

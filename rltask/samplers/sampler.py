@@ -21,6 +21,8 @@ class Draw(NamedTuple):
 class Sampler:
     """A choice of how to draw: subclass it, and define `draw`. Streams may share one."""
 
+    by_key = False  # See `goes_by_key`.
+
     def draw(self, items: Items, generator: np.random.Generator, n: int) -> Draw:
         """Chooses n of the items, of which there is at least one. StopIteration ends the stream.
 
@@ -51,6 +53,11 @@ def uses_draw(sampler: Sampler) -> bool:
     """Says whether `draw` decides: a subclass of a built-in sampler may have replaced it."""
     lowest = next(c for c in type(sampler).__mro__ if {"draw", "make_source"} & vars(c).keys())
     return lowest is Sampler or "make_source" not in vars(lowest)
+
+
+def goes_by_key(sampler: Sampler) -> bool:
+    """Says whether it knows an item only by its first step."""
+    return sampler.by_key and not uses_draw(sampler)
 
 
 def source_of(sampler: Sampler, store: Store, query: Query) -> Source:

@@ -1,6 +1,6 @@
 """The store. Other packages use these names alone, and never its lock or its tables."""
 
-from rltask.kernel.layout import Kind, Window
+from rltask.kernel.layout import Kind, Rule, Window
 from rltask.store.columns import extents
 from rltask.store.columns.blocks import Block
 from rltask.store.columns.columns import Columns
@@ -11,6 +11,7 @@ from rltask.store.drawing.index import WHOLE, Index, Placed, Query
 from rltask.store.drawing.items import Items, Listed
 from rltask.store.drawing.odds import Counts, Masses
 from rltask.store.drawing.oldest import Oldest
+from rltask.store.drawing.packing import Laying, Packing, Segments
 from rltask.store.drawing.plan import Member, Recipe, check_fits
 from rltask.store.drawing.reader import Reader, Source, Width
 from rltask.store.drawing.rows import gather_rows, locate
@@ -39,18 +40,22 @@ __all__ = [
     "Index",
     "Items",
     "Kind",
+    "Laying",
     "Lineage",
     "Listed",
     "Masses",
     "Member",
     "Oldest",
+    "Packing",
     "Pieces",
     "Placed",
     "Query",
     "Reader",
     "Recipe",
+    "Rule",
     "Runs",
     "Schema",
+    "Segments",
     "Sharding",
     "Snapshot",
     "Source",

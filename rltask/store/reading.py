@@ -67,7 +67,7 @@ def returns_of(kernel: ModuleType, held: Fields, gamma: float) -> Field:
 
 
 def refresh_returns(kernel: ModuleType, storage: "Storage", positions: Array) -> None:
-    """Brings the stored returns up to date on the steps of these positions, int64[B, 7]."""
+    """Brings the stored returns up to date on the steps of these positions, int64[B, 8]."""
     columns, table = storage.columns, storage.table.array
     spans = columns.schema.spans
     chosen = [spans[name][0] for name in ("returns", *SUMMED) if name in spans]

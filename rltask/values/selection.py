@@ -4,26 +4,29 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from rltask.values import checks, nest
 
-ALWAYS = ("mask", "keys", "weights")
+ALWAYS = ("mask", "keys", "weights", "segments", "first")
 
 
-def checked(fields: object, members: Iterable[str]) -> tuple[str, ...] | None:
+def checked(fields: object, members: Iterable[str], name: str = "fields") -> tuple[str, ...] | None:
     """Returns paths that each begin with a member's name, or None for all."""
     if fields is None:
         return None
     if isinstance(fields, str) or not isinstance(fields, Iterable):
-        raise checks.refuse("fields", fields, "it must be a list of paths, such as ['actions'].")
+        raise checks.refuse(name, fields, "it must be a list of paths, such as ['actions'].")
     paths, names = tuple(fields), list(members)
     for path in paths:
         if not isinstance(path, str) or path.partition("/")[0] not in names:
             hint = checks.did_you_mean(str(path).partition("/")[0], names)
             remedy = f"this batch has no {checks.brief(path)}.{hint or f' It has {names}.'}"
-            raise checks.refuse("fields", fields, remedy)
+            raise checks.refuse(name, fields, remedy)
     return paths
 
 
 def chosen(
-    paths: Sequence[str] | None, member: str, structures: Mapping[str, nest.Structure]
+    paths: Sequence[str] | None,
+    member: str,
+    structures: Mapping[str, nest.Structure],
+    argument: str = "fields",
 ) -> dict[str, list[bool]]:
     """Says of each leaf of some fields, which together make one member, whether it is asked for."""
     addresses = {name: structure.addresses() for name, structure in structures.items()}
@@ -44,7 +47,7 @@ def chosen(
                     if found
                     else f"the store has no {path!r}.{checks.did_you_mean(path, parts)}"
                 )
-                raise checks.refuse("fields", list(paths), problem)
+                raise checks.refuse(argument, list(paths), problem)
             wanted |= found
     return {
         name: [any(a[: len(w)] == w for w in wanted) for a in own]

@@ -33,6 +33,30 @@ class SliceBatch(NamedTuple):
     __repr__ = summaries.of_batch  # type: ignore[misc]
 
 
+class PackedBatch(NamedTuple):
+    """B rows of width L, each of trajectories end to end. Every member but one is [B, L, ...]."""
+
+    observations: Any
+    actions: Any
+    dist_inputs: Any
+    rewards: Any
+    returns: Any
+    mask: Any  # 1 on a step. 0 on a final state, and on padding.
+    terminated: Any
+    truncated: Any
+    extras: Any
+    keys: Any
+    weights: Any  # [B]
+    segments: Any  # int32: 1, 2, ... along a row, and 0 on padding.
+    first: Any  # True where a segment begins.
+    has_dist_inputs: Any = None
+    has_extras: Any = None
+    step_numbers: Any = None
+    step_discounts: Any = None
+
+    __repr__ = summaries.of_batch  # type: ignore[misc]
+
+
 class TransitionBatch(NamedTuple):
     """B steps, each with what follows it k <= n_step steps later. Every member is [B, ...].
 
@@ -107,6 +131,13 @@ SLICE: Members = {
     **_columns(Window.STEPS, "has_dist_inputs", "has_extras"),
     "step_numbers": Member(Kind.NUMBER, Window.STEPS),
     "step_discounts": Member(Kind.STEP_DISCOUNT, Window.STEPS, GAPS),
+}
+
+PACKED: Members = {name: SLICE.get(name) for name in PackedBatch._fields} | {
+    "weights": Member(Kind.WEIGHT, Window.FIRST),
+    "segments": Member(Kind.SEGMENT, Window.POSITIONS),
+    "first": Member(Kind.BEGINS, Window.POSITIONS),
+    "step_numbers": Member(Kind.NUMBER, Window.POSITIONS),
 }
 
 

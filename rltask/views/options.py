@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rltask.episodes.stacks import Stack
 from rltask.samplers import Sampler, Uniform
 from rltask.samplers.sampler import source_of
-from rltask.store import Query, Reader, Recipe, Store
+from rltask.store import Query, Reader, Recipe, Source, Store
 from rltask.values import checks, selection
 from rltask.views.batches import Members
 from rltask.views.streams import Stream
@@ -23,18 +23,31 @@ class Options(NamedTuple):
     seed: object
     ragged_size: object
 
-    def stream(self, store: Store, query: Query, members: Members, batch_type: type) -> Stream[Any]:
-        """Checks them, and returns a stream of batches that are as wide as the query is long."""
+    def checked_sampler(self) -> Sampler:
+        if self.sampler is not None and not isinstance(self.sampler, Sampler):
+            remedy = "it must be a rltask.samplers.Sampler, such as Uniform() or Prioritized()."
+            raise checks.refuse("sampler", self.sampler, remedy)
+        return Uniform() if self.sampler is None else self.sampler
+
+    def stream(
+        self,
+        store: Store,
+        query: Query,
+        members: Members,
+        batch_type: type,
+        once: tuple[str, ...] = (),
+        source: Source | None = None,
+    ) -> Stream[Any]:
+        """Checks them, and returns a stream of the query's items, by default from the sampler."""
         paths = selection.checked(self.fields, (name for name, own in members.items() if own))
         ragged_size = checks.optional_integer("ragged_size", self.ragged_size)
-        shape = checks.shape("batch_size", self.batch_size)
-        sampler = Uniform() if self.sampler is None else self.sampler
-        if not isinstance(sampler, Sampler):
-            remedy = "it must be a rltask.samplers.Sampler, such as Uniform() or Prioritized()."
-            raise checks.refuse("sampler", sampler, remedy)
-        recipe = Recipe(members, shape, self.stack, ragged_size, paths)
-        seed = None if self.seed is None else checks.seed(self.seed)
-        source = source_of(sampler, store, query)
-        return Stream(
-            Reader(store, query, source, recipe, query.length, seed=seed), sampler, batch_type
+        shape, sampler = checks.shape("batch_size", self.batch_size), self.checked_sampler()
+        recipe = Recipe(
+            members, shape, self.stack, ragged_size, None if paths is None else paths + once, once
         )
+        seed = None if self.seed is None else checks.seed(self.seed)
+        source, width = (
+            source or source_of(sampler, store, query),
+            query.length + query.rule.burn_in,
+        )
+        return Stream(Reader(store, query, source, recipe, width, seed=seed), sampler, batch_type)

@@ -47,11 +47,11 @@ def tree(kernel):
 
 def arguments_of(name, kernel):
     spans, rule = np.array([[1, 3, 0], [10, 1, 0]]), np.array([3, 1, 3, 0, 1, 0])
-    draw, counts = [table(), spans, rule, 3, np.zeros((3, 7), int)], SumTree(kernel, 2)
+    draw, counts = [table(), spans, rule, 3, np.zeros((3, 8), int)], SumTree(kernel, 2)
     counts.assign(np.arange(2), np.array([3.0, 1]))
     guide = np.zeros(24, int)
     if name == "choose":  # So that a guide is there to be followed.
-        kernel.choose(*draw[:4], np.zeros((20, 7), int), giving(0), counts.nodes, 2, guide, False)
+        kernel.choose(*draw[:4], np.zeros((20, 8), int), giving(0), counts.nodes, 2, guide, False)
     return {
         "weigh": [table(), 0 * spans, rule, np.array([0, 4]), np.array([1, 0]), np.zeros(2)],
         "place": [*draw, np.array([[0, -1, 1], [2, 0, 0]])],
@@ -179,7 +179,7 @@ def test_each_function_agrees_with_its_fallback(name, output, expected):
 
 def picked(kernel, masses, uniform):
     """Returns which of some steps with these masses a uniform number draws, and its weight."""
-    n, positions, weights = len(masses), np.zeros((1, 7), int), np.zeros(1, "f4")
+    n, positions, weights = len(masses), np.zeros((1, 8), int), np.zeros(1, "f4")
     (sums := SumTree(kernel, n)).assign(np.arange(n), np.array(masses, float))
     index = np.array([[1, n, *[0] * 8]]), np.array([[1, n, 0]]), np.array([1, 1, 0, 0, 0, 0])
     slots = 0, np.arange(n) + 1, np.zeros(n, SLOT), np.zeros(2, "i4")
@@ -224,7 +224,7 @@ def test_a_number_gives_the_same_item_whichever_level_the_guide_has_reached(entr
     sums.assign(np.arange(entries), counts.astype(float))
     index, guide = (held, held[:0, :3], rule, 1), np.zeros(2 * entries + 32, int)
     for n in (1, 5, 30, 200, 2000, 1):
-        positions = np.zeros((n, 7), int)
+        positions = np.zeros((n, 8), int)
         native.choose(*index, positions, np.random.default_rng(n), sums.nodes, entries, guide, 0)
         units = np.random.default_rng(n).random(n) * counts.sum()
         assert positions[:, 0].tolist() == units.astype(int).tolist()
@@ -343,7 +343,7 @@ def priority_arguments(name, kernel):
         "enrol": [*own, np.ones(8), table(), runs, 4, 9.0, 0],
         "reweigh": [*index, np.array([0]), np.array([0, 0]), *own, nodes, 1.0],
         "prioritize": [*own, np.ones(8), table(), keys, given, spans, nodes],
-        "pick": [*index, 2, np.zeros((3, 7), int), giving(0.5), *own, nodes, 1.0, given[:3]],
+        "pick": [*index, 2, np.zeros((3, 8), int), giving(0.5), *own, nodes, 1.0, given[:3]],
     }[name]
 
 

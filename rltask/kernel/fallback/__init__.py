@@ -2,7 +2,7 @@
 
 from rltask.kernel.fallback.extents import keep, reserve
 from rltask.kernel.fallback.gathering import attach, gather, plan, transfer
-from rltask.kernel.fallback.positions import choose, place, weigh
+from rltask.kernel.fallback.positions import choose, pack, place, weigh
 from rltask.kernel.fallback.priorities import enrol, highest, pick, prioritize, reweigh
 from rltask.kernel.fallback.returns import discount, refresh
 from rltask.kernel.fallback.tables import append, evict, runs
@@ -22,6 +22,7 @@ __all__ = [
     "gather",
     "highest",
     "keep",
+    "pack",
     "pick",
     "place",
     "plan",

@@ -11,7 +11,7 @@ from rltask.kernel import layout
 from rltask.kernel.layout import Kind, Output, Window
 from rltask.returns import backward_sums
 from rltask.system.memory import ALIGNMENT
-from rltask.values.fields import Array
+from rltask.values.fields import Array, expand
 
 
 def attach(extents: Array, row_bytes: Array, arrays: tuple[Array, ...], /) -> Any:
@@ -71,7 +71,7 @@ def plan(
     A layout is an array's (shape, dtype, offset), or None. If the batch `is_shared`, the C
     extension has a second thread fill some of it.
     """
-    return list(map(Output._make, outputs.tolist())), layouts, width, size
+    return list(map(Output._make, outputs.tolist())), layouts, n, width, size
 
 
 def gather(plan: Any, columns: Any, positions: Array, gamma: float, buffers: list[Any], /) -> Any:
@@ -79,13 +79,35 @@ def gather(plan: Any, columns: Any, positions: Array, gamma: float, buffers: lis
 
     The C extension keeps its last buffers in the list, and takes one that nothing else refers to.
     """
-    outputs, layouts, width, size = plan
+    outputs, layouts, n, width, size = plan
+    is_packed = any(output.kind >= Kind.SEGMENT for output in outputs)
+    if is_shifted := size and (is_packed or positions[:, layout.POSITION_SHIFT].any()):
+        singles = _singles(positions, n, width)
     buffer = np.empty(size + ALIGNMENT, np.uint8)
     shift = int(-buffer.ctypes.data % ALIGNMENT)
     for output in outputs if size else ():
-        values = np.ascontiguousarray(_values(columns, positions, width, gamma, output))
+        own, wide = (
+            (singles, 1) if is_shifted and output.window <= Window.STEPS else (positions, width)
+        )
+        values = np.ascontiguousarray(_values(columns, own, wide, gamma, output))
         buffer[shift + output.offset :][: values.nbytes] = values.reshape(-1).view(np.uint8)
     return tuple(at and np.ndarray(at[0], at[1], buffer, shift + at[2]) for at in layouts)
+
+
+def _singles(positions: Array, n: int, width: int) -> Array:
+    """Returns a position of one row for each of n * width. Its shift is its index in the whole.
+
+    Its entry is the number of that whole within the batch's row.
+    """
+    counts, order = positions[:, layout.POSITION_COUNT], np.arange(len(positions))
+    begins = order * width + positions[:, layout.POSITION_SHIFT]
+    own, t = np.repeat(order, counts), expand(0 * counts, counts)
+    row, _, steps, ending, number, left, _, _ = positions[own].T
+    segment = (order - begins.searchsorted(begins // width * width))[own]
+    lines = row + t, t >= 0, t < steps, ending * (t + 1 == steps), number + t, left - t, segment, t
+    singles = np.zeros((n * width, layout.POSITION_SIZE), np.int64)
+    singles[begins[own] + t] = np.stack(lines, axis=1)
+    return singles
 
 
 def _values(columns: Any, positions: Array, width: int, gamma: float, output: Output) -> Array:
@@ -111,9 +133,11 @@ def _values(columns: Any, positions: Array, width: int, gamma: float, output: Ou
         return (rows > 0).astype(np.float32)
     if output.kind == Kind.NUMBER:
         numbers = positions[:, layout.POSITION_NUMBER, None] + np.arange(width)
-        return (np.minimum(numbers, 2**31 - 1) * (np.arange(width) < steps[:, None])).astype(
-            np.int32
-        )
+        return (np.minimum(numbers, 2**31 - 1) * (rows[..., 0] > 0)).astype(np.int32)
+    if output.kind == Kind.SEGMENT:
+        return np.array((positions[:, layout.POSITION_ENTRY] + 1) * (rows[:, 0, 0] > 0), np.int32)
+    if output.kind == Kind.BEGINS:
+        return np.asarray((positions[:, layout.POSITION_SHIFT] == 0) & (rows[:, 0, 0] > 0))
     if output.kind == Kind.STEP_DISCOUNT:
         return np.where(rows > 0, _discounts(columns, output, rows), 0).astype(np.float32)
     if output.kind == Kind.KEYS:
@@ -130,7 +154,7 @@ def _discounts(columns: Any, output: Output, rows: Array) -> Any:
 
 def _rows(positions: Array, width: int, output: Output) -> Array:
     """Returns the row numbers, [B, width, frames], that an output covers. 0 stands for zeros."""
-    first, count, steps, _, number, left, _ = positions.T[:, :, None, None]
+    first, count, steps, _, number, left, _, _ = positions.T[:, :, None, None]
     skip, size = {
         Window.POSITIONS: (0, count),
         Window.STEPS: (0, steps),

@@ -17,18 +17,53 @@ from rltask.values.fields import Array
 Placed = tuple[int, int, bool]
 
 
+def _earliest(wants: Rule, entries: Array) -> Array:
+    """Returns each one's first row that has the frames for its stack."""
+    has_lost_frames = entries[:, FLOOR] > entries[:, ROW] - entries[:, START]
+    stacked = (entries[:, FLOOR] + wants.history) * has_lost_frames
+    return np.asarray(np.maximum(entries[:, ROW], stacked))
+
+
+def _lowest(wants: Rule, numbers: Array) -> Array:
+    """Returns which multiple of the stride a first item stands for, given its step's number."""
+    stride = max(wants.stride, 1)
+    return -((wants.lead - numbers) // stride) if wants.lead else numbers // stride
+
+
+def starts_of(wants: Rule, entries: Array, first: Array, k: Array) -> Array:
+    """Returns the row at which each one's k-th item starts. With a lead, it may be before first."""
+    origin = entries[:, ROW] - entries[:, START]
+    rows = origin + (_lowest(wants, first - origin) + k) * max(wants.stride, 1)
+    return np.asarray(rows if wants.lead else np.maximum(rows, first))
+
+
+def starts_at(stride: int, entries: Array, spans: Array, rows: Array) -> Array:
+    """Says whether each span has an item at a row, under a rule with no lead."""
+    origin, first, stride = (
+        entries[:, ROW] - entries[:, START],
+        spans[:, layout.SPAN_FIRST],
+        max(stride, 1),
+    )
+    is_start = (rows == first) | ((rows > first) & ((rows - origin) % stride == 0))
+    k = (rows - origin) // stride - (first - origin) // stride
+    return np.asarray(is_start & (k < spans[:, layout.SPAN_COUNT]))
+
+
 def spans_of(table: Array, spans: Array, rule: Array, where: Array) -> tuple[Array, Array]:
     """Returns the row of some entries' first items, and how many they have."""
     wants, entries = Rule(*rule.tolist()), table[where]
-    rows, flags = entries[:, ROW], entries[:, FLAGS]
-    first = np.maximum(rows, spans[where, layout.SPAN_SINCE] if len(spans) else 0)
-    has_lost_frames = entries[:, FLOOR] > rows - entries[:, START]
-    first = np.maximum(first, np.where(has_lost_frames, entries[:, FLOOR] + wants.history, 0))
-    steps = rows + entries[:, STEPS] - first
-    count = np.maximum(steps + wants.margin - wants.length + 1, 1)
+    rows, flags, stride = entries[:, ROW], entries[:, FLAGS], max(wants.stride, 1)
+    since = spans[where, layout.SPAN_SINCE] if len(spans) else np.zeros_like(rows)
+    first, end = np.maximum(_earliest(wants, entries), since), entries[:, START] + entries[:, STEPS]
+    number = first - rows + entries[:, START]
+    last = end + wants.margin - wants.length  # The first slice that reaches the end is the last.
+    reaching = np.clip(end + wants.margin - wants.min_length, last, -(-last // stride) * stride)
+    last = np.where(last > number, reaching, number)
     if wants.live_length:
-        count = np.where(flags & layout.LIVE, np.maximum(steps - wants.live_length + 1, 0), count)
-    count[(flags & layout.GONE > 0) | (steps + wants.margin < wants.min_length)] = 0
+        last = np.where(flags & layout.LIVE, end - wants.live_length, last)
+    count = (last // stride - _lowest(wants, number) + 1) * (last >= number - wants.lead)
+    count[(flags & layout.GONE > 0) | (end - number + wants.margin < wants.min_length)] = 0
+    count[(since > 0) & (end <= number)] = 0
     if wants.whole:
         count[(flags & layout.HEADLESS > 0) | (first > rows)] = 0
     return first, count
@@ -53,15 +88,28 @@ def place(
     table: Array, spans: Array, rule: Array, length: int, positions: Array, found: Array, /
 ) -> Placed:
     """Draws item `found[1, i]` of entry `found[0, i]`, or padding for entry -1."""
-    entries, rows = table[found[0]], spans_of(table, spans, rule, found[0])[0] + found[1]
+    wants, entries = Rule(*rule.tolist()), table[found[0]]
+    first = spans_of(table, spans, rule, found[0])[0]
+    starts = starts_of(wants, entries, first, found[1])
+    rows = np.maximum(starts, first)
     left = entries[:, ROW] + entries[:, STEPS] - rows
-    widths = np.minimum(left + Rule(*rule.tolist()).margin, length) * (found[0] != -1)
+    widths = np.minimum(left + wants.margin, length - (rows - starts)) * (found[0] != -1)
     count = np.clip(left + 1, 0, widths)
     ending = np.where(left <= widths, entries[:, FLAGS] & layout.ENDING, OPEN)
     number = entries[:, START] + rows - entries[:, ROW]
-    columns = [rows, count, np.clip(left, 0, count), ending, number, left, found[0]]
-    positions[:] = np.stack(columns, axis=1)
-    positions[found[0] == -1, : layout.POSITION_ENTRY] = 0
+    columns = [
+        rows,
+        count,
+        np.clip(left, 0, count),
+        ending,
+        number,
+        left,
+        found[0],
+        0 * rows + wants.burn_in,
+    ]
+    before = np.minimum(rows - _earliest(wants, entries), wants.burn_in)
+    positions[:] = np.stack(columns, axis=1) + before[:, None] * [-1, 1, 1, 0, -1, 1, 0, -1]
+    positions[found[0] == -1] = 0, 0, 0, 0, 0, 0, -1, 0
     is_stale = (entries[:, FLAGS] & layout.LAZY > 0) & (entries[:, FRESH] != rows + left)
     return int(widths.min()), int(widths.max()), bool(is_stale[found[0] != -1].any())
 
@@ -95,3 +143,39 @@ def choose(
 
 def _below(uniforms: Array, n: Array | float) -> Array:
     return np.asarray(np.minimum(np.floor(uniforms * n), n - 1))
+
+
+def pack(given: Array, n: int, width: int, is_whole: bool, out: Array, /) -> int:
+    """Lays positions end to end in n rows. Returns how many it writes, or 0 if it needs more.
+
+    Row r begins with the r-th, and goes on with the later ones in turn, of which its last is cut
+    short. With `is_whole`, each goes to an early row with room, until one finds none.
+    """
+    counts, used, lowest, laid = given[:, layout.POSITION_COUNT].tolist(), [0] * n, 0, []
+    for i, count in enumerate(counts):
+        if is_whole:
+            row = next((r for r in range(lowest, n) if used[r] + count <= width), n)
+        else:
+            row = i if i < n else next((r for r in range(lowest, n) if used[r] < width), n)
+        if row == n:
+            break
+        laid.append((row * width + used[row], i, min(count, width - used[row])))
+        used[row] += count or width
+        lowest = max(lowest, row - 16) if is_whole else row * (i >= n)
+    else:
+        if is_whole or min(used) < width:
+            return 0
+    ats, chosen, rooms = np.array(sorted(laid)).T
+    out[: len(laid)] = clipped(given[chosen], rooms, rooms, ats, width)
+    return len(laid)
+
+
+def clipped(positions: Array, steps: Array, counts: Array, ats: Array, width: int) -> Array:
+    """Gives positions at most so many steps, so many rows, and flat indexes to begin at."""
+    positions[:, layout.POSITION_STEPS] = steps = np.minimum(
+        positions[:, layout.POSITION_STEPS], steps
+    )
+    positions[:, layout.POSITION_COUNT] = counts
+    positions[:, layout.POSITION_ENDING] *= steps == positions[:, layout.POSITION_LEFT]
+    positions[:, layout.POSITION_SHIFT] = ats - width * np.arange(len(ats))
+    return positions

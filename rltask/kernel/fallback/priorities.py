@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rltask.kernel.fallback import tree
-from rltask.kernel.fallback.positions import Placed, place, weigh
+from rltask.kernel.fallback.positions import Placed, place, starts_at, starts_of, weigh
 from rltask.kernel.layout import (
     FLAGS,
     GONE,
@@ -25,7 +25,9 @@ from rltask.kernel.layout import (
     RUN_SEQ,
     SPAN_COUNT,
     SPAN_FIRST,
+    START,
     STEPS,
+    Rule,
 )
 from rltask.values.fields import Array, expand
 
@@ -171,13 +173,17 @@ def reweigh(
     """As `weigh`, and updates a sum tree: priority ** alpha where an item starts, or else 0."""
     old = spans[where := np.unique(where)]
     weigh(table, spans, rule, epochs, where, np.empty(len(where)))
-    for own, other, are_items in ((old, spans[where], False), (spans[where], old, True)):
-        first, end = own[:, SPAN_FIRST], own[:, SPAN_FIRST] + own[:, SPAN_COUNT]
-        starts = np.append(first, np.maximum(first, other[:, SPAN_FIRST] + other[:, SPAN_COUNT]))
-        stops = np.append(np.minimum(end, other[:, SPAN_FIRST]), end)
-        at = slots_of(bits, pages, cells, expand(starts, np.maximum(stops - starts, 0)))
-        if len(at):
-            tree.assign(nodes, len(slots), at, power(slots["value"][at], alpha) * are_items)
+    new, entries, wants = spans[where], table[where], Rule(*rule.tolist())
+    firsts, counts = (np.array([old[:, at], new[:, at]]) for at in (SPAN_FIRST, SPAN_COUNT))
+    ends = np.where(counts, starts_of(wants, entries, firsts, counts - 1) + 1, firsts)
+    # The rows that only one of the two spans has, and the first, which a stride may make an item.
+    starts = np.concatenate([*firsts, *np.maximum(firsts, ends[::-1])])
+    stops = np.concatenate([*np.minimum(ends, np.maximum(firsts[::-1], firsts + 1)), *ends])
+    rows = expand(starts, sizes := np.maximum(stops - starts, 0))
+    if len(at := slots_of(bits, pages, cells, rows)):
+        own = np.repeat(np.arange(len(starts)) % len(where), sizes)
+        are_items = starts_at(wants.stride, entries[own], new[own], rows)
+        tree.assign(nodes, len(slots), at, power(slots["value"][at], alpha) * are_items)
 
 
 def prioritize(
@@ -194,7 +200,7 @@ def prioritize(
 ) -> bool:
     """Gives the steps that are held their priorities, or returns False if one is not valid.
 
-    A repeated key takes its last value. A watcher is the (spans, nodes, alpha) of such a tree.
+    A repeated key takes its last value. A watcher is such a tree's (spans, stride, nodes, alpha).
     """
     rows, given = keys.reshape(-1).view("<i8"), given.reshape(-1)
     if not ((given >= 0) & (given <= np.finfo(np.float32).max)).all():
@@ -202,10 +208,9 @@ def prioritize(
     held = np.flatnonzero((at := slots_of(bits, pages, cells, rows)) >= 0)
     held = held[_is_held(table[slots["owner"][at[held]]], rows[held])]
     _set_values(bits, slots, bounds, at := at[held], given[held])
-    for spans, nodes, alpha in watchers:
-        own = spans[slots["owner"][at]]
-        items = rows[held] - own[:, SPAN_FIRST]
-        where = at[(items >= 0) & (items < own[:, SPAN_COUNT])]
+    for spans, stride, nodes, alpha in watchers:
+        owners = slots["owner"][at]
+        where = at[starts_at(stride, table[owners], spans[owners], rows[held])]
         tree.assign(nodes, max(len(slots), 1), where, power(slots["value"][where], alpha))
     return True
 
@@ -235,5 +240,7 @@ def pick(
     at, _ = tree.descend(nodes, len(slots), generator.random(len(positions)) * total)
     weights[:] = power(np.maximum(nodes[-1] / nodes[at], np.finfo(float).tiny), beta)
     entries, rows = slots["owner"][at], (pages[at >> bits] << bits) + at % 2**bits
-    found = np.stack([entries, rows - spans[entries, SPAN_FIRST]])
+    origin, stride = table[entries, ROW] - table[entries, START], Rule(*rule.tolist()).stride or 1
+    items = (rows - origin) // stride - (spans[entries, SPAN_FIRST] - origin) // stride
+    found = np.stack([entries, items])
     return place(table, spans, rule, length, positions, found)

@@ -39,7 +39,7 @@ enum { LIVE = 16, HEADLESS = 32, GONE = 64 };
 enum { MAX_FRAMES = 256 };
 
 typedef struct { int64_t row, steps, epoch, flags, id, episode, start, floor, fresh, next; } Entry;
-typedef struct { int64_t row, count, steps, ending, number, left, entry; } Position;
+typedef struct { int64_t row, count, steps, ending, number, left, entry, shift; } Position;
 typedef struct { int64_t id, row, count, seq; } Run;
 typedef struct { int64_t first, count, since; } Span;
 typedef struct { void *buf; Py_ssize_t len; } View;
@@ -102,10 +102,10 @@ static inline double discounted(const char *reward, double gamma, const char *ga
     return add_product(value, factor_of(gamma, gap), later);
 }
 
-#define EACH_FUNCTION(F)                                                                 \
-    F(append) F(assign) F(attach) F(choose) F(discount) F(enrol) F(evict) F(gather)      \
-    F(highest) F(pick) F(place) F(plan) F(prioritize) F(refresh) F(reweigh) F(runs)      \
-    F(gaps) F(keep) F(reserve) F(transfer) F(weigh) F(write)
+#define EACH_FUNCTION(F)                                                                     \
+    F(append) F(assign) F(attach) F(choose) F(discount) F(enrol) F(evict) F(gaps) F(gather)  \
+    F(highest) F(keep) F(pack) F(pick) F(place) F(plan) F(prioritize) F(refresh) F(reserve)  \
+    F(reweigh) F(runs) F(transfer) F(weigh) F(write)
 #define FUNCTION(name) \
     PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
 #define DECLARED(name) FUNCTION(name);

@@ -23,7 +23,7 @@ typedef struct {
     const Position *positions;
     double gamma;
     char *out;
-    int64_t part_size, share_size;
+    int64_t n, part_size, share_size;
     volatile int has_failed; /* Some position is not valid, so the batch will be thrown away. */
 } Batch;
 
@@ -32,7 +32,8 @@ typedef struct { char *const *bases; size_t at; } Row;
 
 /* A checked copy of some positions: once the GIL is released, another thread may change those. */
 typedef struct {
-    int64_t n, row[PART];
+    int64_t start, n, row[PART];
+    int64_t at[PART + 1];          /* Where each begins in [B, L]. All up to the next is its own. */
     int32_t rows[N_WINDOWS][PART]; /* How many each window covers. */
     int32_t is_whole[PART];        /* Whether its steps fill the width, and lie in one extent. */
     int32_t ending[PART], number[PART];
@@ -53,6 +54,32 @@ static inline const char *address(Row row, int64_t column, size_t size) {
 /* As `extent_of`, for a row that is likely to lie in a known extent. */
 static inline const Extent *extent_near(const Columns *columns, const Extent *e, int64_t row) {
     return (uint64_t)(row - e->first) < (uint64_t)e->rows ? e : extent_of(columns, row);
+}
+
+static inline uint64_t begin_of(const Batch *batch, int64_t i) {
+    const uint64_t width = (uint64_t)batch->plan->width;
+    return i < batch->n ? (uint64_t)i * width + (uint64_t)batch->positions[i].shift
+                        : (uint64_t)batch->plan->n * width;
+}
+
+/* Returns how many rows of an output a position has, its padding included. */
+static inline int64_t width_of(const Part *part, const Output *o, int64_t i) {
+    return o->width == 1 ? 1 : part->at[i + 1] - part->at[i];
+}
+
+/* Sets `at`, and says whether each position has room up to the next. */
+static inline int find_begins(const Batch *batch, Part *restrict part, int64_t n) {
+    const uint64_t end = begin_of(batch, batch->n);
+    uint64_t at = begin_of(batch, part->start);
+    int is_valid = at <= end;
+    part->at[0] = (int64_t)at;
+    for (int64_t i = 0; i < n; i++) {
+        const uint64_t next = begin_of(batch, part->start + i + 1);
+        is_valid &= (next <= end) & (next >= at + (uint64_t)part->rows[POSITIONS][i]);
+        part->is_whole[i] &= next - at == (uint64_t)batch->plan->width;
+        part->at[i + 1] = (int64_t)(at = next);
+    }
+    return is_valid;
 }
 
 /* Takes the positions from `start` on, up to `stop`. If one is not valid, it takes none. */
@@ -90,6 +117,8 @@ static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict 
         part->rows[AFTER][i] = part->rows[POSITIONS][i] > 0;
         part->rows[NEXT_STEP][i] &= part->rows[AFTER][i];
     }
+    part->start = start;
+    if (n > 0 && width > 1 && !find_begins(batch, part, n)) goto failed;
     part->n = most(n, 0);
     return;
 failed:
@@ -159,10 +188,10 @@ static void ask_for_rows(const Batch *batch, const Part *part, const Output *o) 
         else if (part->rows[o->window][i]) ask_for_slice(batch, part, o, i);
 }
 
-/* Copies one position's rows through however many extents, and pads them. */
-static void copy_slice(Batch *batch, const Part *part, const Output *o, int64_t i, char *out) {
+/* Copies one position's rows through however many extents, and returns the end of their padding. */
+static char *copy_slice(Batch *batch, const Part *part, const Output *o, int64_t i, char *out) {
     int64_t row = part->row[i], left = part->rows[o->window][i];
-    char *to = out;
+    char *to = out, *const end = out + (size_t)width_of(part, o, i) * o->size;
     for (const Extent *e = left ? part->extent[i] : NULL; e; e = extent_after(e)) {
         const int64_t here = least(e->first + e->rows - row, left);
         memcpy(to, address(row_in(batch->columns, e, row), o->column, o->size), (size_t)here * o->size);
@@ -171,7 +200,8 @@ static void copy_slice(Batch *batch, const Part *part, const Output *o, int64_t 
         if (!(left -= here)) break;
     }
     if (left) batch->has_failed = 1;
-    if (to < out + o->stride) memset(to, 0, (size_t)(out + o->stride - to));
+    if (to < end) memset(to, 0, (size_t)(end - to));
+    return end;
 }
 
 /* Copies from `unit` to twice so many bytes for each position: two moves, if the unit is constant. */
@@ -180,14 +210,14 @@ static ALWAYS_INLINE void copy_each(Batch *batch, const Part *part, const Output
     const int32_t *is_plain = are_plain(part, o);
     const Row *from = o->window >= AFTER ? part->after : part->first;
     const size_t size = o->size;
-    for (int64_t i = 0, n = part->n, column = o->column; i < n; i++, out += stride) {
+    for (int64_t i = 0, n = part->n, column = o->column; i < n; i++) {
         for (; i < n && is_plain[i]; i++, out += stride) { /* With no call, so all in registers. */
             const char *rows = address(from[i], column, size);
             memcpy(out, rows, unit);
             if (stride != unit) memcpy(out + stride - unit, rows + stride - unit, unit);
         }
         if (i == n) break;
-        copy_slice(batch, part, o, i, out);
+        out = copy_slice(batch, part, o, i, out);
     }
 }
 
@@ -240,8 +270,8 @@ static void write_stack(const char *const *from, const Output *o, char *out) {
 
 static void copy_stacks(Batch *batch, const Part *part, const Output *o, char *out) {
     const size_t item = o->size * (size_t)o->frames;
-    for (int64_t i = 0; i < part->n; i++, out += o->stride) {
-        const int64_t rows = part->rows[o->window][i];
+    for (int64_t i = 0; i < part->n; i++) {
+        const int64_t rows = part->rows[o->window][i], width = width_of(part, o, i);
         for (int64_t t = 0; t < rows; t++) {
             const char *from[MAX_FRAMES];
             for (int64_t f = 0; f < o->frames; f++) {
@@ -250,7 +280,8 @@ static void copy_stacks(Batch *batch, const Part *part, const Output *o, char *o
             }
             write_stack(from, o, out + (size_t)t * item);
         }
-        memset(out + (size_t)rows * item, 0, o->stride - (size_t)rows * item);
+        memset(out + (size_t)rows * item, 0, (size_t)(width - rows) * item);
+        out += (size_t)width * item;
     }
 }
 
@@ -258,10 +289,10 @@ static void copy_stacks(Batch *batch, const Part *part, const Output *o, char *o
 
 /* Sets to zero what follows each position's rows. */
 static inline void pad(const Part *part, const Output *o, const int32_t *rows, char *out) {
-    for (int64_t i = 0; i < part->n; i++)
-        if (rows[i] < o->width)
-            memset(out + (size_t)i * o->stride + (size_t)rows[i] * o->size, 0,
-                   (size_t)(o->width - rows[i]) * o->size);
+    for (int64_t i = 0; i < part->n; i++) {
+        const int64_t end = part->at[i] + rows[i], padding = part->at[i + 1] - end;
+        if (padding) memset(out + (size_t)(end - part->at[0]) * o->size, 0, (size_t)padding * o->size);
+    }
 }
 
 static void make_mask(const Part *part, const Output *o, float *restrict mask) {
@@ -270,22 +301,22 @@ static void make_mask(const Part *part, const Output *o, float *restrict mask) {
         for (int64_t i = 0; i < part->n; i++) mask[i] = (float)rows[i];
         return;
     }
-    for (int64_t t = 0; t < part->n * o->width; t++) mask[t] = 1;
+    for (int64_t t = 0; t < part->at[part->n] - part->at[0]; t++) mask[t] = 1;
     pad(part, o, rows, (char *)mask);
 }
 
 static void make_keys(const Part *part, const Output *o, int64_t *restrict keys) {
     const int32_t *rows = part->rows[o->window];
-    const int64_t frames = o->frames, width = o->width;
-    if (frames == 1 && o->window < AFTER && width == 1) {
+    const int64_t frames = o->frames, *at = part->at;
+    if (frames == 1 && o->window < AFTER && o->width == 1) {
         for (int64_t i = 0; i < part->n; i++) keys[i] = part->row[i] & (int64_t)-rows[i];
     } else if (frames == 1 && o->window < AFTER) {
         for (int64_t i = 0; i < part->n; i++)
-            for (int64_t t = 0; t < width; t++) keys[i * width + t] = part->row[i] + t;
+            for (int64_t t = 0; t < rows[i]; t++) keys[at[i] - at[0] + t] = part->row[i] + t;
         pad(part, o, rows, (char *)keys);
     } else {
         for (int64_t i = 0; i < part->n; i++)
-            for (int64_t t = 0; t < width; t++)
+            for (int64_t t = 0; t < width_of(part, o, i); t++)
                 for (int64_t f = 0; f < frames; f++) {
                     const int64_t skip = t < rows[i] ? frame_at(part, o, i, t, f) : ZERO;
                     *keys++ = skip == ZERO ? 0 : part->row[i] + skip;
@@ -300,22 +331,46 @@ static inline void make_flags(const Part *part, const Output *o, char *restrict 
         for (int64_t i = 0; i < part->n; i++) flags[i] = (part->ending[i] == ending) & (steps[i] > 0);
         return;
     }
-    memset(flags, 0, (size_t)(part->n * o->width));
+    memset(flags, 0, (size_t)(part->at[part->n] - part->at[0]));
     for (int64_t i = 0; i < part->n; i++)
-        if (part->ending[i] == ending && steps[i]) flags[i * o->width + steps[i] - 1] = 1;
+        if (part->ending[i] == ending && steps[i]) flags[part->at[i] - part->at[0] + steps[i] - 1] = 1;
 }
 
 static void make_numbers(const Part *part, const Output *o, uint32_t *restrict numbers) {
-    const int32_t *steps = part->rows[STEPS], width = (int32_t)o->width;
-    if (width == 1) {
-        for (int64_t i = 0; i < part->n; i++) numbers[i] = part->number[i] & -(steps[i] > 0);
+    const int32_t *rows = part->rows[o->window];
+    if (o->width == 1) {
+        for (int64_t i = 0; i < part->n; i++) numbers[i] = part->number[i] & -(rows[i] > 0);
         return;
     }
     for (int64_t i = 0; i < part->n; i++) {
-        for (int32_t t = 0; t < width; t++) numbers[i * width + t] = (uint32_t)part->number[i] + (uint32_t)t;
-        for (int64_t t = INT32_MAX - part->number[i]; t < width; t++) numbers[i * width + t] = INT32_MAX;
+        uint32_t *own = numbers + (part->at[i] - part->at[0]);
+        for (int32_t t = 0; t < rows[i]; t++) own[t] = (uint32_t)part->number[i] + (uint32_t)t;
+        for (int64_t t = INT32_MAX - part->number[i]; t < rows[i]; t++) own[t] = INT32_MAX;
     }
-    pad(part, o, steps, (char *)numbers);
+    pad(part, o, rows, (char *)numbers);
+}
+
+static void make_segments(const Batch *batch, const Part *part, const Output *o, int32_t *restrict out) {
+    const int32_t *rows = part->rows[o->window];
+    if (o->width == 1) {
+        memcpy(out, rows, (size_t)part->n * 4);
+        return;
+    }
+    int64_t first = part->start; /* Of the positions in a row of the batch. */
+    while (first && begin_of(batch, first) % (uint64_t)o->width) first--;
+    for (int64_t i = 0; i < part->n; i++) {
+        if (part->at[i] % o->width == 0) first = part->start + i;
+        const int32_t number = (int32_t)(part->start + i - first + 1);
+        for (int32_t t = 0; t < rows[i]; t++) out[part->at[i] - part->at[0] + t] = number;
+    }
+    pad(part, o, rows, (char *)out);
+}
+
+static void make_begins(const Part *part, const Output *o, char *flags) {
+    for (int64_t i = 0; i < part->n; flags += width_of(part, o, i++)) {
+        memset(flags, 0, (size_t)width_of(part, o, i));
+        if (part->rows[o->window][i]) *flags = 1;
+    }
 }
 
 /* Returns where the gap of a position's step t lies, or null if the store has no discounts. */
@@ -361,7 +416,7 @@ static inline void make_discounts(Batch *batch, const Part *part, const Output *
 
 static void make_step_discounts(Batch *batch, const Part *part, const Output *o, float *discounts) {
     for (int64_t i = 0; i < part->n; i++)
-        for (int64_t t = 0; t < o->width; t++)
+        for (int64_t t = 0; t < width_of(part, o, i); t++)
             *discounts++ =
                 t < part->rows[STEPS][i] ? (float)factor_of(1, gap_at(batch, part, o, i, t)) : 0;
 }
@@ -380,6 +435,8 @@ static inline void fill_output(Batch *batch, const Part *part, const Output *o, 
     case DISCOUNT: make_discounts(batch, part, o, out); break;
     case NUMBER: make_numbers(part, o, out); break;
     case STEP_DISCOUNT: make_step_discounts(batch, part, o, out); break;
+    case SEGMENT: make_segments(batch, part, o, out); break;
+    case BEGINS: make_begins(part, o, out); break;
     default: make_flags(part, o, out);
     }
 }
@@ -388,7 +445,7 @@ static void fill_share(void *whole, int64_t number) {
     Batch *batch = whole;
     const Output *outputs = batch->plan->outputs, *end = outputs + batch->plan->n_outputs;
     int64_t start = number * batch->share_size;
-    const int64_t stop = least(start + batch->share_size, batch->plan->n);
+    const int64_t stop = least(start + batch->share_size, batch->n);
     Part parts[2], *part = parts, *next = parts + 1;
     part->n = 0;
     do {
@@ -396,7 +453,10 @@ static void fill_share(void *whole, int64_t number) {
         for (const Output *o = outputs; o < end; o++) {
             if (!o->size) continue;
             if (next->n && reads_column(o)) ask_for_rows(batch, next, o);
-            if (part->n) fill_output(batch, part, o, batch->out + o->offset + (size_t)start * o->stride);
+            if (!part->n) continue;
+            const size_t before = (size_t)((o->width == 1 ? start : part->at[0]) * o->frames) * o->size;
+            if (!start && before) memset(batch->out + o->offset, 0, before);
+            fill_output(batch, part, o, batch->out + o->offset + before);
         }
         start += part->n;
         Part *done = part;
@@ -405,9 +465,12 @@ static void fill_share(void *whole, int64_t number) {
     } while (part->n);
 }
 
-static int check_columns(const Plan *plan, const Columns *c) {
+/* A batch may have more positions than rows, unless an output has one value for each. */
+static int check_columns(const Plan *plan, const Columns *c, int64_t n) {
     for (const Output *o = plan->outputs; o < plan->outputs + plan->n_outputs; o++)
-        if ((reads_column(o) &&
+        if (n < plan->n || (n > plan->n && o->width == 1))
+            return fail("the positions have the wrong size or alignment");
+        else if ((reads_column(o) &&
              (o->column >= c->n_columns || c->row_bytes[o->column] != (int64_t)o->size)) ||
             (o->gaps >= 0 && (o->gaps >= c->n_columns || c->row_bytes[o->gaps] != 8)))
             return fail("an output names no column");
@@ -416,11 +479,11 @@ static int check_columns(const Plan *plan, const Columns *c) {
 
 static int fill(Batch *batch) {
     const Plan *plan = batch->plan;
-    const int64_t each = most(plan->size / plan->n, 1);
+    const int64_t each = most(plan->size / batch->n, 1);
     batch->part_size = each <= PART_BYTES / PART ? PART : most(PART_BYTES / each, 1);
-    batch->share_size = plan->is_shared ? least(SHARE_BYTES / each + 1, 8 * PART) : plan->n;
+    batch->share_size = plan->is_shared ? least(SHARE_BYTES / each + 1, 8 * PART) : batch->n;
     PyThreadState *thread = plan->size >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    if (plan->is_shared) share(fill_share, batch, (plan->n - 1) / batch->share_size + 1);
+    if (plan->is_shared) share(fill_share, batch, (batch->n - 1) / batch->share_size + 1);
     else fill_share(batch, 0);
     if (thread) PyEval_RestoreThread(thread);
     return batch->has_failed ? fail("a slice is outside the columns or the batch") : 0;
@@ -435,13 +498,12 @@ FUNCTION(gather) {
     const View positions = READ(&a);
     const double gamma = next_number(&a);
     PyObject *buffers = next_of_type(&a, &PyList_Type);
-    if (a.has_failed || check_columns(plan, columns) < 0) return NULL;
-    if (count_of(&positions, sizeof(Position)) != plan->n)
-        return none_unless_failed(fail("the positions have the wrong size or alignment"));
+    const int64_t n = a.has_failed ? -1 : count_of(&positions, sizeof(Position));
+    if (n < 0 || check_columns(plan, columns, n) < 0) return NULL;
     PyObject *buffer = buffer_for(plan, buffers);
     if (!buffer) return NULL;
-    Batch batch = {plan, columns, positions.buf, gamma, bytes_of(buffer), 0, 0, 0};
-    PyObject *arrays = plan->size && fill(&batch) < 0 ? NULL : arrays_of(plan, buffer);
+    Batch batch = {plan, columns, positions.buf, gamma, bytes_of(buffer), n, 0, 0, 0};
+    PyObject *arrays = plan->size && plan->n_outputs && fill(&batch) < 0 ? NULL : arrays_of(plan, buffer);
     Py_DECREF(buffer);
     return arrays;
 }

@@ -4,10 +4,10 @@
 
 enum { GIVEN = offsetof(Output, width) };
 
-static const int64_t made_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4, 4, 4}; /* By kind. */
+static const int64_t made_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4, 4, 4, 4, 1}; /* By kind. */
 
 static int check_output(const Plan *plan, Output *o, const int64_t *row_bytes, int64_t n_columns) {
-    if (o->kind < COLUMN || o->kind > STEP_DISCOUNT || o->window < 0 || o->window >= N_WINDOWS)
+    if (o->kind < COLUMN || o->kind > BEGINS || o->window < 0 || o->window >= N_WINDOWS)
         return fail("an output has an unknown kind");
     if (o->gaps < -1 || (reads_column(o) && (o->column < 0 || o->column >= n_columns)))
         return fail("an output names no column");

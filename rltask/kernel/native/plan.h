@@ -4,14 +4,15 @@
 
 #define PLAN "rltask.plan"
 
-enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT, NUMBER, STEP_DISCOUNT };
+enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT, NUMBER, STEP_DISCOUNT,
+       SEGMENT, BEGINS };
 enum { POSITIONS, STEPS, FIRST, AFTER, NEXT_STEP, N_WINDOWS };
 enum { ALIGNMENT = 64 };
 
 typedef struct {
     int64_t kind, window, column, offset, frames, zeros, interleave, gaps; /* As in layout.py. */
     int64_t width;       /* Its rows for each position. */
-    size_t size, stride; /* The bytes of one frame of a row, and those of a position. */
+    size_t size, stride; /* The bytes of one frame of a row, and those of a row of the batch. */
 } Output;
 
 /* One of a batch's arrays, or None if it has no dtype. */

@@ -12,7 +12,9 @@ Index next_index(Arguments *a) {
     }
     index.rule = *(const Rule *)rule.buf;
     if (!is_row(index.rule.length) || !is_row(index.rule.live_length) ||
-        !is_row(index.rule.history) || !is_row(index.rule.margin))
+        !is_row(index.rule.history) || !is_row(index.rule.margin) ||
+        (uint64_t)(index.rule.stride | index.rule.lead | index.rule.burn_in) > LANE_ROWS ||
+        !is_row(index.rule.min_length))
         a->has_failed = fail("the rule is not valid");
     return index;
 }
@@ -50,12 +52,41 @@ static int contains(const int64_t *sorted, int64_t n, int64_t value) {
     return *sorted == value;
 }
 
+/* Returns an entry's first row that has the frames for its stack. */
+static inline int64_t earliest_of(const Rule *rule, const Entry *e) {
+    return most(e->row, e->floor > e->row - e->start ? e->floor + rule->history : 0);
+}
+
 /* Returns the row of an entry's first item, or -1 if the entry is not valid. */
 static inline int64_t first_of(const Index *index, const Entry *e, int64_t at) {
     const int64_t since = index->spans ? index->spans[at].since : 0;
     if ((uint64_t)(e->row | e->steps | e->start | e->floor | since) >= MAX_ROW) return -1;
-    const int64_t stacked = e->floor > e->row - e->start ? e->floor + index->rule.history : 0;
-    return most(most(e->row, since), stacked);
+    return most(earliest_of(&index->rule, e), since);
+}
+
+/* Returns which multiple of the stride the first item stands for, given its step's number. */
+static inline int64_t lowest_of(const Rule *rule, int64_t number) {
+    return rule->lead ? -floor_of(rule->lead - number, rule->stride) : floor_of(number, rule->stride);
+}
+
+int64_t start_of(const Rule *rule, const Entry *e, int64_t first, int64_t k) {
+    const int64_t origin = e->row - e->start, stride = most(rule->stride, 1);
+    if ((double)k * (double)stride > 0x1p60) return MAX_ROW;
+    const int64_t row = origin + (lowest_of(rule, first - origin) + k) * stride;
+    return rule->lead ? row : most(row, first);
+}
+
+/* Returns how many items an entry has, if it has any, from the step with some number on. */
+static inline int64_t count_from(const Rule *rule, const Entry *e, int64_t number) {
+    int64_t end = e->start + e->steps, last = end - rule->live_length;
+    if (!(e->flags & LIVE && rule->live_length)) {
+        end += rule->margin;
+        last = end - rule->length; /* The first slice that reaches the end is the last. */
+        if (last > number && rule->stride > 1)
+            last = least(-floor_of(-last, rule->stride) * rule->stride, most(end - rule->min_length, last));
+        last = most(last, number);
+    }
+    return last < number - rule->lead ? 0 : floor_of(last, rule->stride) - lowest_of(rule, number) + 1;
 }
 
 int weigh(const Index *index, int64_t at, const View *epochs, Span *span) {
@@ -67,13 +98,13 @@ int weigh(const Index *index, int64_t at, const View *epochs, Span *span) {
     const int64_t first = first_of(index, e, at);
     if (first < 0) return fail("a trajectory is not valid");
     const int64_t steps = e->row + e->steps - first, usable = steps + rule->margin;
-    int64_t count = e->flags & LIVE && rule->live_length ? most(steps - rule->live_length + 1, 0)
-                                                         : most(usable - rule->length + 1, 1);
-    if (e->flags & GONE || usable < rule->min_length ||
+    const int64_t since = index->spans ? index->spans[at].since : 0;
+    int64_t count = count_from(rule, e, first - e->row + e->start);
+    if (e->flags & GONE || usable < rule->min_length || (since && steps < 1) ||
         (rule->whole && (e->flags & HEADLESS || first > e->row)) ||
         (n_epochs && !contains(epochs->buf, n_epochs, e->epoch)))
         count = 0;
-    *span = (Span){first, count, index->spans ? index->spans[at].since : 0};
+    *span = (Span){first, count, since};
     if (index->spans) index->spans[at] = *span;
     return 0;
 }
@@ -97,6 +128,7 @@ int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const in
           int are_rows) {
     const Index index = draw->index;
     const int64_t length = draw->length, margin = index.rule.margin;
+    const int is_plain = index.rule.stride < 2 && !index.rule.lead && !index.rule.burn_in;
     int64_t shortest = draw->shortest, longest = draw->longest, is_stale = draw->is_stale;
     for (int64_t i = 0; i < n; i++) { /* As integers, since they have not been checked yet. */
         const uintptr_t entry = (uintptr_t)index.table + (size_t)entries[i] * sizeof(Entry);
@@ -115,13 +147,23 @@ int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const in
         const Entry *e = index.table + at;
         const int64_t first = first_of(&index, e, at);
         if (first < 0 || (uint64_t)items[i] >= MAX_ROW) return fail("an item is not valid");
-        const int64_t row = are_rows ? items[i] : first + items[i], end = e->row + e->steps;
-        const int64_t left = end - row, width = least(left + margin, length);
+        int64_t row = are_rows ? items[i] : first + items[i], reach = length;
+        if (!is_plain && !are_rows) {
+            row = start_of(&index.rule, e, first, items[i]);
+            reach -= most(first - row, 0);
+            row = most(row, first);
+        }
+        const int64_t end = e->row + e->steps, left = end - row, width = least(left + margin, reach);
         if (row < first || width < 1) return fail("an item is outside its trajectory");
         const int64_t count = most(least(left + 1, width), 0), flags = e->flags;
         is_stale |= e->fresh != end ? flags : 0;
         *p = (Position){row, count, most(least(left, width), 0), flags & (left <= width ? ENDING : 0),
-                        e->start + (row - e->row), left, at};
+                        e->start + (row - e->row), left, at, 0};
+        if (!is_plain) {
+            const int64_t before = least(index.rule.burn_in, row - earliest_of(&index.rule, e));
+            *p = (Position){row - before, count + before, p->steps + before, p->ending,
+                            p->number - before, left + before, at, index.rule.burn_in - before};
+        }
         shortest = least(shortest, width);
         longest = most(longest, width);
     }

@@ -3,7 +3,19 @@
 #include "arguments.h"
 #include <numpy/random/bitgen.h>
 
-typedef struct { int64_t length, min_length, live_length, margin, history, whole; } Rule;
+typedef struct { int64_t length, min_length, live_length, margin, history, whole, stride, lead, burn_in; } Rule;
+
+/* Rounds towards minus infinity. */
+static inline int64_t floor_of(int64_t a, int64_t stride) {
+    return stride < 2 ? a : a / stride - (a % stride < 0);
+}
+
+/* Says whether a span of a rule with no lead has an item at a row. `origin` is the row of step 0. */
+static inline int starts_at(Span span, int64_t stride, int64_t origin, int64_t row) {
+    if (stride < 2 || row <= span.first) return (uint64_t)row - (uint64_t)span.first < (uint64_t)span.count;
+    return (row - origin) % stride == 0 &&
+           (row - origin) / stride - floor_of(span.first - origin, stride) < span.count;
+}
 
 typedef struct {
     const Entry *table;
@@ -23,6 +35,9 @@ Index next_index(Arguments *a);
 Draw next_draw(Arguments *a);
 /* Returns the bit generator of a NumPy Generator. */
 bitgen_t *next_generator(Arguments *a);
+
+/* Returns the row at which an entry's k-th item starts. With a lead, that may be before `first`. */
+int64_t start_of(const Rule *rule, const Entry *e, int64_t first, int64_t k);
 
 /* Works out an entry's span, and keeps it if the index has spans. Returns 0, or -1. */
 int weigh(const Index *index, int64_t at, const View *epochs, Span *span);

@@ -211,23 +211,36 @@ static void set_masses(Masses *masses) {
     masses->n = 0;
 }
 
-/* Gives the slots of some rows their masses if they `are_items`, or else 0. */
-static int set_rows(const Slots *s, Masses *masses, int64_t row, int64_t stop, int are_items) {
+/* An entry's items, and the rows from the first of them up to the last. */
+typedef struct { Span span; int64_t stride, origin, end; } Items;
+
+static Items items_of(const Index *index, int64_t at, Span span) {
+    const Entry *e = index->table + at;
+    const int64_t last = index->rule.stride < 2 || !span.count ? span.first + span.count - 1
+                             : start_of(&index->rule, e, span.first, span.count - 1);
+    return (Items){span, index->rule.stride, e->row - e->start, last + 1};
+}
+
+/* Gives the slots of some rows their masses where an item starts, or else 0. */
+static int set_rows(const Slots *s, Masses *masses, const Items *items, int64_t row, int64_t stop) {
     for (int64_t slot = -1; row < stop; row++) {
         slot = slot >= 0 && row & ((1 << s->bits) - 1) ? slot + 1 : slot_of(s, row);
         if (slot < 0) return fail("a step has no slot");
-        masses->values[masses->n] = are_items ? s->slots[slot].value : 0;
+        const int is_item = starts_at(items->span, items->stride, items->origin, row);
+        masses->values[masses->n] = is_item ? s->slots[slot].value : 0;
         masses->slots[masses->n++] = slot;
         if (masses->n == GROUP) set_masses(masses);
     }
     return 0;
 }
 
-/* Does so for the rows of one span that another lacks. */
-static int set_outside(const Slots *s, Masses *masses, Span own, Span other, int are_items) {
-    const int64_t end = own.first + own.count;
-    return set_rows(s, masses, own.first, least(end, other.first), are_items) ||
-           set_rows(s, masses, most(own.first, other.first + other.count), end, are_items);
+/* Does so for the rows of some items that others lack, with those that there are `now`. */
+static int set_outside(const Slots *s, Masses *masses, const Items *now, const Items *own,
+                       const Items *other) {
+    /* With a stride, the row that becomes the first becomes an item. */
+    const int64_t first = own->span.first, is_new = own == now && now->stride > 1;
+    return set_rows(s, masses, now, first, least(own->end, most(other->span.first, first + is_new))) ||
+           set_rows(s, masses, now, most(first, other->end), own->end);
 }
 
 FUNCTION(reweigh) {
@@ -244,21 +257,23 @@ FUNCTION(reweigh) {
         if (!index.spans || at < 0 || at >= index.entries || !is_row(index.spans[at].first) ||
             !is_row(index.spans[at].count))
             return none_unless_failed(fail("a span is not valid"));
-        Span old = index.spans[at], new;
-        if (weigh(&index, at, &epochs, &new) || set_outside(&s, &masses, old, new, 0) ||
-            set_outside(&s, &masses, new, old, 1))
+        Span before = index.spans[at], span;
+        if (weigh(&index, at, &epochs, &span)) return NULL;
+        const Items old = items_of(&index, at, before), new = items_of(&index, at, span);
+        if (set_outside(&s, &masses, &new, &old, &new) || set_outside(&s, &masses, &new, &new, &old))
             return NULL;
     }
     set_masses(&masses);
     Py_RETURN_NONE;
 }
 
-/* Passes a group of new priorities on to a watcher: (spans, nodes, alpha). */
-static int reprice(const Slots *s, PyObject *watcher, const int64_t *rows, const int64_t *slots,
-                   int64_t n) {
-    PyObject *items[3];
-    Arguments whole = {&watcher, 1, 0}, a = open_group(&whole, items, 3);
+/* Passes a group of new priorities on to a watcher: (spans, stride, nodes, alpha). */
+static int reprice(const Slots *s, PyObject *watcher, const Entry *table, const int64_t *rows,
+                   const int64_t *slots, int64_t n) {
+    PyObject *items[4];
+    Arguments whole = {&watcher, 1, 0}, a = open_group(&whole, items, 4);
     const View spans = READ(&a);
+    const int64_t stride = next_integer(&a);
     Masses masses;
     next_masses(&a, s, &masses);
     const int64_t n_spans = a.has_failed ? -1 : count_of(&spans, sizeof(Span));
@@ -271,7 +286,9 @@ static int reprice(const Slots *s, PyObject *watcher, const int64_t *rows, const
         PREFETCH(masses.tree.least[1] + slots[i] / FAN);
         masses.slots[masses.n] = slots[i];
         masses.values[masses.n] = slot.value;
-        masses.n += (uint64_t)rows[i] - (uint64_t)span->first < (uint64_t)span->count;
+        const Entry *e = table + slot.owner;
+        if (stride > 1 && (!is_valid(e) || !is_row(span->first) || !is_row(rows[i]))) return fail("a span is not valid");
+        masses.n += starts_at(*span, stride, stride > 1 ? e->row - e->start : 0, rows[i]);
     }
     set_masses(&masses);
     return 0;
@@ -308,7 +325,7 @@ FUNCTION(prioritize) {
             slots[held++] = slots[i];
         }
         for (Py_ssize_t w = 0; w < PyTuple_Size(watchers); w++)
-            if (reprice(&s, PyTuple_GetItem(watchers, w), rows, slots, held) < 0) return NULL;
+            if (reprice(&s, PyTuple_GetItem(watchers, w), table.buf, rows, slots, held) < 0) return NULL;
     }
     Py_RETURN_TRUE;
 }

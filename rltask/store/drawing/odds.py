@@ -59,7 +59,9 @@ class Masses(Index):
     def _start(self, store: Store) -> None:
         self._priorities = store.ensure_priorities()
         self.tree = SumTree(self._kernel, len(self._priorities.values))
-        self._priorities.watch(self, self.spans, self.tree.nodes, self._alpha)
+        self._priorities.watch(
+            self, self.spans, self.query.rule.stride, self.tree.nodes, self._alpha
+        )
 
     def _weigh(self, store: Store, where: Array) -> None:
         own = store.storage.table.array, self.spans, self._rule, self._epochs, where

@@ -37,6 +37,7 @@ class Recipe(NamedTuple):
     stack: Stack | None = None
     ragged_size: int | None = None
     fields: tuple[str, ...] | None = None  # The paths to gather, if not all.
+    once: tuple[str, ...] = ()  # The paths to read at a row's first step alone.
 
     @property
     def has_returns(self) -> bool:
@@ -63,6 +64,9 @@ _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
     Kind.DISCOUNT: (np.float32, ()),
     Kind.NUMBER: (np.int32, ()),
     Kind.STEP_DISCOUNT: (np.float32, ()),
+    Kind.SEGMENT: (np.int32, ()),
+    Kind.BEGINS: (np.bool_, ()),
+    Kind.WEIGHT: (np.float32, ()),
 }
 _SHARED_FROM = 3 << 19  # A smaller batch is copied before a second thread has woken.
 _BYTES_PER_ITEM = 384  # Finding an item's rows takes about as long as copying so many.
@@ -129,8 +133,9 @@ class Plan:
             n: held[n].structure if is_column else nest.LEAF for n in names if not n or n in held
         }
         before = len(self._arrays)
+        is_once = selection.chosen(self._recipe.once, name, structures, "once")
         parts = [
-            self._lay_out(member._replace(field=field), is_chosen)
+            self._lay_out(member._replace(field=field), is_chosen, is_once[field])
             for field, is_chosen in selection.chosen(paths, name, structures).items()
             if any(is_chosen)
         ]
@@ -146,7 +151,9 @@ class Plan:
             self.summary.append(summaries.leaf(path, dtype, shape))
         return _Merged(parts) if len(parts) > 1 else parts[0] if parts else nest.NONE
 
-    def _lay_out(self, member: Member, is_chosen: list[bool]) -> nest.Structure:
+    def _lay_out(
+        self, member: Member, is_chosen: list[bool], is_once: list[bool]
+    ) -> nest.Structure:
         (kind, window, field), spans = member, self.schema.spans
         axes = self._recipe.shape + (self._width,) * (window <= Window.STEPS and self._has_width)
         if kind != Kind.COLUMN:
@@ -158,9 +165,10 @@ class Plan:
         goes_with = field.replace("annotations", "extras").removeprefix("has_")
         stack = stack if stack and goes_with in stack.fields else None
         frames = (stack.k,) if stack else ()
-        for index in itertools.compress(spans[field], is_chosen):
-            column = self.schema.columns[index]
-            output = Output(kind, window, index, self.size)
+        whole = axes
+        for index, once in itertools.compress(zip(spans[field], is_once, strict=True), is_chosen):
+            column, axes = self.schema.columns[index], self._recipe.shape if once else whole
+            output = Output(kind, Window.FIRST if once else window, index, self.size)
             if stack:
                 output = output._replace(frames=stack.k, zeros=stack.fill == "zeros")
             if column.dtype.hasobject:  # The gather says which rows, and Python takes the cells.
@@ -175,7 +183,7 @@ class Plan:
         return structure if all(is_chosen) else structure.only(iter(is_chosen))
 
     def _add(self, output: Output, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._outputs.append(output)
+        self._outputs += [output] * (output.kind != Kind.WEIGHT)
         self._arrays.append((shape, dtype, self.size))
         self.nbytes += (size := math.prod(shape) * dtype.itemsize)
         self.size += aligned(size)

@@ -32,6 +32,7 @@ class Source:
 
     index: Index  # It is refreshed before each draw.
     weights: Array | None = None  # Of the last draw, unless all are 1.
+    positions: Array  # Of the last draw. Those that `place` was given, unless it needs more.
 
     def draw(self, generator: np.random.Generator, n: int) -> Array | None:
         """Returns int64[2, n]: entries, and an item of each. None if there is nothing to draw."""
@@ -40,7 +41,7 @@ class Source:
     def place(
         self, table: Array, generator: np.random.Generator, positions: Array
     ) -> Placed | None:
-        """Draws, and writes the items' positions, int64[n, 7]. None if there is nothing to draw."""
+        """Draws, and writes the items' positions, int64[n, 8]. None if there is nothing to draw."""
         if (found := self.draw(generator, len(positions))) is None:
             return None
         try:
@@ -106,7 +107,7 @@ class Reader:
         names = list(recipe.members)
         self._weights_at = names.index("weights") if "weights" in names else None
         check_fits(self.n * _SCRATCH_BYTES, self.n, self.fixed_width or 1)
-        self._positions = np.empty((self.n, layout.POSITION_SIZE), np.int64)  # Of the last draw.
+        self._room = source.positions = np.empty((self.n, layout.POSITION_SIZE), np.int64)
         self._buffers = [None, None]  # A learner still holds one batch while it draws the next.
         self.plan()
 
@@ -135,7 +136,7 @@ class Reader:
             plan = self._plans.get(width)
             if plan is None or plan.schema is not columns.schema:
                 plan = self._plan(columns, width)
-            members = plan.gather(columns, self._positions, store.storage.gamma, self._buffers)
+            members = plan.gather(columns, source.positions, store.storage.gamma, self._buffers)
         except BaseException:
             source.undo(self.generator, self.n)
             raise
@@ -145,19 +146,19 @@ class Reader:
 
     def positions(self) -> Positions:
         """Returns those of the batch that it has just gathered."""
-        return Positions(self._positions.copy())
+        return Positions(self.source.positions.copy())
 
     def more(self, recipe: Recipe, width: int) -> Sequence[Any]:
         """Returns other members of the batch that it has just gathered."""
         columns, store = self.store.storage.columns, self.store
         plan = Plan(store.kernel, columns.schema, recipe, width)
-        return plan.gather(columns, self._positions, store.gamma)
+        return plan.gather(columns, self.source.positions, store.gamma)
 
     def trajectory(self, is_whole: bool = False) -> Trajectory:
         """Draws one item, and returns it or all of its trajectory, read-only."""
         with self.store.entered():
             self._draw(True)
-            [position], storage = self._positions.tolist(), self.store.storage
+            [position], storage = self.source.positions.tolist(), self.store.storage
             entry = storage.table.array[position[layout.POSITION_ENTRY]].tolist()
             row, steps = position[layout.POSITION_ROW], position[layout.POSITION_STEPS]
             held = storage.columns, entry, storage.gamma, storage.stack
@@ -167,11 +168,11 @@ class Reader:
         return trajectory.from_record(record, None if is_whole else position[layout.POSITION_COUNT])
 
     def _draw(self, needs_returns: bool) -> Placed:
-        """Fills `_positions`."""
+        """Fills the source's positions."""
         store, source = self.store, self.source
         source.index.refresh()
         generator = self._own_generator or store.generator
-        if not (placed := source.place(store.storage.table.array, generator, self._positions)):
+        if not (placed := source.place(store.storage.table.array, generator, self._room)):
             if ahead.wait_until_asked(store.lock):
                 return self._draw(needs_returns)
             query = self.query._replace(newest=source.index.query.newest)
@@ -179,7 +180,7 @@ class Reader:
             raise NotEnoughData(reason)
         if needs_returns and placed[-1]:
             try:
-                reading.refresh_returns(store.kernel, store.storage, self._positions)
+                reading.refresh_returns(store.kernel, store.storage, self.source.positions)
             except BaseException:
                 source.undo(generator, self.n)
                 raise

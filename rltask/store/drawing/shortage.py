@@ -1,7 +1,7 @@
 """Saying why a query has nothing to draw."""
 
 from rltask.kernel.layout import FLAGS, LIVE, START, STEPS
-from rltask.store.drawing.index import Query
+from rltask.store.drawing.index import WHOLE, Query
 from rltask.store.store import Store
 
 
@@ -40,7 +40,7 @@ def explain_shortage(store: Store, query: Query, min_length_name: str = "min_len
         needs.append(f"the {rule.history} frames before it to be held, for its stack")
     if query.newest:
         needs.append(f"to lie within the newest {query.newest} steps")
-    shorter = "set max_slice_length" if rule.whole else "ask for shorter items"
+    shorter = "set max_slice_length" if query.length == WHOLE else "ask for shorter items"
     return (
         f"No item in {where} is complete. An item needs {'; and '.join(needs) or 'more steps'}. "
         f"Write more steps, keep more of them, or {shorter}."

@@ -47,7 +47,7 @@ class Priorities:
         self._bits = (len(saved.values) // n).bit_length() - 1 if n else PAGE_BITS
         self._bounds = np.zeros(0)  # The kernel finds the highest priority by these.
         # By index, what an update keeps current. It is emptied whenever a slot changes hands.
-        self._watchers: dict[weakref.ref[Any], tuple[Array, Array, float]] = {}
+        self._watchers: dict[weakref.ref[Any], tuple[Array, int, Array, float]] = {}
         self._hold(saved.pages.copy(), _slots(saved.values, len(saved.values)))
         self._clock = saved.clock  # Steps with lower sequence numbers have their slots.
         self._table_generation: object = None
@@ -61,9 +61,9 @@ class Priorities:
         self._watchers.clear()
         at_once(setting(self, **views, for_kernel=(self._bits, pages, slots, cells), _taken=0))
 
-    def watch(self, index: object, spans: Array, nodes: Array, alpha: float) -> None:
+    def watch(self, index: object, spans: Array, stride: int, nodes: Array, alpha: float) -> None:
         """Has updates reach an index's sum tree, for as long as `is_watched_by` says."""
-        self._watchers[weakref.ref(index, self._watchers.pop)] = spans, nodes, alpha
+        self._watchers[weakref.ref(index, self._watchers.pop)] = spans, stride, nodes, alpha
 
     def is_watched_by(self, index: object) -> bool:
         return weakref.ref(index) in self._watchers
