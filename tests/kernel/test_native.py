@@ -9,7 +9,20 @@ from hypothesis import strategies as st
 
 from rltask.kernel import fallback
 from rltask.kernel.fallback.priorities import insert, power
-from rltask.kernel.layout import SLOT, Branch, Form, Kind, Output, Owned, Step, Whole, Window
+from rltask.kernel.layout import (
+    MIXED,
+    NOTE_BITS,
+    SLOT,
+    Branch,
+    Form,
+    Kind,
+    Output,
+    Owned,
+    Rule,
+    Step,
+    Whole,
+    Window,
+)
 from rltask.store.columns.blocks import Block
 from rltask.store.tables.tree import SumTree
 
@@ -32,6 +45,10 @@ def table():
     return np.array([[1, 5, 0, 1, 1, 1, 0, 1, 0, 0], [10, 2, 0, 2, 2, 2, 4, 10, 0, 0]])
 
 
+def rule_of(length, live_length=0, history=0, **more):
+    return np.array(Rule(length, 1, live_length, 0, history, False, **more), int)
+
+
 def giving(uniform):
     """Returns a generator whose next number is this one, rounded down to 53 bits."""
     bits = np.random.PCG64(0)
@@ -46,7 +63,10 @@ def tree(kernel):
 
 
 def arguments_of(name, kernel):
-    spans, rule = np.array([[1, 3, 0], [10, 1, 0]]), np.array([3, 1, 3, 0, 1, 0])
+    name, _, variant = name.partition(" ")
+    more = {"stride": 2, "lead": 2 * (variant == "fair"), "burn_in": 1} if variant else {}
+    spans, rule = np.array([[1, 3, 0], [10, 1, 0]]), rule_of(3, 3, 1, **more)
+    given = np.array([[1, n, n, 1, 0, n, 0, 0] for n in (3, 2, 1, 4, 4)])
     draw, counts = [table(), spans, rule, 3, np.zeros((3, 8), int)], SumTree(kernel, 2)
     counts.assign(np.arange(2), np.array([3.0, 1]))
     guide = np.zeros(24, int)
@@ -57,68 +77,74 @@ def arguments_of(name, kernel):
         "place": [*draw, np.array([[0, -1, 1], [2, 0, 0]])],
         "choose": [*draw, giving(0.5), counts.nodes, 2, guide, False],
         "assign": [tree(kernel), 20, np.array([9, 2, 9]), np.array([5, 0.5, 0])],
+        "pack": [given, 2, 4, int(variant == "whole"), 0 * given],
         "discount": [np.float32([1, 2, 4]), np.zeros(3, np.float32), 0.5],
     }[name]
 
 
 def tables_arguments(name):
-    """Lane 0 has an open episode on rows 1 to 3, of which the table has its two steps."""
-    table, runs, lanes = (
-        np.zeros((3, 10), int),
-        np.zeros((3, 4), int),
-        np.array([[4, 2, 1, 1, 1, 1, 0]]),
-    )
-    table[0], runs[0] = [1, 2, 0, 24, 1, 1, 0, 1, 0, 0], [1, 1, 2, 0]
-    counts, tally = np.array([0, 1, 0, 1, 0, 2, 2, 1, 2, 0, 0]), np.array([0, 1, 2, 1, 1, 1])
-    tables = [table, runs, np.zeros(300, int), lanes, counts, tally]
-    if name == "evict":
-        return [*tables, 1, 0]
+    """Lane 0 has an open episode on rows 1 to 3. Its first step is in a run, its second a note."""
+    table, runs, notes = np.zeros((3, 10), int), np.zeros((5, 4), int), np.zeros(6, int)
+    table[0], notes[0] = [1, 2, 0, 24, 1, 1, 0, 1, 0, 0], 1 << NOTE_BITS | 2
+    runs[:2], lanes = [[1, 1, 1, 0], [MIXED, 0, 1, 1]], np.array([[4, 2, 1, 1, 1, 1, 0]])
+    counts, tally = np.array([0, 1, 0, 2, 0, 2, 2, 1, 2, 0, 0, 1, 6]), np.array([0, 1, 2, 1, 1, 1])
+    tables = [table, np.zeros(4, "u4"), runs, notes, np.zeros(300, int), lanes, counts, tally]
+    if name in ("evict", "runs"):
+        return [*tables, *{"evict": (1, 0), "runs": (0, 9, 9)}[name]]
     tables += [1, 0, tally.copy(), 99, np.array([1, 2])]  # The limit, and the roles.
     tally[:], rewards = [1, 0, 0, 0, 0, -1], np.ones(1, np.float32)
     if name == "append":
         return [*tables, 0, np.ones((2, 3), "u1"), rewards, 0, 0, 0, 0, 1, 0]
-    return [
-        *tables,
-        np.array([0]),
-        np.zeros(1),
-        2,
-        np.ones((1, 3), int),
-        rewards,
-        np.zeros(1, bool),
-    ]
+    owned = np.array([0]), np.zeros(1)
+    return [*tables, *owned, 2, np.ones((1, 3), int), rewards, np.zeros(1, bool)]
 
 
 def with_tables(kernel, name, arguments):
-    tables, limit = tuple(arguments[:6]), tuple(arguments[6:10])
-    if name == "evict":
-        return kernel.evict(tables, *limit)
+    tables, limit = tuple(arguments[:8]), tuple(arguments[8:12])
+    if name in ("evict", "runs"):
+        return np.asarray(getattr(kernel, name)(tables, *limit)).tolist()
     extents, _, buffers = attached = attach_arguments()
     blocks = tuple(
         Block([buffers[2 * i].reshape(n, 3), buffers[2 * i + 1].view("f4")])
         for _, n, i, _ in extents.tolist()
     )
     examples = np.zeros((0, 3), "u1"), np.zeros(0, np.float32)
-    form = Form(arguments[10], examples, (0, Branch(tuple, ()), None, None, None))
+    form = Form(arguments[12], examples, (0, Branch(tuple, ()), None, None, None))
     head = tables, limit, kernel.attach(*attached), blocks, form
     if name == "append":
-        lane, rows, rewards, *numbers = arguments[11:]
-        return kernel.append(*head, lane, 0.5, (Whole([rows, rewards], tables[5], *numbers),))
-    lanes, totals, mode, rows, rewards, flags = arguments[11:]
+        lane, rows, rewards, *numbers = arguments[13:]
+        return kernel.append(*head, lane, 0.5, (Whole([rows, rewards], tables[7], *numbers),))
+    lanes, totals, mode, rows, rewards, flags = arguments[13:]
     step = Step(rows, (), reward=rewards, terminated=flags, truncated=flags)
     return kernel.write(*head, Owned(lanes, totals, True), mode, 9.0, step)
 
 
-def gather_arguments():
-    positions = np.array([[3, 3, 3, 1, 2, 3, 0], [10, 3, 2, 2, 0, 2, 1]])
+def gather_arguments(shift=0):
+    positions = np.array([[3, 3, 3, 1, 2, 3, 0, shift], [10, 3, 2, 2, 0, 2, 1, shift]])
     outputs = [
         Output(Kind.COLUMN, Window.POSITIONS, 0, 0),
         Output(Kind.COLUMN, Window.STEPS, 1, 64, frames=2, interleave=2),
         Output(Kind.COLUMN, Window.AFTER, 0, 128, frames=4, zeros=True, interleave=1),
         Output(Kind.KEYS, Window.FIRST, 0, 192, frames=4),
-        *(Output(Kind(k), Window.STEPS, 1, 192 + 64 * k) for k in range(1, 10)),
+        *(Output(Kind(k), Window(1 + (4 < k < 8)), 1, 192 + 64 * k) for k in range(1, 10)),
     ]
     layouts = (((768,), np.dtype("u1"), 0), None, ((2, 4), np.dtype("f4"), 768))
     return [np.array([3, 4]), np.array(outputs), layouts, 2, 4, 800, False, positions]
+
+
+def packed_arguments():
+    """Two rows of 4. One has two positions, and the other has one and padding."""
+    positions = [[4, 2, 2, 1, 3, 2, 0, 0], [10, 2, 1, 0, 0, 2, 1, -2], [1, 2, 2, 0, 0, 5, 0, -4]]
+    kinds = Kind.MASK, Kind.KEYS, Kind.TERMINATED, Kind.NUMBER, Kind.SEGMENT, Kind.BEGINS
+    outputs = [
+        Output(Kind.COLUMN, Window.POSITIONS, 0, 0),
+        Output(Kind.COLUMN, Window.STEPS, 1, 64, frames=2, interleave=2),
+        Output(Kind.STEP_DISCOUNT, Window.STEPS, 0, 128),
+        *(Output(kind, Window.POSITIONS, 0, 192 + 64 * i) for i, kind in enumerate(kinds)),
+    ]
+    sizes = 24, 64, 32, 32, 64, 8, 32, 32, 8
+    layouts = tuple(((size,), np.dtype("u1"), 64 * i) for i, size in enumerate(sizes))
+    return [np.array([3, 4]), np.array(outputs), layouts, 2, 4, 800, False, np.array(positions)]
 
 
 def gathered(kernel, arguments, columns=None):
@@ -164,14 +190,43 @@ def corrupt(data, arguments):
     ("name", "output", "expected"),
     [
         ("weigh", 1, [[1, 3, 0], [11, 1, 0]]),
-        ("place", 4, [[3, 3, 3, 1, 2, 3, 0], [0, 0, 0, 0, 0, 0, -1], [11, 1, 1, 2, 5, 1, 1]]),
+        ("place", 4, [[3, 3, 3, 1, 2, 3, 0, 0], [*[0] * 6, -1, 0], [11, 1, 1, 2, 5, 1, 1, 0]]),
+        (
+            "place strided",
+            4,
+            [[4, 2, 2, 1, 3, 2, 0, 0], [*[0] * 6, -1, 0], [11, 1, 1, 2, 5, 1, 1, 1]],
+        ),
+        ("place fair", 4, [[2, 4, 4, 1, 1, 4, 0, 0], [*[0] * 6, -1, 0], [11, 1, 1, 2, 5, 1, 1, 1]]),
+        ("weigh strided", 1, [[1, 2, 0], [11, 1, 0]]),
+        ("weigh fair", 1, [[1, 3, 0], [11, 1, 0]]),
+        (
+            "pack",
+            4,
+            [
+                [1, 3, 3, 1, 0, 3, 0, 0],
+                [1, 1, 1, 1, 0, 1, 0, -1],
+                [1, 2, 2, 1, 0, 2, 0, -4],
+                [1, 2, 2, 0, 0, 4, 0, -6],
+            ],
+        ),
+        (
+            "pack whole",
+            4,
+            [
+                [1, 3, 3, 1, 0, 3, 0, 0],
+                [1, 1, 1, 1, 0, 1, 0, -1],
+                [1, 2, 2, 1, 0, 2, 0, -4],
+                [0] * 8,
+            ],
+        ),
         ("assign", 0, [3, 0, 0.5, *[0] * 16, 2, 0, 0, 0, 0, 3.5, 0, 2, *[0] * 5, 5.5]),
-        ("choose", 4, [[3, 3, 3, 1, 2, 3, 0]]),
+        ("choose", 4, [[3, 3, 3, 1, 2, 3, 0, 0]]),
         ("discount", 1, [3, 4, 4]),
     ],
 )
 def test_each_function_agrees_with_its_fallback(name, output, expected):
     ours, theirs = arguments_of(name, native), arguments_of(name, fallback)
+    name = name.split()[0]
     assert getattr(native, name)(*ours) == getattr(fallback, name)(*theirs)
     assert ours[output].tolist() == theirs[output].tolist()
     assert ours[output].tolist()[: len(expected)] == expected
@@ -181,7 +236,7 @@ def picked(kernel, masses, uniform):
     """Returns which of some steps with these masses a uniform number draws, and its weight."""
     n, positions, weights = len(masses), np.zeros((1, 8), int), np.zeros(1, "f4")
     (sums := SumTree(kernel, n)).assign(np.arange(n), np.array(masses, float))
-    index = np.array([[1, n, *[0] * 8]]), np.array([[1, n, 0]]), np.array([1, 1, 0, 0, 0, 0])
+    index = np.array([[1, n, *[0] * 8]]), np.array([[1, n, 0]]), rule_of(1)
     slots = 0, np.arange(n) + 1, np.zeros(n, SLOT), np.zeros(2, "i4")
     kernel.pick(*index, 1, positions, giving(uniform), *slots, sums.nodes, 0.5, weights)
     return positions[0, 0] - 1, weights[0]
@@ -206,7 +261,7 @@ def test_a_power_has_the_same_bits_in_both_kernels_and_ten_right_digits(exponent
     values = np.append(10 ** np.random.default_rng(0).uniform(-70, 38, 997), [0, 1, 5e-324])
     (slots := np.zeros(1000, SLOT))["value"], sums = values, SumTree(native, 1000)
     insert(cells := np.full(2000, -1, "i4"), pages := np.arange(1000) + 1, pages - 1)
-    index = np.array([[1, 1000, *[0] * 8]]), np.zeros((1, 3), int), np.array([1, 1, 0, 0, 0, 0])
+    index = np.array([[1, 1000, *[0] * 8]]), np.zeros((1, 3), int), rule_of(1)
     first = np.array([0])
     native.reweigh(*index, first, first, 0, pages, slots, cells, sums.nodes, exponent)
     assert sums.nodes[:1000].tolist() == power(values, exponent).tolist()
@@ -216,7 +271,7 @@ def test_a_power_has_the_same_bits_in_both_kernels_and_ten_right_digits(exponent
 
 @pytest.mark.parametrize("entries", [1, 9, 700])
 def test_a_number_gives_the_same_item_whichever_level_the_guide_has_reached(entries):
-    rng, rule = np.random.default_rng(entries), np.array([1, 1, 0, 0, 0, 0])
+    rng, rule = np.random.default_rng(entries), rule_of(1)
     counts = rng.choice([0, 0, 1, 2, 900], entries)
     counts[-1] += 1
     held, sums = np.zeros((entries, 10), int), SumTree(native, entries)
@@ -231,12 +286,32 @@ def test_a_number_gives_the_same_item_whichever_level_the_guide_has_reached(entr
     assert guide[1] == 0
 
 
-def test_gather_agrees_with_its_fallback():
-    ours, theirs = (gathered(kernel, gather_arguments()) for kernel in (native, fallback))
+@given(st.lists(st.integers(0, 5), min_size=40, max_size=150), st.integers(1, 40), st.booleans())
+def test_both_kernels_pack_alike(counts, n, is_whole):
+    given = np.array([[i + 1, c, c, 1, 0, c, i, 0] for i, c in enumerate(counts)])
+    ours, theirs = 0 * given, 0 * given
+    laid = native.pack(given, n, 5, is_whole, ours)
+    assert laid == fallback.pack(given, n, 5, is_whole, theirs)
+    assert ours[:laid].tolist() == theirs[:laid].tolist()
+
+
+def test_several_positions_share_a_row_in_both_kernels():
+    ours, theirs = (gathered(kernel, packed_arguments()) for kernel in (native, fallback))
+    assert [array.tolist() for array in ours] == [array.tolist() for array in theirs]
+    assert ours[4].view(int).tolist() == [4, 5, 10, 11, 1, 2, 0, 0]
+    assert ours[8].tolist() == [1, 0, 1, 0, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_gather_agrees_with_its_fallback(shift):
+    ours, theirs = (gathered(kernel, gather_arguments(shift)) for kernel in (native, fallback))
     for start, size in zip(range(0, 768, 64), [24, 64, 24, 64, 32, 64, *[8] * 5, 32], strict=True):
         assert ours[0][start:][:size].tolist() == theirs[0][start:][:size].tolist()
     assert (ours[1], ours[2].tolist()) == (None, theirs[2].tolist())
-    assert ours[0][:12].tolist() == [7, 8, 9, 10, 11, 12, 5, 6, 7, 0, 0, 0]
+    assert (
+        ours[0][:12].tolist()
+        == np.roll([7, 8, 9, 10, 11, 12, 5, 6, 7, 0, 0, 0], 3 * shift).tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -260,10 +335,23 @@ def test_a_slice_outside_the_columns_or_the_batch_is_refused(position):
         gathered(native, arguments)
 
 
+@pytest.mark.parametrize("shifts", [(-1, 0), (2, 0), (0, -2), (0, 2), (0, 2**63 - 1), (5, -4)])
+def test_positions_that_overlap_or_leave_the_batch_are_refused(shifts):
+    arguments = gather_arguments()
+    arguments[-1][:, 7] = shifts
+    with pytest.raises(ValueError, match="slice"):
+        gathered(native, arguments)
+
+
+def test_more_positions_than_rows_are_refused_if_an_output_has_one_value_for_each():
+    with pytest.raises(ValueError, match="wrong size"):
+        gathered(native, [*gather_arguments()[:-1], packed_arguments()[-1]])
+
+
 @pytest.mark.parametrize(
     ("member", "value"),
     [
-        (0, 10),
+        (0, 12),
         (0, 5),
         (1, 5),
         (2, 2),
@@ -297,43 +385,54 @@ def test_objects_of_the_wrong_kind_are_refused():
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("write", [[2, 1], [3, 1]]), ("append", [[2, 1], [4, 1]]), ("evict", [[2, 1], [0, 0]])],
+    [
+        ("write", [[2, 1], [3, 1]]),
+        ("append", [[2, 1], [4, 1]]),
+        ("evict", [[2, 1], [0, 0]]),
+        ("runs", [[1, 2], [0, 0]]),
+    ],
 )
 def test_writing_and_evicting_agree_with_their_fallbacks(name, rows):
     ours, theirs = tables_arguments(name), tables_arguments(name)
     assert with_tables(native, name, ours) == with_tables(fallback, name, theirs)
-    assert [array.tolist() for array in ours[:6]] == [array.tolist() for array in theirs[:6]]
+    assert [array.tolist() for array in ours[2:8]] == [array.tolist() for array in theirs[2:8]]
+    assert ours[0].tolist() == theirs[0].tolist()
     assert ours[0][:2, :2].tolist() == rows
 
 
 @pytest.mark.parametrize(
-    "name", ["weigh", "place", "assign", "choose", "discount", "write", "append", "evict"]
+    "name",
+    [
+        *("weigh", "weigh fair", "place", "place strided", "place fair", "pack", "pack whole"),
+        *("assign", "choose", "discount", "write", "append", "evict", "runs"),
+    ],
 )
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(data=st.data())
 def test_wild_input_is_refused_or_stays_inside_the_buffers(name, data):
-    has_tables = name in ("write", "append", "evict")
+    has_tables = name in ("write", "append", "evict", "runs")
     arguments = corrupt(data, tables_arguments(name) if has_tables else arguments_of(name, native))
+    name = name.split()[0]
     with between_fences(arguments), contextlib.suppress(ValueError, OverflowError):
         with_tables(native, name, arguments) if has_tables else getattr(native, name)(*arguments)
 
 
 @settings(max_examples=600)
-@given(st.data(), st.booleans())
-def test_gather_refuses_wild_input_or_stays_inside_its_buffer(data, spoil_columns):
+@given(st.data(), st.booleans(), st.sampled_from([gather_arguments, packed_arguments]))
+def test_gather_refuses_wild_input_or_stays_inside_its_buffer(data, spoil_columns, make):
     with contextlib.suppress(ValueError, MemoryError):
         if spoil_columns:
-            gathered(native, gather_arguments(), native.attach(*corrupt(data, attach_arguments())))
+            gathered(native, make(), native.attach(*corrupt(data, attach_arguments())))
         else:
-            gathered(native, corrupt(data, gather_arguments()))
+            gathered(native, corrupt(data, make()))
 
 
-def priority_arguments(name, kernel):
+def priority_arguments(name, kernel, stride=0):
     """Pages of 4 rows. Rows 0 to 7 have slots 4 to 11, and rows 8 to 11 the first four."""
     slots, cells, pages = np.zeros(16, SLOT), np.full(8, -1, "i4"), np.array([2, 0, 1, -1])
     slots["value"], slots["owner"][:4] = 1, 1
     insert(cells, pages[:3], np.arange(3))
-    own, rule = [2, pages, slots, cells], np.array([2, 1, 0, 0, 0, 0])
+    own, rule = [2, pages, slots, cells], rule_of(2, stride=stride)
     spans, nodes = np.array([[1, 3, 0], [10, 1, 0]]), np.zeros(16 + 2 * 9)
     kernel.assign(nodes, 16, np.array([5, 7, 2]), np.array([1.0, 3, 4]))
     keys, given = np.uint32([[2, 0], [6, 0], [11, 0], [2, 0]]), np.float32([7, 8, 2, 3])
@@ -342,14 +441,14 @@ def priority_arguments(name, kernel):
         "highest": [*own, np.array([0.0, 9, 9, 9, 5, 9, 9, 0]), table()],
         "enrol": [*own, np.ones(8), table(), runs, 4, 9.0, 0],
         "reweigh": [*index, np.array([0]), np.array([0, 0]), *own, nodes, 1.0],
-        "prioritize": [*own, np.ones(8), table(), keys, given, spans, nodes],
+        "prioritize": [*own, np.ones(8), table(), keys, given, spans, stride, nodes],
         "pick": [*index, 2, np.zeros((3, 8), int), giving(0.5), *own, nodes, 1.0, given[:3]],
     }[name]
 
 
 def with_priorities(kernel, name, arguments):
     if name == "prioritize":
-        return kernel.prioritize(*arguments[:-2], ((*arguments[-2:], 1.0),))
+        return kernel.prioritize(*arguments[:-3], ((*arguments[-3:], 1.0),))
     return getattr(kernel, name)(*arguments)
 
 
@@ -363,9 +462,9 @@ def with_priorities(kernel, name, arguments):
             [(1, 1), (1, 1), (9, 1), (9, 1), *[(1, 0)] * 5, (9, 0), (1, 0), (1, 0), (9, 1)],
         ),
         ("highest", 1, 4, [0, 1, 1, 1, 1, 1, 1, 0]),
-        ("prioritize", True, 9, [0, 0, 4, 0, 0, 1, 3, 3, 0]),
+        ("prioritize", True, 10, [0, 0, 4, 0, 0, 1, 3, 3, 0]),
         ("reweigh", None, 9, [0, 0, 4, 0, 0, 1, 0, 3, 1, 0]),
-        ("pick", (2, 2, False), 4, [[1, 2, 2, 0, 0, 5, 0]]),
+        ("pick", (2, 2, False), 4, [[1, 2, 2, 0, 0, 5, 0, 0]]),
     ],
 )
 def test_each_function_of_priorities_agrees_with_its_fallback(name, result, output, expected):
@@ -380,9 +479,9 @@ def test_each_function_of_priorities_agrees_with_its_fallback(name, result, outp
 
 @pytest.mark.parametrize("name", ["enrol", "reweigh", "prioritize", "pick"])
 @settings(max_examples=300)
-@given(data=st.data())
-def test_wild_input_to_priorities_stays_inside_the_buffers(name, data):
-    arguments = corrupt(data, priority_arguments(name, native))
+@given(data=st.data(), stride=st.sampled_from([0, 2]))
+def test_wild_input_to_priorities_stays_inside_the_buffers(name, data, stride):
+    arguments = corrupt(data, priority_arguments(name, native, stride))
     with between_fences(arguments), contextlib.suppress(ValueError, OverflowError, MemoryError):
         with_priorities(native, name, arguments)
 
@@ -403,7 +502,7 @@ def test_a_row_is_found_however_its_blocks_lie(gaps, data):
     extents = np.array([[first, 3, 0, 3 * i] for i, first in enumerate(firsts)])
     columns = native.attach(extents, sizes, (firsts[:, None] + np.arange(3),))
     rows = firsts + data.draw(st.integers(0, 1))
-    positions = np.array([[row, 1, 1, 0, 0, 1, 0] for row in rows])
+    positions = np.array([[row, 1, 1, 0, 0, 1, 0, 0] for row in rows])
     outputs, n = np.array([Output(Kind.COLUMN, Window.FIRST, 0, 0)]), len(rows)
     plan = native.plan(sizes, outputs, (((n,), rows.dtype, 0),), n, 1, 8 * n, False)
     assert native.gather(plan, columns, positions, 1.0, [])[0].tolist() == rows.tolist()

@@ -149,12 +149,13 @@ def pack(given: Array, n: int, width: int, is_whole: bool, out: Array, /) -> int
     """Lays positions end to end in n rows. Returns how many it writes, or 0 if it needs more.
 
     Row r begins with the r-th, and goes on with the later ones in turn, of which its last is cut
-    short. With `is_whole`, each goes to an early row with room, until one finds none.
+    short. With `is_whole`, each goes to an early row with room, until one finds none. Padding
+    takes a row to itself.
     """
     counts, used, lowest, laid = given[:, layout.POSITION_COUNT].tolist(), [0] * n, 0, []
     for i, count in enumerate(counts):
         if is_whole:
-            row = next((r for r in range(lowest, n) if used[r] + count <= width), n)
+            row = next((r for r in range(lowest, n) if used[r] + (count or width) <= width), n)
         else:
             row = i if i < n else next((r for r in range(lowest, n) if used[r] < width), n)
         if row == n:
