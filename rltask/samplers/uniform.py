@@ -5,9 +5,8 @@ import dataclasses
 import numpy as np
 
 from rltask.samplers.sampler import Draw, Sampler
-from rltask.store import Counts, Items, Placed, Query, Source, Store
+from rltask.store import Counts, Items, Query, Source, Store
 from rltask.values import checks
-from rltask.values.fields import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +42,7 @@ class _Source(Source):
     index: Counts
 
     def __init__(self, index: Counts) -> None:
-        self.index = index
-
-    def place(
-        self, table: Array, generator: np.random.Generator, positions: Array
-    ) -> Placed | None:
-        return self.index.choose(table, generator, positions)
+        self.index, self.place = index, index.choose  # type: ignore[method-assign]
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
         super().undo(generator, 2 * n if self.index.by_trajectory else n)

@@ -182,8 +182,10 @@ class Store:
     def update_priorities(self, keys: Any, values: Any) -> None:
         """Checks what a user gave, and sets those raw priorities, all or none."""
         keys, values = priorities.checked(keys, values)
-        with self.entered():
-            self.ensure_priorities().update(self.kernel, self.storage, keys, values)
+        with self.entered() if self.is_held() else self.lock:
+            (self.priorities or self.ensure_priorities()).update(
+                self.kernel, self.storage, keys, values
+            )
 
     def annotate(self, rows: Array, values: Mapping[str, Any]) -> None:
         """Checks what a user gave, and writes it to the steps on these rows, all or none."""

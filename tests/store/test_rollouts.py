@@ -163,3 +163,15 @@ def test_the_log_forgets_steps_that_left_from_behind_an_older_epoch():
     assert len(store._core.storage.insertions.notes) < 40 * values.size
     batch = next(store.transitions(store.n_steps, sampler=Passes(shuffle=False)))
     assert batch.actions.tolist() == [0] * 64 + [98] * values.size
+
+
+def test_many_writers_of_one_environment_each_share_their_blocks():
+    store = ReplayStore()
+    writers = [store.writer() for _ in range(500)]
+    for t in range(3):
+        for i, writer in enumerate(writers):
+            writer.reset(i) if not t else writer.step(i, 0, i)
+    assert len(store._core.storage.columns.blocks) < 80
+    assert [t.to_np().actions.tolist() for t in store.trajectories()] == [
+        [i, i] for i in range(500)
+    ]

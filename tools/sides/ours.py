@@ -19,7 +19,7 @@ from workloads import (
 )
 
 import rltask
-from rltask.samplers import Prioritized
+from rltask.samplers import Passes, Prioritized
 from sides import ALPHA, BATCH, BETA, Case, Draws, for_each, in_turn, new_priorities, one_then_other
 
 NAME = "rltask"
@@ -57,6 +57,9 @@ def filled(table: Arrays, writers: int = 1) -> tuple[rltask.ReplayStore, rltask.
         names = "actions", "rewards", "next_observations", "terminated"
         *step, ended = (table[name][t::length].copy() for name in names)
         writer.step(*step, terminated=ended)
+    # A writer's returns are worked out once, when first drawn. The peers are given theirs.
+    for _ in store.slices(256, 256, fields=["returns"], sampler=Passes(shuffle=False)):
+        pass
     return store, writer
 
 

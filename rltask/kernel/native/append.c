@@ -89,9 +89,11 @@ static int put_returns(const Whole *t, int64_t column, double gamma) {
 /* Copies a trajectory to the rows from one on, which nothing reads yet. Returns a status, or -1. */
 static int put_whole(Whole *t, int64_t row, double gamma) {
     const Values *v = t->values;
-    t->place = (Place){0, row, 0};
-    find_blocks(v->columns, &t->place, 1);
-    int status = settle(v->columns, &t->place, t->lead + t->steps + 1) < 0 ? NEEDS_ROOM : WRITTEN;
+    const Extent *first = extent_of(v->columns, row), *last = first;
+    while (last && last->first + last->rows <= row + t->lead + t->steps) last = extent_after(last);
+    if (!last) return NEEDS_ROOM;
+    t->place = (Place){first - v->columns->extents, row - first->first};
+    int status = WRITTEN;
     for (int64_t c = 0; status == WRITTEN && c < v->columns->n_columns; c++) {
         const char *from = v->sources[c].rows;
         if (!from && v->roles[c] == OF_RETURN) status = put_returns(t, c, gamma);

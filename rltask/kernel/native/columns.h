@@ -7,7 +7,7 @@
 
 /* The rows from `first` on, which lie in a block from its row `offset` on. */
 typedef struct { int64_t first, rows, block, offset; } Extent;
-typedef struct { int64_t extent, offset, lead; } Place; /* Of the row `lead` before a position. */
+typedef struct { int64_t extent, offset; } Place; /* A row, within an extent. */
 
 /* A lane's cells: the one for a row is start + min((row - first) >> shift, last). */
 typedef struct { int64_t first; uint32_t start, last; int64_t shift; } Directory;
@@ -58,34 +58,17 @@ static inline const Extent *guess_extent(const Columns *c, int64_t row) {
     return c->extents + c->cells[lane->start + (cell < lane->last ? cell : lane->last)];
 }
 
-/* Returns the extent that holds a row, or NULL. */
-static inline const Extent *extent_of(const Columns *c, int64_t row) {
-    const Extent *e = guess_extent(c, row);
-    e += e[1].first <= row;
+static inline const Extent *extent_from(const Columns *c, const Extent *guess, int64_t row) {
+    const Extent *e = guess + (guess[1].first <= row);
     return has_row(e, row) ? e : search_extents(c, row);
 }
 
-/* Sets each place's extent to the one that holds the row in its `offset`, or else to the first. */
-static inline void find_blocks(const Columns *c, Place *places, int64_t n) {
-    for (Place *p = places; p < places + n; p++) {
-        const Extent *e = extent_of(c, p->offset);
-        p->extent = e ? e - c->extents : 0;
-    }
+/* Returns the extent that holds a row, or NULL. */
+static inline const Extent *extent_of(const Columns *c, int64_t row) {
+    return extent_from(c, guess_extent(c, row), row);
 }
 
 /* Returns the extent that goes on where another ends, or NULL. */
 static inline const Extent *extent_after(const Extent *e) {
     return e[1].first == e->first + e->rows ? e + 1 : NULL;
-}
-
-/* Makes such a place's offset relative to its block, if so many rows are held from there. */
-static inline int settle(const Columns *columns, Place *place, int64_t rows) {
-    const Extent *extents = columns->extents;
-    const int64_t row = place->offset;
-    int64_t b = place->extent;
-    if (row < extents[b].first) return -1;
-    if ((place->offset -= extents[b].first) >= extents[b].rows) return -1;
-    for (int64_t end; (end = extents[b].first + extents[b].rows) < row + rows; b++)
-        if (extents[b + 1].first != end) return -1;
-    return 0;
 }

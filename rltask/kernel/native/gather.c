@@ -37,7 +37,7 @@ typedef struct {
     int32_t rows[N_WINDOWS][PART]; /* How many each window covers. */
     int32_t is_whole[PART];        /* Whether its steps fill the width, and lie in one extent. */
     int32_t ending[PART], number[PART];
-    const Extent *extent[PART];    /* Of `row`. It and these two are not set for padding. */
+    const Extent *extent[PART];    /* Of `row`. It means nothing for padding. */
     Row first[PART], after[PART];
 } Part;
 
@@ -88,6 +88,10 @@ static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict 
     const Position *positions = batch->positions + start;
     const int64_t n = least(stop - start, batch->part_size), width = batch->plan->width;
     part->n = 0;
+    for (int64_t i = 0; i < n; i++) { /* By itself, so that these waits for memory overlap. */
+        PREFETCH(part->extent[i] = guess_extent(&columns, positions[i].row));
+        PREFETCH(part->extent[i] + 1);
+    }
     for (int64_t i = 0; i < n; i++) {
         const Position p = positions[i];
         if ((uint64_t)p.count > (uint64_t)width || (uint64_t)p.count - (uint64_t)p.steps > 1 ||
@@ -95,7 +99,7 @@ static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict 
             goto failed;
         part->is_whole[i] = p.steps == width;
         if (p.count) {
-            const Extent *e = part->extent[i] = extent_of(&columns, p.row);
+            const Extent *e = part->extent[i] = extent_from(&columns, part->extent[i], p.row);
             if (!e) goto failed;
             const Row first = part->first[i] = row_in(&columns, e, p.row);
             part->after[i] = (Row){first.bases, first.at + (size_t)p.steps};
@@ -104,6 +108,8 @@ static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict 
                 part->after[i] = row_in(&columns, e, p.row + p.steps);
                 part->is_whole[i] = 0;
             }
+        } else {
+            part->first[i] = part->after[i] = (Row){columns.bases, 0};
         }
         part->row[i] = p.row;
         part->rows[POSITIONS][i] = (int32_t)p.count;
@@ -178,9 +184,8 @@ static void ask_for_rows(const Batch *batch, const Part *part, const Output *o) 
     const Row *from = o->window >= AFTER ? part->after : part->first;
     const size_t size = o->size, asked = o->stride < ASKED_BYTES ? o->stride : ASKED_BYTES;
     const int64_t n = part->n, column = o->column;
-    if (o->frames == 1 && o->width == 1 && size <= 8) {
-        for (int64_t i = 0; i < n; i++)
-            if (is_plain[i]) PREFETCH(address(from[i], column, size));
+    if (o->frames == 1 && o->width == 1 && size <= 8 && batch->columns->n_blocks) {
+        for (int64_t i = 0; i < n; i++) PREFETCH(address(from[i], column, size));
         return;
     }
     for (int64_t i = 0, is_stack = o->frames > 1; i < n; i++)

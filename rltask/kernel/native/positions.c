@@ -124,11 +124,12 @@ FUNCTION(weigh) {
     Py_RETURN_NONE;
 }
 
-int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
-          int are_rows) {
-    const Index index = draw->index;
+/* With constant flags, the compiler leaves out what they rule out. */
+static ALWAYS_INLINE int place_as(Draw *draw, int64_t start, int64_t n, const int64_t *entries,
+                                  const int64_t *items, int are_rows, int is_plain) {
+    Index index = draw->index;
+    if (is_plain) index.spans = NULL, index.rule.history = 0;
     const int64_t length = draw->length, margin = index.rule.margin;
-    const int is_plain = index.rule.stride < 2 && !index.rule.lead && !index.rule.burn_in;
     int64_t shortest = draw->shortest, longest = draw->longest, is_stale = draw->is_stale;
     for (int64_t i = 0; i < n; i++) { /* As integers, since they have not been checked yet. */
         const uintptr_t entry = (uintptr_t)index.table + (size_t)entries[i] * sizeof(Entry);
@@ -148,18 +149,24 @@ int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const in
         const int64_t first = first_of(&index, e, at);
         if (first < 0 || (uint64_t)items[i] >= MAX_ROW) return fail("an item is not valid");
         int64_t row = are_rows ? items[i] : first + items[i], reach = length;
-        if (!is_plain && !are_rows) {
+        if (!is_plain && !are_rows && (index.rule.stride > 1 || index.rule.lead)) {
             row = start_of(&index.rule, e, first, items[i]);
             reach -= most(first - row, 0);
             row = most(row, first);
         }
-        const int64_t end = e->row + e->steps, left = end - row, width = least(left + margin, reach);
+        const int64_t end = e->row + e->steps, left = end - row;
+        is_stale |= e->fresh != end ? e->flags : 0;
+        if (is_plain && row >= first && left > length) { /* Most lie well inside. */
+            *p = (Position){row, length, length, 0, e->start + (row - e->row), left, at, 0};
+            longest = length;
+            continue;
+        }
+        const int64_t width = least(left + margin, reach), flags = e->flags;
         if (row < first || width < 1) return fail("an item is outside its trajectory");
-        const int64_t count = most(least(left + 1, width), 0), flags = e->flags;
-        is_stale |= e->fresh != end ? flags : 0;
+        const int64_t count = most(least(left + 1, width), 0);
         *p = (Position){row, count, most(least(left, width), 0), flags & (left <= width ? ENDING : 0),
                         e->start + (row - e->row), left, at, 0};
-        if (!is_plain) {
+        if (!is_plain && index.rule.burn_in) {
             const int64_t before = least(index.rule.burn_in, row - earliest_of(&index.rule, e));
             *p = (Position){row - before, count + before, p->steps + before, p->ending,
                             p->number - before, left + before, at, index.rule.burn_in - before};
@@ -167,10 +174,20 @@ int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const in
         shortest = least(shortest, width);
         longest = most(longest, width);
     }
-    draw->shortest = shortest;
+    draw->shortest = least(shortest, longest);
     draw->longest = longest;
     draw->is_stale = is_stale & LAZY;
     return 0;
+}
+
+int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
+          int are_rows) {
+    const Rule *rule = &draw->index.rule;
+    if (rule->stride > 1 || rule->lead || rule->burn_in || rule->history ||
+        (draw->index.spans && !are_rows))
+        return place_as(draw, start, n, entries, items, are_rows, 0);
+    return are_rows ? place_as(draw, start, n, entries, items, 1, 1)
+                    : place_as(draw, start, n, entries, items, 0, 1);
 }
 
 PyObject *placed(const Draw *draw) {

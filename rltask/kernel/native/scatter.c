@@ -44,7 +44,7 @@ static int flush(const Write *w, const Values *v, Moves *moves, int is_observati
                 memcpy(m->bases[c] + m->to * 4, &(float){(float)reward_of(w, m->from)}, 4);
         } else if (!size) {
             for (const Move *m = moves->all; m < end; m++) {
-                const Place at = {m->extent - v->columns->extents, m->to - m->extent->offset, 0};
+                const Place at = {m->extent - v->columns->extents, m->to - m->extent->offset};
                 if (put_cell(v, c, at, source->array, m->from) < 0) return -1;
             }
         } else if (!source->rows) {

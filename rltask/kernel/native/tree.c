@@ -71,7 +71,9 @@ void set_leaves(const Tree *tree, const int64_t *leaves, const double *values, i
         left += (rank_of(values + i) < low) | (rank_of(tree->sums[0] + leaves[i]) == low);
         tree->sums[0][nodes[i] = leaves[i]] = values[i];
     }
+    const int64_t given = n;
     n = go_up(nodes, n);
+    const int is_sorted = 4 * n < 3 * given; /* Then it pays to look for repeats further up. */
     /* The least is followed for as long as it changes, which is seldom far. */
     for (int64_t d = 1; left && d <= tree->depth; d++) {
         int64_t kept = 0;
@@ -85,7 +87,8 @@ void set_leaves(const Tree *tree, const int64_t *leaves, const double *values, i
             continue;
         }
         for (int64_t i = 0; i < n; i++) sum_up(tree, d, nodes[i]);
-        n = go_up(nodes, n);
+        if (is_sorted) n = go_up(nodes, n);
+        else for (int64_t i = 0; i < n; i++) nodes[i] >>= 3;
     }
 }
 
@@ -177,7 +180,7 @@ __attribute__((target("avx2"))) static void choose_fours(const double *level, co
 int descend(const Tree *tree, int level, int64_t *node, double *target, int64_t n) {
     for (int d = level - 1; d >= 0; d--) {
         int64_t slack = 0; /* Negative if any node is beyond the level. */
-        for (int64_t i = 0; i < n; i++) slack |= tree->sizes[d] - 1 - node[i] * FAN;
+        for (int64_t i = 0, last = tree->sizes[d] / FAN - 1; i < n; i++) slack |= last - node[i];
         if (slack < 0) return fail("the tree is not valid");
         CHOOSE_ALL(tree->sums[d], d ? tree->sums[d - 1] : NULL, node, target, n);
     }

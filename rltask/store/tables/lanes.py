@@ -28,7 +28,7 @@ class Lanes:
     def __init__(self, ends: Sequence[int] = ()) -> None:
         self.array = self._room = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)
         self.array[:, LANE_END] = ends or 1  # Row 0 is padding's key.
-        self._is_taken = bytearray(len(self.array))  # By a writer.
+        self._takers = bytearray(len(self.array))  # 0, or its writer's lanes, up to 255.
 
     @property
     def ends(self) -> list[int]:
@@ -39,7 +39,7 @@ class Lanes:
         """Returns the first n lanes that no writer uses, and that are not half spent."""
         found: list[int] = []
         lane = -1
-        while (lane := self._is_taken.find(0, lane + 1)) >= 0:
+        while (lane := self._takers.find(0, lane + 1)) >= 0:
             if self.array.item(lane, LANE_END) % LANE_ROWS < LANE_ROWS // 2:
                 found.append(lane)
                 if len(found) == n:
@@ -47,26 +47,34 @@ class Lanes:
         new = range(len(self.array), len(self.array) + n - len(found))
         if new.stop > MAX_LANES:
             raise InvalidData(f"{MAX_LANES:,} episodes are open. End some, or drop their writers.")
+        found += new
+        # Writers that come one by one find theirs ready, with its first rows.
+        new = range(new.start, min(new.stop + new.start // 8 * (16 * n < new.start), MAX_LANES))
         lines = np.zeros((len(new), LANE_SIZE), np.int64)
         lines[:, LANE_END] = np.array(new) * LANE_ROWS + 1
         if new.stop > len(self._room):
             room = np.concatenate([self.array, lines, self.array])
             at_once(setting(self, _room=room, array=room[: new.start]))
         self._room[new.start : new.stop] = lines
-        at_once(
-            setting(self, array=self._room[: new.stop], _is_taken=self._is_taken + bytes(len(new)))
-        )
-        return [*found, *new]
+        at_once(setting(self, array=self._room[: new.stop], _takers=self._takers + bytes(len(new))))
+        return found
 
     def claim(self, n: int) -> Array:
         own = self.free(n)
         for lane in own:
-            self.array[lane, LANE_ORIGIN], self._is_taken[lane] = 0, True
+            self.array[lane, LANE_ORIGIN], self._takers[lane] = 0, min(n, 255)
         return np.array(own, np.int64)
+
+    def wanted(self, own: Array, rows: Array) -> Array:
+        """Returns the ranges that a write takes, and empty ones for the lanes of like writers."""
+        ranges, kinds = np.repeat(self.array[:, LANE_END, None], 2, 1), np.array(self._takers)
+        is_new = (kinds == 0) & (ranges[:, 0] % LANE_ROWS == 1) & (16 * len(own) < len(kinds))
+        ranges[own, 1] += rows
+        return ranges.compress((kinds == kinds[own[0]]) | is_new, axis=0)
 
     def leave(self, own: Array) -> None:
         for lane in own.tolist():
-            self._is_taken[lane] = False
+            self._takers[lane] = 0
 
     def raise_floor(self, row: int, episode_id: int, floor: int) -> None:
         """Takes the frames before `floor` away from an episode, if it is open in this lane."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from rltask.errors import Error, InvalidData
 from rltask.kernel import layout
-from rltask.kernel.layout import LANE_END, LANE_ORIGIN, LANE_STATE, Mode, Owned, State, Status, Step
+from rltask.kernel.layout import LANE_ORIGIN, LANE_STATE, Mode, Owned, State, Status, Step
 from rltask.store import reading
 from rltask.store.columns.columns import Columns
 from rltask.store.store import Store
@@ -268,8 +268,7 @@ class _Write:
         while storage.version == self._version:
             if self._needs is not None:
                 storage.make_room(len(lanes), *self._needs[:3].tolist())
-                ends, rows = storage.lanes.array[lanes, LANE_END], self._needs[3:]
-                ranges = np.stack([ends, ends + rows], axis=1)
+                ranges = storage.lanes.wanted(lanes, self._needs[3:])
                 self.columns = self.columns.reserving(
                     ranges, storage.lane_rows, storage.recycler.zeros
                 )
