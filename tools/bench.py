@@ -14,7 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 KEPT, CHART = ROOT / "runs/bench", "performance.png"
-NAMES = ("grid", "cliffs", "peers", "fused", "device", "rings", "learners", "collect", "saving")
+NAMES = ("grid", "cliffs", "peers", "sequences", "fused", "device", "rings")
+NAMES += ("learners", "collect", "saving")
 TABLE = re.compile(r"^(\|.*)\n\|---.*\n(?:\|.*\n)*", re.MULTILINE)
 
 

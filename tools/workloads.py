@@ -24,6 +24,7 @@ class Workload(NamedTuple):
     dist_inputs_size: int | None
     batch_size: int
     slice_length: int | None  # None is whole episodes, padded to a power of two.
+    frame: tuple[int, int] = FRAME
 
 
 MUJOCO = Workload("MuJoCo", 1_000_000, (50, 1000), 17, 6, 12, 256, 32)
@@ -42,7 +43,7 @@ def episodes(workload: Workload) -> Iterator[Arrays]:
         if workload.observation_size:
             observations = numbers = rng.random((n + 1, workload.observation_size), np.float32)
         else:
-            observations = rng.integers(256, size=(n + 1, *FRAME), dtype=np.uint8)
+            observations = rng.integers(256, size=(n + 1, *workload.frame), dtype=np.uint8)
             numbers = observations[:, 0].view(np.float32)
         numbers[:, 0], numbers[:, 1] = episode, np.arange(n + 1)
         arrays = {"observations": observations, "rewards": np.arange(n, dtype=np.float32)}
