@@ -125,7 +125,7 @@ def over_plain_slices(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--peers", nargs="*", default=["flashbax", "cpprb", "torchrl"])
+    parser.add_argument("--peers", nargs="*", default=["flashbax", "cpprb"])
     options = parser.parse_args()
     over_plain_slices(options.rounds)
     if peers := [importlib.import_module(f"sides.peer_{name}") for name in options.peers]:
