@@ -1,8 +1,10 @@
 """Times R2D2's and Dreamer's batches beside the peers', and each view over plain slices."""
 
 import argparse
+import ctypes
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +13,22 @@ import numpy as np
 import report
 import timing
 from sides import in_turn
-from workloads import ATARI, CARTPOLE, MUJOCO, Workload, episodes, origin_of, steps_of, table_of
+from workloads import (
+    ATARI,
+    CARTPOLE,
+    MUJOCO,
+    Workload,
+    aligned,
+    episodes,
+    origin_of,
+    steps_of,
+    table_of,
+)
 
 import rltask
 from rltask.samplers import Passes
 
-STATE, WIDTH = 512, 64
+STATE, WIDTH, SHORT = 512, 64, (5, 45)
 FRAMES, VECTORS = ATARI._replace(steps=50_000), MUJOCO._replace(steps=200_000, dist_inputs_size=0)
 IMAGES = FRAMES._replace(steps=30_000, frame=(64, 64 * 3))
 ROWS = {  # With the rows in a batch.
@@ -49,13 +61,16 @@ def checked(batch: Any) -> Any:
     assert (t == batch.step_numbers)[is_step].all()
     assert ((np.diff(t) == 1) & (np.diff(episode) == 0))[goes_on].all()
     if batch.extras:
-        assert (batch.extras["state"].T == t[np.arange(len(t)), is_step.argmax(1)]).all()
+        assert (t[np.arange(len(t)), is_step.argmax(1)] == batch.extras["state"].T).all()
     return batch
 
 
 def beside_peers(name: str, workload: Workload, peers: list[Any], rounds: int) -> None:
     is_r2d2 = name.startswith("R2D2")
     store, table = filled(workload, is_r2d2), table_of(workload, steps_of)
+    for field, rows in table.items():
+        table[field] = aligned(rows.shape, rows.dtype)
+        table[field][:] = rows
     if is_r2d2:
         stream = store.slices(64, 80, burn_in=40, stride=40, once=["extras/state"])
     else:
@@ -75,7 +90,7 @@ def beside_peers(name: str, workload: Workload, peers: list[Any], rounds: int) -
 
 def views(workload: Workload, n: int) -> dict[str, Callable[[], Any]]:
     """Returns draws of n * WIDTH positions. Short episodes average about a tenth of a long row."""
-    store, short = filled(workload), filled(workload._replace(episode_lengths=(5, 45)))
+    store, short = filled(workload), filled(workload._replace(episode_lengths=SHORT))
     long_rows = n // 4, WIDTH * 4
     streams = {
         "": store.slices(n, WIDTH),
@@ -87,11 +102,24 @@ def views(workload: Workload, n: int) -> dict[str, Callable[[], Any]]:
         "`packed`": store.packed(n, WIDTH),
         "`packed`, short episodes": short.packed(*long_rows),
         "`whole=True`, short episodes": short.packed(*long_rows, whole=True),
-        "The same under `Passes`": short.packed(*long_rows, whole=True, sampler=Passes(10**9)),
     }
     for stream in streams.values():
         checked(next(stream))
     return {name: stream.__next__ for name, stream in streams.items()}
+
+
+def pass_ratio(workload: Workload, n: int, rounds: int) -> float:
+    """Times whole passes, since each is laid out as it begins."""
+    store = filled(workload._replace(episode_lengths=SHORT))
+    plain = filled(workload)
+
+    def seconds(stream: Any) -> float:
+        count = itertools.count()
+        return timing.seconds(lambda: [next(count) for _ in stream]) / next(count)
+
+    packed = functools.partial(store.packed, n // 4, WIDTH * 4, whole=True, sampler=Passes())
+    sliced = functools.partial(plain.slices, n, WIDTH, sampler=Passes())
+    return float(np.median([seconds(packed()) / seconds(sliced()) for _ in range(rounds)]))
 
 
 def queue_ratio(workload: Workload, n: int, rounds: int) -> float:
@@ -111,15 +139,23 @@ def queue_ratio(workload: Workload, n: int, rounds: int) -> float:
 def over_plain_slices(rounds: int) -> None:
     columns = []
     for workload, n in ROWS.values():
-        times = timing.medians(views(workload, n), rounds, 0.015)
+        times = timing.interleaved(views(workload, n), 3 * rounds, 0.008)
         plain = times.pop("")
-        ratios = {name: time / plain for name, time in times.items()}
+        ratios = {name: np.median(time / plain) for name, time in times.items()}
+        ratios["A pass of those, over a pass of slices"] = pass_ratio(workload, n, rounds)
         ratios["The packed queue, over the plain one"] = queue_ratio(workload, n, rounds)
         cells = {name: f"{ratio:.2f}" for name, ratio in ratios.items()}
-        columns.append({"Plain slices, µs": timing.shown(plain)} | cells)
+        columns.append({"Plain slices, µs": timing.shown(np.median(plain))} | cells)
     print(report.head("Time over that of plain slices", *ROWS))
     for name in columns[0]:
         print(report.line([name, *(column[name] for column in columns)]))
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Otherwise a peer pays for new pages in every batch."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def main() -> None:
@@ -129,6 +165,7 @@ def main() -> None:
     options = parser.parse_args()
     over_plain_slices(options.rounds)
     if peers := [importlib.import_module(f"sides.peer_{name}") for name in options.peers]:
+        keep_freed_memory()
         print("\n" + report.head("µs for a batch", "rltask", *(p.NAME for p in peers), "Lead"))
         beside_peers("R2D2, Atari", FRAMES, peers, options.rounds)
         beside_peers("R2D2, MuJoCo", VECTORS, peers, options.rounds)
