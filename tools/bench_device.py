@@ -13,7 +13,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import interleaved, shown
+import report
+from timing import medians, shown
 
 import rltask
 from rltask import device
@@ -30,18 +31,12 @@ def filled(width):
     return store
 
 
-def medians(calls, **options):
-    return {k: np.median(v) for k, v in interleaved(calls, ROUNDS, **options).items()}
-
-
 def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(report.line(cells), flush=True)
 
 
 def head(*cells):
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
+    print("\n" + report.head(*cells))
 
 
 def megabytes(batch):
@@ -61,7 +56,7 @@ def prefetch(sharding=None):
                 "plain": lambda s=stream: jax.device_put(next(s), sharding),
                 "ours": batches.__next__,
             }
-            plain, ours = medians(calls).values()
+            plain, ours = medians(calls, ROUNDS, 0.04).values()
         row(n, megabytes(next(stream)), shown(plain), shown(ours), f"{ours / plain:.2f}")
 
 
@@ -88,6 +83,7 @@ def hidden():
                 "drawn": lambda: update(next(stream)).block_until_ready(),
                 "ahead": lambda: update(next(batches)).block_until_ready(),
             },
+            ROUNDS,
             turn=0.1,
         )
     row(megabytes(batch), *map(shown, times.values()))
