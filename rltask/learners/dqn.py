@@ -3,6 +3,8 @@
 Every few steps of epsilon-greedy play, one batch of transitions moves Q(s, a) towards
 
     rewards + discounts * Q_target(s', argmax Q(s', .))
+
+With a `gru_size` the batches are sequences, and `recurrent.py` has the network and its loss.
 """
 
 import functools
@@ -22,6 +24,7 @@ from rltask.errors import InvalidArgument, NotEnoughData
 from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
 from rltask.learners.fitting import DataCheck
+from rltask.learners.recurrent import Recurrent
 from rltask.learners.remote import MakeCollector, RunnerPolicy
 from rltask.task import RLTask
 from rltask.values import checks
@@ -64,7 +67,7 @@ class DQN:
         conv_layers: (channels, kernel size, stride) for each convolution before the MLP.
         hidden_sizes: Of the MLP.
         learning_rate: Adam's.
-        batch_size: Transitions per update.
+        batch_size: Transitions per update, or with a GRU sequences.
         n_step: The rewards in a target, before it bootstraps.
         steps_per_epoch: An epoch ends with the episode in which the steps reach a multiple of this.
         steps_per_update: Environment steps between updates.
@@ -74,6 +77,10 @@ class DQN:
         exploration_steps: ... over so many steps.
         annealing_steps: Over so many steps the learning rate falls to 0, and beta rises to 1.
         prioritized: Whether to draw by the size of the last error, with `alpha` and `beta`.
+        gru_size: Puts a GRU of this size after the MLP. The next three apply only with one.
+        sequence_length: The steps of a sequence that are learned from.
+        burn_in: The steps before those, which only renew the stored state.
+        eta: A sequence's priority is eta * its largest error + (1 - eta) * its mean error.
         collector: Makes a RayCollector of a policy, to play in place of the task.
         steps_per_round: The runners get new parameters after so many steps in all.
         store: Holds the steps in place of the task's own store.
@@ -98,6 +105,10 @@ class DQN:
         prioritized: bool = False,
         alpha: float = 0.6,
         beta: float = 0.4,
+        gru_size: int | None = None,
+        sequence_length: int = 16,
+        burn_in: int = 4,
+        eta: float = 0.9,
         collector: MakeCollector | None = None,
         steps_per_round: int = 512,
         store: ShardedStore | None = None,
@@ -106,6 +117,9 @@ class DQN:
             problem = f"The environment's actions are {space}, but DQN needs a Discrete space."
             raise InvalidArgument(problem, "env")
         networks.refuse_converter(task, "DQN")
+        if gru_size is not None and (collector or store):
+            remedy = "a recurrent DQN cannot run on Ray. Leave train.collector and train.store out."
+            raise checks.refuse("gru_size", gru_size, remedy)
         if task.n_envs > 1 and not collector:
             raise checks.refuse(
                 "n_envs",
@@ -127,22 +141,32 @@ class DQN:
         self._first_beta = sampler.beta
         self._store, self._per_draw = store or task.store, _UPDATES_PER_DRAW if collector else 1
         drawn = checks.integer("batch_size", batch_size) * self._per_draw
-        self._batches = self._store.transitions(
-            drawn, fields=_FIELDS, n_step=n_step, sampler=self._sampler
-        )
 
         self._check = DataCheck(task)
         self._network = networks.Network(task.observation_space, conv_layers, hidden_sizes)
         key = jax.random.PRNGKey(np.random.SeedSequence(task.seed).generate_state(1)[0])
-        params = self._network.init(key, self._check.example.observations, self._n_actions)
+        self._recurrent: Recurrent | None = None
+        if gru_size is None:
+            self._batches = self._store.transitions(
+                drawn, fields=_FIELDS, n_step=n_step, sampler=self._sampler
+            )
+            params = self._network.init(key, self._check.example.observations, self._n_actions)
+        else:
+            self._recurrent = Recurrent(
+                task, self._network, gru_size, sequence_length, burn_in, n_step, eta
+            )
+            self._batches = self._recurrent.sequences(drawn, self._sampler)
+            params = self._recurrent.init(key, self._check.example.observations)
         self.state = State(params, params, self._optimizer.init(params), jnp.int32(0))
         self._greedy = jax.jit(lambda params, x: self._network.apply(params, x).argmax(axis=-1))
         self._update = jax.jit(self._update_steps if collector else self._update_step)
         explore = functools.partial(_explore, self._network, self._first_action)
         self._collector = collector and collector(RunnerPolicy(explore))
 
-    def policy(self, trajectory: Trajectory) -> tuple[Any, None]:
+    def policy(self, trajectory: Trajectory) -> tuple[Any, ...]:
         """Takes the best action. Pass this method to `task.play` to evaluate."""
+        if self._recurrent:
+            return self._recurrent.policy(self.state.params, trajectory)
         return self._best_actions(trajectory[-1:].to_np().observations)[0], None
 
     def _best_actions(self, observations: Any) -> Any:
@@ -155,10 +179,13 @@ class DQN:
         self._optimizer.check_not_spent(task.n_interactions())
         generator = np.random.default_rng([task.seed, epoch])
 
-        def explore(observations: Any, context: Any) -> tuple[Any, None]:
+        def explore(observations: Any, context: Any) -> tuple[Any, None, Any]:
+            actions = extras = None
+            if self._recurrent:  # It must see every step, also those with a random action.
+                actions, extras = self._recurrent.act(self.state.params, observations, context)
             if generator.random() < self._epsilon():
-                return generator.integers(self._n_actions, size=1) + self._first_action, None
-            return self._best_actions(observations), None
+                actions = generator.integers(self._n_actions, size=1) + self._first_action
+            return self._best_actions(observations) if actions is None else actions, None, extras
 
         # Ending with an episode lets a resumed run repeat an unbroken one. An episode that lasts
         # for another whole epoch is left open.
@@ -200,7 +227,8 @@ class DQN:
         self.state, errors, metrics = self._update(self.state, batch, self._optimizer.rate(steps))
         # After divergence the run loop has the better message.
         if self._sampler and np.isfinite(priorities := np.abs(np.asarray(errors))).all():
-            self._store.update_priorities(drawn.keys, priorities + _LEAST_PRIORITY)
+            keys = self._recurrent.keys(drawn) if self._recurrent else drawn.keys
+            self._store.update_priorities(keys, priorities + _LEAST_PRIORITY)
         return [metrics]
 
     def _update_steps(
@@ -217,28 +245,30 @@ class DQN:
         return state, errors.ravel(), metrics.mean(axis=0)
 
     def _update_step(
-        self, state: State, batch: TransitionBatch, learning_rate: jax.Array
+        self, state: State, batch: Any, learning_rate: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
-        def q_of(params: networks.Params, observations: Any, actions: jax.Array) -> jax.Array:
-            values = self._network.apply(params, observations)
-            return jnp.take_along_axis(values, actions[:, None], axis=1)[:, 0]
-
-        best = self._network.apply(state.params, batch.next_observations).argmax(axis=-1)
-        later = q_of(state.target_params, batch.next_observations, best)
-        targets = batch.rewards + batch.discounts * later
-
-        def loss_of(params: networks.Params) -> tuple[jax.Array, jax.Array]:
-            q = q_of(params, batch.observations, (batch.actions - self._first_action).astype(int))
-            return jnp.mean(batch.weights * jnp.square(targets - q)), q
-
-        (loss, q), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+        loss_of = self._recurrent.loss if self._recurrent else self._loss
+        (loss, (errors, q_value)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
+            state.params, state.target_params, batch
+        )
         params, optimizer_state = self._optimizer.step(
             state.params, state.optimizer_state, gradients, learning_rate
         )
         updates = state.updates + 1
         target = optax.periodic_update(params, state.target_params, updates, self._target_period)
-        return (
-            State(params, target, optimizer_state, updates),
-            targets - q,
-            jnp.stack([loss, q.mean()]),
-        )
+        return State(params, target, optimizer_state, updates), errors, jnp.stack([loss, q_value])
+
+    def _loss(
+        self, params: networks.Params, target_params: networks.Params, batch: TransitionBatch
+    ) -> tuple[Any, Any]:
+        """Returns the mean squared error, with each transition's error and the mean Q-value."""
+
+        def q_of(params: networks.Params, observations: Any, actions: jax.Array) -> jax.Array:
+            values = self._network.apply(params, observations)
+            return jnp.take_along_axis(values, actions[:, None], axis=1)[:, 0]
+
+        best = self._network.apply(params, batch.next_observations).argmax(axis=-1)
+        later = q_of(target_params, batch.next_observations, best)
+        q = q_of(params, batch.observations, (batch.actions - self._first_action).astype(int))
+        errors = batch.rewards + batch.discounts * later - q
+        return jnp.mean(batch.weights * jnp.square(errors)), (errors, q.mean())

@@ -17,7 +17,7 @@ from rltask.values.ragged import Ragged, RaggedBatch
 
 Params = Any
 
-_LARGEST_LAYER, _MOST_WEIGHTS = 2**14, 2**30
+LARGEST_LAYER, _MOST_WEIGHTS = 2**14, 2**30
 
 
 def init_mlp(key: jax.Array, sizes: Sequence[int], output_scale: float) -> Params:
@@ -106,7 +106,7 @@ def refuse_converter(task: RLTask, learner: str) -> None:
 def checked_sizes(sizes: object) -> list[int]:
     if not isinstance(sizes, list | tuple):
         raise checks.refuse("hidden_sizes", sizes, "it must be a list, like [64, 64].")
-    hidden = [checks.integer("hidden_sizes", size, most=_LARGEST_LAYER) for size in sizes]
+    hidden = [checks.integer("hidden_sizes", size, most=LARGEST_LAYER) for size in sizes]
     if sum(m * n for m, n in itertools.pairwise(hidden)) > _MOST_WEIGHTS:
         raise checks.refuse(
             "hidden_sizes", sizes, f"they may have {_MOST_WEIGHTS:,} weights in all."
@@ -124,12 +124,12 @@ class Network:
             remedy = "it must be a list of (channels, kernel size, stride), like [(32, 8, 4)]."
             raise checks.refuse("conv_layers", conv_layers, remedy)
         self._convs = [
-            [checks.integer("conv_layers", n, most=_LARGEST_LAYER) for n in layer]
+            [checks.integer("conv_layers", n, most=LARGEST_LAYER) for n in layer]
             for layer in conv_layers
         ]
         self._space, self._hidden = space, checked_sizes(hidden_sizes)
 
-    def init(self, key: jax.Array, example: Any, outputs: int) -> Params:
+    def init(self, key: jax.Array, example: Any, outputs: int, output_scale: float = 0.1) -> Params:
         mlp_key, *keys = jax.random.split(key, 1 + len(self._convs))
         convs, shape = [], getattr(example, "shape", ())
         sides, before = shape[1:3], math.prod(shape[3:])
@@ -141,7 +141,7 @@ class Network:
             convs.append((weights * math.sqrt(2 / (size * size * before)), jnp.zeros(channels)))
             sides, before = tuple((side - size) // stride + 1 for side in sides), channels
         sizes = [self._features(convs, example).shape[-1], *self._hidden, outputs]
-        return {"convs": convs, "mlp": init_mlp(mlp_key, sizes, output_scale=0.1)}
+        return {"convs": convs, "mlp": init_mlp(mlp_key, sizes, output_scale)}
 
     def _features(self, convs: Params, observations: Any) -> jax.Array:
         x = features(self._space, observations, 1)
