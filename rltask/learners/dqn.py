@@ -147,7 +147,7 @@ class DQN:
         key = jax.random.PRNGKey(np.random.SeedSequence(task.seed).generate_state(1)[0])
         self._recurrent: Recurrent | None = None
         if gru_size is None:
-            self._batches = self._store.transitions(
+            self._batches: Any = self._store.transitions(
                 drawn, fields=_FIELDS, n_step=n_step, sampler=self._sampler
             )
             params = self._network.init(key, self._check.example.observations, self._n_actions)

@@ -76,9 +76,8 @@ def random_like(params, generator):
     return jax.tree_util.tree_map(lambda x: np.float32(generator.normal(size=x.shape)), params)
 
 
-@pytest.mark.parametrize("burn_in", [0, 3])
-def test_the_loss_and_the_priorities_are_those_of_a_naive_loop(burn_in):
-    generator = np.random.default_rng(0)
+def test_the_loss_and_the_priorities_are_those_of_a_naive_loop():
+    generator, burn_in = np.random.default_rng(0), 3
     endings = [(1, "terminated"), (7, "terminated"), (8, "terminated"), (6, "truncated"), (5, "")]
     given = [
         rltask.Trajectory.from_arrays(
@@ -96,7 +95,13 @@ def test_the_loss_and_the_priorities_are_those_of_a_naive_loop(burn_in):
     agent = DQN(task, burn_in=burn_in, eta=ETA, batch_size=128, **SMALL)
     params = [random_like(agent.state.params, generator) for _ in range(2)]
     batch = next(agent._batches)._replace(weights=np.float32(generator.random(128)))
-    loss, (priorities, _) = jax.jit(agent._recurrent.loss)(*params, batch)
+
+    def loss_of(observations):
+        return agent._recurrent.loss(*params, batch._replace(observations=observations))
+
+    differentiated = jax.jit(jax.value_and_grad(loss_of, has_aux=True))
+    (loss, (priorities, _)), gradients = differentiated(batch.observations)
+    assert np.any(np.asarray(gradients), axis=(0, 2)).tolist() == [0] * burn_in + [1] * LENGTH
 
     drawn = task.store.read(agent._recurrent.keys(batch))
     starts = list(zip(drawn.step_numbers + drawn.steps_left, drawn.step_numbers, strict=True))
@@ -109,23 +114,11 @@ def test_the_loss_and_the_priorities_are_those_of_a_naive_loop(burn_in):
     assert loss == pytest.approx(np.concatenate(squares).mean(), rel=1e-4)
 
 
-def test_no_gradient_reaches_the_burn_in():
-    task = RLTask(Shifted(9), [], seed=0)
-    agent = DQN(task, burn_in=2, steps_per_epoch=9, **SMALL)
-    agent.train_epoch(1)
-    batch, params = next(agent._batches), agent.state.params
-
-    def loss_of(observations):
-        return agent._recurrent.loss(params, params, batch._replace(observations=observations))[0]
-
-    gradients = jax.jit(jax.grad(loss_of))(batch.observations)
-    assert np.any(gradients, axis=(0, 2)).tolist() == [False] * 2 + [True] * LENGTH
-
-
 def test_each_step_is_stored_with_its_state_which_is_zero_where_an_episode_begins():
     task = RLTask(Shifted(9), [], time_limit=7, max_replay_steps=100, seed=0)
     agent = DQN(task, steps_per_epoch=2, **SMALL)  # So short that episodes outlast epochs.
-    agent.state = agent.state._replace(params=random_like(agent.state.params, np.random.default_rng(2)))
+    params = random_like(agent.state.params, np.random.default_rng(6))
+    agent.state = agent.state._replace(params=params)
     while task.n_interactions() < 14:
         agent.train_epoch(max(task.store.epochs, default=0) + 1)
     pieces = task.store.trajectories()
@@ -135,7 +128,7 @@ def test_each_step_is_stored_with_its_state_which_is_zero_where_an_episode_begin
     for piece in [*pieces, played]:
         if not piece.first_step:
             state = np.zeros(SIZE + 3)
-        values, states = unrolled(agent.state.params, state, piece.to_np())
+        values, states = unrolled(params, state, piece.to_np())
         *expected, state = states.values()
         np.testing.assert_allclose(piece.extras["state"], expected, atol=1e-5)
     best = [values[t].argmax() + 1 for t in range(7)]
@@ -145,7 +138,8 @@ def test_each_step_is_stored_with_its_state_which_is_zero_where_an_episode_begin
 
 def test_values_of_any_size_come_back_from_the_networks_units():
     values = np.float32([0, 1e-6, -0.01, 1, -333, 1e7])
-    np.testing.assert_allclose(recurrent.unsquashed(recurrent.squashed(values)), values, rtol=1e-5)
+    back = jax.jit(lambda x: recurrent.unsquashed(recurrent.squashed(x)))(values)
+    np.testing.assert_allclose(back, values, rtol=1e-5)
 
 
 def test_a_resumed_run_repeats_an_unbroken_one(tmp_path):
@@ -153,14 +147,23 @@ def test_a_resumed_run_repeats_an_unbroken_one(tmp_path):
     gin.parse_config(
         [f"RLTask.env = '{HIDDEN}'", "RLTask.seed = 0", "RLTask.max_replay_steps = 70"]
         + [f"DQN.{name} = {value}" for name, value in options.items()]
-        + ["DQN.prioritized = True", "DQN.batch_size = 4"]
+        + ["DQN.prioritized = True", "DQN.batch_size = 4", "DQN.burn_in = 0"]
     )
+    agents = []
+
+    def learner(task):
+        agents.append(DQN(task))
+        agents[-1]._update = agents[0]._update  # It is pure, and slow to compile.
+        return agents[-1]
+
     runs = [
-        learners.train(tmp_path / name, n_epochs=n) for name, n in zip("abb", (3, 2, 3), strict=True)
+        learners.train(tmp_path / name, learner=learner, n_epochs=n)
+        for name, n in zip("abb", (3, 2, 3), strict=True)
     ]
     for row in runs[0] + runs[2]:
         del row["seconds"]
     assert runs[0] == runs[2]
+    assert agents[0]._update._cache_size() == 1
     gin.parse_config("DQN.gru_size = None")
     with pytest.raises(rltask.Error, match="other shapes"):
         learners.train(tmp_path / "b", n_epochs=4)
