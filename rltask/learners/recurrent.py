@@ -6,6 +6,7 @@ Each step is stored with its state. An update starts from the stored one, renews
 steps of burn-in, and learns from the sequence that follows.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -76,7 +77,8 @@ class Recurrent:
 
     def sequences(self, batch_size: int, sampler: samplers.Sampler | None) -> Any:
         """Returns a stream of sequences that overlap by half."""
-        return self._store.slices(
+        make = functools.partial(
+            self._store.slices,
             batch_size,
             self._length,
             starts="any",
@@ -86,6 +88,8 @@ class Recurrent:
             fields=[*_FIELDS, "last_observations", _STATE],
             sampler=sampler,
         )
+        stream = functools.cache(make)  # Made at the first draw, when the store has states.
+        return iter(lambda: next(stream()), None)
 
     def keys(self, batch: SliceBatch) -> Any:
         """Returns the keys that bear the sequences' priorities."""
