@@ -1,11 +1,10 @@
 """Times the ways between a store and a CPU device, in microseconds.
 
-python tools/bench_device.py [prefetch] [sharded] [hidden] [drain]
+python tools/bench_device.py [prefetch] [sharded] [hidden]
 """
 
 import os
 import sys
-import time
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
@@ -89,33 +88,6 @@ def hidden():
     row(megabytes(batch), *map(shown, times.values()))
 
 
-def drain():
-    """Steps of [128, 2048], into a store that is at its cap."""
-    head("Floats observed", "Transposing copy", "`drain`", "Ratio")
-    length, n_envs = 128, 2048
-    for width in (4, 17, 64):
-        generator, ring = np.random.default_rng(0), device.TrajectoryRing(n_envs, length)
-        seen = generator.random((n_envs, length + 1, width), np.float32)
-        seen[:, -1] = seen[:, 0]  # So that each drain goes on from the last.
-        ended = generator.random((n_envs, length)) < 0.01
-        actions, rewards = np.zeros(ended.shape, np.int32), np.ones(ended.shape, np.float32)
-        steps = device.Rollout(seen[:, :-1], actions, rewards, seen[:, 1:], ended, ended & False)
-        arrays = [np.ascontiguousarray(x) for x in steps[1:6]]
-        copies = [np.empty_like(x.swapaxes(0, 1), order="C") for x in arrays]
-        state, insert = ring.init(seen[0, 0], actions[0, 0]), jax.jit(ring.insert, donate_argnums=0)
-        store, times = rltask.ReplayStore(max_replay_steps=1_000_000), []
-        for _ in range(ROUNDS):
-            state = jax.block_until_ready(insert(state, steps))
-            start = time.perf_counter()
-            for array, copy in zip(arrays, copies, strict=True):
-                copy[...] = array.swapaxes(0, 1)
-            middle = time.perf_counter()
-            state = ring.drain(state, store)
-            times.append([middle - start, time.perf_counter() - middle])
-        plain, ours = np.median(times[ROUNDS // 2 :], axis=0) * 1e6
-        row(width, shown(plain), shown(ours), f"{ours / plain:.1f}")
-
-
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["prefetch", "sharded", "hidden", "drain"]:
+    for name in sys.argv[1:] or ["prefetch", "sharded", "hidden"]:
         globals()[name]()
