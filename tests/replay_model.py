@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from functools import partial
 
 GAMMA = 0.5
 NAMES = "state", "value", "advantage"  # An extra, and two names that only `annotate` brings.
@@ -16,6 +15,11 @@ class Step:
     epoch: int
     priority: float | None = None  # Until priorities are next used.
     annotations: dict = dataclasses.field(default_factory=dict)
+    is_final: bool = False  # Then it is no step, but a position with only an observation.
+
+
+def after(step):
+    return Step(step.episode, step.t + 1, step.piece, step.epoch, is_final=True)
 
 
 def observation(episode, t):
@@ -160,6 +164,13 @@ class Model:
             if epochs is None or steps[0].epoch in ids
         ]
 
+    def positions(self, k, has_final_states):
+        """Returns each piece's steps and final state that have their frames, or None if moot."""
+        pieces = [steps + [after(steps[-1])] * has_final_states for steps in self.pieces()]
+        if any(self.has_frames(step, k) is None for steps in pieces for step in steps):
+            return None
+        return list(filter(None, ([s for s in own if self.has_frames(s, k)] for own in pieces)))
+
     def following(self, step):
         return [s for s in self.steps if s.piece == step.piece and s.t >= step.t]
 
@@ -196,28 +207,59 @@ def transition(model, step, n, k, fill):
     }
 
 
-def slice_of(model, step, length, k, fill):
-    later, episode = model.following(step), step.episode
-    times = [s.t for s in later[:length]]
-    ending = model.endings[step.piece] if len(later) <= length else None
-    padding = length - len(times)
+def windows(steps, is_open, length, starts, stride, min_length):
+    """Returns the steps of each slice of a trajectory, as the rule defines them."""
+    first, last = steps[0].t, steps[-1].t
+    begins = [t for t in range(first, last + 1) if t % stride == 0 or t == first]
+    if starts == "fair" and min_length < length:
+        begins = [t for t in range(first - length + 1, last + 1) if t % stride == 0]
+    reaching = [t for t in begins if t + length > last]
+    begins = [t for t in begins if starts != "inside" or t not in reaching[1:]]
+    begins = [t for t in begins if not is_open or t + length - 1 <= last]
+    found = [[step for step in steps if t <= step.t < t + length] for t in begins]
+    return [own for own in found if len(own) >= min_length]
 
-    def padded(value, zero=0):
-        return [value(t) for t in times] + [zero] * padding
 
+def row_of(model, steps, k, fill):
+    """Returns the [L] members of a row. Its columns are steps, final states, or None as padding."""
+
+    def each(value, zero=0, has_final=False):
+        return [value(s.episode, s.t) if s and s.is_final <= has_final else zero for s in steps]
+
+    held = {(s.episode, s.t): s for s in steps if s and not s.is_final}
+    left = {at: len(model.following(step)) for at, step in held.items()}
+    endings = {at: left[at] == 1 and model.endings[step.piece] for at, step in held.items()}
+    stored = {at: (extras(*at) or {}) | step.annotations for at, step in held.items()}
     return {
-        "observations": padded(lambda t: frames(observation, episode, t, k, fill), [0] * k),
-        "actions": padded(lambda t: frames(action, episode, t, k, fill), [0] * k),
-        "rewards": padded(lambda t: reward(episode, t)),
-        "returns": padded(lambda t: summed(episode, t, later[-1].t + 1 - t)),
-        "step_numbers": padded(lambda t: t),
-        "mask": padded(lambda t: 1),
-        "has_dist_inputs": padded(lambda t: dist_inputs(episode, t) is not None),
-        "terminated": padded(lambda t: t == times[-1] and ending == "terminated"),
-        "truncated": padded(lambda t: t == times[-1] and ending == "truncated"),
-        "last_observations": frames(observation, episode, times[-1] + 1, k, fill),
-        **{f"extras/{name}": padded(partial(model.extra, name, episode)) for name in NAMES},
+        "observations": each(lambda *at: frames(observation, *at, k, fill), [0] * k, True),
+        "actions": each(lambda *at: frames(action, *at, k, fill), [0] * k),
+        "dist_inputs": each(lambda *at: dist_inputs(*at) or 0),
+        "rewards": each(reward),
+        "returns": each(lambda *at: summed(*at, left[at])),
+        "step_numbers": each(lambda _, t: t, has_final=True),
+        "step_discounts": each(lambda *at: 1 if discount(*at) is None else discount(*at)),
+        "mask": each(lambda *_: 1),
+        "has_dist_inputs": each(lambda *at: dist_inputs(*at) is not None),
+        "has_extras": each(lambda *at: extras(*at) is not None),
+        "terminated": each(lambda *at: endings[at] == "terminated"),
+        "truncated": each(lambda *at: endings[at] == "truncated"),
+        **{f"extras/{n}": each(lambda *at, n=n: stored[at].get(n, 0)) for n in NAMES},
     }
+
+
+def slice_of(model, step, length, k, fill):
+    return sequence(model, model.following(step)[:length], length, k, fill)
+
+
+def sequence(model, steps, length, k, fill, burn_in=0, once=()):
+    """Returns the members of the slice of these steps."""
+    earlier = [s for s in model.steps if s.piece == steps[0].piece and s.t < steps[0].t]
+    before = [s for s in earlier if s.t >= steps[0].t - burn_in and model.has_frames(s, k)]
+    padding = burn_in - len(before)
+    row = row_of(model, [None] * padding + before + steps + [None] * (length - len(steps)), k, fill)
+    last = frames(observation, steps[0].episode, steps[-1].t + 1, k, fill)
+    firsts = {path: own[padding] for path, own in row.items() if path.partition("/")[0] in once}
+    return row | firsts | {"last_observations": last}
 
 
 def position(model, step, offset, is_edge):

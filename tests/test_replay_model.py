@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import os
 import pickle
 import shutil
@@ -9,6 +10,7 @@ import tempfile
 import weakref
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -26,7 +28,7 @@ from hypothesis.stateful import (
 
 import rltask
 from rltask import ReplayStore, Stack
-from rltask.samplers import Keys, Passes, Prioritized, Uniform, Weighted
+from rltask.samplers import Draw, Keys, Passes, Prioritized, Sampler, Uniform, Weighted
 from rltask.store.columns import blocks
 from rltask.store.tables import priorities, table
 from tests import replay_model
@@ -64,10 +66,51 @@ VIEWS = st.sampled_from(
         ("slices", 2, 3, "first", (-1, -2)),
     ]
 )
-# A queue's batch_size, length and max_steps.
-QUEUES = st.sampled_from([(2, 3, 99), (1, 1, 99), (3, 2, 6), (1, 4, 9)])
+# A queue's batch_size, length, max_steps and packed.
+QUEUES = st.sampled_from(
+    [(2, 3, 99, False), (1, 1, 99, False), (3, 2, 6, False), (1, 4, 9, False)]
+    + [(2, 4, 8, True), (1, 2, 2, True), (1, 6, 6, True), (3, 3, 99, True)]
+)
 DRAWS = 1500
 EVENLY = Weighted(lambda items: np.ones_like(items.counts))
+
+
+class Slicing(NamedTuple):
+    length: int
+    starts: str
+    stride: int | None
+    min_length: int = 1
+    burn_in: int = 0
+    once: tuple = ()
+    k: int = 1
+
+
+SLICINGS = [
+    Slicing(4, "inside", 2, burn_in=2, once=("extras",)),
+    Slicing(3, "inside", 3, min_length=2, k=3),
+    Slicing(2, "inside", 5, burn_in=1),
+    Slicing(3, "any", None, burn_in=3, once=("actions", "returns"), k=2),
+    Slicing(4, "any", 3, min_length=2),
+    Slicing(1, "any", 2),
+    Slicing(3, "fair", 1),
+    Slicing(4, "fair", 2, burn_in=1, k=2),
+    Slicing(5, "fair", 3, min_length=3, once=("observations",)),
+]
+
+
+class Every(Sampler):
+    """Goes round all the items in order."""
+
+    def draw(self, items, generator, n):
+        pairs = [(i, j) for i, count in enumerate(items.counts) for j in range(count)]
+        return Draw(*np.array(pairs)[np.arange(n) % len(pairs)].T)
+
+
+RANDOM = [Every(), Uniform(), Uniform(newest=7), EVENLY, Prioritized(alpha=0.5, beta=1)]
+
+
+def stack_of(k, fill="first"):
+    return Stack(k, fill, fields=("observations", "actions"))
 
 
 def assert_row(batch, i, wanted):
@@ -75,6 +118,7 @@ def assert_row(batch, i, wanted):
     for path, own in wanted.items():
         name, _, key = path.partition("/")
         member = (getattr(batch, name) or {}).get(key) if key else getattr(batch, name)
+        member = batch.mask if member is None and name == "step_discounts" else member
         found = 0 if member is None else member[i]
         assert np.all(abs(np.subtract(found, own, dtype=float)) < 1e-5), (path, found, own)
 
@@ -245,8 +289,7 @@ class Writing(RuleBasedStateMachine):
 
     def make(self, store, view, sampler, batch_size):
         kind, n, k, fill, epochs = view
-        stack = Stack(k, fill, fields=("observations", "actions"))
-        options = {"epochs": epochs, "sampler": sampler, "stack": stack}
+        options = {"epochs": epochs, "sampler": sampler, "stack": stack_of(k, fill)}
         if kind == "slices":
             return store.slices(batch_size, n, **options)
         return store.transitions(batch_size, n_step=n, next_step=True, **options)
@@ -265,6 +308,39 @@ class Writing(RuleBasedStateMachine):
             assert_row(batch, i, made(self.model, held[value], n, k, fill))
             assert self.keys.setdefault(int(value), keys[i].tolist()) == keys[i].tolist()
         return [held.get(value) for value in values.tolist()]
+
+    def check_keys(self, batch, rows):
+        """Each step has the key that it has always had, and nothing else has one."""
+        for keys, steps in zip(batch.keys.tolist(), rows, strict=True):
+            for key, step in zip(keys, steps, strict=True):
+                if step and not step.is_final:
+                    assert self.keys.setdefault(observation(step.episode, step.t), key) == key
+                assert any(key) == bool(step and not step.is_final)
+
+    def check_packed(self, batch, k):
+        """Compares a packed batch with the model. Returns each row's segments, as their steps."""
+        held, result, rows = self.model.by_observation(), [], []
+        for values, mask, numbers in zip(
+            batch.observations[..., -1].tolist(), batch.mask, batch.segments.tolist(), strict=True
+        ):
+            steps = [
+                None if not number else held[value] if real else replay_model.after(held[value - 1])
+                for value, real, number in zip(values, mask, numbers, strict=True)
+            ]
+            own = [
+                steps[numbers.index(n) :][: numbers.count(n)] for n in range(1, max(numbers) + 1)
+            ]
+            assert [s for segment in own for s in segment] + [None] * numbers.count(0) == steps
+            for a, b in (pair for segment in own for pair in itertools.pairwise(segment)):
+                assert (b.piece, b.t, a.is_final) == (a.piece, a.t + 1, False)
+            result.append(own)
+            rows.append(steps)
+        wanted = [replay_model.row_of(self.model, steps, k, "first") for steps in rows]
+        assert_row(batch, ..., {path: [row[path] for row in wanted] for path in wanted[0]})
+        assert (batch.first == (np.diff(batch.segments, prepend=0) > 0)).all()
+        assert ((batch.weights > 0) == batch.first[:, 0]).all()
+        self.check_keys(batch, rows)
+        return result
 
     def check_every_step(self, kind="transitions"):
         """It also notes the key of each."""
@@ -466,6 +542,105 @@ class Replay(Writing):
     def draw_by_a_sampler_of_ones_own(self, view):
         self.draw(view, EVENLY, self.starts(view))
 
+    def next_of(self, key, make, has_items):
+        """Returns the batch that both stores give, from streams that live on from earlier rules."""
+        streams = self.streams[key] = self.streams.get(key) or list(map(make, self.stores))
+        for stream in () if has_items else streams:
+            with pytest.raises(rltask.NotEnoughData):
+                next(stream)
+        assert_same(*(batches := [next(s) if has_items else None for s in streams]))
+        return batches[0]
+
+    def check_sequences(self, slicing, batch, items):
+        """Compares every row with the model's item that it is. Returns the numbers of those."""
+        length, *_, burn_in, once, k = slicing
+        number_of = {(own[0].episode, own[0].t, len(own)): i for i, own in enumerate(items)}
+        real = np.flatnonzero(batch.weights)
+        assert is_zero(batch, batch.weights == 0)
+        episodes = batch.last_observations[real, -1] // 1000
+        names = episodes, batch.step_numbers[real, burn_in], batch.mask[real, burn_in:].sum(1)
+        drawn = [number_of[name] for name in zip(*(own.tolist() for own in names), strict=True)]
+        wanted = [
+            replay_model.sequence(self.model, own, length, k, "first", burn_in, once)
+            for own in items
+        ]
+        assert_row(batch, real, {p: np.array([w[p] for w in wanted])[drawn] for p in wanted[0]})
+        for i, row in dict(zip(drawn, real, strict=True)).items():
+            keys = batch.keys[row : row + 1, burn_in:][:, : len(items[i])]
+            self.check_keys(batch._replace(keys=keys), [items[i]])
+        assert (batch.keys.any(axis=-1) == batch.mask).all()
+        return [items[i] for i in drawn]
+
+    @rule(slicing=st.sampled_from(SLICINGS), sampler=st.sampled_from([*RANDOM, Passes()]))
+    def draw_sequences(self, slicing, sampler):
+        length, starts, stride, least, *_, k = slicing
+        is_pass, by_priority = isinstance(sampler, Passes), isinstance(sampler, Prioritized)
+        pieces = self.model.usable(k, None, getattr(sampler, "newest", None))
+        if pieces is None or (by_priority and starts == "fair") or (is_pass and not stride):
+            return
+        items = []
+        for steps in filter(None, pieces):
+            is_open = self.model.endings[steps[0].piece] == "live" and not is_pass
+            items += replay_model.windows(steps, is_open, length, starts, stride or 1, least)
+        if by_priority:
+            self.model.catch_up()
+            items = [own for own in items if own[0].priority]
+        options = slicing._asdict() | {"sampler": sampler, "stack": stack_of(k)}
+        del options["k"]
+        key, size = (slicing, object() if is_pass else sampler), len(items) + 2 if is_pass else 900
+        if not (batch := self.next_of(key, lambda s: s.slices(size, **options), items)):
+            return
+        drawn, named = self.check_sequences(slicing, batch, items), lambda s: (id(s[0]), len(s))
+        if isinstance(sampler, Every | Passes):
+            assert sorted(map(named, drawn[: len(items)])) == sorted(map(named, items))
+        assert set(map(named, drawn)) == set(map(named, items))
+        assert len(drawn) == (len(items) if is_pass else size)
+        priorities = np.array([own[0].priority if by_priority else 1 for own in drawn])
+        weights = (priorities.min() / priorities) ** 0.5
+        np.testing.assert_allclose(batch.weights[: len(drawn)], weights, 1e-6)
+
+    @rule(
+        shape=st.sampled_from([(1, 1), (3, 2), (7, 1), (11, 3)]),
+        whole=st.booleans(),
+        final=st.booleans(),
+        sampler=st.sampled_from([Uniform(), EVENLY, RANDOM[-1], Passes(), Passes(shuffle=False)]),
+    )
+    def draw_packed(self, shape, whole, final, sampler):
+        (length, k), is_pass = shape, isinstance(sampler, Passes)
+        pieces, by_priority = self.model.positions(k, final), isinstance(sampler, Prioritized)
+        if pieces is None or (whole and by_priority):
+            return
+        if whole:
+            ended = [own for own in pieces if self.model.endings[own[0].piece] != "live"]
+            pieces = [own for own in ended if own[0].t == own[0].piece[1]]
+        options = {"whole": whole, "include_final_state": final, "sampler": sampler}
+        make = lambda s: s.packed(40 if is_pass else 8, length, stack=stack_of(k), **options)  # noqa: E731
+        if whole and any(len(own) > length for own in pieces):
+            for store in self.stores:
+                with pytest.raises(rltask.Error, match="whole=True splits none"):
+                    next(make(store))
+            return
+        if by_priority:
+            self.model.catch_up()
+        heads = [s for own in pieces for s in own if s.priority or not by_priority]
+        key = shape, whole, final, object() if is_pass else sampler
+        if not (batch := self.next_of(key, make, heads)):
+            return
+        rows = self.check_packed(batch, k)
+        if is_pass:
+            rows += [row for more in self.streams[key][0] for row in self.check_packed(more, k)]
+            given = [s for row in rows for segment in row for s in segment]
+            assert (len(given), [s for s in heads if s not in given]) == (len(heads), [])
+            assert whole or len(list(filter(None, rows))) == -(-len(heads) // length)
+        for row in filter(None, rows):
+            assert row[0][0] in heads
+            assert whole or is_pass or sum(map(len, row)) == length
+            for i, own in enumerate(row):
+                [piece] = (steps for steps in pieces if steps[0].piece == own[0].piece)
+                assert own[0] == piece[0] or (i == 0 and not whole)
+                assert own[-1] == piece[-1] or (i == len(row) - 1 and not whole)
+        assert is_pass or all(rows)
+
     def next_batches(self):
         batches = []
         self.model.catch_up()
@@ -484,8 +659,7 @@ class Queueing(Writing):
     @initialize(k=st.sampled_from([1, 3]), shape=QUEUES)
     def start(self, k, shape):
         self.k, self.shape = k, shape
-        stack = Stack(k, fields=("observations", "actions"))
-        self.begin(Model(None, None, k - 1), stack=stack)
+        self.begin(Model(None, None, k - 1), stack=stack_of(k))
 
     def use(self, stores):
         super().use(stores)
@@ -495,20 +669,26 @@ class Queueing(Writing):
     @rule(shape=QUEUES)
     def open(self, shape):
         self.shape, self.is_closed = shape, False
-        n, length, most = shape
-        self.queues = [store.queue(n, length, max_steps=most, timeout=0) for store in self.stores]
+        n, length, most, packed = shape
+        self.queues = [
+            store.queue(n, length, max_steps=most, timeout=0, packed=packed)
+            for store in self.stores
+        ]
 
     def refusal(self, epoch):
-        _, length, most = self.shape
+        _, length, most, packed = self.shape
         if self.is_closed:
             return rltask.QueueClosed, "closed"
-        is_full = sum(map(len, self.model.ready(length))) >= most
+        is_full = sum(map(len, self.model.ready(length - packed))) >= most
         return (TimeoutError, "stayed full") if is_full else None
 
     @rule(times=st.integers(1, 4))
     def take(self, times):
-        n, length, _ = self.shape
+        n, length, _, packed = self.shape
         for _ in range(times):
+            if packed:
+                self.take_packed(n, length)
+                continue
             slices = self.model.ready(length, self.is_closed)[:n]
             if len(slices) < (1 if self.is_closed else n):
                 for queue in self.queues:
@@ -520,6 +700,26 @@ class Queueing(Writing):
             drawn = self.check(("slices", length, self.k, "first", None), fallback)
             assert drawn == [steps[0] for steps in slices] + [None] * (n - len(slices))
             self.model.deliver(slices)
+
+    def take_packed(self, n, length):
+        """It may wait only while all that is ready fits in a batch, so never while it is full."""
+        slices = self.model.ready(length - 1, self.is_closed)
+        try:
+            native = next(self.queues[0])
+        except (StopIteration, TimeoutError) as error:
+            assert isinstance(error, StopIteration) == self.is_closed
+            assert sum(len(own) + 1 for own in slices) <= (not self.is_closed) * (n * length - 2)
+            with pytest.raises(type(error)):
+                next(self.queues[1])
+            return
+        assert_same(native, next(self.queues[1]))
+        rows = self.check_packed(native, self.k)
+        assert all(len(own) > 1 and own[-1].is_final for row in rows for own in row)
+        given = [step for row in rows for own in row for step in own[:-1]]
+        taken = slices[: np.cumsum(list(map(len, slices))).searchsorted(len(given)) + 1]
+        assert sorted(map(id, given)) == sorted(id(step) for own in taken for step in own)
+        assert all(rows) or (self.is_closed and taken == slices)
+        self.model.deliver(taken)
 
     @rule(writers=st.lists(WRITERS, min_size=3, max_size=9), epoch=EPOCHS, ending=ENDINGS)
     def step_and_take(self, writers, epoch, ending):
@@ -560,3 +760,35 @@ def test_the_store_agrees_with_a_list_of_steps(monkeypatch, request, machine, ex
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=50)
     )
+
+
+@pytest.mark.parametrize("slicing", SLICINGS, ids=lambda own: "-".join(map(str, own[:3])))
+def test_every_rule_has_the_items_of_its_definition_while_steps_come_and_go(slicing):
+    """Each stream lives on, and eviction moves the first rows of open and of cut episodes."""
+    machine, rng = Replay(), np.random.default_rng(SLICINGS.index(slicing))
+    machine.start(keep=None, max_steps=13, stack=None)
+    for turn in range(8):
+        ending = ["live", "live", "terminated", "live", "truncated"][turn % 5]
+        machine.step([0] * rng.integers(1, 7) + [1, turn % 2], turn // 5, ending)
+        for sampler in [*RANDOM, Passes()]:
+            machine.draw_sequences(slicing, sampler)
+        machine.check_every_step()
+        machine.model.catch_up()
+        for value, step in machine.model.by_observation().items():
+            if rng.random() < 0.5:
+                step.priority = rng.choice([0, 0.5, 2, 4])
+                for store in machine.stores:
+                    store.update_priorities(np.uint32(machine.keys[value]), step.priority)
+    machine.teardown()
+
+
+@pytest.mark.parametrize("sampler", [Uniform(), EVENLY, RANDOM[-1], Passes()], ids=repr)
+def test_packed_rows_are_trajectories_end_to_end_while_steps_come_and_go(sampler):
+    machine, rng = Replay(), np.random.default_rng(0)
+    machine.start(keep=None, max_steps=17, stack=None)
+    for turn in range(6):
+        machine.step([0] * rng.integers(1, 5) + [1, 1], turn // 4, ["live", "terminated"][turn % 2])
+        machine.add(rng.integers(1, 4), turn // 4, "truncated")
+        for whole, final in itertools.product([False, True], repeat=2):
+            machine.draw_packed([(11, 3), (7, 1)][whole == final], whole, final, sampler)
+    machine.teardown()

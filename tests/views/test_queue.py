@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import ReplayStore, Trajectory
+from rltask.device import prefetch
 from rltask.store import Oldest, removal
 from rltask.store.columns import blocks
+from rltask.store.drawing import plan
 from tests.helpers import assert_same, each_gather, task_of, write
 
 
@@ -226,3 +228,52 @@ def test_four_actors_a_learner_and_a_saver_lose_double_and_tear_none_of_a_millio
         assert learner.result().tolist() == [n_steps] * 4 * n_envs
         assert ([actor.result() for actor in actors], saver.result() > 0) == ([None] * 4, True)
     assert (store.n_steps, len(store._core.storage.columns.blocks) <= 200) == (0, True)
+
+
+@pytest.mark.parametrize("ahead", [iter, prefetch])
+@pytest.mark.parametrize(("n", "length"), [(1, 2), (3, 5), (2, 16)])
+def test_a_packed_queue_of_the_least_size_gives_every_step_once(ahead, n, length):
+    store = ReplayStore(stack=2)
+    queue = store.queue(n, length, max_steps=n * length, timeout=60, packed=True)
+
+    def act(actor):
+        """An episode's observations count on from the one after the last episode's final one."""
+        sizes, writer = np.random.default_rng(actor).geometric(0.2, 15), store.writer()
+        ends = 1000 * actor + (sizes + 1).cumsum()
+        episodes = [range(end - size, end + 1) for end, size in zip(ends, sizes, strict=True)]
+        for own in episodes:
+            write(store, own, "terminated" if own is not episodes[-1] else None, writer=writer)
+        return [step for own in episodes for step in own[:-1]], writer
+
+    def learn():
+        given = []
+        for batch in ahead(queue):
+            seen, real = np.asarray(batch.observations)[..., -1], np.asarray(batch.mask) > 0
+            assert not real[:, -1].any()
+            assert (np.diff(seen)[real[:, :-1]] == 1).all()
+            assert not np.diff(batch.segments)[real[:, :-1]].any()
+            given += seen[real].tolist()
+        return given
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        learner = pool.submit(learn)
+        with queue:
+            written = list(pool.map(act, range(3)))
+        assert sorted(learner.result()) == [step for steps, _ in written for step in steps]
+    assert store.n_steps == 0
+
+
+def test_a_packed_queue_splits_a_slice_to_fill_a_row_and_keeps_its_steps_if_a_draw_fails(
+    gather, monkeypatch
+):
+    store = ReplayStore()
+    queue = store.queue(2, 5, max_steps=99, timeout=0, packed=True)
+    for first, steps in (10, 2), (20, 3), (30, 1):
+        write(store, range(first, first + steps + 1), "terminated")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(plan.Plan, "gather", lambda *_: 1 / 0)
+        next(queue)
+    batch = next(queue)
+    assert batch.observations.tolist() == [[10, 11, 12, 20, 21], [21, 22, 23, 30, 31]]
+    assert batch.terminated.tolist() == [[0, 1, 0, 0, 0], [0, 1, 0, 1, 0]]
+    assert (batch.mask.sum(), store.n_steps, "segments" in repr(queue)) == (6, 0, True)
