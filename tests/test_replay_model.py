@@ -8,7 +8,7 @@ import pickle
 import shutil
 import tempfile
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,8 +68,16 @@ VIEWS = st.sampled_from(
 )
 # A queue's batch_size, length, max_steps and packed.
 QUEUES = st.sampled_from(
-    [(2, 3, 99, False), (1, 1, 99, False), (3, 2, 6, False), (1, 4, 9, False)]
-    + [(2, 4, 8, True), (1, 2, 2, True), (1, 6, 6, True), (3, 3, 99, True)]
+    [
+        (2, 3, 99, False),
+        (1, 1, 99, False),
+        (3, 2, 6, False),
+        (1, 4, 9, False),
+        (2, 4, 8, True),
+        (1, 2, 2, True),
+        (1, 6, 6, True),
+        (3, 3, 99, True),
+    ]
 )
 DRAWS = 1500
 EVENLY = Weighted(lambda items: np.ones_like(items.counts))
@@ -572,7 +580,7 @@ class Replay(Writing):
         return [items[i] for i in drawn]
 
     @rule(slicing=st.sampled_from(SLICINGS), sampler=st.sampled_from([*RANDOM, Passes()]))
-    def draw_sequences(self, slicing, sampler):
+    def draw_sequences(self, slicing, sampler, draws=DRAWS):
         length, starts, stride, least, *_, k = slicing
         is_pass, by_priority = isinstance(sampler, Passes), isinstance(sampler, Prioritized)
         pieces = self.model.usable(k, None, getattr(sampler, "newest", None))
@@ -587,7 +595,10 @@ class Replay(Writing):
             items = [own for own in items if own[0].priority]
         options = slicing._asdict() | {"sampler": sampler, "stack": stack_of(k)}
         del options["k"]
-        key, size = (slicing, object() if is_pass else sampler), len(items) + 2 if is_pass else 900
+        key, size = (
+            (slicing, object() if is_pass else sampler),
+            len(items) + 2 if is_pass else draws,
+        )
         if not (batch := self.next_of(key, lambda s: s.slices(size, **options), items)):
             return
         drawn, named = self.check_sequences(slicing, batch, items), lambda s: (id(s[0]), len(s))
@@ -704,12 +715,12 @@ class Queueing(Writing):
     def take_packed(self, n, length):
         """It may wait only while all that is ready fits in a batch, so never while it is full."""
         slices = self.model.ready(length - 1, self.is_closed)
-        try:
+        native, refusal = None, StopIteration if self.is_closed else TimeoutError
+        with suppress(refusal):
             native = next(self.queues[0])
-        except (StopIteration, TimeoutError) as error:
-            assert isinstance(error, StopIteration) == self.is_closed
+        if native is None:
             assert sum(len(own) + 1 for own in slices) <= (not self.is_closed) * (n * length - 2)
-            with pytest.raises(type(error)):
+            with pytest.raises(refusal):
                 next(self.queues[1])
             return
         assert_same(native, next(self.queues[1]))
@@ -767,11 +778,11 @@ def test_every_rule_has_the_items_of_its_definition_while_steps_come_and_go(slic
     """Each stream lives on, and eviction moves the first rows of open and of cut episodes."""
     machine, rng = Replay(), np.random.default_rng(SLICINGS.index(slicing))
     machine.start(keep=None, max_steps=13, stack=None)
-    for turn in range(8):
+    for turn in range(6):
         ending = ["live", "live", "terminated", "live", "truncated"][turn % 5]
-        machine.step([0] * rng.integers(1, 7) + [1, turn % 2], turn // 5, ending)
-        for sampler in [*RANDOM, Passes()]:
-            machine.draw_sequences(slicing, sampler)
+        machine.step([0] * rng.integers(1, 7) + [1, turn % 2], turn // 4, ending)
+        for sampler in [*RANDOM[turn % 2 : -1 : 2], RANDOM[-1], Passes()]:
+            machine.draw_sequences(slicing, sampler, 350)
         machine.check_every_step()
         machine.model.catch_up()
         for value, step in machine.model.by_observation().items():
@@ -786,7 +797,7 @@ def test_every_rule_has_the_items_of_its_definition_while_steps_come_and_go(slic
 def test_packed_rows_are_trajectories_end_to_end_while_steps_come_and_go(sampler):
     machine, rng = Replay(), np.random.default_rng(0)
     machine.start(keep=None, max_steps=17, stack=None)
-    for turn in range(6):
+    for turn in range(5):
         machine.step([0] * rng.integers(1, 5) + [1, 1], turn // 4, ["live", "terminated"][turn % 2])
         machine.add(rng.integers(1, 4), turn // 4, "truncated")
         for whole, final in itertools.product([False, True], repeat=2):

@@ -25,4 +25,4 @@ sanitized -c 'import os, rltask.kernel._native as n; assert n.__file__.startswit
 sanitized -m pytest --capture=sys -q --numprocesses auto --maxprocesses 4 --dist worksteal \
     -k "not (fallback and not test_native) and not nothing_grows and not test_workers" tests/kernel tests/store tests/samplers tests/test_replay_model.py \
     tests/episodes/test_stacks.py tests/views/test_streams.py tests/views/test_transitions.py tests/episodes/test_cuts.py \
-    tests/compat/test_streams.py tests/checkpoint/test_mapping.py tests/views/test_reads.py tests/test_discounts.py
+    tests/compat/test_streams.py tests/checkpoint/test_mapping.py tests/views/test_reads.py tests/views/test_sequences.py tests/test_discounts.py

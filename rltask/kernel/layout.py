@@ -53,9 +53,7 @@ POSITION_ENDING = 3  # Its trajectory's ending if it reaches that far, else OPEN
 POSITION_NUMBER = 4  # Its first step's number in the episode.
 POSITION_LEFT = 5  # The steps from its first to the trajectory's end. Negative within a margin.
 POSITION_ENTRY = 6
-POSITION_SHIFT = (
-    7  # In a batch of width L, the i-th position's rows begin at flat index i L + this.
-)
+POSITION_SHIFT = 7  # In a batch of width L, the i-th position begins at flat index i L + this.
 POSITION_SIZE = 8
 
 
@@ -203,9 +201,7 @@ class Rule(NamedTuple):
     margin: int  # So many positions follow the last step: the final state, and then blank ones.
     history: int  # So many earlier frames must be held, unless the episode starts among them.
     whole: bool  # Whether an item needs every step that the trajectory ever had.
-    stride: int = (
-        0  # If over 1, items start at the steps whose numbers are multiples, and the first.
-    )
+    stride: int = 0  # If over 1, items start at the first step, and at multiples of this number.
     lead: int = 0  # An item may start so many rows before the first, and is then that much shorter.
     burn_in: int = 0  # So many rows come before an item: its trajectory's, or else padding.
 

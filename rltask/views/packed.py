@@ -34,10 +34,8 @@ def packed(
     store: Store, length: object, whole: object, include_final_state: object, options: Options
 ) -> Stream[PackedBatch]:
     width, is_whole = checks.integer("length", length, most=2**31 - 1), checks.flag("whole", whole)
-    margin, sampler = (
-        int(checks.flag("include_final_state", include_final_state)),
-        options.checked_sampler(),
-    )
+    margin = int(checks.flag("include_final_state", include_final_state))
+    sampler = options.checked_sampler()
     if is_whole and goes_by_key(sampler):
         remedy = (
             f"{sampler!r} names one step for each row, and such a row has no first. Use Weighted."
@@ -99,22 +97,21 @@ class _Passing(Laying):
 
     def segments(self, generator: np.random.Generator, n: int) -> Segments | None:
         while True:
-            if not len(self._left.ids):
-                if not self._passes_left:
-                    raise StopIteration
-                if not len(entries := np.flatnonzero(self.index.counts_of(slice(None)))):
-                    return None
+            if len((left := self._left).ids):
+                stop = left.lines.searchsorted(left.lines[0] + n)
+                held = self.held(left.only(slice(stop)))
+                self._before, self._left = left, left.only(slice(stop, None))
+                if len(held.ids):
+                    return held
+            elif not self._passes_left:
+                raise StopIteration
+            elif len(entries := np.flatnonzero(self.index.counts_of(slice(None)))):
                 order = self._sampler.order(len(entries), generator, self._passes_left)
                 lay = best_fit if self.index.query.rule.whole else chained
-                self._left, self._passes_left = (
-                    lay(self.of_items(entries[order], 0), self.width),
-                    self._passes_left - 1,
-                )
-                continue
-            self._before, stop = self._left, self._left.lines.searchsorted(self._left.lines[0] + n)
-            self._left = self._before.only(slice(stop, None))
-            if len((held := self.held(self._before.only(slice(stop)))).ids):
-                return held
+                laid = lay(self.of_items(entries[order], 0), self.width)
+                self._left, self._passes_left = laid, self._passes_left - 1
+            else:
+                return None
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
         self._left = self._before

@@ -64,9 +64,8 @@ class _Packed(Laying, _Found):
         while True:
             has_more = self.index.find(reach, is_closed)
             slices = self.of_items(*self.index.found)
-            parts, is_whole = _shared(
-                np.minimum(slices.steps, self.width - 1).tolist(), n, self.width
-            )
+            sizes = np.minimum(slices.steps, self.width - 1)
+            parts, is_whole = _shared(sizes.tolist(), n, self.width)
             if is_whole or not has_more:
                 break
             reach *= 4
@@ -97,10 +96,9 @@ def _shared(sizes: list[int], n: int, width: int) -> tuple[list[tuple[int, ...]]
             parts.append((rows, 0, i, 0, steps))
             rows += 1
         else:
-            done = max(room - 1, 0)
-            parts += [(line, width - room, i, 0, done)] * (done > 0) + [
-                (rows, 0, i, done, steps - done)
-            ]
+            if done := max(room - 1, 0):
+                parts.append((line, width - room, i, 0, done))
+            parts.append((rows, 0, i, done, steps - done))
             line, rows, room = rows, rows + 1, width - (steps - done + 1)
     return parts, rows == n and room < 2
 
@@ -118,7 +116,9 @@ class Queue(Stream[Any]):
         packed: object,
     ) -> None:
         n, is_packed = checks.integer("batch_size", batch_size), checks.flag("packed", packed)
-        width = checks.integer("length", length, least=1 + is_packed)
+        if (width := checks.integer("length", length)) == 1 and is_packed:
+            remedy = "a packed row needs room for a step and its next observation. Raise it."
+            raise checks.refuse("length", length, remedy)
         if (most := checks.integer("max_steps", max_steps)) < n * width:
             remedy = f"one batch can take {n * width} steps. Raise it to that or more."
             raise checks.refuse("max_steps", max_steps, remedy)

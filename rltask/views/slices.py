@@ -28,10 +28,8 @@ def slices(
     most, least = checks.integer("length", length), checks.integer("min_length", min_length)
     if least > most:
         raise checks.refuse("min_length", least, f"it cannot exceed length={most}.")
-    kind, sampler = (
-        checks.choice("starts", starts, ("inside", "any", "fair")),
-        options.checked_sampler(),
-    )
+    kind = checks.choice("starts", starts, ("inside", "any", "fair"))
+    sampler = options.checked_sampler()
     if kind == "fair" and goes_by_key(sampler):
         remedy = f'{sampler!r} knows a slice by its first step, which these share. Use "any".'
         raise checks.refuse("starts", starts, remedy)

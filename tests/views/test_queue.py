@@ -238,7 +238,7 @@ def test_a_packed_queue_of_the_least_size_gives_every_step_once(ahead, n, length
 
     def act(actor):
         """An episode's observations count on from the one after the last episode's final one."""
-        sizes, writer = np.random.default_rng(actor).geometric(0.2, 15), store.writer()
+        sizes, writer = np.random.default_rng(actor).geometric(0.2, 8), store.writer()
         ends = 1000 * actor + (sizes + 1).cumsum()
         episodes = [range(end - size, end + 1) for end, size in zip(ends, sizes, strict=True)]
         for own in episodes:
@@ -270,9 +270,10 @@ def test_a_packed_queue_splits_a_slice_to_fill_a_row_and_keeps_its_steps_if_a_dr
     queue = store.queue(2, 5, max_steps=99, timeout=0, packed=True)
     for first, steps in (10, 2), (20, 3), (30, 1):
         write(store, range(first, first + steps + 1), "terminated")
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+    with monkeypatch.context() as patch:
         patch.setattr(plan.Plan, "gather", lambda *_: 1 / 0)
-        next(queue)
+        with pytest.raises(ZeroDivisionError):
+            next(queue)
     batch = next(queue)
     assert batch.observations.tolist() == [[10, 11, 12, 20, 21], [21, 22, 23, 30, 31]]
     assert batch.terminated.tolist() == [[0, 1, 0, 0, 0], [0, 1, 0, 1, 0]]

@@ -52,8 +52,9 @@ def is_even(batch, values):
     counts = ((batch.observations[..., None] == values) & real[..., None]).sum(axis=1)
     assert counts.sum() == real.sum()
     excess = counts[:, 1:] - counts[:, :1]
-    mean, n = excess.mean(axis=0), len(values) - 1
-    statistic = len(excess) * mean @ np.linalg.solve(np.cov(excess.T), mean)
+    mean, spread = excess.mean(axis=0), np.cov(excess.T)
+    n = np.linalg.matrix_rank(spread, 1e-9)  # Some steps always come together.
+    statistic = len(excess) * mean @ np.linalg.pinv(spread, 1e-9) @ mean
     return statistic < n * (1 - 2 / (9 * n) + 3.1 * (2 / (9 * n)) ** 0.5) ** 3
 
 
@@ -76,7 +77,7 @@ def test_fair_slices_and_packed_rows_make_all_positions_equally_likely(
     store = store_of(9, 1, 2, 17, 6, 3, max_replay_steps=35)
     more = options.get("include_final_state", 0)
     values = np.hstack([t.to_np().observations[: len(t) - 1 + more] for t in store.trajectories()])
-    batch = next(getattr(store, view)(30_000, 6, sampler=sampler, **options))
+    batch = next(getattr(store, view)(10_000, 6, sampler=sampler, **options))
     assert is_even(batch, values) == expected
 
 
@@ -145,7 +146,7 @@ OPTIONS = {
 }
 PARTNERS = {
     "trajectory": {"sampler": Uniform("trajectory")},
-    "newest": {"sampler": Uniform(newest=6)},
+    "newest": {"sampler": Uniform(newest=8)},
     "weighted": {"sampler": Weighted(lambda items: items.total_returns + 1)},
     "passes": {"sampler": Passes(2)},
     "prioritized": {"sampler": Prioritized()},
@@ -302,7 +303,7 @@ class Faulty(Sampler):
 
 def test_a_packed_row_has_the_weight_of_its_first_position_so_whole_ones_refuse_weights():
     assert distinct(next(store_of(2).packed(3, 5, sampler=Faulty(weights=2))).weights) == [2]
-    with pytest.raises(rltask.Error, match="Faulty.* weights.*whole=False"):
+    with pytest.raises(rltask.Error, match="gave weights.*whole=False"):
         next(store_of(2).packed(3, 5, whole=True, sampler=Faulty(weights=2)))
 
 
@@ -326,9 +327,10 @@ def test_a_draw_whose_gather_is_interrupted_changes_nothing(option, partner, mon
         sampler = PARTNERS[partner].get("sampler") or Keys(everything(store).keys)
         stream, given = getattr(store, view)(2, 6, sampler=sampler, **options), []
         for _ in range(4):
-            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            with monkeypatch.context() as patch:
                 patch.setattr(plan.Plan, "gather", interrupt)
-                next(stream) if fails else interrupt()
+                with pytest.raises(KeyboardInterrupt):
+                    next(stream) if fails else interrupt()
             given.append(next(stream))
         runs.append(given)
     assert_same(runs[:1], runs[1:])

@@ -39,11 +39,8 @@ def starts_of(wants: Rule, entries: Array, first: Array, k: Array) -> Array:
 
 def starts_at(stride: int, entries: Array, spans: Array, rows: Array) -> Array:
     """Says whether each span has an item at a row, under a rule with no lead."""
-    origin, first, stride = (
-        entries[:, ROW] - entries[:, START],
-        spans[:, layout.SPAN_FIRST],
-        max(stride, 1),
-    )
+    origin, first = entries[:, ROW] - entries[:, START], spans[:, layout.SPAN_FIRST]
+    stride = max(stride, 1)
     is_start = (rows == first) | ((rows > first) & ((rows - origin) % stride == 0))
     k = (rows - origin) // stride - (first - origin) // stride
     return np.asarray(is_start & (k < spans[:, layout.SPAN_COUNT]))
@@ -97,16 +94,8 @@ def place(
     count = np.clip(left + 1, 0, widths)
     ending = np.where(left <= widths, entries[:, FLAGS] & layout.ENDING, OPEN)
     number = entries[:, START] + rows - entries[:, ROW]
-    columns = [
-        rows,
-        count,
-        np.clip(left, 0, count),
-        ending,
-        number,
-        left,
-        found[0],
-        0 * rows + wants.burn_in,
-    ]
+    steps, shift = np.clip(left, 0, count), np.full_like(rows, wants.burn_in)
+    columns = [rows, count, steps, ending, number, left, found[0], shift]
     before = np.minimum(rows - _earliest(wants, entries), wants.burn_in)
     positions[:] = np.stack(columns, axis=1) + before[:, None] * [-1, 1, 1, 0, -1, 1, 0, -1]
     positions[found[0] == -1] = 0, 0, 0, 0, 0, 0, -1, 0
@@ -173,10 +162,8 @@ def pack(given: Array, n: int, width: int, is_whole: bool, out: Array, /) -> int
 
 def clipped(positions: Array, steps: Array, counts: Array, ats: Array, width: int) -> Array:
     """Gives positions at most so many steps, so many rows, and flat indexes to begin at."""
-    positions[:, layout.POSITION_STEPS] = steps = np.minimum(
-        positions[:, layout.POSITION_STEPS], steps
-    )
-    positions[:, layout.POSITION_COUNT] = counts
+    steps = np.minimum(positions[:, layout.POSITION_STEPS], steps)
+    positions[:, layout.POSITION_STEPS], positions[:, layout.POSITION_COUNT] = steps, counts
     positions[:, layout.POSITION_ENDING] *= steps == positions[:, layout.POSITION_LEFT]
     positions[:, layout.POSITION_SHIFT] = ats - width * np.arange(len(ats))
     return positions

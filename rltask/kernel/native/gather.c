@@ -1,7 +1,7 @@
 /* The gather: copies the rows at the drawn positions into a batch.
  *
- * It goes through the positions in parts. For each output in turn it asks memory for the next part's
- * rows, and then copies this part's, in a loop that has no choice left to make.
+ * It goes through the positions in parts. For each output in turn it asks memory for the next
+ * part's rows, and then copies this part's, in a loop that has no choice left to make.
  */
 #include "helper.h"
 #include "columns.h"
@@ -141,7 +141,8 @@ static inline const char *row_at(Batch *batch, const Part *part, int64_t i, int6
                                  int64_t column, size_t size) {
     const Extent *e = extent_near(batch->columns, part->extent[i], part->row[i] + skip);
     if (!e) batch->has_failed = 1;
-    return address(e ? row_in(batch->columns, e, part->row[i] + skip) : part->first[i], column, size);
+    const Row row = e ? row_in(batch->columns, e, part->row[i] + skip) : part->first[i];
+    return address(row, column, size);
 }
 
 /* Returns how far after a position a stack's frame lies, or ZERO if it is filled with zeros. */
@@ -169,9 +170,10 @@ static void ask_for_slice(const Batch *batch, const Part *part, const Output *o,
     const int64_t skip = skip_of(part, o, i), lead = least(o->frames - 1, part->number[i] + skip);
     int64_t row = part->row[i] + skip - lead;
     size_t left = (size_t)least((int64_t)o->size * (lead + part->rows[o->window][i]), ASKED_BYTES);
-    for (const Extent *e = extent_near(batch->columns, part->extent[i], row); e; e = extent_after(e)) {
+    const Columns *columns = batch->columns;
+    for (const Extent *e = extent_near(columns, part->extent[i], row); e; e = extent_after(e)) {
         const size_t held = (size_t)(e->first + e->rows - row) * o->size;
-        ask_for(address(row_in(batch->columns, e, row), o->column, o->size), held < left ? held : left);
+        ask_for(address(row_in(columns, e, row), o->column, o->size), held < left ? held : left);
         if (held >= left) break;
         left -= held;
         row = e->first + e->rows;
@@ -199,8 +201,9 @@ static char *copy_slice(Batch *batch, const Part *part, const Output *o, int64_t
     char *to = out, *const end = out + (size_t)width_of(part, o, i) * o->size;
     for (const Extent *e = left ? part->extent[i] : NULL; e; e = extent_after(e)) {
         const int64_t here = least(e->first + e->rows - row, left);
-        memcpy(to, address(row_in(batch->columns, e, row), o->column, o->size), (size_t)here * o->size);
-        to += (size_t)here * o->size;
+        const size_t bytes = (size_t)here * o->size;
+        memcpy(to, address(row_in(batch->columns, e, row), o->column, o->size), bytes);
+        to += bytes;
         row += here;
         if (!(left -= here)) break;
     }
@@ -209,7 +212,7 @@ static char *copy_slice(Batch *batch, const Part *part, const Output *o, int64_t
     return end;
 }
 
-/* Copies from `unit` to twice so many bytes for each position: two moves, if the unit is constant. */
+/* Copies from `unit` to twice so many bytes for each position: two moves, for a constant unit. */
 static ALWAYS_INLINE void copy_each(Batch *batch, const Part *part, const Output *o, size_t stride,
                                     size_t unit, char *out) {
     const int32_t *is_plain = are_plain(part, o);
@@ -290,13 +293,14 @@ static void copy_stacks(Batch *batch, const Part *part, const Output *o, char *o
     }
 }
 
-/* ---- what the gather makes. Each has a loop for a width of 1, which the compiler vectorizes. ---- */
+/* ---- what the gather makes. Each has a loop for a width of 1, which vectorizes. ---- */
 
 /* Sets to zero what follows each position's rows. */
 static inline void pad(const Part *part, const Output *o, const int32_t *rows, char *out) {
     for (int64_t i = 0; i < part->n; i++) {
         const int64_t end = part->at[i] + rows[i], padding = part->at[i + 1] - end;
-        if (padding) memset(out + (size_t)(end - part->at[0]) * o->size, 0, (size_t)padding * o->size);
+        if (padding)
+            memset(out + (size_t)(end - part->at[0]) * o->size, 0, (size_t)padding * o->size);
     }
 }
 
@@ -333,12 +337,14 @@ static inline void make_flags(const Part *part, const Output *o, char *restrict 
     const int32_t *steps = part->rows[STEPS];
     const int32_t ending = o->kind == IS_TERMINATED ? TERMINATED : TRUNCATED;
     if (o->width == 1) {
-        for (int64_t i = 0; i < part->n; i++) flags[i] = (part->ending[i] == ending) & (steps[i] > 0);
+        for (int64_t i = 0; i < part->n; i++)
+            flags[i] = (part->ending[i] == ending) & (steps[i] > 0);
         return;
     }
     memset(flags, 0, (size_t)(part->at[part->n] - part->at[0]));
     for (int64_t i = 0; i < part->n; i++)
-        if (part->ending[i] == ending && steps[i]) flags[part->at[i] - part->at[0] + steps[i] - 1] = 1;
+        if (part->ending[i] == ending && steps[i])
+            flags[part->at[i] - part->at[0] + steps[i] - 1] = 1;
 }
 
 static void make_numbers(const Part *part, const Output *o, uint32_t *restrict numbers) {
@@ -355,7 +361,8 @@ static void make_numbers(const Part *part, const Output *o, uint32_t *restrict n
     pad(part, o, rows, (char *)numbers);
 }
 
-static void make_segments(const Batch *batch, const Part *part, const Output *o, int32_t *restrict out) {
+static void make_segments(const Batch *batch, const Part *part, const Output *o,
+                          int32_t *restrict out) {
     const int32_t *rows = part->rows[o->window];
     if (o->width == 1) {
         memcpy(out, rows, (size_t)part->n * 4);
@@ -384,13 +391,15 @@ static inline const char *gap_at(Batch *batch, const Part *part, const Output *o
     return o->gaps < 0 ? NULL : row_at(batch, part, i, t, o->gaps, 8);
 }
 
-static inline void make_sums(Batch *batch, const Part *part, const Output *o, float *restrict sums) {
+static inline void make_sums(Batch *batch, const Part *part, const Output *o,
+                             float *restrict sums) {
     const int32_t *steps = part->rows[STEPS];
     const double gamma = batch->gamma;
     if (batch->plan->width == 1 && o->gaps < 0) {
-        for (int64_t i = 0; i < part->n; i++)
-            sums[i] =
-                steps[i] ? (float)discounted(address(part->first[i], o->column, 4), gamma, NULL, 0) : 0;
+        for (int64_t i = 0; i < part->n; i++) {
+            const char *reward = steps[i] ? address(part->first[i], o->column, 4) : NULL;
+            sums[i] = steps[i] ? (float)discounted(reward, gamma, NULL, 0) : 0;
+        }
         return;
     }
     for (int64_t i = 0; i < part->n; i++) {
@@ -459,7 +468,8 @@ static void fill_share(void *whole, int64_t number) {
             if (!o->size) continue;
             if (next->n && reads_column(o)) ask_for_rows(batch, next, o);
             if (!part->n) continue;
-            const size_t before = (size_t)((o->width == 1 ? start : part->at[0]) * o->frames) * o->size;
+            const int64_t at = o->width == 1 ? start : part->at[0];
+            const size_t before = (size_t)(at * o->frames) * o->size;
             if (!start && before) memset(batch->out + o->offset, 0, before);
             fill_output(batch, part, o, batch->out + o->offset + before);
         }
@@ -472,13 +482,14 @@ static void fill_share(void *whole, int64_t number) {
 
 /* A batch may have more positions than rows, unless an output has one value for each. */
 static int check_columns(const Plan *plan, const Columns *c, int64_t n) {
-    for (const Output *o = plan->outputs; o < plan->outputs + plan->n_outputs; o++)
+    for (const Output *o = plan->outputs; o < plan->outputs + plan->n_outputs; o++) {
         if (n < plan->n || (n > plan->n && o->width == 1))
             return fail("the positions have the wrong size or alignment");
-        else if ((reads_column(o) &&
+        if ((reads_column(o) &&
              (o->column >= c->n_columns || c->row_bytes[o->column] != (int64_t)o->size)) ||
             (o->gaps >= 0 && (o->gaps >= c->n_columns || c->row_bytes[o->gaps] != 8)))
             return fail("an output names no column");
+    }
     return 0;
 }
 
@@ -508,7 +519,8 @@ FUNCTION(gather) {
     PyObject *buffer = buffer_for(plan, buffers);
     if (!buffer) return NULL;
     Batch batch = {plan, columns, positions.buf, gamma, bytes_of(buffer), n, 0, 0, 0};
-    PyObject *arrays = plan->size && plan->n_outputs && fill(&batch) < 0 ? NULL : arrays_of(plan, buffer);
+    const int status = plan->size && plan->n_outputs ? fill(&batch) : 0;
+    PyObject *arrays = status < 0 ? NULL : arrays_of(plan, buffer);
     Py_DECREF(buffer);
     return arrays;
 }

@@ -69,7 +69,8 @@ FUNCTION(plan) {
                                (size_t)n_layouts * sizeof(Layout));
     if (!plan) return PyErr_NoMemory();
     Output *own = (Output *)(plan + 1);
-    *plan = (Plan){n, width, size, n_outputs, n_layouts, is_shared, own, (Layout *)(own + n_outputs)};
+    *plan = (Plan){n, width, size, n_outputs, n_layouts, is_shared, own,
+                   (Layout *)(own + n_outputs)};
     int status = 0;
     for (int64_t i = 0; !status && i < n_outputs; i++) {
         memcpy(own + i, (const char *)outputs.buf + i * GIVEN, GIVEN);

@@ -5,7 +5,8 @@ Index next_index(Arguments *a) {
     const View table = READ(a), spans = WRITTEN_TO(a), rule = READ(a);
     Index index = {table.buf, spans.len ? spans.buf : NULL, 0, {0}};
     if (a->has_failed) return index;
-    if ((index.entries = count_of(&table, sizeof(Entry))) < 0 || count_of(&rule, sizeof(Rule)) != 1 ||
+    if ((index.entries = count_of(&table, sizeof(Entry))) < 0 ||
+        count_of(&rule, sizeof(Rule)) != 1 ||
         (spans.len && count_of(&spans, sizeof(Span)) != index.entries)) {
         a->has_failed = fail("a size does not match");
         return index;
@@ -24,7 +25,8 @@ Draw next_draw(Arguments *a) {
     draw.length = next_integer(a);
     const View positions = WRITTEN_TO(a);
     draw.positions = positions.buf;
-    if (!a->has_failed && ((draw.n = count_of(&positions, sizeof(Position))) < 1 || draw.length < 1))
+    if (a->has_failed) return draw;
+    if ((draw.n = count_of(&positions, sizeof(Position))) < 1 || draw.length < 1)
         a->has_failed = fail("the draw has the wrong size");
     return draw;
 }
@@ -34,7 +36,8 @@ bitgen_t *next_generator(Arguments *a) {
     if (!names[0]) names[0] = PyUnicode_InternFromString("bit_generator");
     if (!names[1]) names[1] = PyUnicode_InternFromString("capsule");
     PyObject *generator = next_object(a);
-    PyObject *own = generator && names[0] && names[1] ? PyObject_GetAttr(generator, names[0]) : NULL;
+    PyObject *own =
+        generator && names[0] && names[1] ? PyObject_GetAttr(generator, names[0]) : NULL;
     PyObject *capsule = own ? PyObject_GetAttr(own, names[1]) : NULL;
     bitgen_t *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
     if (bits && Py_REFCNT(own) < 2) { /* It would be freed here. */
@@ -66,7 +69,8 @@ static inline int64_t first_of(const Index *index, const Entry *e, int64_t at) {
 
 /* Returns which multiple of the stride the first item stands for, given its step's number. */
 static inline int64_t lowest_of(const Rule *rule, int64_t number) {
-    return rule->lead ? -floor_of(rule->lead - number, rule->stride) : floor_of(number, rule->stride);
+    return rule->lead ? -floor_of(rule->lead - number, rule->stride)
+                      : floor_of(number, rule->stride);
 }
 
 int64_t start_of(const Rule *rule, const Entry *e, int64_t first, int64_t k) {
@@ -82,11 +86,14 @@ static inline int64_t count_from(const Rule *rule, const Entry *e, int64_t numbe
     if (!(e->flags & LIVE && rule->live_length)) {
         end += rule->margin;
         last = end - rule->length; /* The first slice that reaches the end is the last. */
-        if (last > number && rule->stride > 1)
-            last = least(-floor_of(-last, rule->stride) * rule->stride, most(end - rule->min_length, last));
+        if (last > number && rule->stride > 1) {
+            const int64_t next_multiple = -floor_of(-last, rule->stride) * rule->stride;
+            last = least(next_multiple, most(end - rule->min_length, last));
+        }
         last = most(last, number);
     }
-    return last < number - rule->lead ? 0 : floor_of(last, rule->stride) - lowest_of(rule, number) + 1;
+    if (last < number - rule->lead) return 0;
+    return floor_of(last, rule->stride) - lowest_of(rule, number) + 1;
 }
 
 int weigh(const Index *index, int64_t at, const View *epochs, Span *span) {
@@ -115,7 +122,8 @@ FUNCTION(weigh) {
     const View epochs = READ(&a), where = READ(&a), counts = WRITTEN_TO(&a);
     if (a.has_failed) return NULL;
     const int64_t n = count_of(&where, 8);
-    if (n < 0 || count_of(&counts, 8) != n) return none_unless_failed(fail("a size does not match"));
+    if (n < 0 || count_of(&counts, 8) != n)
+        return none_unless_failed(fail("a size does not match"));
     for (int64_t i = 0; i < n; i++) {
         Span span;
         if (weigh(&index, ((const int64_t *)where.buf)[i], &epochs, &span) < 0) return NULL;
@@ -164,8 +172,9 @@ static ALWAYS_INLINE int place_as(Draw *draw, int64_t start, int64_t n, const in
         const int64_t width = least(left + margin, reach), flags = e->flags;
         if (row < first || width < 1) return fail("an item is outside its trajectory");
         const int64_t count = most(least(left + 1, width), 0);
-        *p = (Position){row, count, most(least(left, width), 0), flags & (left <= width ? ENDING : 0),
-                        e->start + (row - e->row), left, at, 0};
+        *p = (Position){row, count, most(least(left, width), 0),
+                        flags & (left <= width ? ENDING : 0), e->start + (row - e->row),
+                        left, at, 0};
         if (!is_plain && index.rule.burn_in) {
             const int64_t before = least(index.rule.burn_in, row - earliest_of(&index.rule, e));
             *p = (Position){row - before, count + before, p->steps + before, p->ending,
@@ -205,7 +214,8 @@ FUNCTION(place) {
     Draw draw = next_draw(&a);
     const View found = READ(&a);
     if (a.has_failed) return NULL;
-    if (count_of(&found, 16) != draw.n) return none_unless_failed(fail("the draw has the wrong size"));
+    if (count_of(&found, 16) != draw.n)
+        return none_unless_failed(fail("the draw has the wrong size"));
     const int64_t *entries = found.buf;
     return place(&draw, 0, draw.n, entries, entries + draw.n, 0) < 0 ? NULL : placed(&draw);
 }

@@ -3,16 +3,19 @@
 #include "arguments.h"
 #include <numpy/random/bitgen.h>
 
-typedef struct { int64_t length, min_length, live_length, margin, history, whole, stride, lead, burn_in; } Rule;
+typedef struct {
+    int64_t length, min_length, live_length, margin, history, whole, stride, lead, burn_in;
+} Rule;
 
 /* Rounds towards minus infinity. */
 static inline int64_t floor_of(int64_t a, int64_t stride) {
     return stride < 2 ? a : a / stride - (a % stride < 0);
 }
 
-/* Says whether a span of a rule with no lead has an item at a row. `origin` is the row of step 0. */
+/* Says whether a span of a rule with no lead has an item at a row. Step 0 is at `origin`. */
 static inline int starts_at(Span span, int64_t stride, int64_t origin, int64_t row) {
-    if (stride < 2 || row <= span.first) return (uint64_t)row - (uint64_t)span.first < (uint64_t)span.count;
+    if (stride < 2 || row <= span.first)
+        return (uint64_t)row - (uint64_t)span.first < (uint64_t)span.count;
     return (row - origin) % stride == 0 &&
            (row - origin) / stride - floor_of(span.first - origin, stride) < span.count;
 }

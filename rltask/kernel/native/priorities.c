@@ -50,7 +50,8 @@ static inline int64_t slot_of(const Slots *s, int64_t row) {
 }
 
 static inline int64_t row_of(const Slots *s, int64_t slot) {
-    return (int64_t)((uint64_t)s->pages[slot >> s->bits] << s->bits) | (slot & ((1 << s->bits) - 1));
+    const uint64_t first = (uint64_t)s->pages[slot >> s->bits] << s->bits;
+    return (int64_t)first | (slot & ((1 << s->bits) - 1));
 }
 
 /* Returns the heap of bounds, whose leaves are the pages. */
@@ -67,7 +68,8 @@ static inline void set_value(const Slots *s, double *bounds, int64_t slot, doubl
         bounds[at] = value;
 }
 
-static inline int is_held(const Slots *s, const Entry *table, int64_t n, int64_t slot, int64_t row) {
+static inline int is_held(const Slots *s, const Entry *table, int64_t n, int64_t slot,
+                          int64_t row) {
     if (s->slots[slot].owner < 0 || s->slots[slot].owner >= n) return 0;
     const Entry *e = table + s->slots[slot].owner;
     return !(e->flags & GONE) && row >= e->row &&
@@ -122,7 +124,8 @@ FUNCTION(enrol) {
             int32_t *cell = cell_of(&s, row >> s.bits);
             if (cell && *cell < 0) {
                 while (taken < n_pages && s.pages[taken] != FREE) taken++;
-                if (taken < least(n_pages, INT32_MAX)) s.pages[*cell = (int32_t)taken] = row >> s.bits;
+                if (taken < least(n_pages, INT32_MAX))
+                    s.pages[*cell = (int32_t)taken] = row >> s.bits;
             }
             if (!cell || *cell < 0) Py_RETURN_NONE;
             const int64_t first = (int64_t)*cell << s.bits;
@@ -239,7 +242,8 @@ static int set_outside(const Slots *s, Masses *masses, const Items *now, const I
                        const Items *other) {
     /* With a stride, the row that becomes the first becomes an item. */
     const int64_t first = own->span.first, is_new = own == now && now->stride > 1;
-    return set_rows(s, masses, now, first, least(own->end, most(other->span.first, first + is_new))) ||
+    const int64_t stop = least(own->end, most(other->span.first, first + is_new));
+    return set_rows(s, masses, now, first, stop) ||
            set_rows(s, masses, now, most(first, other->end), own->end);
 }
 
@@ -260,7 +264,8 @@ FUNCTION(reweigh) {
         Span before = index.spans[at], span;
         if (weigh(&index, at, &epochs, &span)) return NULL;
         const Items old = items_of(&index, at, before), new = items_of(&index, at, span);
-        if (set_outside(&s, &masses, &new, &old, &new) || set_outside(&s, &masses, &new, &new, &old))
+        if (set_outside(&s, &masses, &new, &old, &new) ||
+            set_outside(&s, &masses, &new, &new, &old))
             return NULL;
     }
     set_masses(&masses);
@@ -287,7 +292,8 @@ static int reprice(const Slots *s, PyObject *watcher, const Entry *table, const 
         masses.slots[masses.n] = slots[i];
         masses.values[masses.n] = slot.value;
         const Entry *e = table + slot.owner;
-        if (stride > 1 && (!is_valid(e) || !is_row(span->first) || !is_row(rows[i]))) return fail("a span is not valid");
+        if (stride > 1 && (!is_valid(e) || !is_row(span->first) || !is_row(rows[i])))
+            return fail("a span is not valid");
         masses.n += starts_at(*span, stride, stride > 1 ? e->row - e->start : 0, rows[i]);
     }
     set_masses(&masses);
@@ -325,7 +331,8 @@ FUNCTION(prioritize) {
             slots[held++] = slots[i];
         }
         for (Py_ssize_t w = 0; w < PyTuple_Size(watchers); w++)
-            if (reprice(&s, PyTuple_GetItem(watchers, w), table.buf, rows, slots, held) < 0) return NULL;
+            if (reprice(&s, PyTuple_GetItem(watchers, w), table.buf, rows, slots, held) < 0)
+                return NULL;
     }
     Py_RETURN_TRUE;
 }

@@ -26,19 +26,15 @@ class Packing(Source):
     def place(
         self, table: Array, generator: np.random.Generator, positions: Array
     ) -> Placed | None:
-        heads, storage, n, width = (
-            self._heads,
-            self._store.storage,
-            len(positions),
-            self.index.query.length,
-        )
-        self._before, self._has_drawn = generator.bit_generator.state, False
+        heads, storage = self._heads, self._store.storage
+        n, width = len(positions), self.index.query.length
+        self._before = generator.bit_generator.state
         if not (placed := heads.place(table, generator, positions) if heads else (0, 0, False)):
             return None
-        given, is_stale, self._has_drawn = positions[: n * bool(heads)], placed[-1], True
-        # As many as it mostly takes. Those that are left over change no odds.
-        k = n + 8 + 5 * n * width * storage.n_trajectories // (4 * storage.n_rows + 1)
         try:
+            given, is_stale = positions[: n * bool(heads)], placed[-1]
+            # As many as it mostly takes. Those that are left over change no odds.
+            k = n + 8 + 5 * n * width * storage.n_trajectories // (4 * storage.n_rows + 1)
             self._followers.index.refresh()
             while True:
                 given, more = np.empty((len(given) + k, POSITION_SIZE), np.int64), given
@@ -50,7 +46,10 @@ class Packing(Source):
                 if size := self._store.kernel.pack(given, n, width, not heads, laid):
                     break
             if not heads and self._followers.weights is not None:
-                raise InvalidData("A row of whole trajectories has no one weight. Draw without.")
+                raise InvalidData(
+                    "The sampler's draw gave weights, but a row of whole trajectories has no one "
+                    "weight. Give none, or pass whole=False."
+                )
         except BaseException:
             self.undo(generator, n)
             raise
@@ -59,7 +58,7 @@ class Packing(Source):
         return width, width, is_stale
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
-        if self._heads and self._has_drawn:
+        if self._heads:
             self._heads.undo(generator, n)
         generator.bit_generator.state = self._before
 
@@ -89,14 +88,10 @@ class Laying(Source):
 
     def of_items(self, entries: Array, items: Array | int) -> Segments:
         """Returns a segment from each item to its trajectory's end, each in a row of its own."""
-        own, rows = (
-            self._store.storage.table.array[entries],
-            self.index.spans[entries, SPAN_FIRST] + items,
-        )
+        own, margin = self._store.storage.table.array[entries], self.index.query.rule.margin
+        rows = self.index.spans[entries, SPAN_FIRST] + items
         steps = own[:, ROW] + own[:, STEPS] - rows
-        return Segments(
-            own[:, ID], rows, steps, steps + self.index.query.rule.margin, np.arange(len(rows))
-        )
+        return Segments(own[:, ID], rows, steps, steps + margin, np.arange(len(rows)))
 
     def held(self, segments: Segments) -> Segments:
         """Returns those that have lost nothing, and that the query still chooses."""
@@ -112,11 +107,9 @@ class Laying(Source):
         try:
             (ids, rows, steps, counts, lines), m = segments, len(segments.ids)
             entries = self._store.storage.table.find_all(ids)
-            found = self.padded(
-                np.array([entries, rows - self.index.spans[entries, SPAN_FIRST]]), max(m, n)
-            )
+            found = np.array([entries, rows - self.index.spans[entries, SPAN_FIRST]])
             self.positions = np.empty((max(m, n), POSITION_SIZE), np.int64)
-            placed = self.index.place(table, self.positions, found)
+            placed = self.index.place(table, self.positions, self.padded(found, max(m, n)))
             before, is_first = counts.cumsum() - counts, np.append(True, lines[1:] != lines[:-1])
             lines = is_first.cumsum() - 1
             ats = lines * self.width + before - before[is_first][lines]
