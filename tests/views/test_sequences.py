@@ -12,7 +12,7 @@ from rltask import Ragged, ReplayStore, Stack, Trajectory
 from rltask.device import prefetch
 from rltask.samplers import Draw, Keys, Passes, Prioritized, Sampler, Uniform, Weighted
 from rltask.store.drawing import plan
-from tests.helpers import assert_same, distinct, episode, everything, write
+from tests.helpers import assert_same, distinct, episode, everything, task_of, write
 
 
 def store_of(*lengths, **options):
@@ -347,3 +347,24 @@ def test_a_packed_stream_says_why_it_has_nothing_and_goes_on(sampler):
         next(stream)
     writer.close()
     assert next(stream).observations.tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_packed_pass_leaves_out_what_a_load_has_replaced(gather, whole, tmp_path):
+    task_of([episode(1, 2), episode(2, 1), episode(3, 1)]).save_to_file(tmp_path / "t.pkl")
+    task = task_of([episode(7, 2), episode(8, 3), episode(9, 3)])
+    stream = task.store.packed(1, 3, whole=whole, sampler=Passes(shuffle=False))
+    next(stream)
+    task.init_from_file(tmp_path / "t.pkl")
+    assert list(stream) == []
+
+
+@pytest.mark.parametrize("sampler", [Uniform(), Passes()], ids=repr)
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_trajectory_of_no_steps_is_packed_only_as_a_final_state(gather, whole, sampler):
+    store = store_of(2)
+    store.add(episode(1, 0), 0)
+    for final, expected in (False, [0, 1]), (True, [0, 1, 2, 100]):
+        batch = next(store.packed(9, 4, whole=whole, include_final_state=final, sampler=sampler))
+        assert distinct(batch.observations[batch.segments > 0]) == expected
+        assert distinct(batch.observations[batch.mask > 0]) == [0, 1]

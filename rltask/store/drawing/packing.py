@@ -95,8 +95,11 @@ class Laying(Source):
 
     def held(self, segments: Segments) -> Segments:
         """Returns those that have lost nothing, and that the query still chooses."""
-        entries = self._store.storage.table.find_all(segments.ids)
+        table = self._store.storage.table
+        own = table.array[entries := table.find_all(segments.ids)]
         is_there = (entries >= 0) & (self.index.counts_of(entries) > 0)
+        # After a load, an ID may be another trajectory's.
+        is_there &= segments.rows + segments.steps <= own[:, ROW] + own[:, STEPS]
         return segments.only(is_there & (segments.rows >= self.index.spans[entries, SPAN_FIRST]))
 
     def place(
