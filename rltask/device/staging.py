@@ -45,7 +45,9 @@ def prefetch(stream: Iterable[Batch], size: int = 2, sharding: Any = None) -> "P
     """
     size = checks.integer("size", size, most=2**20)
     if not isinstance(stream, Iterable) or isinstance(stream, tuple):
-        raise checks.refuse("stream", stream, "it must be an iterator of batches.")
+        raise checks.refuse(
+            "stream", stream, "it must be an iterator of batches, such as store.transitions(256)."
+        )
     if sharding is not None and not isinstance(sharding, jax.sharding.Sharding | jax.Device):
         raise checks.refuse("sharding", sharding, "it must be a jax.sharding.Sharding or a device.")
     return Prefetched(_Stage(iter(stream), size, sharding))

@@ -148,6 +148,8 @@ class TrajectoryRing:
         return jnp.where(highest > 0, highest, 1)
 
     def _check(self, state: TrajectoryState) -> None:
+        if not isinstance(state, TrajectoryState):
+            raise checks.refuse("state", state, "it comes first, and is what the ring's init made.")
         leaves.check_state(state.marks, (self.n_envs, self.capacity))
 
     def _age(self, state: TrajectoryState, slots: jax.Array) -> jax.Array:

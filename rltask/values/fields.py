@@ -189,7 +189,8 @@ def as_float32(name: str, values: Any) -> Array:
     finite = np.abs(array.astype(np.float64)) <= FLOAT32_MAX
     if not finite.all():
         step = int(np.argmin(finite))
-        raise _not_finite(f"{name}[{step}]" if array.ndim else name, array.flat[step])
+        at = [int(i) for i in np.unravel_index(step, array.shape)]
+        raise _not_finite(f"{name}{at or ''}", array.flat[step])
     return array.astype(np.float32)
 
 

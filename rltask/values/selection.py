@@ -18,6 +18,7 @@ def checked(fields: object, members: Iterable[str], name: str = "fields") -> tup
         if not isinstance(path, str) or path.partition("/")[0] not in names:
             hint = checks.did_you_mean(str(path).partition("/")[0], names)
             remedy = f"this batch has no {checks.brief(path)}.{hint or f' It has {names}.'}"
+            remedy = remedy if name == "fields" else f"it takes only paths into {names}.{hint}"
             raise checks.refuse(name, fields, remedy)
     return paths
 

@@ -65,18 +65,20 @@ class _Fitting(Source):
     def __init__(self, store: Store, source: Source) -> None:
         self._source, self.index, query = source, source.index, source.index.query
         longer = query._replace(rule=query.rule._replace(min_length=query.length + 1))
-        self._longer = Counts.shared(store, longer, False)
+        self._store, self._longer = store, Counts.shared(store, longer, False)
 
     def place(
         self, table: Array, generator: np.random.Generator, positions: Array
     ) -> Placed | None:
         self._longer.refresh()
         if n := int(self._longer.tree.total):
-            query = self.index.query
+            query, store = self.index.query, self._store
+            (whole := Index(store, self._longer.query)).refresh()
+            held = Laying(store, whole, 0).of_items(np.flatnonzero(whole.counts_of(slice(None))), 0)
             raise InvalidArgument(
                 f"length={query.length}, but {n:,} of the trajectories take more positions than "
                 f"that{', with their final states' * query.rule.margin}, and whole=True splits "
-                "none. Raise length, or pass whole=False.",
+                f"none. Raise length to {held.counts.max()}, or pass whole=False.",
                 "length",
             )
         if placed := self._source.place(table, generator, positions):

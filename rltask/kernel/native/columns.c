@@ -26,7 +26,8 @@ static int take_arrays(Columns *all, int64_t *sizes) {
     for (int64_t b = 0, at = 0; b < all->n_blocks; b++) {
         sizes[b] = MAX_ROW;
         for (int64_t c = 0; c < all->n_columns; c++, at++) {
-            const View view = bytes_of(PyTuple_GetItem(all->arrays, (Py_ssize_t)at), &all->is_writable);
+            const View view =
+                bytes_of(PyTuple_GetItem(all->arrays, (Py_ssize_t)at), &all->is_writable);
             if (view.len < 0 || all->row_bytes[c] < 0) return fail("a column is not valid");
             if (all->row_bytes[c]) sizes[b] = least(sizes[b], view.len / all->row_bytes[c]);
             all->bases[at] = view.buf;
@@ -66,7 +67,8 @@ static void make_directories(Columns *all, int64_t density) {
         const int64_t n = (span >> shift) + 1, round_up = (INT64_C(1) << shift) - 1;
         int32_t *own = cells + used;
         memset(own, 0, (size_t)(n + 1) * 4);
-        for (int64_t i = lo; i < hi; i++) own[(extents[i].first - first + round_up) >> shift] = (int32_t)i;
+        for (int64_t i = lo; i < hi; i++)
+            own[(extents[i].first - first + round_up) >> shift] = (int32_t)i;
         for (int32_t i = 0, last = 0; i < n; i++) own[i] = last = own[i] > last ? own[i] : last;
         all->lanes[lane] = (Directory){first, (uint32_t)used, (uint32_t)n - 1, shift};
         used += n;
@@ -124,7 +126,8 @@ FUNCTION(transfer) {
     const View flat = a.has_failed ? (View){NULL, -1} : bytes_of(values, is_writable);
     const int64_t n = flat.len < 0 ? -1 : count_of(&extents, sizeof(Extent));
     if (n < 0 || !flat.len) return none_unless_failed(n < 0 ? -1 : 0);
-    int64_t left = PyArray_NDIM((PyArrayObject *)values) ? PyArray_DIM((PyArrayObject *)values, 0) : 1;
+    int64_t left =
+        PyArray_NDIM((PyArrayObject *)values) ? PyArray_DIM((PyArrayObject *)values, 0) : 1;
     const int64_t size = flat.len / left;
     char *at = flat.buf;
     for (int64_t i = 0; i < n; i++) {
@@ -132,7 +135,8 @@ FUNCTION(transfer) {
         if (e.rows < 0 || e.rows > left || e.block >= PyList_Size(arrays))
             return none_unless_failed(fail("an extent is not valid"));
         if (e.block >= 0) {
-            const View held = bytes_of(PyList_GetItem(arrays, (Py_ssize_t)e.block), is_writable + 1);
+            const View held =
+                bytes_of(PyList_GetItem(arrays, (Py_ssize_t)e.block), is_writable + 1);
             if (held.len < 0 || !is_writable[is_stored] || e.offset < 0 ||
                 e.offset > held.len / size - e.rows)
                 return none_unless_failed(fail("an extent lies outside its block"));

@@ -10,7 +10,8 @@ static Given next_given(Arguments *a) {
                      count_of(&ranges, sizeof(Range))};
     a->has_failed |= g.n < 0 || g.n_ranges < 0;
     for (int64_t r = 0, end = 0; !a->has_failed && r < g.n_ranges; end = g.ranges[r++].stop)
-        if (g.ranges[r].start < end || g.ranges[r].stop < g.ranges[r].start || g.ranges[r].stop > MAX_ROW)
+        if (g.ranges[r].start < end || g.ranges[r].stop < g.ranges[r].start ||
+            g.ranges[r].stop > MAX_ROW)
             a->has_failed = fail("ranges must be in order, and must not overlap");
     return g;
 }
@@ -82,7 +83,8 @@ FUNCTION(reserve) {
     w.usual = next_integer(&a), w.largest = next_integer(&a), w.uncut = next_integer(&a);
     w.is_ahead = next_object(&a) == Py_True;
     if (a.has_failed) return NULL;
-    if (!is_row(w.first_block) || w.usual < 1 || most(most(w.usual, w.largest), w.uncut) > LANE_ROWS)
+    if (!is_row(w.first_block) || w.usual < 1 ||
+        most(most(w.usual, w.largest), w.uncut) > LANE_ROWS)
         return none_unless_failed(fail("a count is not valid"));
     if (grow(&g, &w) < 0) return NULL;
     if (!w.is_lacking) Py_RETURN_NONE;
@@ -96,7 +98,8 @@ FUNCTION(reserve) {
 
 /* Counts the extents to keep, and adds up their rows in `blocks`. With `out` it copies them
  * instead, and takes their blocks' new numbers from `blocks`. */
-static int64_t sift(const Given *g, int keeps_room, int64_t *blocks, int64_t n_blocks, Extent *out) {
+static int64_t sift(const Given *g, int keeps_room, int64_t *blocks, int64_t n_blocks,
+                    Extent *out) {
     const Extent *const last = g->extents + g->n;
     const Range *r = g->ranges, *const final = r + g->n_ranges;
     int64_t n = 0, touched_lane = -1;
@@ -108,7 +111,8 @@ static int64_t sift(const Given *g, int keeps_room, int64_t *blocks, int64_t n_b
                                            (e + 1 == last || e[1].first / LANE_ROWS != lane));
         touched_lane = is_touched ? lane : -1;
         if (!is_kept) continue;
-        if ((uint64_t)e->block >= (uint64_t)n_blocks || e->rows < 1) return fail("an extent is not valid");
+        if ((uint64_t)e->block >= (uint64_t)n_blocks || e->rows < 1)
+            return fail("an extent is not valid");
         if (out) out[n] = (Extent){e->first, e->rows, blocks[e->block], e->offset};
         else blocks[e->block] = plus(blocks[e->block], e->rows);
         n++;
@@ -121,8 +125,10 @@ FUNCTION(keep) {
     const Given g = next_given(&a);
     const int64_t n_blocks = next_integer(&a);
     const int keeps_room = next_object(&a) == Py_True, is_forced = next_object(&a) == Py_True;
-    if (!a.has_failed && (n_blocks < 0 || n_blocks > MOST_EXTENTS)) a.has_failed = fail("a count is not valid");
-    PyObject *used = a.has_failed ? NULL : PyArray_ZEROS(1, (npy_intp[]){(npy_intp)n_blocks}, NPY_INT64, 0);
+    if (!a.has_failed && (n_blocks < 0 || n_blocks > MOST_EXTENTS))
+        a.has_failed = fail("a count is not valid");
+    PyObject *used =
+        a.has_failed ? NULL : PyArray_ZEROS(1, (npy_intp[]){(npy_intp)n_blocks}, NPY_INT64, 0);
     if (!used) return NULL;
     int64_t *rows = PyArray_DATA((PyArrayObject *)used), n_used = 0;
     const int64_t n = sift(&g, keeps_room, rows, n_blocks, NULL);

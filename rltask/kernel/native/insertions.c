@@ -19,7 +19,8 @@ static inline Entry *read_run(const Tables *b, const Run *line, int64_t skip, Ru
     if (line->id == MIXED) {
         const int64_t note = b->notes[line->row + skip];
         Entry *e = find_entry(b, note >> NOTE_BITS);
-        const int64_t ahead = e ? (int64_t)((uint64_t)note - (uint64_t)e->row) & (2 * NOTE_REACH - 1) : 0;
+        const int64_t ahead =
+            e ? (int64_t)((uint64_t)note - (uint64_t)e->row) & (2 * NOTE_REACH - 1) : 0;
         *run = (Run){note >> NOTE_BITS, e ? e->row + ahead : 0, 1, line->seq + skip};
         return e && ahead < least(e->steps, NOTE_REACH) ? e : NULL;
     }
@@ -39,7 +40,8 @@ static int64_t list_runs(const Tables *b, int64_t start, int64_t stop, int64_t s
     for (Run run, last = {0}; line < end && line->seq < stop && steps; line++) {
         if (check_line(b, line) < 0) return -1;
         const int64_t seqs = least(most(line->count, line->id != MIXED), stop - line->seq);
-        for (int64_t at = most(start - line->seq, 0); at < seqs && steps; at += most(run.count, 1)) {
+        for (int64_t at = most(start - line->seq, 0); at < seqs && steps;
+             at += most(run.count, 1)) {
             if (!read_run(b, line, at, &run)) continue;
             steps -= run.count = least(run.count, least(seqs - at, steps));
             if (run.id == last.id && run.seq == last.seq + last.count) last.count += run.count;
@@ -53,7 +55,8 @@ static int64_t list_runs(const Tables *b, int64_t start, int64_t stop, int64_t s
 FUNCTION(runs) {
     Arguments a = {args, n_args, 0};
     const Tables b = next_tables(&a);
-    const int64_t start = most(next_integer(&a), 0), stop = next_integer(&a), steps = next_integer(&a);
+    const int64_t start = most(next_integer(&a), 0), stop = next_integer(&a),
+                  steps = next_integer(&a);
     if (!a.has_failed && (!is_row(start) || !is_row(stop) || !is_row(steps)))
         a.has_failed = fail("a count is not valid");
     const int64_t n = a.has_failed ? -1 : list_runs(&b, start, stop, steps, NULL);
@@ -94,12 +97,14 @@ static inline int take_line(const Tables *b, Run *line, int64_t max_steps, int64
             if (c->steps <= max_steps || e->epoch != b->epoch->id ||
                 c->journal_size + MAX_FRAMES >= b->n_journal)
                 return 0;
-            if (run.count > e->steps || (uint64_t)(e->row + e->steps) / LANE_ROWS >= (uint64_t)b->n_lanes)
+            if (run.count > e->steps ||
+                (uint64_t)(e->row + e->steps) / LANE_ROWS >= (uint64_t)b->n_lanes)
                 return fail("a run does not match its trajectory");
             take_steps(b, e, run.count = least(run.count, c->steps - max_steps), kept);
             count(b, -!e->steps, -run.count);
         }
-        *line = (Run){line->id, line->row + run.count, line->count - run.count, line->seq + run.count};
+        *line =
+            (Run){line->id, line->row + run.count, line->count - run.count, line->seq + run.count};
     } while (line->count);
     return 1;
 }

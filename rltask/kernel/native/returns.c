@@ -186,7 +186,8 @@ FUNCTION(discount) {
     const double gamma = next_number(&a);
     const View gaps = a.left > 0 ? READ(&a) : (View){NULL, 0};
     if (a.has_failed) return NULL;
-    if (rewards.len != returns.len || rewards.len % 4 || (gaps.buf && gaps.len != 2 * rewards.len) ||
+    if (rewards.len != returns.len || rewards.len % 4 ||
+        (gaps.buf && gaps.len != 2 * rewards.len) ||
         ((uintptr_t)rewards.buf | (uintptr_t)returns.buf) % 4)
         return none_unless_failed(fail("an array has the wrong size or alignment"));
     double sum = 0;

@@ -35,7 +35,8 @@ static int make_guide(Guide *guide, const Tree *tree, int level, int64_t total) 
         guide->starts[node + 1] = end;
         buckets[(end + last) >> shift] = (uint16_t)(node + 1);
     }
-    for (int64_t b = 0, node = 0; b < n; b++) buckets[b] = (uint16_t)(node = most(node, buckets[b]));
+    for (int64_t b = 0, node = 0; b < n; b++)
+        buckets[b] = (uint16_t)(node = most(node, buckets[b]));
     guide->level = level;
     guide->shift = shift;
     return 0;

@@ -49,7 +49,8 @@ static int plan(Write *out) {
             } else if (w.mode < STEP) {
                 deed = w.mode == CLOSE ? CLOSES : BEGINS;
             } else if (share->is_open) {
-                if (!(fabs(reward_of(&w, at)) <= w.largest_reward)) return out->culprit = at, BAD_REWARD;
+                if (!(fabs(reward_of(&w, at)) <= w.largest_reward))
+                    return out->culprit = at, BAD_REWARD;
                 deed = STEPS | ending;
                 steps++;
                 if (ending) {
@@ -80,9 +81,11 @@ static int find_room(Write *w) {
     for (Share *share = w->shares; share < w->shares + w->n; share++) {
         const Lane *lane = share->lane;
         const int64_t end = lane->end + share->rows;
-        if (share + AHEAD < w->shares + w->n) PREFETCH(guess_extent(w->values->columns, share[AHEAD].lane->end) + 1);
+        if (share + AHEAD < w->shares + w->n)
+            PREFETCH(guess_extent(w->values->columns, share[AHEAD].lane->end) + 1);
         if (!share->rows) continue;
-        if (end / LANE_ROWS != lane->end / LANE_ROWS) return w->culprit = share - w->shares, NO_KEYS;
+        if (end / LANE_ROWS != lane->end / LANE_ROWS)
+            return w->culprit = share - w->shares, NO_KEYS;
         w->is_mixed &= least(end - lane->origin, c->steps + share->rows) < NOTE_REACH;
         const Extent *e = share->extent =
             extent_of(w->values->columns, lane->end - (w->mode >= STEP && lane->state != CLOSED));
@@ -95,7 +98,8 @@ static int find_room(Write *w) {
         c->journal_size + 2 * entries + w->n <= b->n_journal &&
         (!notes || c->notes_hi + notes <= c->notes_end))
         return WRITTEN;
-    if (!(w->detail = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)(3 + w->n)}, NPY_INT64))) return -1;
+    if (!(w->detail = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)(3 + w->n)}, NPY_INT64)))
+        return -1;
     int64_t *needs = PyArray_DATA((PyArrayObject *)w->detail);
     needs[0] = entries, needs[1] = lines, needs[2] = notes;
     for (int64_t i = 0; i < w->n; i++) needs[3 + i] = w->shares[i].rows;
@@ -169,7 +173,9 @@ static void record(const Write *given, double *returns) {
                 const int64_t row = lane->end++ - 1;
                 e->steps++;
                 w.totals[i] += (float)reward_of(&w, at);
-                if (notes) *notes++ = (int64_t)((uint64_t)e->id << NOTE_BITS) | (row & (2 * NOTE_REACH - 1));
+                if (notes)
+                    *notes++ =
+                        (int64_t)((uint64_t)e->id << NOTE_BITS) | (row & (2 * NOTE_REACH - 1));
                 else log_line(b, (Run){e->id, row, 1, seq++});
                 lane->state = OPEN;
                 if (!(deed & ENDING)) continue;
@@ -195,13 +201,15 @@ static int write_all(Write *w) {
         const int is_in_order = w->own[i] > (i ? w->own[i - 1] : -1) && w->own[i] < b->n_lanes;
         Lane *lane = is_in_order ? &b->lanes[w->own[i]] : NULL;
         /* An episode that was taken up in its middle may have begun before row 0. */
-        if (!lane || !is_row(lane->end) || !is_row(most(lane->origin, 0)) || lane->origin < -LANE_ROWS)
+        if (!lane || !is_row(lane->end) || !is_row(most(lane->origin, 0)) ||
+            lane->origin < -LANE_ROWS)
             return fail("a lane is not valid");
         w->shares[i] = (Share){.lane = lane, .is_open = lane->state != CLOSED};
     }
     int status = plan(w);
     if (status != WRITTEN || (status = find_room(w)) != WRITTEN) return status;
-    if (w->endings && !(w->detail = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)w->endings}, NPY_DOUBLE)))
+    if (w->endings &&
+        !(w->detail = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)w->endings}, NPY_DOUBLE)))
         return -1;
     if (scatter(w) < 0) return -1;
     record(w, w->detail ? PyArray_DATA((PyArrayObject *)w->detail) : NULL); /* It cannot fail. */
@@ -262,7 +270,8 @@ FUNCTION(write) {
         (w.n < 1 || count_of(&totals, 8) != w.n || (!is_vector && w.n > 1) || w.times < 1 ||
          (w.times > 1 && (w.mode < STEP || !product_fits(w.times, w.n, LANE_ROWS)))))
         a.has_failed = fail("a size does not match");
-    if (!a.has_failed && step[RESET_OBSERVATION] != Py_None) open_values(w.resets = &resets, &again);
+    if (!a.has_failed && step[RESET_OBSERVATION] != Py_None)
+        open_values(w.resets = &resets, &again);
     const int status = a.has_failed || again.has_failed ? -1 : attempt(&w, tables, limit, step);
     close_values(&values);
     if (w.resets) close_values(&resets);

@@ -163,7 +163,8 @@ def checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
     if array.dtype.kind == "c" or array.shape not in (rows.shape, ()):
         remedy = (
             f"that is {array.dtype}{list(array.shape)}, and keys of shape {[*rows.shape, 2]} "
-            f"need real numbers of shape {list(rows.shape)}. For slices, pass keys[:, 0]."
+            f"need real numbers of shape {list(rows.shape)}. "
+            "For slices, pass keys[:, 0], or keys[:, burn_in] if they have one."
         )
         raise checks.refuse("priorities", priorities, remedy)
     values = np.empty(rows.shape)

@@ -49,7 +49,8 @@ def each(name: str, value: Any, lead: Lead, is_rollout: bool = False) -> Array:
     if (array.shape != lead if lead else array.size != 1) or array.dtype.kind == "c":
         wanted = f"have shape {lead}: one value for each {_axes(lead, is_rollout)}"
         raise InvalidData(
-            f"{name} is {checks.brief(value)}, but it must {wanted if lead else 'be one number'}."
+            f"{name} is {checks.brief(value)}{f', of shape {array.shape}' * bool(array.ndim)}, "
+            f"but it must {wanted if lead else 'be one number'}."
         )
     return array.reshape(lead)
 

@@ -120,7 +120,7 @@ class Episodes:
                 self._check_returns(step, at)
             outdated = store.outdated_by(at)
         if self._first and not (self.lanes is storage.lanes and self.n_open()):
-            fields.as_float32("reward", step.reward.ravel())
+            fields.as_float32("reward", step.reward)
             rows = admitting.rows_of(step, lead)
             given, leads = [{"observations": self._first}, *rows], [self.lead] + [lead] * len(rows)
             columns, [first, *values] = admitting.admitted(storage, given, leads)
