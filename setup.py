@@ -14,7 +14,8 @@ setup(
             depends=sorted(glob("rltask/kernel/native/*.h")),
             include_dirs=[numpy.get_include()],
             # The functions that its files share must not meet the C library's of the same name.
-            extra_compile_args=[] if sys.platform == "win32" else ["-fvisibility=hidden"],
+            # Debugging information would make the build half as long again.
+            extra_compile_args=[] if sys.platform == "win32" else ["-fvisibility=hidden", "-g0"],
             py_limited_api=True,
             optional=True,  # Without a compiler the NumPy fallback takes over.
         )

@@ -2,9 +2,9 @@ import contextlib
 import gc
 import itertools
 import os
-import signal
 import threading
 import time
+import unittest.mock
 
 import jax
 import numpy as np
@@ -318,7 +318,9 @@ def test_a_ctrl_c_loses_no_batch_that_the_loop_has_drawn_for_itself(monkeypatch)
     with prefetch(store.transitions(1, sampler=Counting(), fields=["actions"])) as batches:
         seen = [next(batches).actions for _ in range(20)]
         with monkeypatch.context() as patch:
-            patch.setattr(placing.Placer, "placed", lambda *_: signal.raise_signal(signal.SIGINT))
+            patch.setattr(
+                placing.Placer, "placed", unittest.mock.Mock(side_effect=KeyboardInterrupt)
+            )
             with pytest.raises(KeyboardInterrupt):
                 next(batches)
         assert np.ravel(seen + [batch.actions for batch in batches]).tolist() == list(range(29))
