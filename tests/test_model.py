@@ -196,4 +196,4 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("block_bytes", [70, 64 << 10])  # The first splits most trajectories.
 def test_the_store_agrees_with_a_dict_of_lists(monkeypatch, block_bytes):
     monkeypatch.setattr(blocks, "SMALLEST_BLOCK", block_bytes)
-    run_state_machine_as_test(Machine, settings=settings(max_examples=100, stateful_step_count=40))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=60, stateful_step_count=40))

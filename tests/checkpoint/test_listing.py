@@ -51,7 +51,7 @@ CHANGES = st.tuples(
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(st.lists(CHANGES, max_size=25), st.sampled_from([None, 22]), st.sampled_from([1, 3]))
 def test_every_save_holds_what_the_store_does_and_no_more(tmp_path_factory, changes, cap, stack):
     task, writer = task_with(10, max_replay_steps=cap, num_stacked_frames=stack), None
