@@ -24,8 +24,7 @@ RUNS = {
 DOORS = {
     "Writing": [(Writer, "step"), (Writer, "reset"), (ReplayStore, "annotate")],
     "Drawing": [
-        (streams.SliceStream, "__next__"),
-        (streams.TransitionStream, "__next__"),
+        (streams.Stream, "__next__"),
         (ReplayStore, "slices"),
         (ReplayStore, "transitions"),
         (ReplayStore, "update_priorities"),

@@ -195,8 +195,10 @@ def restored(saved: Saved, storage: Storage) -> Priorities:
         and 0 <= values.min(initial=0) <= values.max(initial=0) <= LARGEST
         and len(np.unique(used := pages[pages != FREE])) == len(used)
     ):
-        priorities = Priorities(saved)
-        if (priorities.slots_of(expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])) >= 0).all():
+        priorities, runs = Priorities(saved), runs[runs[:, RUN_COUNT] > 0]
+        size, rows = max(len(values), 1) // max(len(pages), 1), runs[:, RUN_ROW]
+        firsts, lasts = rows // size, (rows + runs[:, RUN_COUNT] - 1) // size
+        if np.isin(expand(firsts, lasts - firsts + 1), used).all():
             return priorities
     raise ValueError("its priorities do not fit its steps")
 
