@@ -47,14 +47,19 @@ def save(
     compression: str | None = None,
     overwrite: bool = False,
     shards: Shards | None = None,
+    capture: Capture | None = None,
 ) -> Future[None] | None:
-    """Saves a store, with its task's plain values. If this fails, the last save stands."""
+    """Saves a store, with its task's plain values. If this fails, the last save stands.
+
+    `capture` is one that was taken earlier, in place of the store as it is now. It serves once.
+    """
     target, compression = paths.resolve(path), codecs.checked(compression)
     wait, overwrite = checks.flag("wait", wait), checks.flag("overwrite", overwrite)
 
     def prepare() -> saver.Action:
         written = _Written(shards, target, compression, store) if shards else None
-        return functools.partial(_save, Capture.of(store), target, compression, overwrite, written)
+        taken = capture or Capture.of(store)
+        return functools.partial(_save, taken, target, compression, overwrite, written)
 
     return saver.of(store).save(str(target), prepare, wait)
 
