@@ -16,6 +16,7 @@ from rltask import kernel
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.kernel.layout import EPOCH, FLAGS, GONE, Count
+from rltask.store.changes import Changes
 from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.store.reading import Trajectories
@@ -48,6 +49,7 @@ class Storage:
         self.has_lazy_returns = False
         self.return_sums: dict[int, Array] = {}  # By lane, for the kernel's `refresh`.
         self.overwritten: frozenset[str] = frozenset()  # The extras that have been annotated.
+        self.annotated = Changes()  # The rows that `annotate` writes to.
         self.narrowed: Container[str] = ()  # See `joining.joint_dtypes`.
         self.readers: weakref.WeakSet[Trajectories] = weakref.WeakSet()  # Of the present columns.
         self.cap = 0  # The store's max_replay_steps, if any.
