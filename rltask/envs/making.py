@@ -1,9 +1,11 @@
 """Environments from an id, an object or a factory."""
 
 import contextlib
+import importlib
 import inspect
 import io
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -94,6 +96,8 @@ def _by_id(env_id: str, options: Options) -> Any:
 
     if env_id.count(":") > 1 or env_id.startswith(":"):
         raise checks.refuse("env", env_id, "an id looks like 'Name-v1' or 'module:Name-v1'.")
+    if env_id.startswith("MinAtar/") and env_id not in gymnasium.registry:
+        _register_minatar(env_id)
     is_rom = options.dm_suite and atari.is_like_trax_name(env_id)
     try:
         if atari.is_atari(env_id) or (is_rom and not _newest_version(env_id)):
@@ -128,6 +132,18 @@ def _by_id(env_id: str, options: Options) -> Any:
         if not isinstance(error, gym.error.UnregisteredEnv):
             refusal += f" gym cannot make it either ({error})."
         raise checks.refuse("env", env_id, refusal) from None
+
+
+def _register_minatar(env_id: str) -> None:
+    try:
+        minatar = importlib.import_module("minatar.gym")
+    except ImportError as error:
+        remedy = (
+            "MinAtar is under the GPL, so no extra of rltask's has it. Run: pip install minatar"
+        )
+        raise checks.refuse("env", env_id, remedy) from error
+    with warnings.catch_warnings(action="ignore"):  # Of ids that are registered already.
+        minatar.register_envs()
 
 
 def _newest_version(env_id: str) -> str:

@@ -60,3 +60,9 @@ def test_without_gym_the_error_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gym", None)
     with pytest.raises(rltask.Error, match=r'pip install ".\[gym\]"'):
         rltask.RLTask("Unknown-v0")
+
+
+def test_a_game_of_minatar_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "minatar.gym", None)
+    with pytest.raises(rltask.Error, match="GPL.*pip install minatar"):
+        rltask.RLTask("MinAtar/Missing-v0")
