@@ -233,8 +233,10 @@ class FixedGaussian:
         self._centre, self._radius = box_scale(space)
 
     def sample(self, key: jax.Array, dist_inputs: jax.Array) -> jax.Array:
-        unit = dist_inputs + self._std * jax.random.normal(key, dist_inputs.shape)
-        space, action = self._space, self._centre + self._radius * unit
+        return self.mode(dist_inputs + self._std * jax.random.normal(key, dist_inputs.shape))
+
+    def mode(self, dist_inputs: jax.Array) -> jax.Array:
+        space, action = self._space, self._centre + self._radius * dist_inputs
         action = jnp.clip(action, _inward(space.low, np.inf), _inward(space.high, -np.inf))
         return action.astype(_action_dtype(space)).reshape(space.shape)
 

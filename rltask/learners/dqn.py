@@ -9,7 +9,7 @@ With a `gru_size` the batches are sequences, and `recurrent.py` has the network 
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import gin
 import jax
@@ -44,17 +44,26 @@ class State(NamedTuple):
     target_params: networks.Params
     optimizer_state: Any
     updates: jax.Array
+    memory: Any = None  # The GRU's last output, in the episode that is open.
+
+
+def _choose(values: jax.Array, key: jax.Array | None, epsilon: Any) -> jax.Array:
+    """Returns each row's best column. With a key, that share of the rows gets a random one."""
+    if key is None:
+        return values.argmax(axis=-1)
+    whether, which = jax.random.split(key)
+    random = jax.random.randint(which, values.shape[:1], 0, values.shape[1])
+    return jnp.where(
+        jax.random.bernoulli(whether, epsilon, random.shape), random, values.argmax(-1)
+    )
 
 
 def _explore(
     network: networks.Network, first_action: int, weights: Any, key: jax.Array, observations: Any
 ) -> tuple[Any, jax.Array]:
-    """A runner's epsilon-greedy policy."""
-    (params, epsilon), (key, whether, which) = weights, jax.random.split(key, 3)
-    values = network.apply(params, observations)
-    random = jax.random.randint(which, values.shape[:1], 0, values.shape[1])
-    is_random = jax.random.bernoulli(whether, epsilon, random.shape)
-    return (jnp.where(is_random, random, values.argmax(axis=-1)) + first_action, None), key
+    """A runner's policy."""
+    (params, epsilon), (key, own) = weights, jax.random.split(key)
+    return (_choose(network.apply(params, observations), own, epsilon) + first_action, None), key
 
 
 @gin.configurable(module="rltask", denylist=["task", "collector", "store"])
@@ -85,6 +94,8 @@ class DQN:
         steps_per_round: The runners get new parameters after so many steps in all.
         store: Holds the steps in place of the task's own store.
     """
+
+    policy_arguments: ClassVar = "conv_layers", "hidden_sizes", "gru_size", "final_epsilon"
 
     def __init__(
         self,
@@ -157,11 +168,40 @@ class DQN:
             )
             self._batches = self._recurrent.sequences(drawn, self._sampler)
             params = self._recurrent.init(key, self._check.example.observations)
-        self.state = State(params, params, self._optimizer.init(params), jnp.int32(0))
-        self._greedy = jax.jit(lambda params, x: self._network.apply(params, x).argmax(axis=-1))
+        memory = self._recurrent and jnp.asarray(self._recurrent.output)
+        self.state = State(params, params, self._optimizer.init(params), jnp.int32(0), memory)
+        self._greedy = jax.jit(self.apply)
         self._update = jax.jit(self._update_steps if collector else self._update_step)
         explore = functools.partial(_explore, self._network, self._first_action)
         self._collector = collector and collector(RunnerPolicy(explore))
+
+    @property
+    def params(self) -> networks.Params:
+        return self.state.params
+
+    def initial_state(self, batch_size: int) -> jax.Array | None:
+        """Returns what a GRU knows where episodes begin, or None if there is no GRU."""
+        return self._recurrent and jnp.zeros((batch_size, self._recurrent.width), jnp.float32)
+
+    def apply(
+        self,
+        params: networks.Params,
+        observations: Any,
+        key: jax.Array | None = None,
+        state: Any = None,
+        rewards: Any = None,
+    ) -> Any:
+        """Returns a batch's best actions, or with a key those of play at `final_epsilon`.
+
+        With a GRU it takes its last state and the rewards since, and returns (actions, state).
+        """
+        if not self._recurrent:
+            values = self._network.apply(params, observations)
+            return _choose(values, key, self._final_epsilon) + self._first_action
+        state = jnp.asarray(state).at[:, -1].set(jnp.tanh(rewards))
+        values, output = self._recurrent.step(params, state, observations)
+        actions = _choose(values, key, self._final_epsilon) + self._first_action
+        return actions, self._recurrent.state_after(output, actions, jnp.zeros_like(rewards), jnp)
 
     def policy(self, trajectory: Trajectory) -> tuple[Any, ...]:
         """Takes the best action. Pass this method to `task.play` to evaluate."""
@@ -171,13 +211,15 @@ class DQN:
 
     def _best_actions(self, observations: Any) -> Any:
         best = self._greedy(self.state.params, networks.numeric(observations))
-        return np.asarray(best).astype(np.int64) + self._first_action
+        return np.asarray(best).astype(np.int64)
 
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Plays into `epoch` and learns. Returns the episodes' total returns, and mean metrics."""
         task, period = self._task, self._steps_per_epoch
         self._optimizer.check_not_spent(task.n_interactions())
         generator = np.random.default_rng([task.seed, epoch])
+        if self._recurrent:
+            self._recurrent.output = np.asarray(self.state.memory)
 
         def explore(observations: Any, context: Any) -> tuple[Any, None, Any]:
             actions = extras = None
@@ -187,8 +229,8 @@ class DQN:
                 actions = generator.integers(self._n_actions, size=1) + self._first_action
             return self._best_actions(observations) if actions is None else actions, None, extras
 
-        # Ending with an episode lets a resumed run repeat an unbroken one. An episode that lasts
-        # for another whole epoch is left open.
+        # It ends with an episode, unless that lasts for another whole epoch. So a run resumes
+        # exactly even where an open episode cannot be played again.
         goal = (task.n_interactions() // period + 1) * period
         returns: list[float] = []
         ended: list[float] = []
@@ -206,6 +248,9 @@ class DQN:
             since = max(before, self._learning_starts - 1)
             for _ in range(task.n_interactions() // interval - since // interval):
                 history += self._learn()
+        self.state = self.state._replace(
+            memory=self._recurrent and jnp.asarray(self._recurrent.output)
+        )
         loss, q_value = np.mean(jax.device_get(history or [(np.nan,) * 2]), axis=0).tolist()
         return returns, {"loss": loss, "q_value": q_value, "epsilon": self._epsilon()}
 
@@ -256,7 +301,8 @@ class DQN:
         )
         updates = state.updates + 1
         target = optax.periodic_update(params, state.target_params, updates, self._target_period)
-        return State(params, target, optimizer_state, updates), errors, jnp.stack([loss, q_value])
+        state = State(params, target, optimizer_state, updates, state.memory)
+        return state, errors, jnp.stack([loss, q_value])
 
     def _loss(
         self, params: networks.Params, target_params: networks.Params, batch: TransitionBatch

@@ -77,7 +77,7 @@ def is_pixels(space: Any, values: Any) -> bool:
 def numeric(nested: Any) -> Any:
     """Leaves out text, which JAX does not take, and makes tuples of dataclasses.
 
-    It refuses Ragged lists, which need an embedding.
+    It refuses Ragged lists, which need an embedding, and bytes, which need decoding.
     """
     if type(nested) is np.ndarray and not nested.dtype.hasobject:
         return nested
@@ -90,6 +90,9 @@ def numeric(nested: Any) -> Any:
         if isinstance(first, Ragged | RaggedBatch):
             problem = "The observations have a Ragged list, which the built-in learners cannot use."
             raise InvalidArgument(f"{problem} Encode it as an array, in a wrapper.", "env")
+        if isinstance(first, bytes):
+            problem = "The observations have bytes, which the built-in learners cannot use."
+            raise InvalidArgument(f"{problem} Decode them into arrays, in a wrapper.", "env")
         return None if isinstance(first, str) else leaf
 
     return jax.tree_util.tree_map(
@@ -153,7 +156,7 @@ class Network:
                 x, weights, (stride, stride), "VALID", None, None, axes
             )
             x = jax.nn.relu(x + biases)
-        return x.reshape(len(x), -1)
+        return x.reshape(x.shape[0], -1)
 
     def apply(self, params: Params, observations: Any) -> jax.Array:
         return mlp(params["mlp"], self._features(params["convs"], observations))

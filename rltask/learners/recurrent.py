@@ -71,9 +71,10 @@ class Recurrent:
         self._burn_in = checks.integer("burn_in", burn_in, least=0)
         self._n_step, self._eta = checks.integer("n_step", n_step), checks.fraction("eta", eta)
         self._actions = np.arange(task.action_space.n) + getattr(task.action_space, "start", 0)
-        self._blank = np.zeros((1, self._size + len(self._actions) + 1), np.float32)
-        self._output = self._blank[:, : self._size]  # The GRU's last, in the episode in training.
-        self._step = jax.jit(self._one_step)
+        self.width = self._size + len(self._actions) + 1  # Of a state.
+        self._blank = np.zeros((1, self.width), np.float32)
+        self.output = self._blank[:, : self._size]  # The GRU's last, in the episode in training.
+        self._step = jax.jit(self.step)
 
     def sequences(self, batch_size: int, sampler: samplers.Sampler | None) -> Any:
         """Returns a stream of sequences that overlap by half."""
@@ -97,7 +98,7 @@ class Recurrent:
 
     def init(self, key: jax.Array, example: Any) -> Params:
         torso, gru, head = jax.random.split(key, 3)
-        size, width = self._size, self._blank.shape[1]
+        size, width = self._size, self.width
         return {
             **self._torso.init(torso, example, 3 * size, output_scale=1.0),
             "gru": jax.random.normal(gru, (width, 3 * size)) / math.sqrt(width),
@@ -115,12 +116,13 @@ class Recurrent:
         value, advantages = jnp.split(networks.mlp(params["head"], outputs), [1], axis=-1)
         return value + advantages - advantages.mean(axis=-1, keepdims=True)
 
-    def _state(self, output: Any, actions: Any, rewards: Any, xp: Any = np) -> Any:
+    def state_after(self, output: Any, actions: Any, rewards: Any, xp: Any = np) -> Any:
         """Returns the state that follows a step."""
         parts = output, actions[:, None] == self._actions, xp.tanh(rewards)[:, None]
         return xp.concatenate(parts, axis=1, dtype=np.float32)
 
-    def _one_step(self, params: Params, state: Any, observations: Any) -> tuple[Any, Any]:
+    def step(self, params: Params, state: Any, observations: Any) -> tuple[Any, Any]:
+        """Returns each action's squashed value, and the GRU's output."""
         output = self._gru(params, state, self._torso.apply(params, observations))
         return self._q(params, output), output
 
@@ -128,8 +130,10 @@ class Recurrent:
         """Follows one environment. Returns its best action and the extras to store, in batches."""
         state = self._blank
         if not context.first[0]:
-            state = self._state(self._output, context.previous_actions, context.previous_rewards)
-        q, self._output = map(np.asarray, self._step(params, state, networks.numeric(observations)))
+            state = self.state_after(
+                self.output, context.previous_actions, context.previous_rewards
+            )
+        q, self.output = map(np.asarray, self._step(params, state, networks.numeric(observations)))
         return self._actions[q.argmax(axis=-1)], {"state": state}
 
     def policy(self, params: Params, trajectory: Trajectory) -> tuple[Any, None, Any]:
@@ -140,7 +144,7 @@ class Recurrent:
             step = networks.numeric(recent[t : t + 1].to_np())
             q, output = map(np.asarray, self._step(params, state, step.observations))
             if t < len(recent) - 1:
-                state = self._state(output, step.actions, step.rewards)
+                state = self.state_after(output, step.actions, step.rewards)
         return self._actions[q.argmax()], None, {"state": state[0]}
 
     def _unroll(self, params: Params, state: Any, steps: Any) -> tuple[Any, jax.Array]:
@@ -152,7 +156,7 @@ class Recurrent:
         def step(state: Any, column: Any) -> tuple[Any, jax.Array]:
             inputs, actions, rewards, is_real = column
             output = self._gru(params, state, inputs)
-            after = self._state(output, actions, rewards, jnp)
+            after = self.state_after(output, actions, rewards, jnp)
             return jnp.where(is_real[:, None], after, state), output
 
         columns = [x.swapaxes(0, 1) for x in (inputs, actions, rewards, mask)]

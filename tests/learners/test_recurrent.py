@@ -134,6 +134,12 @@ def test_each_step_is_stored_with_its_state_which_is_zero_where_an_episode_begin
     best = [values[t].argmax() + 1 for t in range(7)]
     assert played.to_np().actions.tolist() == forgetful.to_np().actions.tolist() == best
     assert set(best) == {1, 2}
+    steps, state, rewards = played.to_np(), agent.initial_state(1), np.zeros(1, np.float32)
+    apply = jax.jit(agent.apply)
+    for t in range(7):
+        actions, state = apply(params, steps.observations[t : t + 1], None, state, rewards)
+        assert actions.tolist() == [best[t]]
+        rewards = steps.rewards[t : t + 1]
 
 
 def test_values_of_any_size_come_back_from_the_networks_units():
