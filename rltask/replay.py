@@ -98,16 +98,21 @@ class ReplayStore(Settings, Shared):
         if records := self._core.records(trajectories):
             self._core.write(epoch, records)
 
-    def writer(self, n_envs: int | None = None) -> Writer:
+    def writer(self, n_envs: int | None = None, *, name: str | None = None) -> Writer:
         """Returns a new writer, which adds episodes step by step. Any number may be in use.
 
-        With `n_envs`, each of its arguments has a first axis of that size.
+        Args:
+            n_envs: Each of its arguments then has a first axis of this size.
+            name: Its episodes stay open when it is closed, and in saves and pickles. The next
+                writer of this name goes on with them. Only one has a name at a time.
         """
-        return Writer(
-            self,
-            self._core,
-            None if n_envs is None else checks.integer("n_envs", n_envs, most=MAX_LANES),
-        )
+        n = None if n_envs is None else checks.integer("n_envs", n_envs, most=MAX_LANES)
+        return Writer(self, self._core, n, name)
+
+    @property
+    def open_writers(self) -> dict[str, int | None]:
+        """The names under which episodes are open, each with its writer's `n_envs`."""
+        return self._core.open_writers()
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch, if it is held."""

@@ -91,7 +91,8 @@ def restore(source: File, contents: Manifest, access: Access) -> Store:
     ranges = snapshot.ranges()
     del snapshot, state  # The steps come last, when the memory that the rest took is free again.
     annotations = _read_value(source, contents, "annotations")
-    attach_steps(store, _read_steps(found, schema, ranges, access), annotations)
+    writers = _read_value(source, contents, "writers")
+    attach_steps(store, _read_steps(found, schema, ranges, access), annotations, writers)
     return store
 
 

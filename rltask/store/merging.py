@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rltask.kernel.layout import EPOCH, ID, ROW, STEPS
+from rltask.episodes.trajectory import TRUNCATED
+from rltask.kernel.layout import EPOCH, FLAGS, ID, LIVE, ROW, STEPS
 from rltask.store.columns.columns import Columns
 from rltask.store.store import Store
 from rltask.store.writing import adding
@@ -28,6 +29,7 @@ def merge(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
         raise ValueError("its shards overlap")
     order = order[_shared_out(entries[order, STEPS], of) == at]
     entries, homes = entries[order], homes[order]
+    entries[entries[:, FLAGS] & LIVE > 0, FLAGS] ^= LIVE | TRUNCATED  # No writer comes along.
     next_id = max(store.storage.next_id for store in [target, *sources])
     target.storage.columns = Columns(sources[0].storage.columns.schema)  # Even with no share.
     turns = entries[:, STEPS].cumsum() // _STEPS_AT_ONCE

@@ -13,11 +13,12 @@ from rltask.store.snapshots import Snapshot
 from rltask.store.store import Store, TaskState
 from rltask.store.tables import priorities
 from rltask.store.tables.epochs import new_edition
+from rltask.store.writing import progress
 from rltask.values import generators
 
 
 class StoreState(NamedTuple):
-    """What a store has besides its steps. docs/format.md describes the last three."""
+    """What a store has besides its steps. docs/format.md describes the last four."""
 
     generator: Any  # The state of its bit generator.
     n_replay_epochs: int | None = None
@@ -26,6 +27,7 @@ class StoreState(NamedTuple):
     metadata: Any = None
     priorities: Any = None
     annotations: Any = None
+    writers: Any = None
 
 
 class Lineage(NamedTuple):
@@ -49,9 +51,9 @@ def capture(store: Store, encode: Callable[[Any], Any]) -> tuple[Snapshot, Store
     with store.lock:
         snapshot, limits = store.snapshot(), (store.n_replay_epochs, store.max_replay_steps)
         slots = store.priorities and tuple(store.priorities.saved(copy=False))
-        values = (
-            encode(v) if v else None for v in (store.metadata, slots, annotations.saved(snapshot))
-        )
+        writers = progress.all_saved(store.storage, snapshot.columns)
+        given = store.metadata, slots, annotations.saved(snapshot), writers
+        values = (encode(v) if v else None for v in given)
         state = StoreState(store.generator.bit_generator.state, *limits, store.task, *values)
         return snapshot, state, Lineage.of(store)
 
@@ -67,11 +69,12 @@ def restored(snapshot: Snapshot, state: StoreState) -> Store:
     return store
 
 
-def attach_steps(store: Store, columns: Columns, annotated: Any) -> None:
-    """Gives a restored store its rows and annotations, and evicts what exceeds its cap."""
+def attach_steps(store: Store, columns: Columns, annotated: Any, writers: Any) -> None:
+    """Gives a restored store its rows, annotations and writers, and evicts what exceeds its cap."""
     store.storage.columns = columns
     if annotated:
         annotations.restore(store.storage, *annotated)
+    progress.reopen_all(store.storage, writers)
     store.follow_write()
 
 

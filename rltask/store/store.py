@@ -13,6 +13,7 @@ from rltask.episodes.trajectory import Record, Trajectory
 from rltask.errors import InvalidArgument, Unfit
 from rltask.kernel.layout import Count, Status
 from rltask.store import annotations, locks, removal
+from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.store.finishing import atomically
 from rltask.store.limiter import RateLimiter
@@ -22,7 +23,7 @@ from rltask.store.storage import Storage
 from rltask.store.tables import priorities
 from rltask.store.tables.epochs import Epoch
 from rltask.store.tables.priorities import Priorities, Saved
-from rltask.store.writing import adding
+from rltask.store.writing import adding, progress
 from rltask.system.atomic import Call, at_once, setting
 from rltask.values import checks, generators
 from rltask.values.dtypes import Dtypes
@@ -100,6 +101,17 @@ class Store:
     @property
     def schema(self) -> Schema:
         return self.storage.columns.schema
+
+    @property
+    def columns(self) -> Columns:
+        """Those that go with the tables, also for a signal handler in mid-write."""
+        return self.snapshot().columns if self._unfinished else self.storage.columns
+
+    def open_writers(self) -> dict[str, int | None]:
+        """Returns the `n_envs` of each named writer that has an open episode."""
+        with self.lock:
+            lanes = self.storage.lanes
+            return {name: w.n_envs for name, w in lanes.writers.items() if w.are_open(lanes).any()}
 
     def epochs(self, chosen: Sequence[int] | None = None) -> list[int]:
         """Returns the held ids among these, or all, in rising order. -1 is the newest."""
@@ -356,6 +368,7 @@ class Store:
                 "generator": generators.Sent(self.generator),
                 "priorities": self.priorities and self.priorities.saved()._asdict(),
                 "task": self.task,
+                "writers": progress.all_saved(self.storage, self.columns),
             }
 
     @classmethod
@@ -365,5 +378,6 @@ class Store:
         store = cls(plain["gamma"], plain["stack"], *limits, generator, Snapshot.from_plain(plain))
         store.metadata, store.saved_task = plain["metadata"], plain["task"]
         store.priorities = plain["priorities"] and Priorities(Saved(**plain["priorities"]))
+        progress.reopen_all(store.storage, plain.get("writers"))
         store.follow_write()
         return store

@@ -18,7 +18,7 @@ from rltask.values.keys import MAX_SHARDS
 
 Manifest = dict[str, Any]
 
-VALUE_FILES = ("metadata", "priorities", "annotations")  # Rewritten whenever they change.
+VALUE_FILES = ("metadata", "priorities", "annotations", "writers")  # Rewritten if changed.
 MAX_BYTES = 256 << 20
 # What code raises when it takes a file's contents for something that they are not.
 NONSENSE = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError

@@ -8,7 +8,7 @@ import numpy as np
 
 from rltask.checkpoint.format import pickles, unpickling
 from rltask.errors import InvalidData
-from rltask.values import checks, fields, nest
+from rltask.values import cells, checks, fields, nest
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _MAX_VALUES = unpickling.MAX_OPCODES // 4
@@ -48,6 +48,8 @@ def encode(value: Any, path: str = "metadata", depth: int = 0) -> Any:
         return "list" if isinstance(value, list) else "tuple", children
     if isinstance(value, np.str_):
         return str(value)
+    if isinstance(value, np.ndarray) and value.dtype in cells.DTYPES.values():
+        return "cells", cells.contents(value), cells.kind_of(value.dtype), value.shape
     if hasattr(value, "__array__"):
         array = fields.as_array(value, path)
         tag = "scalar" if isinstance(value, np.generic) else "array"
@@ -69,5 +71,16 @@ def decode(value: Any) -> Any:
     if tag == "namedtuple":
         return nest.generated_namedtuple(*details)(*map(decode, content))
     dtype, shape = details
+    if tag == "cells":
+        return _cells(content, dtype).reshape(shape)
     array = np.frombuffer(content, pickles.dtype_named(dtype)).reshape(shape).copy()
     return {"array": array, "scalar": array[()]}[tag]
+
+
+def _cells(items: list[Any], kind: str) -> fields.Array:
+    unit = cells.ITEMS[kind].itemsize if kind in cells.ITEMS else 1
+    if any(type(i) is not (str if kind == "text" else bytes) or len(i) % unit for i in items):
+        raise ValueError("its text or lists are not valid")
+    column = np.zeros(len(items), cells.DTYPES[kind])
+    column[kind] = np.fromiter(items, object, len(items))
+    return column

@@ -2,8 +2,8 @@
 
 Version 2 added lanes, sequence numbers, runs, stacks and the step cap. Version 3 added catalogs and
 time limits, and version 4 compression, shards and parts that describe themselves. Version 5 added
-marks, checksums of chunks, kept epochs, `dtypes`, more of a task's state, and names for a learner's
-leaves.
+marks, checksums of chunks, kept epochs, `dtypes`, named writers, more of a task's state, and names
+for a learner's leaves.
 """
 
 import re
@@ -20,6 +20,7 @@ Plain = dict[str, Any]
 ReadLines = Callable[[str, int, np.dtype[Any]], Array]  # Takes a name, a count and a record.
 
 _STORE: Plain = {"catalogs": [], "amendments": b"", "priorities": None, "annotations": None}
+_STORE["writers"] = None
 _SETTINGS: Plain = {"max_replay_steps": None, "stack": None, "kept_epochs": [], "dtypes": None}
 _ENTRY = {"compression": None, "chunks": None}
 _TASK = dict.fromkeys(["time_limit", "info_keys", "spaces", "statistics"]) | {"guessed_below": 0}

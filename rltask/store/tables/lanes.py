@@ -1,6 +1,7 @@
 """Lanes: separate ranges of row numbers, which keep episodes written side by side contiguous."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class Lanes:
         self.array = self._room = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)
         self.array[:, LANE_END] = ends or 1  # Row 0 is padding's key.
         self._takers = bytearray(len(self.array))  # 0, or its writer's lanes, up to 255.
+        self.writers: dict[str, Any] = {}  # Each named writer's `Progress`.
 
     @property
     def ends(self) -> list[int]:
@@ -60,10 +62,15 @@ class Lanes:
         return found
 
     def claim(self, n: int) -> Array:
-        own = self.free(n)
-        for lane in own:
-            self.array[lane, LANE_ORIGIN], self._takers[lane] = 0, min(n, 255)
-        return np.array(own, np.int64)
+        return self.take(np.array(self.free(n), np.int64))
+
+    def are_free(self, own: Array) -> bool:
+        return all(lane < len(self._takers) and not self._takers[lane] for lane in own.tolist())
+
+    def take(self, own: Array) -> Array:
+        for lane in own.tolist():
+            self.array[lane, LANE_ORIGIN], self._takers[lane] = 0, min(len(own), 255)
+        return own
 
     def wanted(self, own: Array, rows: Array) -> Array:
         """Returns the ranges that a write takes, and empty ones for the lanes of like writers."""

@@ -4,21 +4,33 @@ If the kernel's `write` returns a Status, Python changes the schema, makes room 
 and calls it again.
 """
 
+import weakref
 from typing import Any
 
 import numpy as np
 
 from rltask.errors import Error, InvalidData
 from rltask.kernel import layout
-from rltask.kernel.layout import LANE_ORIGIN, LANE_STATE, Mode, Owned, State, Status, Step
+from rltask.kernel.layout import (
+    LANE_END,
+    LANE_FLOOR,
+    LANE_ORIGIN,
+    LANE_STATE,
+    Mode,
+    Owned,
+    State,
+    Status,
+    Step,
+)
 from rltask.store import reading
 from rltask.store.columns.columns import Columns
 from rltask.store.store import Store
 from rltask.store.tables.epochs import Epoch
-from rltask.store.tables.lanes import Lanes
 from rltask.store.writing import admitting
+from rltask.store.writing.progress import Progress, reopened, saved
 from rltask.values import checks, fields, joining
 from rltask.values.fields import FLOAT32_MAX, Array, Field
+from rltask.values.pickling import Plain
 
 _REFUSALS = {
     Status.NO_EPISODE: "has no open episode. Call reset(observation) first, and again after an "
@@ -38,20 +50,73 @@ _MISFIT, _OVER_LIMIT = Status.MISFIT, Status.OVER_LIMIT  # Quicker to look up.
 class Episodes:
     """One writer's open episodes, of `n_envs` environments or of one. Hold the store's lock."""
 
-    def __init__(self, store: Store, n_envs: int | None) -> None:
-        self._store, self.n = store, n_envs or 1
+    def __init__(self, store: Store, n_envs: int | None, name: str | None = None) -> None:
+        self._store, self.n, self.name = store, n_envs or 1, name
         self.lead = () if n_envs is None else (n_envs,)  # The first axis of every value.
-        self.lanes: Lanes | None = None  # In which it has claimed its own. A load replaces them.
-        self._own = Owned(np.zeros(0, np.int64), np.zeros(self.n), n_envs is not None)
-        self._first: Field | None = None  # From a reset that came before the store's first step.
-        self._first_steps: Array | int = 0  # The steps that its episodes had before that reset.
+        self.progress = Progress(n_envs)
+        self._first_steps: Array | int = 0  # Those that its episodes had before `progress.first`.
         self.n_stored = 0  # The steps that the last write stored, ...
         self.returns: Any = None  # ... and the total returns of the episodes that it ended, if any.
 
+    def are_open(self) -> Array:
+        storage = self._store.storage
+        own = self.progress if self.name is None else storage.lanes.writers.get(self.name)
+        is_own = own is not None and own.n_envs == self.progress.n_envs
+        return own.are_open(storage.lanes) if own and is_own else np.zeros(self.n, bool)
+
     def n_open(self) -> int:
-        if self.lanes is not (lanes := self._store.storage.lanes):
-            return 0 if self._first is None else self.n
-        return int(np.count_nonzero(lanes.array[self._own.lanes, LANE_STATE]))
+        return int(np.count_nonzero(self.are_open()))
+
+    def take_name(self) -> None:
+        """Takes up what the store keeps under its name, as after a load or a `close`."""
+        storage, name, n_envs = self._store.storage, self.name, self.progress.n_envs
+        if name is None or (kept := storage.lanes.writers.get(name)) is self.progress:
+            return
+        if kept and kept.holder and kept.holder():
+            remedy = "another writer has it. Close that one first, or give each its own name."
+            raise checks.refuse("name", name, remedy)
+        if kept and kept.n_envs != n_envs:
+            if kept.are_open(storage.lanes).any():
+                remedy = (
+                    f"the writer {name!r} has open episodes with n_envs={kept.n_envs}. Give that, "
+                    f"or end them first: store.writer({kept.n_envs}, name={name!r}).truncate()"
+                )
+                raise checks.refuse("n_envs", n_envs, remedy)
+            _leave(kept)
+        self.progress = kept if kept and kept.n_envs == n_envs else Progress(n_envs)
+        self.progress.holder, storage.lanes.writers[name] = weakref.ref(self), self.progress
+
+    def close(self) -> None:
+        """Truncates the open episodes, or leaves them to the next writer of its name."""
+        if self.name is None:
+            self.truncate()
+        else:
+            writers = self._store.storage.lanes.writers
+            if writers.get(self.name) is self.progress and not (
+                self.progress.lanes or self.n_open()
+            ):
+                del writers[self.name]
+            self.progress.holder, self.progress = None, Progress(self.progress.n_envs)
+
+    def saved(self) -> Plain:
+        """Returns what `reopen` takes after a load, for a writer that has no name to go by."""
+        with self._store.lock:
+            return saved(self.progress, self._store.storage, self._store.columns)
+
+    def reopen(self, plain: Plain) -> None:
+        """Goes on with episodes that the store's load has truncated. It takes the lock."""
+        with self._store.entered():
+            self.progress = reopened(self._store.storage, plain)
+
+    def recent_observations(self) -> list[Field | None]:
+        """Returns those of each open episode that a stack could read. It takes the lock."""
+        with self._store.lock:
+            storage = self._store.storage
+            lines = storage.lanes.array[self.progress.own.lanes]
+            return [
+                storage.columns.field("observations", floor, end) if state else None
+                for state, floor, end in lines[:, [LANE_STATE, LANE_FLOOR, LANE_END]].tolist()
+            ]
 
     def write(self, mode: Mode, step: tuple[Any, ...], epoch: int | None = None) -> None:
         """Writes a `Step`, or raises and changes nothing. By default to the newest epoch.
@@ -65,7 +130,7 @@ class Episodes:
         if epoch is not None and (type(epoch) is not int or epoch != at):
             at = checks.integer("epoch", epoch, least=0)
             counters = storage.epochs[at].counters if at in storage.epochs else None
-        log, status = storage.insertions, _MISFIT
+        log, status, progress = storage.insertions, _MISFIT, self.progress
         tables = (
             table.array,
             table.hints,
@@ -77,14 +142,14 @@ class Episodes:
             counters,
         )
         try:
-            if self.lanes is lanes:
+            if progress.lanes is lanes:
                 status, _, self.n_stored, self.returns = store.kernel.write(
                     None if counters is None or (keep and lowest <= at - keep) else tables,
                     None if cap is None else (cap, storage.history, oldest, storage.release_at),
                     columns.attached or columns.handle(store.kernel),
                     columns.blocks,
                     columns.schema.form,
-                    self._own,
+                    progress.own,
                     mode,
                     _LARGE_REWARD,
                     step,
@@ -99,13 +164,14 @@ class Episodes:
         if (
             self.returns is not None
             and not self.lead
-            and not lanes.array.item(self._own.lanes.item(), LANE_STATE)
+            and not lanes.array.item(self.progress.own.lanes.item(), LANE_STATE)
         ):
-            self._leave()
+            _leave(self.progress)
 
     def _prepare_and_write(self, status: int, mode: Mode, step: Step, at: int) -> None:
         """Refuses what cannot be stored, and grows the schema, the epochs and the blocks."""
-        store, storage = self._store, self._store.storage
+        self.take_name()
+        store, storage, progress = self._store, self._store.storage, self.progress
         needs = self.returns if status == Status.NEEDS_ROOM else None
         self.n_stored, self.returns, columns, outdated = 0, None, storage.columns, []
         lead = self.lead if step.times is None else (step.times, *self.lead)
@@ -114,20 +180,28 @@ class Episodes:
             if step.mask is not None and not step.mask.any():
                 admitting.rows_of(step, lead)
                 return
-            if self.lanes is not storage.lanes and self._first is None:
+            if progress.lanes is not storage.lanes and progress.first is None:
                 raise InvalidData(f"This writer {_REFUSALS[Status.NO_EPISODE]}")
             if needs is None:  # Or else the kernel has found no large reward.
                 self._check_returns(step, at)
             outdated = store.outdated_by(at)
-        if self._first and not (self.lanes is storage.lanes and self.n_open()):
+        has_begun = (
+            progress.first
+            and progress.lanes is storage.lanes
+            and storage.lanes.array[progress.own.lanes, LANE_STATE].any()
+        )
+        if progress.first and not has_begun:
             fields.as_float32("reward", step.reward)
             rows = admitting.rows_of(step, lead)
-            given, leads = [{"observations": self._first}, *rows], [self.lead] + [lead] * len(rows)
+            given, leads = (
+                [{"observations": progress.first}, *rows],
+                [self.lead] + [lead] * len(rows),
+            )
             columns, [first, *values] = admitting.admitted(storage, given, leads)
             self._claim()
-            store.apply(_Write(store, self._own, Mode.RESET, Step(**first), columns, at), ())
-            storage.lanes.array[self._own.lanes, LANE_ORIGIN] -= self._first_steps
-            columns, step, self._first = storage.columns, _with(step, values), None
+            store.apply(_Write(store, progress.own, Mode.RESET, Step(**first), columns, at), ())
+            storage.lanes.array[progress.own.lanes, LANE_ORIGIN] -= self._first_steps
+            columns, step, progress.first = storage.columns, _with(step, values), None
         elif status == Status.MISFIT:
             if mode == Mode.RESET:
                 rows = [admitting.only(admitting.observations(step.observations, lead), step.mask)]
@@ -135,7 +209,7 @@ class Episodes:
                 rows = admitting.rows_of(step, lead)
             columns, values = admitting.admitted(storage, rows, [lead] * len(rows))
             step = _with(step, values)
-        store.apply(write := _Write(store, self._own, mode, step, columns, at, needs), outdated)
+        store.apply(write := _Write(store, progress.own, mode, step, columns, at, needs), outdated)
         self.n_stored, self.returns = write.n_stored, write.returns
 
     def _check_returns(self, step: Step, epoch: int) -> None:
@@ -165,8 +239,9 @@ class Episodes:
         """Returns a field of the trajectory that an environment's next step would add to."""
         storage = self._store.storage
         if (
-            self.lanes is storage.lanes
-            and (lane := storage.lanes.array[self._own.lanes[env]])[LANE_STATE] == State.OPEN
+            self.progress.lanes is storage.lanes
+            and (lane := storage.lanes.array[self.progress.own.lanes[env]])[LANE_STATE]
+            == State.OPEN
         ):
             at = storage.table.find(lane[layout.LANE_ENTRY])
             if at >= 0 and (entry := storage.table.array[at].tolist())[layout.EPOCH] == epoch:
@@ -178,62 +253,69 @@ class Episodes:
 
     def reset(self, observation: Any, mask: Any) -> None:
         """Begins the episodes that `mask` chooses, or all for None, and truncates those before."""
+        self.take_name()
         storage, n = self._store.storage, self.n
         chosen = None if mask is None else admitting.flags("mask", mask, self.lead)
-        is_new = self.lanes is not storage.lanes
-        if is_new and chosen is not None and self._first is None and not chosen.all():
+        is_new = self.progress.lanes is not storage.lanes
+        if is_new and chosen is not None and self.progress.first is None and not chosen.all():
             remedy = "this writer has no episodes yet. Reset every environment first."
             raise checks.refuse("mask", chosen.tolist(), remedy)
-        if is_new and (self._first or not storage.columns.schema.fields):
+        if is_new and (self.progress.first or not storage.columns.schema.fields):
             # It waits for a step, so that a mistake does not fix the store's shapes.
             rows = admitting.observations(observation, self.lead)["observations"]
-            if self._first and chosen is not None and not chosen.all():
-                both = joining.concatenated("observations", [self._first, rows])
+            if self.progress.first and chosen is not None and not chosen.all():
+                both = joining.concatenated("observations", [self.progress.first, rows])
                 rows = fields.where(chosen, both.rows(n, 2 * n), both.rows(0, n))
             storage.columns.schema.check_first(rows)
-            self._first = rows.copy()
+            self.progress.first = rows.copy()
             return
-        self._first = None
+        self.progress.first = None
         self._claim()
         try:
             self.write(Mode.RESET, Step(observation, mask=chosen))
         except Error:
             if is_new:
-                self._leave()
+                _leave(self.progress)
             raise
 
     def take_up(self, observation: Any, first_steps: Array) -> None:
         """A new writer's reset, for episodes that have had so many steps. It takes the lock."""
         with self._store.entered():
             self.reset(observation, None)
-            if self._first:
+            if self.progress.first:
                 self._first_steps = first_steps
             else:
-                self._store.storage.lanes.array[self._own.lanes, LANE_ORIGIN] -= first_steps
+                self._store.storage.lanes.array[self.progress.own.lanes, LANE_ORIGIN] -= first_steps
 
     def truncate(self) -> None:
-        """Ends the open episodes."""
-        self._first = None
-        if self.lanes is self._store.storage.lanes:
+        """Ends the open episodes. The store forgets its name."""
+        self.take_name()
+        self.progress.first = None
+        if self.progress.lanes is self._store.storage.lanes:
             self.write(Mode.CLOSE, Step())
-            self._leave()
+        _leave(self.progress)
+        if self.name is not None:
+            del self._store.storage.lanes.writers[self.name]
 
     def cut(self, chosen: Array) -> None:
         """Has the chosen open episodes go on in new trajectories. This takes the lock itself."""
         with self._store.lock:
-            if self.lanes is (lanes := self._store.storage.lanes):
-                own = self._own.lanes[chosen]
+            if self.progress.lanes is (lanes := self._store.storage.lanes):
+                own = self.progress.own.lanes[chosen]
                 lanes.array[own[lanes.array[own, LANE_STATE] == State.OPEN], LANE_STATE] = State.CUT
 
     def _claim(self) -> None:
-        if self.lanes is not (storage := self._store.storage).lanes:
-            self._own = Owned(storage.lanes.claim(self.n), self._own.totals, bool(self.lead))
-            storage.has_lazy_returns, self.lanes = True, storage.lanes
+        if self.progress.lanes is not (storage := self._store.storage).lanes:
+            self.progress.own = Owned(
+                storage.lanes.claim(self.n), self.progress.own.totals, bool(self.lead)
+            )
+            storage.has_lazy_returns, self.progress.lanes = True, storage.lanes
 
-    def _leave(self) -> None:
-        lanes, self.lanes, self._first = self.lanes, None, None
-        assert lanes is not None
-        lanes.leave(self._own.lanes)
+
+def _leave(progress: Progress) -> None:
+    lanes, progress.lanes, progress.first = progress.lanes, None, None
+    if lanes is not None:
+        lanes.leave(progress.own.lanes)
 
 
 def _with(step: Step, values: list[dict[str, Any]]) -> Step:

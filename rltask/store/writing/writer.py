@@ -13,22 +13,38 @@ from rltask.kernel.layout import Mode, Step
 from rltask.store.store import Store
 from rltask.store.writing import admitting
 from rltask.store.writing.stepping import Episodes
-from rltask.values import fields, summaries
+from rltask.values import checks, fields, summaries
 from rltask.values.settings import Fixed
 
 
 class Writer:
     """Writes one episode after another, of one environment or of each of `n_envs`.
 
-    Give each thread its own. Dropping it truncates its open episodes.
+    Give each thread its own. Closing it, dropping it or loading its store truncates its open
+    episodes, unless it has a `name`. Then the next writer of that name goes on with them.
     """
 
     n_envs: Fixed[int | None] = Fixed(lambda self: self._n_envs)
+    name: Fixed[str | None] = Fixed(lambda self: self._episodes.name)
 
-    def __init__(self, owner: object, store: Store, n_envs: int | None) -> None:
+    def __init__(
+        self, owner: object, store: Store, n_envs: int | None, name: str | None = None
+    ) -> None:
         self._owner = owner  # The ReplayStore, by which it is pickled.
-        self._store, self._n_envs, self._episodes = store, n_envs, Episodes(store, n_envs)
+        self._store, self._n_envs, self._episodes = store, n_envs, Episodes(store, n_envs, name)
         self._mode = Mode.STEP if n_envs is None else Mode.STEP_OR_RESET
+        if name is not None:
+            if not isinstance(name, str) or not name:
+                raise checks.refuse("name", name, "it must be some text, such as 'actors'.")
+            with store.entered():
+                self._episodes.take_name()
+
+    @property
+    def is_open(self) -> Any:
+        """Whether it has an episode to go on with: a bool, or with `n_envs` one for each."""
+        with self._store.lock:
+            each = self._episodes.are_open()
+        return each.item() if self._n_envs is None else each
 
     def reset(self, observation: Any, mask: Any = None) -> None:
         """Starts an episode. One that is still open is truncated.
@@ -41,7 +57,7 @@ class Writer:
 
     def __del__(self) -> None:
         """The garbage collector may call it at any moment, also in the middle of a write."""
-        if self._episodes.lanes is None or sys.is_finalizing():
+        if self._episodes.progress.lanes is None or self._episodes.name or sys.is_finalizing():
             return
         store = self._store
         if store.is_held() or not store.lock.acquire(timeout=1):
@@ -61,11 +77,17 @@ class Writer:
     def __repr__(self) -> str:
         with self._store.lock:
             n_open, n = self._episodes.n_open(), self._episodes.n
-            title = f"Writer with {n_open} of {n} episode{'s' * (n > 1)} open"
+            named = f" {checks.brief(self.name)}" if self.name else ""
+            title = f"Writer{named} with {n_open} of {n} episode{'s' * (n > 1)} open"
             return summaries.block(title, self._store.schema.summary())
 
     def close(self) -> None:
-        """Truncates its open episodes. A `reset` can begin others later."""
+        """Truncates its open episodes, or with a name leaves them open. It can be used again."""
+        with self._store.entered():
+            self._episodes.close()
+
+    def truncate(self) -> None:
+        """Ends its open episodes, also if it has a name. A `reset` can begin others later."""
         with self._store.entered():
             self._truncate()
 
@@ -158,8 +180,8 @@ class Writer:
             self._episodes.write(self._mode, step, epoch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a store has no open episodes, so a copy of its writer starts anew."""
-        return operator.methodcaller("writer", self._n_envs), (self._owner,)
+        """A copy is a new writer of its store's copy, so without a name it starts anew."""
+        return operator.methodcaller("writer", self._n_envs, name=self.name), (self._owner,)
 
 
 def _gaps(store: Store, discount: Any, mask: Any, lead: admitting.Lead) -> Any:
