@@ -29,7 +29,8 @@ def plain(value: Any) -> Any:
         return value
     if not all(isinstance(item, str) for item in value):
         raise InvalidData(
-            f"Minari keeps real numbers and one text to a step, but not {checks.brief(value[0])}."
+            f"Minari keeps real numbers and one text to a step, but not {checks.brief(value[0])}. "
+            "Decode bytes and pad lists into arrays, or share the store by its save."
         )
     return value.tolist()
 

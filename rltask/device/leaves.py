@@ -53,7 +53,9 @@ def check_integers_survive(tree: Any, root: str) -> None:
 
 
 def is_text(leaf: Any) -> bool:
-    return isinstance(leaf, str) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUT")
+    """Bytes count as text."""
+    is_array = isinstance(leaf, np.ndarray)
+    return leaf.dtype.kind in "OSUT" if is_array else isinstance(leaf, str | bytes)
 
 
 def is_key(leaf: Any) -> bool:

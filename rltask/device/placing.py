@@ -60,7 +60,7 @@ class Placer:
             yield
 
     def placed(self, batch: Any) -> Any:
-        """Returns the batch with JAX's arrays. Text stays on the host."""
+        """Returns the batch with JAX's arrays. Text and bytes stay on the host."""
         leaves.check_integers_survive(batch, "batch")
         structure: Any
         flat, structure = jax.tree_util.tree_flatten(batch)
@@ -88,7 +88,7 @@ class Placer:
         now = [
             type(x) is np.ndarray
             and x.nbytes <= _SMALL_BYTES
-            and x.dtype.kind not in "OUT"
+            and x.dtype.kind not in "OSUT"
             and (x.shape, x.dtype)
             for x in flat
         ]

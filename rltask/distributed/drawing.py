@@ -173,7 +173,7 @@ def _merged(parts: Sequence[Any], rows: Sequence[Array], n: Any) -> Any:
         return None
     shape = (math.prod(n), *first.shape[1:])
     if first.dtype.hasobject:
-        whole = np.full(shape, "", object)
+        whole = np.full(shape, next(first.flat, "")[:0], object)  # Empty text, or empty bytes.
     else:  # JAX takes an aligned array without a copy.
         memory = np.zeros(shape[0] * first[:1].nbytes + ALIGNMENT, np.uint8)
         whole = np.ndarray(shape, first.dtype, memory, -memory.ctypes.data % ALIGNMENT)

@@ -1,7 +1,7 @@
-"""Columns of text and of Ragged lists, whose cells refer to immutable Python objects.
+"""Columns of text, bytes and Ragged lists, whose cells refer to immutable Python objects.
 
 So a long value costs only its own bytes. The dtype's one field names what the column holds. A
-cell is a str, or the bytes of a Ragged, or 0 where nothing was written, which reads as empty.
+cell is a str, a bytes, the bytes of a Ragged, or 0 where nothing was written, which reads as empty.
 """
 
 import sys
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rltask.values import checks, ragged
+from rltask.values import checks, nest, ragged
 from rltask.values.ragged import PaddedRagged, Ragged, RaggedBatch
 
-DTYPES = {name: np.dtype([(name, object)]) for name in ("text", "ids", "scored_ids")}
+DTYPES = {name: np.dtype([(name, object)]) for name in ("text", "bytes", "ids", "scored_ids")}
 ITEMS = {"ids": ragged.ID, "scored_ids": ragged.SCORED_ID}
 
 
@@ -22,13 +22,43 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     return dtype.names[0] if dtype.names else ""
 
 
+def is_bytes(value: Any) -> bool:
+    """A memoryview of anything but a row of bytes is an array."""
+    if isinstance(value, memoryview):
+        return value.ndim == 1 and value.format in ("B", "c")
+    return isinstance(value, bytes | bytearray)
+
+
+def begins_with_cell(value: Any) -> bool:
+    """Says whether a value is text, bytes or a Ragged, or lists whose first item is."""
+    for _ in range(nest.MAX_DEPTH):
+        if not (isinstance(value, list) and value):
+            break
+        value = value[0]
+    return isinstance(value, str | Ragged) or is_bytes(value)
+
+
+def _frozen(value: Any, depth: int = 0) -> Any:
+    """NumPy would read a bytearray as numbers, and strip the NULs at the end of its own scalars."""
+    if isinstance(value, list) and depth < nest.MAX_DEPTH:
+        return [x if type(x) in (str, bytes) else _frozen(x, depth + 1) for x in value]
+    if isinstance(value, str):
+        return str.__str__(value)
+    return bytes(memoryview(value)) if is_bytes(value) else value
+
+
 def column_of(value: Any) -> NDArray[Any] | None:
-    """Returns cells for a str or a Ragged, or for an array of one kind of them. Else None."""
-    objects = np.array(value, dtype=object)
+    """Returns cells for a str, bytes or a Ragged, or for an array of one kind of them. Or None."""
+    try:
+        objects = np.array(_frozen(value), dtype=object)
+    except ValueError:  # Arrays of several shapes.
+        return None
     items = objects.ravel().tolist()
     held: list[Any]
     if items and all(isinstance(item, str) for item in items):
         kind, held = "text", [str.__str__(item) for item in items]
+    elif items and all(map(is_bytes, items)):
+        kind, held = "bytes", [item if type(item) is bytes else _frozen(item) for item in items]
     elif items and all(isinstance(item, Ragged) for item in items):
         pairs = [ragged.packed(item) for item in items]
         if any(dtype != pairs[0][1] for _, dtype in pairs):
@@ -53,18 +83,18 @@ def contents(column: NDArray[Any]) -> list[Any]:
 
 
 def shown(array: Any) -> Any:
-    """Returns a leaf as users see it: cells as a str or a Ragged, or as an object array of them."""
+    """Returns a leaf as users see it: cells as a str, bytes or a Ragged, or an object array."""
     if not (kind := kind_of(array.dtype)):
         return array
     items = contents(np.asarray(array))
-    if kind != "text":
+    if kind in ITEMS:
         items = [ragged.unpacked(item, ITEMS[kind]) for item in items]
     return _objects(items, array.shape)[()]
 
 
 def batched(column: NDArray[Any], path: str, size: int | None) -> Any:
     """Returns cells in their form for a batch. Lists are padded to `size`, if it is given."""
-    if (kind := kind_of(column.dtype)) == "text":
+    if (kind := kind_of(column.dtype)) not in ITEMS:
         return shown(column)
     lists = contents(column)
     lengths = np.fromiter(map(len, lists), np.int64, len(lists)) // ITEMS[kind].itemsize

@@ -88,11 +88,11 @@ def _parts(
     outer: np.dtype[Any] | None = None,
     is_flag: bool = False,
 ) -> Iterator[Part]:
-    """Yields a nest and all within it. The dtype of a nest passes over text, lists and flags."""
+    """Yields a nest and all within it. The dtype of a nest passes over cells and flags."""
     dtype, given = dtypes.get(path, outer), next(leaves).dtype if structure.kind == "leaf" else None
     if given is not None and (given.hasobject or (is_flag and given.kind == "b")):
         if dtypes.get(path, given) != given:
-            problem = "text, a Ragged and the flag of an absent part are not cast"
+            problem = "text, bytes, a Ragged and the flag of an absent part are not cast"
             raise _refusal(path, f"{problem}. Leave it out.")
         dtype = None
     yield path, structure.kind, dtype

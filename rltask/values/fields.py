@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from rltask.errors import InvalidData
 from rltask.values import cells, nest
 from rltask.values.checks import brief, listed_size
-from rltask.values.ragged import Ragged
 
 Array = NDArray[Any]
 
@@ -83,14 +82,16 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 
 def as_leaf(value: Any, path: str) -> Array:
-    """Returns numbers as an array, and text and Ragged lists as cells."""
-    if not isinstance(value, str | Ragged) and is_numeric((array := _as_any(value, path)).dtype):
+    """Returns numbers as an array, and text, bytes and Ragged lists as cells."""
+    if cells.begins_with_cell(value):
+        listed_size(path, value)
+    elif is_numeric((array := _as_any(value, path)).dtype):
         return array
     if (column := cells.column_of(value)) is None:
         raise InvalidData(
-            f"{path} is {brief(value)}, which is not numeric. Give numbers, arrays, text or "
-            "rltask.Ragged, alone or in dicts, tuples and dataclasses. A list is an array: for a "
-            "list of dicts, give a dict of lists."
+            f"{path} is {brief(value)}, which is not numeric. Give numbers, arrays, text, bytes or "
+            "rltask.Ragged, alone or in dicts, tuples and dataclasses. A list is an array, of one "
+            "shape and one kind of value: for a list of dicts, give a dict of lists."
         )
     return column
 

@@ -1,4 +1,4 @@
-"""Text and Ragged lists."""
+"""Text, bytes and Ragged lists."""
 
 import pickle
 
@@ -122,3 +122,52 @@ def test_evicted_text_in_a_saved_part_is_skipped(tmp_path):
     writer.step("d", 0, "e")
     store.save(tmp_path / "s.pkl")
     assert everything(ReplayStore.load(tmp_path / "s.pkl")).actions.tolist() == list("bcd")
+
+
+BYTES = [b"", b"\0", b"\xff\xd8\0\0", b"text", b"\xff" * 999]
+
+
+@pytest.mark.parametrize("form", [bytes, bytearray, memoryview, np.bytes_])
+def test_any_bytes_come_back_exactly(form, tmp_path):
+    given = [form(value) for value in BYTES]
+    store, vector = ReplayStore(), ReplayStore()
+    write(store, given, "terminated")
+    store.add(Trajectory.from_arrays(given, np.array(BYTES[:-1], object), [0] * 4))
+    writer = vector.writer(5)
+    writer.reset(given)
+    writer.step([0] * 5, [0] * 5, given[::-1], extras={"pair": [[x, x] for x in given]})
+    assert everything(vector).extras["pair"][:, 1].tolist() == BYTES
+    store.save(tmp_path / "s.pkl")
+    loaded = (ReplayStore.load(tmp_path / "s.pkl", mmap=mmap) for mmap in (False, True))
+    for each in (store, *loaded, pickle.loads(pickle.dumps(store))):
+        batch = everything(each)
+        assert batch.next_observations.tolist() == BYTES[1:] * 2
+        assert {type(value) for value in batch.actions} == {bytes}
+        assert each.read(batch.keys[2], [-9, 0]).observations.tolist() == [b"", BYTES[2]]
+        assert [step.observation for step in each.trajectories()[1]] == BYTES
+        assert "observations: bytes[]" in repr(each)
+
+
+def test_a_buffer_is_copied_and_one_of_floats_is_an_array():
+    buffer = bytearray(b"ab")
+    t = Trajectory({"b": buffer, "s": np.array([b"a", b"bc"]), "f": np.ones(1).data})
+    buffer[0] = 0
+    seen = t.last_observation
+    assert (seen["b"], seen["s"].tolist(), seen["f"].tolist()) == (b"ab", [b"a", b"bc"], [1.0])
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "message"),
+    [
+        (b"a", "a", "given text, but earlier steps have bytes"),
+        ("a", b"a", "given bytes, but earlier steps have text"),
+        (Ragged([]), b"", "given bytes, but earlier steps have ids"),
+        (np.uint8([1]), bytearray(b"a"), "given bytes, but earlier steps have numbers"),
+        (np.uint8([1]), memoryview(b"a"), "given bytes, but earlier steps have numbers"),
+        ([b"a", b"b"], [b"a", "b"], "one kind of value"),
+    ],
+)
+def test_bytes_are_never_taken_for_another_kind(first, then, message):
+    writer = write(ReplayStore(), [first, first])
+    with pytest.raises(rltask.Error, match=message):
+        writer.step(first, 0, then)

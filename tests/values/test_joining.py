@@ -82,7 +82,7 @@ def test_nan_fits_a_narrower_float_but_no_integer():
 
 
 @pytest.mark.parametrize(
-    "leaf", [b"bytes", ["a", 1], object(), [[1], [1, 2]], [2**60 + 1, 0.5], 2**70]
+    "leaf", [[b"a", 1], ["a", 1], object(), [[1], [1, 2]], [2**60 + 1, 0.5], 2**70]
 )
 def test_a_leaf_that_no_array_holds_is_refused_by_its_path(leaf):
     with pytest.raises(rltask.Error, match="observations/a/1"):

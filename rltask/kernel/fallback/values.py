@@ -15,9 +15,15 @@ from rltask.values.fields import Array
 from rltask.values.ragged import Ragged
 
 Sources = dict[int, Array]  # By column, its rows. A column without any gets zeros.
+_CLASSES = {"text": str, "bytes": bytes}
 # For the C: the class of each dtype's values, and a Ragged's dtype and the names of its slots.
 CELLS = {
-    dtype: (str if kind == "text" else Ragged, cells.ITEMS.get(kind), "_dtype", "_data")
+    dtype: (
+        _CLASSES.get(kind, Ragged),
+        cells.ITEMS.get(kind),
+        "_dtype",
+        "_data",
+    )
     for kind, dtype in cells.DTYPES.items()
 }
 

@@ -27,7 +27,7 @@ static int put_text_or_ragged(Listing *l, PyObject *item) {
     enum { CLASS, ITEM_DTYPE, DTYPE_NAME, DATA_NAME };
     if ((PyObject *)Py_TYPE(item) != PyTuple_GetItem(l->cell, CLASS)) return 0;
     PyObject *cell = NULL, *dtype = NULL, *old;
-    if (PyUnicode_CheckExact(item)) cell = Py_NewRef(item);
+    if (PyUnicode_CheckExact(item) || PyBytes_CheckExact(item)) cell = Py_NewRef(item);
     else if ((dtype = PyObject_GetAttr(item, PyTuple_GetItem(l->cell, DTYPE_NAME))) ==
              PyTuple_GetItem(l->cell, ITEM_DTYPE))
         cell = PyObject_GetAttr(item, PyTuple_GetItem(l->cell, DATA_NAME));

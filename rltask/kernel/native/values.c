@@ -40,6 +40,7 @@ static PyObject *handed_over(PyObject *value) {
     /* A subclass of ndarray may have a mask. */
     if (PyArray_Check(value) || PyTuple_Check(value) || IS_MAPPING(value))
         return Py_NewRef(Py_None);
+    if (PyByteArray_Check(value) || PyMemoryView_Check(value)) return Py_NewRef(Py_None);
     if (PyObject_CheckBuffer(value) || PyLong_Check(value)) /* JAX's cheapest way, or an enum. */
         return PyArray_FromAny(value, NULL, 0, 0, NPY_ARRAY_ENSUREARRAY, NULL);
     return kept(&method, "__array__") ? PyObject_CallMethodObjArgs(value, method, NULL) : NULL;
@@ -55,7 +56,7 @@ static int hold_any(Source *source, PyObject *value) {
     return hold(source, ask("as_array", value, NULL, NULL));
 }
 
-/* Likewise for a column of text or Ragged lists. */
+/* Likewise for a column of text, bytes or Ragged lists. */
 static int hold_cells(Source *source, PyObject *value, PyArray_Descr *dtype) {
     static PyObject *cells;
     const int is_array = PyArray_CheckExact(value);
