@@ -7,16 +7,15 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import gin
-import numpy as np
 
 from rltask.checkpoint import StrPath
 from rltask.checkpoint.files import paths
 from rltask.datasets import array_files, boundaries, jumps, marks, minari_files, sizes
 from rltask.datasets.minari_in import from_minari
-from rltask.episodes.trajectory import Trajectory
+from rltask.datasets.steps import add_steps, check_steps
 from rltask.errors import InvalidData
 from rltask.replay import ReplayStore
-from rltask.values import checks, fields, joining, nest
+from rltask.values import checks, fields, nest
 from rltask.values.fields import Array, Field
 
 _NEEDED = ("observations", "actions", "rewards", "terminals")
@@ -39,6 +38,7 @@ def from_d4rl(
 ) -> ReplayStore:
     """Returns a store with the episodes of N steps that lie end to end, all in epoch 0.
 
+    It finds where they end, and then goes on as `from_steps` does.
     Without `next_observations` an episode lacks its final observation. After a terminal step,
     where nothing is bootstrapped, the one before stands in. Otherwise the last step is dropped,
     and its observation is the final one.
@@ -80,7 +80,7 @@ def from_d4rl(
         extras = _of_length(n, {k: v for k, v in others.items() if infos and k not in _NO_EXTRAS})
         if kept := fields.split("extras", extras):
             steps["extras"] = kept
-        _fill(store, steps, stops, terminated)
+        add_steps(store, steps, stops, terminated)
     return store
 
 
@@ -123,49 +123,8 @@ def _steps(data: Mapping[str, Any]) -> dict[str, Field]:
     if rewards.size != n:
         raise InvalidData(f"rewards has shape {rewards.shape}, but it must be one to a row.")
     steps["rewards"] = fields.plain(rewards.reshape(n))
-    for name, field in steps.items():
-        for path, column in zip(field.structure.paths(name), field.columns, strict=True):
-            if column.shape[:1] != (n,):
-                raise InvalidData(f"{path} has shape {column.shape}, but there are {n} rewards.")
-    if following := steps.get("next_observations"):
-        pair = (following, steps["observations"])
-        shapes = [(f.structure, [c.shape for c in f.columns]) for f in pair]
-        if shapes[0] != shapes[1]:
-            raise InvalidData(
-                f"next_observations has shapes {shapes[0][1]} and observations {shapes[1][1]}, "
-                "but both must have the same structure and shapes."
-            )
-        joining.check_layout("next_observations", steps["observations"], following)
-        seen = steps["observations"]  # Refuses pixels beside floats on another scale.
-        if any(column.dtype == np.uint8 for column in (*seen.columns, *following.columns)):
-            joining.joint_dtypes("observations", seen, [following], lambda i: [seen.columns[i]], ())
+    check_steps(steps, n, "rewards")
     return steps
-
-
-def _fill(store: ReplayStore, steps: dict[str, Field], stops: Array, terminated: Array) -> None:
-    observations, following = steps["observations"], steps.get("next_observations")
-    finals, extras = following or observations, steps.get("extras")
-    seen = zip(observations.columns, finals.columns, strict=True)
-    rest = (c for name in ("actions", "extras") if name in steps for c in steps[name].columns)
-    width = sum(max(a[:1].nbytes, b[:1].nbytes) for a, b in seen) + sum(c[:1].nbytes for c in rest)
-    lengths = np.diff(stops, prepend=0)
-    sizes.check_room(width * (lengths + 1), lengths)
-    start = 0
-    for stop, is_terminal in zip(map(int, stops), map(bool, terminated), strict=True):
-        end = stop if following or is_terminal else stop - 1
-        if end > start:
-            parts = [observations.rows(start, end), finals.rows(stop - 1, stop)]
-            episode = Trajectory.from_arrays(
-                joining.concatenated("observations", parts).as_nest(),
-                steps["actions"].rows(start, end).as_nest(),
-                steps["rewards"].columns[0][start:end],
-                extras=extras and extras.rows(start, end).as_nest(),
-                terminated=is_terminal,
-                truncated=not is_terminal,
-            )
-            store.add(episode)
-            del episode  # Or it would be held beside the next.
-        start = stop
 
 
 def _of_length(n: int, value: Any) -> Any:

@@ -71,7 +71,7 @@ def flags(name: str, value: Any, n: int) -> Array:
     values = _as_array(value)
     if not _is_column(values, n):
         raise InvalidData(f"{name} has shape {values.shape}, but there are {n} rewards.")
-    if not _are_flags(values):
+    if not are_flags(values):
         raise InvalidData(f"{name} is {checks.brief(values)}, but it must hold only 0 and 1.")
     return values.reshape(n).astype(bool)
 
@@ -105,7 +105,7 @@ def _columns(rows: Any) -> dict[Any, list[Any]]:
     columns = {}
     for key in filter(lambda key: kind_of(str(key)), {key: 0 for row in rows for key in row}):
         given = [row[key] for row in rows if key in row]
-        if len(given) == len(rows) or _are_flags(_as_array(given)):
+        if len(given) == len(rows) or are_flags(_as_array(given)):
             columns[key] = [row.get(key, False) for row in rows]
     return columns
 
@@ -116,7 +116,7 @@ def _settled(kind: Kind, values: Array, n: int) -> tuple[Kind, Array]:
         return Kind.CLOCK, values
     if kind is Kind.SIZES and values.dtype.kind in "iu" and values.size < n == values.sum():
         return Kind.LENGTHS, values
-    if kind is Kind.LIMIT and n > 1 and _is_column(values, n) and _are_flags(values):
+    if kind is Kind.LIMIT and n > 1 and _is_column(values, n) and are_flags(values):
         return Kind.TIMEOUT, values
     if kind is Kind.EPISODE and values.dtype == bool:  # Gymnasium's "_episode".
         return Kind.DONE, values
@@ -145,7 +145,7 @@ def _ends(kind: Kind, values: Array, n: int) -> Array | None:
     if kind is Kind.LENGTHS:
         is_sound = (lengths := _whole(flat)).sum() == n and ((lengths > 0) & (lengths <= n)).all()
         return _before(np.cumsum(lengths), n) if is_sound else _unreadable()
-    if is_column and _are_flags(values):
+    if is_column and are_flags(values):
         return np.append(flat[1:], 1)[:n] != 0 if kind is Kind.START else flat.astype(bool)
     if kind is Kind.EITHER and not (values.ndim == 1 and 1 < len(values) < n and is_numeric):
         return None
@@ -186,7 +186,7 @@ def _is_column(values: Array, n: int) -> bool:
     return values.shape[:1] == (n,) and values.size == n
 
 
-def _are_flags(values: Array) -> bool:
+def are_flags(values: Array) -> bool:
     return fields.is_numeric(values.dtype) and bool(((values == 0) | (values == 1)).all())
 
 

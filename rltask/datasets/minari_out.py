@@ -5,7 +5,7 @@ import dataclasses
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,15 @@ import numpy as np
 from rltask import envs
 from rltask.checkpoint.files import file as files
 from rltask.datasets import minari_spaces
+from rltask.datasets.derived import store_of
 from rltask.datasets.minari_files import DISCOUNT
 from rltask.datasets.minari_ids import KEY, folder_of, import_minari
 from rltask.datasets.minari_spaces import plain
 from rltask.episodes import trajectory
 from rltask.episodes.trajectory import Trajectory
 from rltask.errors import InvalidData, NotEnoughData
-from rltask.replay import ReplayStore
+from rltask.replay import ReplayStore, core_of
+from rltask.store import WholeEpisodes
 from rltask.task import RLTask, player_of
 from rltask.values import checks, fields, joining
 from rltask.values.fields import Field
@@ -45,18 +47,16 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
     minari, folder = import_minari(), folder_of("dataset_id", dataset_id)
     if isinstance(store, RLTask):
         env = player_of(store).environment if env is None else env
-        store = store.store
-    if not isinstance(store, ReplayStore):
-        raise checks.refuse("store", store, "it must be a ReplayStore or an RLTask.")
+    store = store_of(store)
     if folder.exists():
         raise checks.refuse("dataset_id", dataset_id, f"{folder} is there already. Choose another.")
-    if not (episodes := _episodes(store)):
+    if not (episodes := list(WholeEpisodes(core_of(store)))):
         raise NotEnoughData("The store has no step to write. Collect or add some first.")
     saved = store.metadata.get(KEY) or {"about": "{}", "episodes": {}}
     about = json.loads(saved["about"]) | ({} if env is None else _about(minari, env))
-    records = [trajectory.record_of(piece).fields for pieces in episodes for piece in pieces]
+    records = [trajectory.record_of(episode).fields for episode in episodes]
     # What came from a data set goes back as it was, even if that one strays from its spaces.
-    is_as_read = env is None and all(p[0].episode_id in saved["episodes"] for p in episodes)
+    is_as_read = env is None and all(each.episode_id in saved["episodes"] for each in episodes)
     spaces = {}
     for key, name in _SPACES.items():
         given = about.get(key) and minari.serialization.deserialize_space(about[key])
@@ -74,7 +74,7 @@ def to_minari(store: ReplayStore | RLTask, dataset_id: str, *, env: Any = None) 
         )
         storage.update_metadata(about)
         notes: list[dict[str, Any]] = []
-        rests = (saved["episodes"].get(pieces[0].episode_id, {}) for pieces in episodes)
+        rests = (saved["episodes"].get(episode.episode_id, {}) for episode in episodes)
         buffers = (_buffer(*pair, notes) for pair in zip(episodes, rests, strict=True))
         if not is_as_read:
             buffers = (
@@ -106,19 +106,6 @@ def _staged(folder: Path) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise files.failure(f"Cannot write {folder}", error) from error
-
-
-def _episodes(store: ReplayStore) -> list[list[Trajectory]]:
-    """Returns each episode's pieces. Where one is missing, the rest is another episode."""
-    episodes: list[list[Trajectory]] = []
-    unended: dict[tuple[int | None, int], list[Trajectory]] = {}  # By id, and next step's number.
-    for piece in store.trajectories():
-        if len(piece) > 1:
-            pieces = unended.pop((piece.episode_id, piece.first_step), [])
-            episodes += [] if pieces else [pieces]
-            pieces.append(piece)
-            unended[piece.episode_id, piece.first_step + len(piece) - 1] = pieces
-    return episodes
 
 
 def _about(minari: Any, env: Any) -> dict[str, str]:
@@ -155,39 +142,32 @@ def _single_spec(env: Any) -> Any:
 
 
 def _buffer(
-    pieces: Sequence[Trajectory], rest: dict[str, Any], notes: list[dict[str, Any]]
+    episode: Trajectory, rest: dict[str, Any], notes: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """Returns an EpisodeBuffer's arguments, and adds the episode's other metadata to `notes`."""
-    records, last = [trajectory.record_of(piece) for piece in pieces], pieces[-1]
-
-    def joined(name: str) -> Field:
-        held = [record.fields[name].rows(0, record.steps) for record in records]
-        final = records[-1].fields[name].rows(records[-1].steps, records[-1].steps + 1)
-        return joining.concatenated(name, [*held, final])
-
-    rewards, first = joined("rewards").columns[0], pieces[0].first_step
+    held = trajectory.record_of(episode).fields
+    rewards, first = held["rewards"].columns[0], episode.first_step
     is_whole = rest.get("steps") == len(rewards)
     if (exact := rest.get("rewards")) is not None:
         rewards = exact[first : first + len(rewards)] if len(exact) else rewards.astype(exact.dtype)
     flags = np.zeros((2, len(rewards)), bool)
-    flags[:, -1] = rest["ending"] if is_whole else (last.terminated, not last.terminated)
+    flags[:, -1] = rest["ending"] if is_whole else (episode.terminated, not episode.terminated)
     infos: Any = {} if rest.get("has_infos") else None
-    if "extras" in records[0].fields:
-        extras = joined("extras")
-        infos = plain(_with_first_info(extras, rest if is_whole else {}))
-    if "annotations" in records[0].fields:
-        infos = (infos or {}) | plain(_with_first_info(joined("annotations"), {}))
-    if fields.GAPS in records[0].fields:
+    if "extras" in held:
+        infos = plain(_with_first_info(held["extras"], rest if is_whole else {}))
+    if "annotations" in held:
+        infos = (infos or {}) | plain(_with_first_info(held["annotations"], {}))
+    if fields.GAPS in held:
         if DISCOUNT in (infos := infos or {}):
             raise InvalidData(f"The extra {DISCOUNT!r} would hide the steps' discounts. Rename it.")
-        infos[DISCOUNT] = np.append(1, 1 - joined(fields.GAPS).columns[0])
+        infos[DISCOUNT] = np.append(1, 1 - held[fields.GAPS].columns[0])
     own = dict(rest["notes"]) if is_whole else {}
     notes.append(own)
     return {
         "seed": own.pop("seed", None),
         "options": own.pop("options", None),
-        "observations": plain(joined("observations").as_nest()),
-        "actions": plain(joined("actions").as_nest()),
+        "observations": plain(held["observations"].as_nest()),
+        "actions": plain(held["actions"].as_nest()),
         "rewards": rewards,
         "terminations": flags[0],
         "truncations": flags[1],

@@ -6,6 +6,7 @@ from rltask.store.columns.blocks import Block
 from rltask.store.columns.columns import Columns
 from rltask.store.columns.pieces import Pieces
 from rltask.store.columns.schema import Schema
+from rltask.store.copying import WholeEpisodes
 from rltask.store.drawing.derived import Derived
 from rltask.store.drawing.index import WHOLE, Index, Placed, Query
 from rltask.store.drawing.items import Items, Listed
@@ -65,6 +66,7 @@ __all__ = [
     "TaskState",
     "Tiles",
     "TrajectoryTable",
+    "WholeEpisodes",
     "Width",
     "Window",
     "Writer",

@@ -1,0 +1,99 @@
+"""Episodes as runs of one id in a table, and the signs that its rows are not in their order."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from rltask.datasets import marks
+from rltask.datasets.marks import Kind
+from rltask.errors import InvalidData
+from rltask.values import cells, checks
+from rltask.values.fields import Array, Field
+
+_ENDINGS = (Kind.TERMINAL, Kind.TIMEOUT, Kind.NOT_TERMINAL, Kind.DONE, Kind.END, Kind.LISTED)
+_SORT = "Sort the rows by episode and step, and filter only whole episodes."
+_RENAME = "If that column means something else, rename it."
+
+
+def ends_of(ids: Field) -> Array:
+    """Returns bool[N]: whether the next row has another id, or there is none."""
+    ends = np.zeros(len(ids.columns[0]), bool)
+    for column in ids.columns:
+        ends[:-1] |= (column[1:] != column[:-1]).any(axis=tuple(range(1, column.ndim)))
+    ends[-1] = True
+    return ends
+
+
+def check_ending(name: str, flags: Array, ends: Array) -> None:
+    """A flag may stay set over an episode's last rows, as some recorders leave it."""
+    _refuse_any(
+        name,
+        flags[:-1] & ~flags[1:] & ~ends[:-1],
+        "is set at row {}, but that episode goes on. Give each episode an id of its own, or drop "
+        "the rows after its end.",
+    )
+
+
+def check(ids: Field, others: Mapping[str, Array], index: Array | None, ends: Array) -> None:
+    """Refuses a table whose other columns show that a run of rows is not one episode, in order.
+
+    Args:
+        others: By path, the columns that have one number or text in each row.
+        index: A DataFrame's. It stands in for a count of steps, if there is none.
+        ends: bool[N], the last row of each episode.
+    """
+    goes_on, counters, has_clock = ~ends[:-1], [], False
+    for name, values in others.items():
+        kind = marks.kind_of(name)
+        if kind in (Kind.EPISODE, Kind.ENVIRONMENT) and values.dtype != bool:
+            problem = "changes after row {}, within an episode. Name it among the episodes."
+            _refuse_any(name, (values[1:] != values[:-1]) & goes_on, problem)
+        elif kind in (Kind.CLOCK, Kind.NUMBERED) and values.dtype.kind in "iuf":
+            counts = not re.search("stamp|type", marks.squashed(name)) and not (values % 1).any()
+            _check_clock(name, values, counts, goes_on)
+            counters, has_clock = counters + [values] * counts, True
+        elif kind is Kind.START and marks.are_flags(values):
+            problem = "begins an episode after row {}, where the id stays. Give each its own."
+            _refuse_any(name, (values[1:] != 0) & goes_on, problem)
+        elif kind in _ENDINGS and marks.are_flags(values):
+            check_ending(name, values != 0, ends)
+    _check_returning(ids, counters)
+    if index is not None and not has_clock:
+        remedy = "If the rows are in order, call reset_index(drop=True)."
+        _check_clock("The frame's index", index, True, goes_on, remedy)
+
+
+def _check_clock(
+    name: str, values: Array, counts: bool, goes_on: Array, remedy: str = _RENAME
+) -> None:
+    problem = f"goes back after row {{}}, within an episode. {_SORT}"
+    _refuse_any(name, (values[1:] < values[:-1]) & goes_on, problem, remedy)
+    if counts and ((is_next := np.diff(values) == 1) & goes_on).any():
+        problem = f"skips or repeats a step after row {{}}, within an episode. {_SORT}"
+        _refuse_any(name, ~is_next & goes_on, problem, remedy)
+
+
+def _check_returning(ids: Field, counters: list[Array]) -> None:
+    """An id that comes back is a new episode, as in joined files, unless rows look interleaved."""
+    lasts = np.flatnonzero(ends_of(ids))
+    lengths = np.diff(lasts, prepend=-1)
+    parts = [cells.shown(column[lasts]).reshape(len(lasts), -1).tolist() for column in ids.columns]
+    latest: dict[object, int] = {}
+    for run, key in enumerate(zip(*(map(tuple, part) for part in parts), strict=True)):
+        before, latest[key] = latest.get(key), run
+        if before is not None:
+            stop, start = lasts[before], lasts[run] + 1 - lengths[run]
+            if 1 in (lengths[before], lengths[run]) or any(
+                c[start] == c[stop] + 1 for c in counters
+            ):
+                raise InvalidData(
+                    f"The episode of row {stop} goes on at row {start}, after rows of another. "
+                    f"{_SORT} If they are two episodes, give each an id of its own."
+                )
+
+
+def _refuse_any(name: str, rows: Array, problem: str, remedy: str = _RENAME) -> None:
+    if rows.any():
+        shown = checks.brief(name) if remedy is _RENAME else name
+        raise InvalidData(f"{shown} {problem.format(rows.argmax())} {remedy}")
