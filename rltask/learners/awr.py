@@ -8,7 +8,7 @@ Each epoch plays some episodes, then repeats on slices from the task's recent ep
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import gin
 import jax
@@ -53,9 +53,12 @@ class Actor(NamedTuple):
     space: Any
     distribution: Categorical | FixedGaussian
 
+    def inputs(self, params: networks.Params, observation: Any) -> jax.Array:
+        return networks.mlp(params, networks.features(self.space, observation, 0))
+
     def act(self, params: networks.Params, key: jax.Array, observation: Any) -> Any:
         key, action_key = jax.random.split(key)
-        dist_inputs = networks.mlp(params, networks.features(self.space, observation, 0))
+        dist_inputs = self.inputs(params, observation)
         return (self.distribution.sample(action_key, dist_inputs), dist_inputs), key
 
     def act_on_each(self, params: networks.Params, key: jax.Array, observations: Any) -> Any:
@@ -86,6 +89,8 @@ class AWR:
         action_std: The noise on continuous actions, as a share of half their range.
         collector: Makes a RayCollector of a policy, to play in place of the task.
     """
+
+    policy_arguments: ClassVar = ("hidden_sizes", "action_std")
 
     def __init__(
         self,
@@ -127,7 +132,7 @@ class AWR:
         )
         self._check = DataCheck(task)
         self.state = self._initial_state(hidden)
-        actor = Actor(space, self._distribution)
+        actor = self._actor = Actor(space, self._distribution)
         if collector:
             networks.refuse_converter(task, "AWR on Ray")
         self._collector = collector and collector(RunnerPolicy(actor.act_on_each))
@@ -150,6 +155,18 @@ class AWR:
         value_scale = jnp.float32(typical_return or 1)
         return State(params, self._optimizer.init(params), value_scale, key)
 
+    @property
+    def params(self) -> networks.Params:
+        """What `apply` takes: the actor's."""
+        return self.state.params["actor"]
+
+    def apply(self, params: Any, observations: Any, key: jax.Array | None = None) -> Any:
+        """Returns a batch's likeliest actions, or with a key samples."""
+        if key is not None:
+            return self._actor.act_on_each(params, key, observations)[0][0]
+        inputs = jax.vmap(self._actor.inputs, (None, 0))(params, observations)
+        return jax.vmap(self._distribution.mode)(inputs)
+
     def policy(self, trajectory: Trajectory) -> tuple[Any, Any]:
         """Samples an action. Pass this method to `task.play` to evaluate."""
         converter = self._task.timestep_to_np
@@ -159,7 +176,7 @@ class AWR:
             observations = trajectory[-1:].to_np(converter).observations
             observation = jax.tree_util.tree_map(lambda x: x[0], observations)
         (action, dist_inputs), key = self._act(
-            self.state.params["actor"], self.state.key, networks.numeric(observation)
+            self.params, self.state.key, networks.numeric(observation)
         )
         self.state = self.state._replace(key=key)
         return action, dist_inputs
@@ -170,8 +187,8 @@ class AWR:
         totals = []
         while self._task.n_interactions() < goal:
             if self._collector:
-                actor, left = self.state.params["actor"], goal - self._task.n_interactions()
-                totals += self._collector.collect(actor, left, epoch)
+                left = goal - self._task.n_interactions()
+                totals += self._collector.collect(self.params, left, epoch)
             else:
                 totals += self._play_on(epoch)
         history = []

@@ -8,7 +8,7 @@ minibatches of them
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import gin
 import jax
@@ -111,6 +111,8 @@ class PPO:
         collector: Makes a RayCollector of a policy. Each runner then adds its environments.
     """
 
+    policy_arguments: ClassVar = ("hidden_sizes", "normalize")
+
     def __init__(
         self,
         task: RLTask,
@@ -173,13 +175,24 @@ class PPO:
     def _values(self, params: networks.Params, x: jax.Array) -> jax.Array:
         return networks.mlp(params["critic"], x, jnp.tanh)[..., 0] * self._value_scale
 
+    @property
+    def params(self) -> tuple[networks.Params, Moments]:
+        """What `apply` takes: the networks, and the moments that normalise their input."""
+        return self.state.params, self.state.moments
+
+    def apply(self, params: Any, observations: Any, key: jax.Array | None = None) -> Any:
+        """Returns a batch's likeliest actions, or with a key samples."""
+        own = jax.random.PRNGKey(0) if key is None else key
+        (actions, _, _), _ = self._actor.act(params, own, observations, is_greedy=key is None)
+        return actions
+
     def policy(self, trajectory: Trajectory, greedy: bool = False) -> tuple[Any, Any, Any]:
         """Samples an action, or takes the likeliest. Pass this method to `task.play` to evaluate.
 
         Its extras have the action's `log_probs` and the `entropies`, each nested as the action is.
         """
         observations = networks.numeric(trajectory[-1:].to_np().observations)
-        arguments = (self.state.params, self.state.moments), self._evaluation_key, observations
+        arguments = self.params, self._evaluation_key, observations
         decision, self._evaluation_key = self._act(*arguments, is_greedy=bool(greedy))
         return jax.tree_util.tree_map(lambda x: np.asarray(x)[0], decision)  # type: ignore[no-any-return]
 
@@ -196,10 +209,7 @@ class PPO:
         totals: list[float] = []
         history = []
         for _ in range(self._rollouts_per_epoch):
-            rate, weights = (
-                self._optimizer.rate(task.n_interactions()),
-                (self.state.params, self.state.moments),
-            )
+            rate, weights = self._optimizer.rate(task.n_interactions()), self.params
             rollout, n = max(task.store.epochs, default=0) + 1, self._rollout_length * self._n_envs
             if self._collector:
                 totals += self._collector.collect(weights, n, rollout)
