@@ -45,7 +45,7 @@ def parse_config_file(path: str | os.PathLike[str], bindings: Sequence[str] | No
         warnings.warn(notice, stacklevel=2)
 
 
-class _Names(gin.config.ParserDelegate):  # type: ignore[misc]
+class Names(gin.config.ParserDelegate):  # type: ignore[misc]
     """Looks up the @references of one file, after its imports."""
 
     def __init__(self) -> None:
@@ -81,9 +81,11 @@ class Bindings:
         self._read_file(source := os.fspath(path), Place(source), including=[])
         self._read_text("\n".join(map(str.strip, overrides)), including=[])
         self.notices += self._trax.finish(source) if self._trax else []
-        for (scope, name, _), (place, value) in self._bound.items():
-            self._expand(value, place, scope, trail=[], used=name != _MACRO)
+        self._expand_all()
         self._check_effects()
+
+    def _names(self) -> Names:
+        return Names()
 
     def _spend(self, what: str, count: int, place: Place) -> None:
         self._spent[what] += count
@@ -114,7 +116,7 @@ class Bindings:
     def _read_text(self, text: str, including: list[Path]) -> None:
         """Binds the text of the last of these files, or with none the overrides."""
         text = io.StringIO(text, newline=None).read()
-        lines, names, parser = text.removesuffix("\n").split("\n"), _Names(), None
+        lines, names, parser = text.removesuffix("\n").split("\n"), self._names(), None
 
         def place(line: int) -> Place:
             line = min(line, len(lines))
@@ -162,7 +164,7 @@ class Bindings:
                     code.append("''" if joined else word)
         return " ".join(code)
 
-    def _apply(self, statement: Any, here: Place, names: _Names, including: list[Path]) -> None:
+    def _apply(self, statement: Any, here: Place, names: Names, including: list[Path]) -> None:
         if isinstance(statement, config_parser.IncludeStatement):
             self._read_file(statement.filename, here, including)
         elif isinstance(statement, config_parser.ImportStatement):
@@ -175,7 +177,7 @@ class Bindings:
         elif not names.trax:  # A block's first line.
             registry.configurable(statement.selector, names.context)
 
-    def _bind(self, statement: Any, here: Place, names: _Names) -> None:
+    def _bind(self, statement: Any, here: Place, names: Names) -> None:
         scope, name, argument, value, _ = statement
         if not argument:
             scope, argument = f"{scope}/{name}".strip("/"), "value"
@@ -191,6 +193,10 @@ class Bindings:
         except ValueError:
             raise ValueError(registry.no_parameter(name, entry, argument)) from None
         self._bound[key] = here, value
+
+    def _expand_all(self) -> None:
+        for (scope, name, _), (place, value) in self._bound.items():
+            self._expand(value, place, scope, trail=[], used=name != _MACRO)
 
     def _expand(self, value: Any, place: Place, scope: str, trail: list[Any], used: bool) -> None:
         """Goes through a value as gin will, but calls nothing. `trail` is the way to it."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from gin import config_parser
 
 from rltask.gin_files import registry
 
+LOCK = threading.RLock()  # Held while a loaded run's bindings take the place of the program's.
 DYNAMIC = "from __gin__ import dynamic_registration\n"
 _MOST_SHOWN = 16  # Of a list's or an array's items. More are told by a checksum.
 _SECTION = re.compile(r"^# Parameters for (\S+):$", re.MULTILINE)
@@ -32,6 +34,14 @@ def configurables(config: str, names: Iterable[str] = ()) -> dict[str, Any]:
             context.process_import(statement)
     found = {name: registry.matches(name, context) for name in [*_SECTION.findall(config), *names]}
     return {name: entries[0] for name, entries in found.items() if len(entries) == 1}
+
+
+def name_in(configurable: str, argument: str) -> str:
+    """Returns the text, or the name of the reference, that an argument is bound to. Or ""."""
+    value = gin.get_bindings(configurable, resolve_references=False).get(argument, "")
+    while repr(value).startswith("%"):  # A macro or a constant.
+        value = gin.query_parameter(repr(value)[value.selector.endswith("constant") :])
+    return str(value).lstrip("@")
 
 
 def owner(key: str) -> str:

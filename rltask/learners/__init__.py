@@ -1,9 +1,11 @@
 """Learners in JAX, and the run loop that they share. Importing this registers them with gin."""
 
 from rltask import datasets  # noqa: F401  Configs name its functions.
+from rltask.learners.agent import Agent
 from rltask.learners.awr import AWR
 from rltask.learners.dqn import DQN
+from rltask.learners.loading import load
 from rltask.learners.ppo import PPO
 from rltask.learners.run import train
 
-__all__ = ["AWR", "DQN", "PPO", "train"]
+__all__ = ["AWR", "DQN", "PPO", "Agent", "load", "train"]

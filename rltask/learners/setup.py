@@ -2,7 +2,9 @@
 
 import ast
 import contextlib
+import functools
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -166,14 +168,40 @@ def bound_learner() -> str:
 
 def config_text(also: Mapping[str, str]) -> str:
     """Returns gin's operative config, with some further bindings and without any password."""
-    if in_force.DYNAMIC in (text := in_force.operative()):
+    with in_force.LOCK:
+        text, used = in_force.operative(), in_force.used()
+    if in_force.DYNAMIC in text:
         called = in_force.configurables(text)
         also = {_as_spelt(key, called): _as_spelt(value, called) for key, value in also.items()}
     spelt = in_force.written(text).keys() | also.keys()
     lines = [f"{key} = {value}" for key, value in also.items()]
-    lines += [f"{_UNSPELT}{k} = {value}" for k, value in in_force.used().items() if k not in spelt]
+    lines += [f"{_UNSPELT}{k} = {value}" for k, value in used.items() if k not in spelt]
     more = "".join(f"{line}\n" for line in ["", "# Also in force:", *lines]) if lines else ""
     return urls.masked(in_force.without(text, also) + more)
+
+
+def spelt_out(text: str) -> str:
+    """Returns a config with its values from Python as literals, or else as unknown references."""
+
+    def binding(found: re.Match[str]) -> str:
+        is_literal = _literal(found[2]) != found[2]
+        return f"{found[1]} = {found[2] if is_literal else '@from_python'}"
+
+    return re.sub(rf"(?m)^{_UNSPELT}(\S+) = (.*)", binding, text)
+
+
+def given_in_python(make: Any, learner: Any) -> dict[str, str]:
+    """Returns the bindings that `load` needs, and that `make` has kept out of gin's sight."""
+    bound = gin.get_bindings("rltask.train", resolve_references=False).get("learner")
+    is_bound = isinstance(bound, gin.config.ConfigurableReference) and (
+        bound.evaluate or bound.scoped_configurable_fn is make
+    )
+    found = {} if is_bound else {"train.learner": f"@{type(learner).__name__}"}
+    for entry in registry.ours():
+        if make is not entry.wrapped and entry.wrapped in type(learner).__mro__:
+            for name in filter(functools.partial(hasattr, learner), entry.wrapped.policy_arguments):
+                found[f"{entry.name}.{name}"] = in_force.described(getattr(learner, name))
+    return found
 
 
 def differences(text: str, other: str) -> list[str]:
