@@ -3,16 +3,20 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import gin
 
 from rltask import __version__, checkpoint, gin_files, kernel
-from rltask.cli import convert, interrupts, picture, repair, summary
+from rltask.cli import agents, compare, convert, interrupts, picture, repair, summary
 from rltask.errors import Error
+from rltask.gin_files import in_force
 from rltask.system.terminal import safe, say
+from rltask.values import checks
 
 
 def run() -> None:
@@ -27,7 +31,7 @@ def run() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     try:
-        say(arguments.pop("run")(**arguments))
+        say(arguments.pop("command")(**arguments))
         sys.stdout.flush()
     except BrokenPipeError:  # As after `rltask inspect PATH | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -45,14 +49,15 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="rltask", description="Train agents, and inspect, check or convert saves."
+        prog="rltask", description="Train and use agents, and inspect, check or convert saves."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[..., str], about: str) -> argparse.ArgumentParser:
         """Adds a function of the command's name, which takes its arguments and returns a text."""
-        (own := commands.add_parser(run.__name__.lstrip("_"), help=about)).set_defaults(run=run)
+        own = commands.add_parser(run.__name__.lstrip("_"), help=about)
+        own.set_defaults(command=run)
         return own
 
     train = command(_train, "train from a gin config, or resume")
@@ -70,6 +75,37 @@ def _parser() -> argparse.ArgumentParser:
         "--output-dir", metavar="DIR", help="a folder or a URL; default: runs/<the config's name>"
     )
     train.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard, in DIR")
+    train.add_argument(
+        "--seeds", type=int, nargs="+", metavar="N", help="train once with each, in DIR/seed_N"
+    )
+
+    scores = command(compare.compare, "list or draw the scores of runs, each over its seeds")
+    scores.add_argument("runs", nargs="+", metavar="RUN", help="the DIR of an `rltask train`")
+    scores.add_argument("--plot", metavar="FILE", help="also draw them, to a .png, .svg or .pdf")
+
+    evaluate = command(agents.evaluate, "play a run's agent, and give its mean return")
+    export = command(agents.export, "write a run's policy for jax.export")
+    for own in (evaluate, export):
+        own.add_argument("run", metavar="RUN", help="a run's directory")
+        own.add_argument(
+            "--allow",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="a module that the run's config may import and call; may be repeated",
+        )
+    export.add_argument("file", metavar="FILE", help="such as policy.jax")
+    evaluate.add_argument("--episodes", type=int, default=10, metavar="N", help="default: 10")
+    evaluate.add_argument(
+        "--max-steps", type=int, metavar="N", help="of an episode; default: its limit, or 30000"
+    )
+    evaluate.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+    evaluate.add_argument(
+        "--video", metavar="FILE", help="also film the first episode, to a .mp4, .webm or .gif"
+    )
+    evaluate.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    for own in (scores, evaluate, export):
+        own.add_argument("--overwrite", action="store_true", help="replace FILE if it is there")
 
     saved, new = "a saved task, or a run's directory", "a file that is not there yet, or a folder"
     inspect = command(_inspect, "list or draw what a saved task holds")
@@ -107,20 +143,45 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _train(config: str, overrides: list[str], output_dir: str | None, tensorboard: bool) -> str:
+def _train(
+    config: str,
+    overrides: list[str],
+    output_dir: str | None,
+    tensorboard: bool,
+    seeds: list[int] | None,
+) -> str:
     path = gin_files.find(config)
     folder = output_dir or os.path.join("runs", path.stem)
-    from rltask import learners  # Imports JAX, which the other commands do without.
+    overrides = overrides + ["train.tensorboard = True"] * tensorboard
+    if seeds is None:
+        return _train_once(path, overrides, folder)
+    if any(re.search(r"\bRLTask\.seed\s*=", own) for own in overrides):
+        raise checks.refuse("--seeds", seeds, "a --gin binds RLTask.seed too. Leave one out.")
+    folders = {checks.seed(seed): os.path.join(folder, f"{compare.SEED}{seed}") for seed in seeds}
+    for seed, own in folders.items():
+        gin.clear_config()
+        say(_train_once(path, [*overrides, f"RLTask.seed = {seed}"], own), sys.stderr)
+    return compare.compare(list(folders.values()))
+
+
+def _train_once(path: Path, overrides: list[str], folder: str) -> str:
+    from rltask import learners  # Imports JAX, which most commands do without.
+    from rltask.learners import setup
 
     bindings = gin_files.Bindings()
-    bindings.read(path, overrides + ["train.tensorboard = True"] * tensorboard)
-    for notice in bindings.notices:
-        say(f"rltask: warning: {notice}", sys.stderr)
-    if "env" not in gin.get_bindings("RLTask", resolve_references=False):
-        raise gin_files.ConfigError(f"{path} names no environment. Add: RLTask.env = 'CartPole-v1'")
-    say(f"Training {path.stem} in {folder}, on the {kernel.name()} gather.", sys.stderr)
-    interrupts.unwind_first()
+    bindings.read(path, overrides)
     with bindings.explaining_errors():
+        try:
+            if not (env := in_force.name_in("RLTask", "env")):
+                remedy = "Add: RLTask.env = 'CartPole-v1'"
+                raise gin_files.ConfigError(f"{path} names no environment. {remedy}")
+            learner = in_force.name_in("rltask.train", "learner") or setup.bound_learner()
+            about = f"{learner.removeprefix('rltask.')} on {env}, from {path.name}"
+            say(f"Training {about}, in {folder}, on the {kernel.name()} gather.", sys.stderr)
+        finally:  # They may explain an error.
+            for notice in bindings.notices:
+                say(f"rltask: warning: {notice}", sys.stderr)
+        interrupts.unwind_first()
         last = learners.train(folder)[-1]
     return (
         f"Epoch {last['epoch']}: mean return {last['mean_return']:.1f} after {last['steps']:,} "
