@@ -59,10 +59,11 @@ if TYPE_CHECKING:
     from rltask import device as device
     from rltask import distributed as distributed
     from rltask import learners as learners
+    from rltask import orbax as orbax
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name not in _LAZY:
+        if name not in (*_LAZY, "orbax"):  # Not in `dir`: without its extra, `help` would fail.
             raise AttributeError(f"module 'rltask' has no attribute {name!r}")
         return importlib.import_module(f"rltask.{name}")
 
