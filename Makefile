@@ -8,7 +8,8 @@ BIN = $(VENV)/bin
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/kernel/native/*)
 
 .PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool test-trax \
-	test-s3 test-ray drill fuzz bench bench-ray bench-trax bench-docs clean
+	test-s3 test-ray test-orbax cross test-arm test-windows test-free-threaded \
+	drill fuzz bench bench-ray bench-trax bench-docs clean
 
 train: $(VENV)/.has-plot
 	$(BIN)/rltask train $(CONFIG) $(ARGS)
@@ -47,6 +48,16 @@ test-s3: $(VENV)/.has-test-s3
 
 test-ray: $(VENV)/.has-test-ray
 	sh tools/offline.sh $(BIN)/pytest tests/real_ray $(ARGS)
+
+# Orbax brings cloud clients, and a protobuf that other suites need not have.
+test-orbax:
+	$(MAKE) VENV=.venv-orbax .venv-orbax/.has-test-orbax
+	sh tools/offline.sh .venv-orbax/bin/pytest tests/real_orbax $(ARGS)
+
+# Other machines, from Linux on x86-64, and outside CI. The script says what each needs.
+cross test-arm test-windows test-free-threaded:
+	$(MAKE) VENV=.venv-cross .venv-cross/.has-cross
+	sh tools/machines.sh .venv-cross $@ $(ARGS)
 
 drill: $(VENV)/.has-plot
 	$(BIN)/python tools/crash_drill.py $(ARGS)

@@ -13,6 +13,7 @@ collect_ignore = [
     "real_trax",
     "real_s3",
     "real_ray",
+    "real_orbax",
 ]  # Their own targets in the Makefile name them.
 
 settings.register_profile(

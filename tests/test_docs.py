@@ -12,9 +12,10 @@ BLOCKS = {
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 }
 ON_RAY = "distributed.md"  # `tests/real_ray` runs it.
+WITH_ORBAX = "orbax.md"  # And `tests/real_orbax` this.
 
 
-@pytest.mark.parametrize("page", [page for page in BLOCKS if page != ON_RAY])
+@pytest.mark.parametrize("page", [page for page in BLOCKS if page not in (ON_RAY, WITH_ORBAX)])
 def test_the_python_blocks_run_and_print_what_their_comments_say(page, tmp_path):
     assert_keeps_its_promises(page, tmp_path)
 

@@ -4,7 +4,9 @@
  */
 #pragma once
 #define PY_SSIZE_T_CLEAN
+#ifndef Py_GIL_DISABLED /* From setup.py. Free-threaded Python has no stable ABI. */
 #define Py_LIMITED_API 0x030B0000
+#endif
 #include <Python.h>
 #include <stdio.h> /* For NumPy's headers. */
 

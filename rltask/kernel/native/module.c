@@ -7,6 +7,8 @@
 
 static PyMethodDef methods[] = {EACH_FUNCTION(METHOD){NULL, NULL, 0, NULL}};
 
+/* It has no Py_mod_gil slot, so free-threaded Python turns the GIL on to import it. It needs that:
+ * it borrows items from its callers' lists and dicts, and tells a free buffer by its references. */
 static struct PyModuleDef module = {
     PyModuleDef_HEAD_INIT, .m_name = "rltask.kernel._native", .m_methods = methods,
 };
