@@ -18,6 +18,8 @@ from rltask.values import pickling
 from rltask.values.nest import stand_in
 from rltask.values.ragged import PaddedRagged, Ragged, RaggedBatch
 from rltask.views.batches import PackedBatch, PositionBatch, SliceBatch, TransitionBatch
+from rltask.views.hindsight import Hindsight
+from rltask.views.mixing import mix
 from rltask.views.streams import Stream
 
 __version__ = "0.2.0"
@@ -25,6 +27,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Context",
     "Error",
+    "Hindsight",
     "NotEnoughData",
     "PackedBatch",
     "PaddedRagged",
@@ -42,6 +45,7 @@ __all__ = [
     "TrajectoryNp",
     "TransitionBatch",
     "Writer",
+    "mix",
     "play",
     "returns",
     "samplers",

@@ -19,6 +19,7 @@ from rltask.values.pickling import Plain, Shared
 from rltask.values.settings import Fixed
 from rltask.views import reads
 from rltask.views.batches import PackedBatch, PositionBatch, SliceBatch, TransitionBatch
+from rltask.views.hindsight import Hindsight
 from rltask.views.options import Options
 from rltask.views.packed import packed
 from rltask.views.queue import Queue
@@ -225,6 +226,7 @@ class ReplayStore(Settings, Shared):
         fields: Iterable[str] | None = None,
         n_step: int = 1,
         next_step: bool = False,
+        goals: Hindsight | None = None,
         epochs: Iterable[int] | None = None,
         sampler: Sampler | None = None,
         stack: int | Stack | None = None,
@@ -236,11 +238,12 @@ class ReplayStore(Settings, Shared):
         Args:
             n_step: The most rewards to sum. A window stops sooner at its trajectory's end.
             next_step: Also gives the action and the extras of the next observation.
+            goals: A `Hindsight`, which gives some rows another goal and its rewards.
         """
         options = Options(
             batch_size, fields, epochs, sampler, self._stack(stack), seed, ragged_size
         )
-        return transitions(self._core, n_step, next_step, options)
+        return transitions(self._core, n_step, next_step, goals, options)
 
     def read(
         self,

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import copy
 import os
 import queue
 import threading
@@ -22,6 +23,7 @@ from rltask.system import ahead
 from rltask.system.atomic import at_once, setting
 from rltask.values import checks
 from rltask.values.ragged import RaggedBatch
+from rltask.views import states
 from rltask.views.queue import Offer, Queue
 from rltask.views.streams import Stream
 
@@ -50,7 +52,9 @@ def prefetch(stream: Iterable[Batch], size: int = 2, sharding: Any = None) -> "P
         )
     if sharding is not None and not isinstance(sharding, jax.sharding.Sharding | jax.Device):
         raise checks.refuse("sharding", sharding, "it must be a jax.sharding.Sharding or a device.")
-    return Prefetched(_Stage(iter(stream), size, sharding))
+    return Prefetched(
+        _Stage(own := iter(stream), size, Placer(sharding, not isinstance(own, Stream)))
+    )
 
 
 class _Bell:
@@ -69,13 +73,15 @@ class _Drawn(NamedTuple):
     batch: Any
     error: BaseException | None = None
     offer: Offer | None = None
+    place: Any = None  # The stream's, after it.
 
 
 class _Stage:
     """All that the thread uses. It does not refer to the iterator, which can then be dropped."""
 
-    def __init__(self, stream: Iterator[Any], size: int, sharding: Any) -> None:
-        self._stream, self._placer = stream, Placer(sharding, not isinstance(stream, Stream))
+    def __init__(self, stream: Iterator[Any], size: int, placer: Placer) -> None:
+        self.stream, self._placer = stream, placer
+        self.given = self._place()  # The stream's place after the last batch that was taken.
         self.agreement = hosts.Agreement() if self._placer.is_global else None
         self.queue = stream if isinstance(stream, Queue) else None
         self._size = 1 if self.queue else size
@@ -106,7 +112,9 @@ class _Stage:
             try:
                 self.ready.append(self._draw())
             except BaseException as error:
-                at_once([(self.ready.append, _Drawn(None, error)), *setting(self, has_failed=True)])
+                failed = _Drawn(None, error, None, self._place())
+                at_once([(self.ready.append, failed), *setting(self, has_failed=True)])
+                del failed
             self.has_news.ring()
 
     @property
@@ -122,9 +130,9 @@ class _Stage:
         if self.queue is not None:
             offer = self.queue.offer(lambda: self.is_stopped)
             return _Drawn(self._placer.placed(offer.batch), offer=offer)
-        batch = self._unplaced.popleft() if self._unplaced else next(self._stream)
+        batch = self._unplaced.popleft() if self._unplaced else next(self.stream)
         try:
-            return _Drawn(self._placer.placed(batch))
+            return _Drawn(self._placer.placed(batch), None, None, self._place())
         except KeyboardInterrupt:
             self._unplaced.append(batch)
             raise
@@ -135,7 +143,30 @@ class _Stage:
             with self._placer.settings():
                 return self._draw()
         except Exception as error:
-            return _Drawn(None, error)
+            return _Drawn(None, error, None, self._place())
+
+    def _place(self) -> Any:
+        """Returns where the stream stands, or else the error that `get_state` is to raise."""
+        stream: Any = self.stream
+        try:
+            if isinstance(stream, Stream):
+                return stream._place()  # noqa: SLF001
+            return stream.get_state() if hasattr(stream, "get_state") else None
+        except Exception as error:
+            return error.with_traceback(None)
+
+    def state(self) -> Any:
+        """Returns the stream's state after the last batch that was taken."""
+        if not (hasattr(stream := self.stream, "get_state") and hasattr(stream, "set_state")):
+            remedy = "it has no get_state and set_state. Give prefetch a store's stream, or a mix."
+            raise checks.refuse("stream", stream, remedy)
+        if isinstance(self.given, Exception):
+            raise copy.copy(self.given)
+        is_ours = isinstance(stream, Stream)
+        return states.sealed(stream._facts(), self.given) if is_ours else self.given  # noqa: SLF001
+
+    def successor(self) -> "_Stage":
+        return _Stage(self.stream, self._size, self._placer)
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -162,6 +193,9 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
     """What `prefetch` returns. An error of the stream's is raised here, in its turn."""
 
     def __init__(self, stage: _Stage) -> None:
+        self._start(stage)
+
+    def _start(self, stage: _Stage) -> None:
         self._stage = stage
         self._stop = weakref.finalize(self, stage.stop)
         stage.thread.start()
@@ -172,7 +206,7 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
         if stage.process != os.getpid():
             raise InvalidArgument("A fork has no prefetching thread. Call prefetch in the worker.")
         stage.note_request()
-        batch, error, _ = self._take()
+        batch, error, _, stage.given = self._take()
         stage.taken_at = time.perf_counter()
         if error is None:
             return batch  # type: ignore[no-any-return]
@@ -216,6 +250,22 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
         stage.has_news.ring()
         raise StopIteration
 
+    def get_state(self) -> Any:
+        """Returns the stream's state after the last batch that you took, not the last drawn."""
+        return self._stage.state()
+
+    def set_state(self, state: Any) -> None:
+        """Drops the batches that were drawn ahead, and goes on from a state of the stream."""
+        stage, before = self._stage, self.get_state()
+        stream: Any = stage.stream
+        self._stop()
+        stage.thread.join()
+        try:
+            stream.set_state(before)  # If the new one is refused, no batch is skipped.
+            stream.set_state(state)
+        finally:
+            self._start(stage.successor())
+
     def close(self) -> None:
         """Stops the thread, and drops the batches that were drawn ahead. A queue keeps theirs."""
         self._stop()
@@ -254,8 +304,9 @@ def shard(batch: Batch, n: int, remainder: str = "raise") -> Batch:
     def split(leaf: Any) -> Any:
         if n * rows > size:
             padding = [(0, n * rows - size)] + [(0, 0)] * (leaf.ndim - 1)
+            blank = type(leaf.flat[0])() if leaves.is_text(leaf) and leaf.size else 0
             pad: Any = jnp.pad if isinstance(leaf, jax.Array) else np.pad
-            leaf = pad(leaf, padding, constant_values="" if leaves.is_text(leaf) else 0)
+            leaf = pad(leaf, padding, constant_values=blank)
         return leaf[: n * rows].reshape(n, rows, *leaf.shape[1:])
 
     return jax.tree_util.tree_map(split, batch)  # type: ignore[no-any-return]

@@ -1,8 +1,7 @@
 """Streams over all shards. The shards' masses decide how many rows of a batch each one draws."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,55 +10,63 @@ from rltask.distributed.shard import Request
 from rltask.distributed.shards import Shards
 from rltask.errors import NotEnoughData
 from rltask.samplers import Keys, Passes, Prioritized, Uniform
+from rltask.samplers.passes import Passing
 from rltask.store import explain_shortage
 from rltask.system import ahead
-from rltask.system.memory import ALIGNMENT
 from rltask.values import keys as row_keys
-from rltask.values import nest
-from rltask.values.fields import Array, expand
-from rltask.values.ragged import RaggedBatch
-from rltask.views.streams import Stream, reader_of
+from rltask.values.fields import Array
+from rltask.views.interleaving import Interleaver
+from rltask.views.streams import Stream
 
 Drawn = dict[int, tuple[Any, Array]]  # Each shard's batch, and which rows of the whole it is.
 
 
-class ShardedStream(Iterator[Any]):
-    """`checked` is the same stream of the head, which has refused any bad argument."""
+class ShardedStream(Stream[Any]):
+    """`checked` is the same stream of the head, which has refused any bad argument.
 
-    def __init__(self, shards: Shards, request: Request, checked: Stream[Any]) -> None:
+    Its reader's source draws nothing, but keeps the place among the keys or in a pass.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        request: Request,
+        checked: Stream[Any],
+        prioritize: Callable[[Array, Array], None],
+    ) -> None:
+        vars(self).update(vars(checked), _prioritize=prioritize)
         self._shards, self._request, self._checked = shards, request, checked
-        self._reader = reader_of(checked)
-        self._n, sampler = self._reader.n, request.sampler
+        self._n = self._reader.n
         self._masses: tuple[int, dict[int, Request], Array] | None = None  # As at a version.
-        self._listed = sampler.rows if isinstance(sampler, Keys) else np.zeros(0, np.int64)
-        self._passes_left = sampler.n if isinstance(sampler, Passes) else 0
 
     def __next__(self) -> Any:
-        shards, bits = self._shards, self._reader.generator.bit_generator
-        with shards.head.transaction():
-            before = bits.state, self._listed, self._passes_left
+        with (lock := self._shards.head.transaction()):
+            self._before = self._place()
             try:
                 return self._next()
             except BaseException as error:  # A failed draw changes nothing.
-                bits.state, self._listed, self._passes_left = before
-                if isinstance(error, NotEnoughData) and ahead.wait_until_asked(
-                    shards.head.transaction()
-                ):
+                self._undo()
+                if isinstance(error, NotEnoughData) and ahead.wait_until_asked(lock):
                     return next(self)
                 raise
+
+    def _undo(self) -> None:
+        self._go_to(self._before)
 
     def _next(self) -> Any:
         shards, is_listed = self._shards, isinstance(self._request.sampler, Keys | Passes)
         try:
-            version = None
+            version, listed = None, self._take_listed() if is_listed else None
             while version != shards.version:  # A shard that died has changed the odds.
                 version = shards.version
-                drawn = self._next_listed() if is_listed else self._next_random()
+                drawn = self._next_random() if listed is None else self._next_listed(listed)
         finally:
             shards.report_losses()
-        self._listed = self._listed[self._n :]
         batches = [b._replace(keys=row_keys.on_shard(b.keys, at)) for at, (b, _) in drawn.items()]
-        return _merged(batches, [rows for _, rows in drawn.values()], self._reader.recipe.shape)
+        rows, names = [own for _, own in drawn.values()], batches[0]._fields
+        padding = np.setdiff1d(np.arange(self._n), np.concatenate(rows), assume_unique=True)
+        whole = Interleaver([*rows, padding], self._reader.recipe.shape, 1)
+        return batches[0]._make(whole.members((*batches, (None,) * len(names)), names))
 
     def __repr__(self) -> str:
         return repr(self._checked)
@@ -117,16 +124,27 @@ class ShardedStream(Iterator[Any]):
         batches = self._shards.ask("draw", calls).items()
         return {at: (batch, rows[at]) for at, batch in batches if not isinstance(batch, str)}
 
-    def _next_listed(self) -> Drawn:
-        if not len(self._listed) and not self._passes_left:
-            raise StopIteration
+    def _take_listed(self) -> Array:
+        """Returns the next batch's keys as int64, and moves on."""
+        sampler, source = self._request.sampler, self._reader.source
+        if isinstance(sampler, Keys):
+            source.set_state((done := source.get_state()) + self._n)
+            if done >= len(sampler.rows):
+                raise StopIteration
+            return sampler.rows[done : done + self._n]
+        assert isinstance(source, Passing)
+        while (now := source.current) is None or source.done >= len(now.order):
+            if source.is_last:
+                raise StopIteration
+            source.begin_pass(self._tiles(self._now()), self._reader.generator)
+        source.done += self._n
+        return now.covered[1, now.order[source.done - self._n : source.done]]
+
+    def _next_listed(self, listed: Array) -> Drawn:
         request, sizes = self._now(), np.array(self._shards.register.steps)
         if not sizes.any():
             raise self._nothing(request)
-        if not len(self._listed):
-            self._begin_pass(request)
-            return self._next_listed()  # Its share of that pass may be empty.
-        homes, keys = row_keys.by_shard(self._listed[: self._n].view(row_keys.DTYPE))
+        homes, keys = row_keys.by_shard(listed.view(row_keys.DTYPE))
         # Any shard that has steps can make the padding for a key that names none.
         is_stray = ~np.isin(homes, np.flatnonzero(sizes))
         homes[is_stray], keys[is_stray] = sizes.argmax(), 0
@@ -136,7 +154,8 @@ class ShardedStream(Iterator[Any]):
         }
         return self._draw(calls, rows)
 
-    def _begin_pass(self, request: Request) -> None:
+    def _tiles(self, request: Request) -> Array:
+        """Returns the IDs and the keys of a pass's items, oldest first."""
         tiles = self._shards.ask_all("tiles", request)
         ids = np.concatenate([own for own, _ in tiles.values()])
         keys = [
@@ -145,54 +164,10 @@ class ShardedStream(Iterator[Any]):
         ]
         if not len(ids):
             raise self._nothing(request)
-        listed = row_keys.rows_of(np.concatenate(keys))[np.argsort(ids, kind="stable")]
-        assert isinstance(request.sampler, Passes)
-        generator, left = self._reader.generator, self._passes_left
-        self._listed = listed[request.sampler.order(len(listed), generator, left)]
-        self._passes_left -= 1
+        return np.array([ids, row_keys.rows_of(np.concatenate(keys))])[
+            :, ids.argsort(kind="stable")
+        ]
 
 
 def _rows_by_shard(homes: Array) -> dict[int, Array]:
     return {at: np.flatnonzero(homes == at) for at in np.unique(homes).tolist()}
-
-
-def _merged(parts: Sequence[Any], rows: Sequence[Array], n: Any) -> Any:
-    """Returns a fresh batch of shape n, with each part at its rows and padding at any others."""
-    first = parts[0]
-    if isinstance(first, RaggedBatch):
-        return _merged_lists(parts, rows, n)
-    if isinstance(first, dict):
-        return type(first)((key, _merged([part[key] for part in parts], rows, n)) for key in first)
-    if isinstance(first, tuple):
-        members = [_merged(own, rows, n) for own in zip(*parts, strict=True)]
-        return type(first)(*members) if hasattr(first, "_fields") else tuple(members)
-    if nest.is_dataclass(first):
-        maker = nest.Maker.of(first)
-        return maker(*(_merged([getattr(p, k) for p in parts], rows, n) for k in maker.names))
-    if first is None:
-        return None
-    shape = (math.prod(n), *first.shape[1:])
-    if first.dtype.hasobject:
-        whole = np.full(shape, next(first.flat, "")[:0], object)  # Empty text, or empty bytes.
-    else:  # JAX takes an aligned array without a copy.
-        memory = np.zeros(shape[0] * first[:1].nbytes + ALIGNMENT, np.uint8)
-        whole = np.ndarray(shape, first.dtype, memory, -memory.ctypes.data % ALIGNMENT)
-    for part, own in zip(parts, rows, strict=True):
-        whole[own] = part
-    return whole.reshape(n + shape[1:])
-
-
-def _merged_lists(parts: Sequence[RaggedBatch], rows: Sequence[Array], n: Any) -> RaggedBatch:
-    sizes = [
-        np.diff(p.offsets.ravel(), append=len(p.values)).reshape(p.offsets.shape) for p in parts
-    ]
-    before = np.cumsum([0, *(len(part.values) for part in parts)])
-    starts = _merged([part.offsets + at for part, at in zip(parts, before, strict=False)], rows, n)
-    lengths = _merged(sizes, rows, n).ravel()
-    taken = expand(starts.ravel(), lengths)
-    values, scores = (
-        None if own[0] is None else np.concatenate(own)[taken]
-        for own in ([part.values for part in parts], [part.scores for part in parts])
-    )
-    offsets = (lengths.cumsum() - lengths).astype(np.int32).reshape(starts.shape)
-    return RaggedBatch(offsets, values, scores)

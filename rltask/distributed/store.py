@@ -190,6 +190,8 @@ class ShardedStore(Settings):
         return self._stream("transitions", batch_size, options)
 
     def _stream(self, view: str, batch_size: int, options: dict[str, Any]) -> Iterator[Any]:
+        if (goals := options.get("goals")) is not None:
+            raise checks.refuse("goals", goals, "shards do not relabel. Use a ReplayStore.")
         checked = getattr(self._head, view)(batch_size, **options)
         if uses_draw(sampler := options.pop("sampler", None) or Uniform()):
             remedy = "shards take only Uniform, Prioritized, Passes and Keys. Use a ReplayStore."
@@ -197,7 +199,7 @@ class ShardedStore(Settings):
         options.pop("seed", None)
         options["fields"] = reader_of(checked).recipe.fields
         request = Request(view, options, sampler)
-        return ShardedStream(self._shards, request, checked)
+        return ShardedStream(self._shards, request, checked, self.update_priorities)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """As `ReplayStore.update_priorities`."""

@@ -1,5 +1,7 @@
 """The sampler that gives the items at some keys."""
 
+import zlib
+
 import numpy as np
 
 from rltask.samplers.sampler import Sampler
@@ -27,6 +29,9 @@ class Keys(Sampler):
     def make_source(self, store: Store, query: Query) -> Source:
         return _Source(Steps.shared(store, query), self._rows)
 
+    def identity(self) -> str:
+        return f"{len(self._rows)} Keys with the checksum {zlib.crc32(self._rows.data):x}"
+
     def __repr__(self) -> str:
         return f"<Keys of {len(self._rows)} steps>"
 
@@ -35,15 +40,21 @@ class _Source(Source):
     index: Steps
 
     def __init__(self, index: Steps, rows: Array) -> None:
-        self.index, self._rows, self._before = index, rows, rows
+        self.index, self._rows, self._done = index, rows, 0
 
     def draw(self, generator: np.random.Generator, n: int) -> Array | None:
-        if not len(self._rows):
+        if self._done >= len(self._rows):
             raise StopIteration
-        if (found := self.index.at_rows(self._rows[:n])) is None:
+        if (found := self.index.at_rows(self._rows[self._done : self._done + n])) is None:
             return None
-        self._before, self._rows = self._rows, self._rows[n:]
+        self._before, self._done = self._done, self._done + n
         return self.padded(found, n)
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
-        self._rows = self._before
+        self._done = self._before
+
+    def get_state(self) -> int:
+        return self._done
+
+    def set_state(self, state: int) -> None:
+        self._done = state

@@ -1,5 +1,6 @@
 """The base class of every sampler."""
 
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,17 @@ class Sampler:
             "Define one.",
             "sampler",
         )
+
+    def get_state(self) -> Any:
+        """Define this and `set_state` if `draw` remembers anything. Return what JSON takes."""
+        return None
+
+    def set_state(self, state: Any) -> None:
+        """Goes back to what `get_state` returned: on resuming, and after a draw that failed."""
+
+    def identity(self) -> str:
+        """Returns what a stream's sampler must have alike to take another stream's state."""
+        return type(self).__name__
 
     def make_source(self, store: Store, query: Query) -> Source:
         """Returns the state with which one stream draws. By default that calls `draw`.
@@ -78,7 +90,7 @@ class _Drawing(Source):
     def draw(self, generator: np.random.Generator, n: int) -> Array | None:
         if not len(self.index.entries):
             return None
-        self._before = generator.bit_generator.state
+        self._before = generator.bit_generator.state, self.get_state()
         try:
             drawn = self._sampler.draw(self.index.items, generator, n)
             trajectories, offsets, self.weights = self._checked(drawn, n)
@@ -88,7 +100,25 @@ class _Drawing(Source):
         return np.stack([self.index.entries[trajectories], offsets])
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
-        generator.bit_generator.state = self._before
+        generator.bit_generator.state, own = self._before
+        self.set_state(own)
+
+    def get_state(self) -> str | None:
+        if (state := self._sampler.get_state()) is None:
+            return None
+        try:
+            if json.loads(text := json.dumps(state)) == state:
+                return text
+        except (TypeError, ValueError):
+            pass
+        raise InvalidData(
+            f"{type(self._sampler).__name__}.get_state returned {checks.brief(state)}. Return only "
+            "Python's numbers, strings, lists, and dicts whose keys are strings."
+        )
+
+    def set_state(self, state: str | None) -> None:
+        if state is not None or self._sampler.get_state() is not None:
+            self._sampler.set_state(state and json.loads(state))
 
     def _checked(self, drawn: Any, n: int) -> tuple[Array, Array, Array | None]:
         who, counts = f"{type(self._sampler).__name__}.draw", self.index.items.counts

@@ -31,6 +31,9 @@ class Uniform(Sampler):
         trajectories = generator.choice(len(items.counts), n, p=odds)
         return Draw(trajectories, generator.integers(items.counts[trajectories]))
 
+    def identity(self) -> str:
+        return repr(self)
+
     def narrowed(self, query: Query) -> Query:
         return query._replace(newest=self.newest)
 

@@ -12,10 +12,10 @@ from rltask.store.drawing.index import WHOLE, Index, Placed, Query
 from rltask.store.drawing.items import Items, Listed
 from rltask.store.drawing.odds import Counts, Masses
 from rltask.store.drawing.oldest import Oldest
-from rltask.store.drawing.packing import Laying, Packing, Segments
+from rltask.store.drawing.packing import Laying, Packing, Segments, Wrapping
 from rltask.store.drawing.plan import Member, Recipe, check_fits
 from rltask.store.drawing.reader import Reader, Source, Width
-from rltask.store.drawing.rows import gather_rows, locate
+from rltask.store.drawing.rows import Windows, gather_rows, locate
 from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.drawing.steps import Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
@@ -69,6 +69,8 @@ __all__ = [
     "WholeEpisodes",
     "Width",
     "Window",
+    "Windows",
+    "Wrapping",
     "Writer",
     "as_rows",
     "attach_steps",

@@ -37,6 +37,7 @@ class Options(NamedTuple):
         batch_type: type,
         once: tuple[str, ...] = (),
         source: Source | None = None,
+        kind: type[Stream[Any]] = Stream,
     ) -> Stream[Any]:
         """Checks them, and returns a stream of the query's items, by default from the sampler."""
         paths = selection.checked(self.fields, (name for name, own in members.items() if own))
@@ -50,4 +51,4 @@ class Options(NamedTuple):
             source or source_of(sampler, store, query),
             query.length + query.rule.burn_in,
         )
-        return Stream(Reader(store, query, source, recipe, width, seed=seed), sampler, batch_type)
+        return kind(Reader(store, query, source, recipe, width, seed=seed), sampler, batch_type)

@@ -8,6 +8,7 @@ import numpy as np
 from rltask.episodes import stacks
 from rltask.errors import InvalidArgument
 from rltask.samplers import Passes, Uniform
+from rltask.samplers.passes import Pass, Passing
 from rltask.samplers.sampler import goes_by_key, source_of, uses_draw
 from rltask.store import (
     WHOLE,
@@ -21,6 +22,7 @@ from rltask.store import (
     Segments,
     Source,
     Store,
+    Wrapping,
 )
 from rltask.values import checks
 from rltask.values.fields import Array
@@ -59,11 +61,12 @@ def packed(
     return options.stream(store, query, batches.PACKED, PackedBatch, source=source)
 
 
-class _Fitting(Source):
+class _Fitting(Wrapping):
     """Refuses to draw from another source while a trajectory is longer than a row."""
 
     def __init__(self, store: Store, source: Source) -> None:
-        self._source, self.index, query = source, source.index, source.index.query
+        super().__init__(source)
+        query = source.index.query
         longer = query._replace(rule=query.rule._replace(min_length=query.length + 1))
         self._store, self._longer = store, Counts.shared(store, longer, False)
 
@@ -81,42 +84,41 @@ class _Fitting(Source):
                 f"none. Raise length to {held.counts.max()}, or pass whole=False.",
                 "length",
             )
-        if placed := self._source.place(table, generator, positions):
-            self.positions, self.weights = self._source.positions, self._source.weights
-        return placed
-
-    def undo(self, generator: np.random.Generator, n: int) -> None:
-        self._source.undo(generator, n)
+        return super().place(table, generator, positions)
 
 
-class _Passing(Laying):
-    """Works out all rows of a pass as it begins."""
+class _Passing(Passing, Laying):
+    """Works out all rows of a pass at once."""
 
     def __init__(self, store: Store, index: Index, sampler: Passes) -> None:
-        super().__init__(store, index, index.query.length)
-        self._sampler, self._passes_left = sampler, sampler.n
-        self._left = self._before = Segments(*np.zeros((5, 0), np.int64))
+        Passing.__init__(self, store, sampler)
+        Laying.__init__(self, store, index, index.query.length)
+        self._laid: tuple[Pass | None, Segments] = None, Segments(*np.zeros((5, 0), np.int64))
 
     def segments(self, generator: np.random.Generator, n: int) -> Segments | None:
+        self.begin_draw(generator)
         while True:
-            if len((left := self._left).ids):
-                stop = left.lines.searchsorted(left.lines[0] + n)
-                held = self.held(left.only(slice(stop)))
-                self._before, self._left = left, left.only(slice(stop, None))
-                if len(held.ids):
+            if len((left := self._all().only(slice(self.done, None))).ids):
+                self.done += (stop := int(left.lines.searchsorted(left.lines[0] + n)))
+                if len((held := self.held(left.only(slice(stop)))).ids):
                     return held
-            elif not self._passes_left:
+            elif self.is_last:
                 raise StopIteration
             elif len(entries := np.flatnonzero(self.index.counts_of(slice(None)))):
-                order = self._sampler.order(len(entries), generator, self._passes_left)
-                lay = best_fit if self.index.query.rule.whole else chained
-                laid = lay(self.of_items(entries[order], 0), self.width)
-                self._left, self._passes_left = laid, self._passes_left - 1
+                self.begin_pass(np.array(self.of_items(entries, 0)[:3]), generator)
             else:
                 return None
 
-    def undo(self, generator: np.random.Generator, n: int) -> None:
-        self._left = self._before
+    def _all(self) -> Segments:
+        """Returns the segments of the present pass."""
+        if (now := self.current) is not self._laid[0]:
+            rule, laid = self.index.query.rule, self._laid[1].only(slice(0))
+            if now and len(now.order):
+                ids, rows, steps = now.covered[:, now.order]
+                wholes = Segments(ids, rows, steps, steps + rule.margin, ids)
+                laid = (best_fit if rule.whole else chained)(wholes, self.width)
+            self._laid = now, laid
+        return self._laid[1]
 
 
 def chained(wholes: Segments, width: int) -> Segments:

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -153,6 +153,12 @@ class Queue(Stream[Any]):
             if is_next := self._has_batch() and self._oldest.identity() == offer.identity:
                 self._consume()
             return is_next
+
+    def _facts(self) -> NoReturn:
+        raise InvalidArgument(
+            "A queue has no state of its own. The steps that it has not given are in the store, "
+            "so save that, and make a new queue after a load."
+        )
 
     def wake(self) -> None:
         """Has an `offer` that waits see whether it is cancelled."""

@@ -4,8 +4,13 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
 from rltask.errors import FixedSetting, InvalidData
+from rltask.samplers import Sampler
 from rltask.store import Reader
 from rltask.values import checks, summaries
+from rltask.values.fields import Array
+from rltask.views import states
+from rltask.views.batches import TransitionBatch
+from rltask.views.states import Facts
 
 Item = TypeVar("Item")
 
@@ -18,6 +23,57 @@ class Stream(Iterator[Item]):
 
     def __next__(self) -> Item:
         return tuple.__new__(self._batch_type, self._reader.batch())  # type: ignore[no-any-return]
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns where it stands, in a small dict that `store.metadata` and JSON take."""
+        return states.sealed(self._facts(), self._place())
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes on from the state of a stream that was made alike, or refuses and stays as it is.
+
+        Unless the stream has a `seed` of its own, this sets the store's generator.
+        """
+        place, before = states.opened(state, self._facts()), self._place()
+        try:
+            self._go_to(place)
+        except BaseException:
+            self._go_to(before)
+            raise
+
+    # The next five are for `mix` and `prefetch`, and for a subclass with no reader to replace.
+
+    def _facts(self) -> Facts:
+        reader, sampler = self._reader, self._sampler
+        return {
+            "view": (self._batch_type or type(self)).__name__,
+            "batch_size": list(reader.recipe.shape),
+            "width": 0 if self._batch_type is TransitionBatch else reader.fixed_width,
+            "sampler": sampler.identity() if isinstance(sampler, Sampler) else None,
+            "seed": None if reader.generator is reader.store.generator else "its own",
+            "epochs": list(reader.query.epochs or ()),
+            **reader.query.rule._asdict(),
+            "length": reader.query.length,
+        }
+
+    def _place(self) -> Any:
+        """Returns all that its next draws depend on but the steps, at little cost."""
+        with self._reader.store.transaction():
+            generator: Any = self._reader.generator
+            return generator.bit_generator.state, generator.root, self._reader.source.get_state()
+
+    def _go_to(self, place: Any) -> None:
+        with self._reader.store.transaction():
+            generator: Any = self._reader.generator
+            generator.bit_generator.state, generator.root, own = place
+            self._reader.source.set_state(own)
+
+    def _undo(self) -> None:
+        """Takes its last draw back."""
+        with self._reader.store.transaction():
+            self._reader.source.undo(self._reader.generator, self._reader.n)
+
+    def _prioritize(self, keys: Array, values: Array) -> None:
+        self._reader.store.update_priorities(keys, values)
 
     def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_"):

@@ -1,16 +1,18 @@
 """`ReplayStore.transitions`: a step, and what follows n steps later."""
 
 from rltask.episodes import stacks
+from rltask.samplers.sampler import source_of
 from rltask.store import Query, Store
 from rltask.values import checks
 from rltask.views import batches
 from rltask.views.batches import TransitionBatch
+from rltask.views.hindsight import Hindsight, Relabelled, Relabelling
 from rltask.views.options import Options
 from rltask.views.streams import Stream
 
 
 def transitions(
-    store: Store, n_step: object, next_step: object, options: Options
+    store: Store, n_step: object, next_step: object, goals: object, options: Options
 ) -> Stream[TransitionBatch]:
     """A transition is a slice of n steps, of which the gather reads the two ends."""
     n, has_next = (
@@ -20,6 +22,11 @@ def transitions(
     query = Query.of_transitions(
         checks.epochs(options.epochs), n, has_next, stacks.history(options.stack)
     )
-    return options.stream(
-        store, query, batches.transition(has_next, options.stack), TransitionBatch
-    )
+    members = batches.transition(has_next, options.stack)
+    if goals is None:
+        return options.stream(store, query, members, TransitionBatch)
+    if not isinstance(goals, Hindsight):
+        raise checks.refuse("goals", goals, "it must be a rltask.Hindsight(reward), or None.")
+    source = source_of(options.checked_sampler(), store, query)
+    source = Relabelling(store, source, goals, options.stack)
+    return options.stream(store, query, members, TransitionBatch, source=source, kind=Relabelled)

@@ -293,3 +293,21 @@ def test_a_tasks_counters_and_given_epochs_survive_shards(tmp_path):
     task.store.add(episode(9, 2), 3)
     assert (task.max_steps, numbers(task.store.trajectories())) == (5, [1, 9])
     assert not list(tmp_path.glob("*replaced*"))
+
+
+def test_a_sharded_stream_has_a_state_mixes_and_refuses_hindsight(fresh):
+    store, local = uneven(fresh()), ReplayStore(seed=0)
+    local.add(episode(9, 5))
+    for sampler in (Uniform(), Passes(2), Keys(everything(store).keys)):
+        first, second = (
+            rltask.mix([store.transitions(40, sampler=sampler), local.transitions(4)])
+            for _ in range(2)
+        )
+        batch = next(first)
+        state, expected = first.get_state(), [next(first), next(first)]
+        second.set_state(state)
+        assert_same([next(second), next(second)], expected)
+    first.update_priorities(batch.keys, 0)
+    assert next(store.transitions(500, sampler=Prioritized())).actions.min() == 40
+    with pytest.raises(ValueError, match="^goals=.*shards do not relabel"):
+        store.transitions(1, goals=rltask.Hindsight(max))

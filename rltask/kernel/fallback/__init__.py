@@ -2,6 +2,7 @@
 
 from rltask.kernel.fallback.extents import keep, reserve
 from rltask.kernel.fallback.gathering import attach, gather, plan, transfer
+from rltask.kernel.fallback.interleaving import interleave
 from rltask.kernel.fallback.positions import choose, pack, place, weigh
 from rltask.kernel.fallback.priorities import enrol, highest, pick, prioritize, reweigh
 from rltask.kernel.fallback.returns import discount, refresh
@@ -21,6 +22,7 @@ __all__ = [
     "gaps",
     "gather",
     "highest",
+    "interleave",
     "keep",
     "pack",
     "pick",

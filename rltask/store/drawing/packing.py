@@ -1,6 +1,6 @@
-"""Sources whose rows have several positions, end to end."""
+"""Sources that build on others, and those whose rows have several positions, end to end."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,26 @@ from rltask.store.drawing.index import Index, Placed
 from rltask.store.drawing.reader import Source
 from rltask.store.store import Store
 from rltask.values.fields import Array
+
+
+class Wrapping(Source):
+    """Draws from another source. A subclass does more in `place`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.index = source, source.index
+        for name in ("why_not", "get_state", "set_state"):
+            setattr(self, name, getattr(source, name))
+
+    def place(
+        self, table: Array, generator: np.random.Generator, positions: Array
+    ) -> Placed | None:
+        self._source.positions = positions
+        if placed := self._source.place(table, generator, positions):
+            self.positions, self.weights = self._source.positions, self._source.weights
+        return placed
+
+    def undo(self, generator: np.random.Generator, n: int) -> None:
+        self._source.undo(generator, n)
 
 
 class Packing(Source):
@@ -28,7 +48,7 @@ class Packing(Source):
     ) -> Placed | None:
         heads, storage = self._heads, self._store.storage
         n, width = len(positions), self.index.query.length
-        self._before = generator.bit_generator.state
+        self._before = generator.bit_generator.state, self._followers.get_state()
         if not (placed := heads.place(table, generator, positions) if heads else (0, 0, False)):
             return None
         try:
@@ -60,7 +80,16 @@ class Packing(Source):
     def undo(self, generator: np.random.Generator, n: int) -> None:
         if self._heads:
             self._heads.undo(generator, n)
-        generator.bit_generator.state = self._before
+        generator.bit_generator.state, followers = self._before
+        self._followers.set_state(followers)
+
+    def get_state(self) -> Any:
+        return self._heads and self._heads.get_state(), self._followers.get_state()
+
+    def set_state(self, state: Any) -> None:
+        if self._heads:
+            self._heads.set_state(state[0])
+        self._followers.set_state(state[1])
 
 
 class Segments(NamedTuple):

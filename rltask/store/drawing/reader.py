@@ -54,6 +54,13 @@ class Source:
         """Takes back the last draw, whose batch could not be made."""
         generator.bit_generator.advance(-n)  # type: ignore[attr-defined]
 
+    def get_state(self) -> Any:
+        """Returns, at little cost, all but the generator that its next draws depend on."""
+        return None
+
+    def set_state(self, state: Any) -> None:
+        """Takes what `get_state` returned, as it is or after a trip through JSON."""
+
     @staticmethod
     def padded(found: Array, n: int) -> Array:
         """Returns n pairs, of which those beyond the given ones are padding."""
