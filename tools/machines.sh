@@ -67,7 +67,8 @@ cross)
     build x86_64-macos x86_64.so -undefined dynamic_lookup
     # MSVC runs only on Windows. It must at least see none of the other compilers' own words.
     if sed '/^#include/d; /^#pragma once/d' rltask/kernel/native/*.[hc] |
-        cpp -w -undef -D_WIN32 -D_MSC_VER=1940 -P | grep -E '\b(__[a-z]|typeof\b|asm\b|_Atomic)'; then
+        cpp -w -undef -D_WIN32 -D_MSC_VER=1940 -P |
+        grep -E '(^|[^"_[:alnum:]])(__[a-z]|typeof\b|asm\b|_Atomic)'; then
         echo "MSVC would refuse these lines." >&2
         exit 1
     fi

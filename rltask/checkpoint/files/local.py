@@ -5,6 +5,7 @@ import errno
 import os
 import stat
 import sys
+import time
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, BinaryIO, Self
 
@@ -14,6 +15,7 @@ from rltask.checkpoint.files.file import File, StrPath
 from rltask.errors import CheckpointError, InvalidFile
 
 LOCK_SECONDS = 600
+_BUSY_SECONDS = 10 if sys.platform == "win32" else 0  # For so long may a reader be in the way.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES)
 
 
@@ -43,6 +45,8 @@ class LocalFile(File):
 
     def make_folder(self) -> None:
         if not os.path.isdir(self.folder):
+            if os.path.dirname(self.folder) == self.folder:
+                raise FileNotFoundError(errno.ENOENT, f"There is no drive {self.folder}")
             folder = LocalFile(*os.path.split(self.folder))
             folder.make_folder()
             if os.path.isfile(self.folder):
@@ -54,7 +58,7 @@ class LocalFile(File):
         try:
             descriptor = os.open(self.folder, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                _sync(descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:  # Windows, and some network and FUSE file systems, offer none.
@@ -98,8 +102,8 @@ class LocalFile(File):
             with open(str(temporary), "xb", opener=self._create) as file:
                 file.writelines(chunks)
                 file.flush()
-                os.fsync(file.fileno())
-            os.replace(str(temporary), str(self))
+                _sync(file.fileno())
+            _replace(str(temporary), str(self))
         except BaseException:
             with contextlib.suppress(OSError):
                 temporary.delete()
@@ -115,6 +119,25 @@ class LocalFile(File):
     def locked(self) -> contextlib.AbstractContextManager[None]:
         refusal = f"Another save to {self} has taken {LOCK_SECONDS} s. Try again later."
         return locked(str(self.beside(f".{self.name}.lock")), LOCK_SECONDS, refusal)
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, that leaves the bytes in the drive's cache.
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Network file systems offer no more.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _replace(source: str, target: str) -> None:
+    """Windows replaces no file while it is open, as in a load or a virus scanner."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.01)
+    return os.replace(source, target)
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ from rltask.checkpoint.files.remote import RemoteFile
 from rltask.errors import InvalidFile
 from rltask.values import checks
 
-_URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]*://")
+_URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]+://")  # One letter is a drive.
 _ON_DISK = re.compile(r"^(\w+cache::)*(file|local)://")
-_FLATTENED_URL = re.compile(r"(s3|gs|gcs|az|abfs|memory|hdfs|s?ftp|ssh|smb|https?):/[^/]")
+_FLATTENED_URL = re.compile(r"(s3|gs|gcs|az|abfs|memory|hdfs|s?ftp|ssh|smb|https?):[/\\][^/]")
 
 
 def _text(path: StrPath) -> str:
@@ -21,7 +21,8 @@ def _text(path: StrPath) -> str:
     if _FLATTENED_URL.match(text):
         remedy = "a URL has two slashes, of which pathlib drops one. Give the URL as a str."
         raise checks.refuse("path", path, remedy)
-    return os.path.expanduser(_ON_DISK.sub("", text))
+    text = os.path.expanduser(_ON_DISK.sub("", text))
+    return text.replace(os.sep, "/") if _URL.match(text) else text  # Windows joins with a \.
 
 
 def is_url(path: StrPath) -> bool:
