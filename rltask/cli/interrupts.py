@@ -1,26 +1,47 @@
-"""Makes Ctrl-C end the command every time, with status 130. A save is safe at any moment."""
+"""Makes Ctrl-C and SIGTERM end the command every time. A save is safe at any moment.
+
+The exit status is 128 plus the signal's number: 130 or 143.
+"""
 
 import os
 import signal
 import sys
 from typing import Any, NoReturn
 
+from rltask.system.alive import at_fork
 
-def leave(*_: Any) -> NoReturn:
+_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_received: list[int] = [signal.SIGINT]  # The last is the one that is ending the command.
+
+
+def leave(number: int | None = None, *_: Any) -> NoReturn:
     """Skips the interpreter's shutdown, which crashes while XLA is still compiling."""
     os.write(2, b"\nInterrupted. A run resumes from its last save if you repeat the command.\n")
-    os._exit(130)
+    os._exit(128 + (number or _received[-1]))
+
+
+def _unwind(number: int, *_: Any) -> NoReturn:
+    _received.append(number)
+    raise KeyboardInterrupt
 
 
 def leave_at_once() -> None:
     """For start-up: there is nothing to tidy, and an import may swallow a KeyboardInterrupt."""
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, leave)
+    for number, default in _DEFAULTS.items():
+        if signal.getsignal(number) is default:  # Or whoever started the command has it ignored.
+            signal.signal(number, leave)
+    at_fork(after_in_child=_as_worker)
+
+
+def _as_worker() -> None:
+    """A vector environment ends its workers with SIGTERM."""
+    if signal.getsignal(signal.SIGTERM) in (leave, _unwind):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def unwind_first() -> None:
-    """For training: lets `finally` blocks draw the curve and close the environment."""
-    if signal.getsignal(signal.SIGINT) is not leave:
+    """For training: lets `finally` blocks finish a save, draw the curve and close environments."""
+    if not (ours := [number for number in _DEFAULTS if signal.getsignal(number) is leave]):
         return
     report = sys.unraisablehook
 
@@ -31,4 +52,5 @@ def unwind_first() -> None:
         report(unraisable)
 
     sys.unraisablehook = hook
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in ours:
+        signal.signal(number, _unwind)

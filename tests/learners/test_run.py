@@ -45,12 +45,7 @@ def metrics(folder):
 
 
 def stop_after(folder, epochs, how):
-    with subprocess.Popen(
-        command(folder),
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell may ignore it.
-    ) as process:
+    with subprocess.Popen(command(folder), stderr=subprocess.PIPE, text=True) as process:
         try:
             deadline = time.monotonic() + 120
             while len(metrics(folder)) < epochs and process.poll() is None:
@@ -63,13 +58,12 @@ def stop_after(folder, epochs, how):
     return process.returncode, errors
 
 
-@pytest.mark.filterwarnings("ignore:os.fork")
-def test_a_run_that_is_killed_and_interrupted_ends_like_an_unbroken_one(tmp_path):
+def test_a_run_that_is_killed_and_terminated_ends_like_an_unbroken_one(tmp_path):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     subprocess.run(command(unbroken), check=True, capture_output=True, timeout=120)
     assert stop_after(broken, 3, signal.SIGKILL)[0] == -signal.SIGKILL
-    status, errors = stop_after(broken, len(metrics(broken)) + 3, signal.SIGINT)
-    assert (status, "Traceback" in errors, "resumes from" in errors) == (130, False, True)
+    status, errors = stop_after(broken, len(metrics(broken)) + 3, signal.SIGTERM)
+    assert (status, "Traceback" in errors, "resumes from" in errors) == (143, False, True)
     assert len(metrics(broken)) < 20
     subprocess.run(command(broken), check=True, capture_output=True, timeout=120)
     assert metrics(broken) == metrics(unbroken)
