@@ -441,16 +441,25 @@ class RLTask(Shared):
     def _state(self) -> TaskState:
         return task_state.of(self._player)
 
-    def init_from_file(self, file_name: checkpoint.StrPath) -> None:
+    def init_from_file(
+        self, file_name: checkpoint.StrPath, *, resume_episodes: bool = False
+    ) -> None:
         """Goes on from a save of the same environment, which may be one of Trax's.
 
         It replaces the steps, metadata, counters, generators, gamma and `max_steps`. It takes up
         the saved limits, frame stack, `info_keys` and `dtypes`, unless this task was given its own.
         It casts nothing, so it refuses a save whose columns do not have its own `dtypes`.
+
+        Args:
+            resume_episodes: Goes on with the episodes that were open, after playing them again
+                from their seeds. Otherwise they are truncated. So they are if the environment
+                does not repeat them, and the logger "rltask" then says so. See docs/resuming.md.
         """
+        resume_episodes = checks.flag("resume_episodes", resume_episodes)
         checkpoint.wait(self._core)
         loaded = checkpoint.load(file_name, seed=self._player.seed)
-        task_state.take(self._player, task_state.fitted(loaded, file_name, self._player), loaded)
+        resumed = task_state.fitted(loaded, file_name, self._player)
+        task_state.take(self._player, resumed, loaded, resume_episodes)
 
     def __repr__(self) -> str:
         given = summaries.options(

@@ -1,18 +1,27 @@
 """A task's environments, with the generators that seed them and the episodes left open in them."""
 
+import dataclasses
+import logging
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rltask import envs
+from rltask.checkpoint.format import metadata
 from rltask.collection import collect
 from rltask.collection.collect import Game, Policy
+from rltask.collection.replaying import ActionLog, CannotResume
+from rltask.collection.rest import Rest
 from rltask.collection.stepper import Stepper
+from rltask.envs import starts
 from rltask.envs.normalizers import Normalizers
-from rltask.episodes import cuts, stacks, trajectory
+from rltask.episodes import stacks, trajectory
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
+from rltask.errors import InvalidData
 from rltask.replay import ReplayStore, core_of
-from rltask.store import MAX_LANES
+from rltask.store import MAX_LANES, episodes_of
+from rltask.system import terminal
 from rltask.values import checks, generators
 from rltask.values.pickling import Plain
 
@@ -62,7 +71,9 @@ class Player:
         self._evaluation: envs.Environment | None = None
         # At most one of these two holds open episodes.
         self._stepper: Stepper | None = None
-        self._rest: Trajectory | None = None  # Of an episode that was cut.
+        self._rest: Rest | None = None
+        # The total return of the episode that `play_on` played last. NaN if it began uncounted.
+        self.return_so_far = math.nan
         try:
             self.vector = envs.make_vector(env, self.environment, n_envs, options, made[1:])
         except BaseException:
@@ -102,16 +113,19 @@ class Player:
 
     def play_on(self, game: Game, policy: Policy) -> Trajectory:
         """Plays the next trajectory of an episode that was cut, or else the first of a new one."""
-        start = self._rest
+        rest = self._rest
         self.truncate()  # So that after an error a new episode begins.
-        if start is None:
-            start = collect.begin(game, self._next_seed())
-        played = collect.play_from(start, game, policy)
+        if rest is None:
+            rest = Rest(collect.begin(game, seed := self._next_seed()), ActionLog(1))
+            rest.log.begin([0], [seed])
+            self.return_so_far = 0.0
+        played = collect.play_from(rest.start, game, policy)
+        self.return_so_far += played.total_return
         self.normalizers.fetch()
         if not (played.terminated or played.truncated):
             if played.episode_id is None:
                 trajectory.set_episode_id(played, self.core.new_episode_id())
-            self._rest = cuts.following(played)
+            self._rest = Rest.after(played, rest.log)
         return played
 
     def keep(self, played: list[Trajectory], epoch: int, is_counted: bool = True) -> None:
@@ -123,6 +137,8 @@ class Player:
             if is_counted:
                 self.n_trajectories += len(records)
                 self.n_interactions += sum(record.steps for record in records)
+            else:
+                self.return_so_far = math.nan
 
     def evaluate(self, game: Game, policy: Policy) -> Trajectory:
         """Plays a new episode, in an environment of its own if one can be made."""
@@ -149,8 +165,67 @@ class Player:
                 name = "time_limit" if self.time_limit else "max_steps"
                 raise checks.refuse(name, self.game.time_limit, remedy)
             self._rest = None
-            self._stepper = Stepper(self.game, self.vector, self._writer, self._next_seed)
+            self._stepper = self._new_stepper()
+            self._stepper.start()
         return self._stepper
+
+    def _new_stepper(self) -> Stepper:
+        may_replay = envs.can_make(self.source)
+        return Stepper(self.game, self.vector, self._writer, self._next_seed, may_replay)
+
+    def open_episodes(self) -> Any:
+        """Returns what `resume` takes, encoded, or else why it is lost. Hold the store's lock."""
+        stepper, rest = self._stepper, self._rest
+        samplers = starts.generators_of(self.environment.action_space)
+        try:
+            if rest or episodes_of(self._writer).n_open():
+                self._check_is_own()
+            if not (own := rest.to_plain() if rest else stepper and stepper.to_plain()):
+                return None
+            plain = {
+                "cut" if rest else "stepped": own,
+                "rules": self._rules(),
+                "return_so_far": float(self.return_so_far),
+                "samplers": [generator.state for generator in samplers],
+            }
+            return metadata.checked_encoding(plain)
+        except (CannotResume, InvalidData) as error:
+            why = error if isinstance(error, CannotResume) else "they are too much for a save"
+            return metadata.encode({"lost": str(why)})
+
+    def _check_is_own(self) -> None:
+        if not envs.can_make(self.source):
+            raise CannotResume("env is an object, and not an id or a function that makes one")
+
+    def _rules(self) -> tuple[Any, ...]:
+        return self.game.time_limit, self.stack and dataclasses.astuple(self.stack)
+
+    def resume(self, plain: Plain) -> None:
+        """Goes on with the episodes of a save that it has just taken, or logs why it does not."""
+        try:
+            if "lost" in plain:
+                raise CannotResume(plain["lost"])
+            self._check_is_own()
+            if plain["rules"] != self._rules():
+                raise CannotResume("they were played under another time limit or frame stack")
+            if "cut" in plain:
+                self._rest = Rest.resumed(plain["cut"], self.game, self.normalizers, self.core)
+            else:
+                self._stepper = self._new_stepper()
+                self._stepper.resume(plain["stepped"], self.normalizers)
+            self.return_so_far = float(plain["return_so_far"])
+            samplers = starts.generators_of(self.environment.action_space)
+            for generator, state in zip(samplers, plain["samplers"], strict=True):
+                generator.state = state
+        except BaseException as error:
+            self.truncate()
+            if not isinstance(error, Exception):
+                raise
+            why = error if isinstance(error, CannotResume) else f"playing them raised {error!r}"
+            logging.getLogger("rltask").warning(
+                "The episodes that were open at the save are truncated, and new ones begin: %s.",
+                terminal.safe(str(why)),
+            )
 
     def truncate(self) -> None:
         self._stepper = self._rest = None

@@ -8,12 +8,15 @@ import numpy as np
 from rltask import envs
 from rltask.collection import collect
 from rltask.collection.collect import Game
+from rltask.collection.replaying import ActionLog, CannotResume, in_classes_of
+from rltask.envs.normalizers import Normalizers
 from rltask.envs.vectors import NextSeed, Vector
 from rltask.episodes import stacks
 from rltask.errors import InvalidData
 from rltask.store import Writer, as_rows, checked_signals, episodes_of
-from rltask.values import checks, fields, joining
-from rltask.values.fields import Array
+from rltask.values import checks, fields, joining, plain_fields
+from rltask.values.fields import Array, Field
+from rltask.values.pickling import Plain
 
 
 class Context(NamedTuple):
@@ -32,9 +35,17 @@ def check_policy(policy: BatchedPolicy) -> None:
 
 
 class Stepper:
-    """The episodes in progress. After an error it is out of step with them: drop it."""
+    """The episodes in progress, from `start` or `resume` on. After an error, drop it.
 
-    def __init__(self, game: Game, vector: Vector, writer: Writer, next_seed: NextSeed) -> None:
+    Args:
+        may_replay: Whether a load may play these environments' episodes again.
+    """
+
+    _ARRAYS = "_began", "_rewards", "_first", "_ended", "_stopped"  # Each [n_envs], or None.
+
+    def __init__(
+        self, game: Game, vector: Vector, writer: Writer, next_seed: NextSeed, may_replay: bool
+    ) -> None:
         self._game, self._vector, self._writer, self._next_seed = game, vector, writer, next_seed
         self._lead, self._episodes = (vector.n,), episodes_of(writer)
         self._clock, self._began = 0, np.zeros(vector.n, np.int64)  # In vector steps.
@@ -48,23 +59,78 @@ class Stepper:
         self._ended: Array | None = None  # In the last step, and not restarted yet ...
         self._stopped: Array | None = None  # ... and of those, by the time limit alone.
         self._stacker = stacks.FrameStacker(game.stack)
-        observations = game.observer(vector.reset(next_seed), 1)
-        writer.reset(observations)
-        self._begin(observations, np.ones(vector.n, bool))
+        self._log = ActionLog(vector.n) if may_replay and vector.note_starts() else None
+        self._is_settled = False  # Whether all of this agrees with the store, for a save to take.
+
+    def start(self) -> None:
+        observations = self._game.observer(self._vector.reset(self._next_seed), 1)
+        self._writer.reset(observations)
+        self._begin(observations, np.ones(self._vector.n, bool))
+        self._is_settled = True
+
+    def to_plain(self) -> Plain | None:
+        """Returns what `resume` takes, or None if nothing would be lost. Hold the store's lock."""
+        if self._log is None:
+            if self._episodes.n_open():
+                raise CannotResume("this vector environment cannot start one of them again")
+            return None
+        plain = self._is_settled and {
+            **{name[1:]: fields.copied(name, a) for name, a in self._arrays().items()},
+            "n_envs": self._vector.n,
+            "clock": self._clock,
+            "actions": plain_fields.to_plain(fields.split("actions", self._actions)),
+            "shown": plain_fields.to_plain(fields.split("observations", self._stacker.shown())),
+            "log": self._log.to_plain(),
+            "writer": self._episodes.saved(),
+        }
+        if not (plain and self._is_settled):  # Another thread may have gone on meanwhile.
+            raise CannotResume("the save came in the middle of a reset, or of storing a step")
+        return plain
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name: a for name in self._ARRAYS if (a := getattr(self, name)) is not None}
+
+    def resume(self, plain: Plain, normalizers: Normalizers) -> None:
+        """Goes on with the episodes of a store that has just been loaded, or raises."""
+        n, stack = self._vector.n, self._game.stack
+        if self._log is None or plain["n_envs"] != n:
+            raise CannotResume(f"they were played in another vector, of {plain['n_envs']}")
+        for name in self._ARRAYS:
+            setattr(self, name, np.reshape(plain[name[1:]], n) if name[1:] in plain else None)
+        self._clock, self._log = int(plain["clock"]), ActionLog.from_plain(plain["log"])
+        actions = plain_fields.from_plain(plain["actions"])
+        self._actions = actions and actions.as_nest()
+        self._episodes.reopen(plain["writer"])
+        ended, stopped = (self._none if a is None else a for a in (self._ended, self._stopped))
+        held = [self._episodes.observed(i) for i in range(n)]
+        seen = self._log.play(self._vector, normalizers, held, ended & ~stopped)
+        shown = in_classes_of(seen, plain["shown"])
+        if stack is None:
+            self._stacker.push(shown.as_nest())
+        else:
+            for k in range(stack.k):
+                leaves = tuple(column.take(k, stack.axis or 1) for column in shown.columns)
+                frame = Field(shown.structure, leaves).as_nest()
+                self._stacker.push(frame) if k else self._stacker.restart(frame, ~self._none)
+        self._is_settled = True
 
     def _begin(self, observations: Any, chosen: Array) -> None:
         self._first = chosen if self._first is None else chosen | self._first
         self._began[chosen], self._rewards[chosen] = self._clock, 0
         self._stacker.restart(observations, chosen)
+        if self._log:
+            self._log.begin(chosen.nonzero()[0].tolist(), self._vector.starts)
 
     def _restart(self, ended: Array) -> Array | None:
         """Returns which environments will spend the next step on their reset."""
-        if (restarted := self._vector.restart(ended, self._stopped, self._next_seed)) is None:
-            return ended
-        observations, chosen = self._game.observer(restarted[0], 1), restarted[1]
-        self._writer.reset(observations, chosen)
-        self._begin(observations, chosen)
-        return None if chosen is ended else ended & ~chosen
+        self._is_settled = False
+        if restarted := self._vector.restart(ended, self._stopped, self._next_seed):
+            observations, chosen = self._game.observer(restarted[0], 1), restarted[1]
+            self._writer.reset(observations, chosen)
+            self._begin(observations, chosen)
+            self._ended, self._stopped = None if chosen is ended else ended & ~chosen, None
+        self._is_settled = True
+        return self._ended
 
     def step(self, policy: BatchedPolicy, epoch: int) -> tuple[int, list[float]]:
         """Returns how many steps it has stored, and the total returns of the episodes that ended.
@@ -90,7 +156,7 @@ class Stepper:
         observations, rewards, terminated, truncated = self._vector.step(actions)
         observations = game.observer(observations, 1)
         rewards, terminated, truncated = checked_signals(self._lead, rewards, terminated, truncated)
-        self._clock += 1
+        self._is_settled, self._clock = False, self._clock + 1
         if game.time_limit:
             is_due = self._clock - self._began == game.time_limit
             is_due = is_due if resetting is None else is_due & ~resetting
@@ -123,8 +189,13 @@ class Stepper:
         self._first, self._actions, self._rewards = resetting, actions, rewards.astype(np.float32)
         self._ended = np.logical_or(terminated, truncated) if returns else None
         stacker.push(observations)
+        if log := self._log:
+            log.add(fields.copied("actions", actions))
         if resetting is not None and (game.stack or game.time_limit or game.info_keys):
             self._begin(observations, resetting)
+        elif resetting is not None and log:
+            log.begin(resetting.nonzero()[0].tolist(), self._vector.starts)
+        self._is_settled = True
         return stored, returns
 
     def _with_info(self, extras: Any, resetting: Array | None) -> Any:

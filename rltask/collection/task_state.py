@@ -14,6 +14,7 @@ from rltask.replay import ReplayStore, around
 from rltask.store import Store, TaskState
 from rltask.system.atomic import setting
 from rltask.values import checks, generators
+from rltask.values.pickling import Plain
 
 _COUNTERS = "n_trajectories", "n_interactions"
 
@@ -23,6 +24,7 @@ class Resumed(NamedTuple):
 
     settings: dict[str, Any]  # The player's attributes.
     statistics: Statistics | None
+    episodes: Plain | None  # Those that were open.
 
 
 def of(player: Player) -> TaskState:
@@ -35,6 +37,7 @@ def of(player: Player) -> TaskState:
         "info_keys": list(player.info_keys),
         "generators": [g.bit_generator.state for g in player.generators],
         "statistics": metadata.encode(player.normalizers.read()),
+        "episodes": player.open_episodes(),
         "guessed_below": 0,
     }
 
@@ -53,11 +56,12 @@ def time_limits(player: Player) -> tuple[int | None, ...]:
 def fitted(loaded: Store, path: object, player: Player) -> Resumed:
     """Gives a loaded store the settings that a task is to go on with. It changes no task."""
     # A bare store has saved no state.
-    blank: TaskState = {"statistics": None, **dict.fromkeys(_COUNTERS, 0)}
+    blank: TaskState = {"statistics": None, "episodes": None, **dict.fromkeys(_COUNTERS, 0)}
     state = loaded.saved_task or of(player) | blank
     own, given = player.core, player.given
     with checkpoint.blaming(path):
         statistics = state["statistics"] and dict(metadata.decode(state["statistics"]))
+        episodes = state.get("episodes") and dict(metadata.decode(state["episodes"]))
         difference = _difference(state, statistics, player)
         is_from_trax = bool(state["guessed_below"])
         trax.apply_time_limits(loaded, time_limits(player))
@@ -87,16 +91,18 @@ def fitted(loaded: Store, path: object, player: Player) -> Resumed:
         loaded.keep_epochs(() if given.limits else loaded.epochs())
     stack = own.stack if given.stack else loaded.stack
     loaded.configure(source.n_replay_epochs, source.max_replay_steps, stack)
-    return Resumed(settings, statistics)
+    return Resumed(settings, statistics, episodes)
 
 
-def take(player: Player, resumed: Resumed, loaded: Store) -> None:
+def take(player: Player, resumed: Resumed, loaded: Store, resume_episodes: bool = False) -> None:
     """Has a task go on from a store that `fitted` has taken."""
     with player.core.entered():
         player.core.become(loaded, setting(player, **resumed.settings))
     player.truncate()
     if resumed.statistics:
         player.normalizers.write(resumed.statistics)
+    if resume_episodes and (resumed.episodes or len(player.core.snapshot().left_open)):
+        player.resume(resumed.episodes or {"lost": "the save does not say how they began"})
 
 
 def read(player: Player, path: checkpoint.StrPath | checkpoint.File) -> ReplayStore:

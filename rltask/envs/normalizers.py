@@ -10,7 +10,8 @@ import numpy as np
 
 _NAMES = ("obs_rms", "return_rms")
 _MOMENTS = ("mean", "var", "count")
-_RUNNING_RETURN = "discounted_reward"  # Which NormalizeReward carries over a truncation.
+# What NormalizeReward carries from step to step: for one environment, and for a vector.
+_RUNNING = "discounted_reward", "accumulated_reward", "_prev_dones"
 
 Statistics = dict[str, list[list[Any]]]  # For each name, the numbers of each wrapper that has it.
 
@@ -61,10 +62,10 @@ def _places(env: Any) -> Iterator[_Layer | _InWorkers]:
         seen.add(id(env))
         own = vars(env)
         names = [name for name in _NAMES if all(hasattr(own.get(name), m) for m in _MOMENTS)]
-        names += [_RUNNING_RETURN] * ("return_rms" in names and _RUNNING_RETURN in own)
+        names += [name for name in _RUNNING if name in own] * ("return_rms" in names)
         yield from (_Layer(env, name) for name in names)
         if "parent_pipes" in own:  # An AsyncVectorEnv.
-            asked = (*_NAMES, _RUNNING_RETURN)
+            asked = (*_NAMES, _RUNNING[0])
             held = [name for name in asked if all(env.call("has_wrapper_attr", name))]
             yield from (_InWorkers(env, name) for name in held if set(held) & set(_NAMES))
         env = own.get("env")
@@ -113,8 +114,8 @@ class Normalizers:
             if name not in sources:
                 return old
             numbers = copy.deepcopy(next(sources[name]))
-            if name == _RUNNING_RETURN:
-                return numbers[0]
+            if name in _RUNNING:  # A vector's fits only one of the same size.
+                return numbers[0] if np.size(numbers[0]) == np.size(old) else old
             new = _Frozen() if freeze else copy.copy(old)
             vars(new).update(zip(_MOMENTS, numbers, strict=True))
             return new
@@ -136,5 +137,5 @@ class Normalizers:
 
 
 def _numbers(name: str, value: Any) -> list[Any]:
-    moments = [value] if name == _RUNNING_RETURN else [getattr(value, m) for m in _MOMENTS]
+    moments = [value] if name in _RUNNING else [getattr(value, m) for m in _MOMENTS]
     return copy.deepcopy(moments)

@@ -2,18 +2,21 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rltask.envs import atari, dtypes, spaces
 from rltask.envs.adapters import Environment, Outcome
+from rltask.envs.starts import Members
 from rltask.errors import InvalidData
 from rltask.values import checks, fields, joining
 from rltask.values.fields import Array, Field
 
 NextSeed = Callable[[], int]
+# Of one moment in a replay: which environments count, all observations, and which have ended.
+Replayed = tuple[Array, Any, Array]
 
 
 class Vector(abc.ABC):
@@ -22,6 +25,20 @@ class Vector(abc.ABC):
     n: int
     can_reset_some = True
     discounts: list[float] | None = None  # Of the last step.
+    starts: list[Any]  # For each, the seed or the random state with which it was last reset.
+
+    def note_starts(self) -> bool:
+        """Has it keep `starts` from the next `reset` on. Says whether it can, and can `replay`."""
+        return True
+
+    @abc.abstractmethod
+    def replay(
+        self, starts: Sequence[Any], began: Array, actions: Sequence[Any], is_open: Array
+    ) -> Iterator[Replayed]:
+        """Plays episodes again, which `began` after so many of some vector steps' `actions`.
+
+        It yields before the first of those steps, and after each.
+        """
 
     @property
     @abc.abstractmethod
@@ -60,6 +77,28 @@ class Serial(Vector):
         self._environments, self.n = environments, len(environments)
         self._observations: list[Any] = [None] * self.n
         self._infos: Sequence[Any] = ()
+        self.starts = [None] * self.n
+
+    def replay(
+        self, starts: Sequence[Any], began: Array, actions: Sequence[Any], is_open: Array
+    ) -> Iterator[Replayed]:
+        """An episode that is over is left out, since the next has a seed of its own."""
+        for t in range((len(actions) + 1) * bool(is_open.any())):
+            is_played, done = is_open & (began <= t), np.zeros(self.n, bool)
+            for i in np.flatnonzero(is_played).tolist():
+                if t == began[i]:
+                    latest = spaces.first_observation(self._environments[i], starts[i])
+                else:
+                    action = fields.required("actions", actions[t - 1]).copy_out(i)
+                    latest, _, terminated, truncated, *_ = self._environments[i].act(action)
+                    done[i] = fields.as_flag("terminated", terminated or truncated)
+                self._observations[i] = latest
+            if not is_played.any():
+                yield is_played, 0, done
+                continue
+            for i in np.flatnonzero(~is_played).tolist():
+                self._observations[i] = latest  # A stand-in.
+            yield is_played, _rows("observations", self._observations), done
 
     @property
     def envs(self) -> list[Any]:
@@ -72,7 +111,8 @@ class Serial(Vector):
         self, ended: Array, stopped: Array | None, next_seed: NextSeed
     ) -> tuple[Any, Array]:
         for i in np.flatnonzero(ended).tolist():
-            self._observations[i] = spaces.first_observation(self._environments[i], next_seed())
+            self.starts[i] = seed = next_seed()
+            self._observations[i] = spaces.first_observation(self._environments[i], seed)
         return _rows("observations", self._observations), ended
 
     def step(self, actions: Any) -> tuple[Any, ...]:
@@ -141,11 +181,20 @@ class Ready(Vector):
         self._mode = getattr(mode, "value", mode) or "NextStep"
         kinds = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
         # Others may take a reset_mask, and then reset every environment.
-        self.can_reset_some = isinstance(env.unwrapped, kinds) and mode is not None
-        layer = env
-        while isinstance(layer, gymnasium.vector.VectorWrapper):
-            self.can_reset_some &= not spaces.is_a(layer, "NormalizeObservation")
-            layer = layer.env
+        self._has_members = isinstance(env.unwrapped, kinds) and mode is not None
+        layers = [env]
+        while isinstance(layers[-1], gymnasium.vector.VectorWrapper):
+            layers.append(layers[-1].env)
+        # The wrappers that no reset_mask can pass, outermost first.
+        self._maskless: list[Any] = layers
+        while layers and not spaces.is_a(layers[-1], "NormalizeObservation"):
+            layers.pop()
+        self.can_reset_some = self._has_members and not layers
+        self._members: Members | None = None
+        self.starts = [None] * self.n
+        # In the mode SameStep a reset comes unannounced. Each is taken to go by the random state
+        # that the one before left, which holds unless the steps draw random numbers too.
+        self._next_starts = self.starts.copy()
         self._watch = atari.ResetWatch() if hasattr(env.unwrapped, "ale") else None
         self._space = env.single_observation_space
         self._action_space = env.single_action_space
@@ -156,6 +205,51 @@ class Ready(Vector):
     @property
     def envs(self) -> list[Any]:
         return [self._env]
+
+    def note_starts(self) -> bool:
+        vector = self._env.unwrapped
+        # Without shared memory, a worker that is reset as its episode ends resets once more.
+        if self._has_members and getattr(vector, "shared_memory", True):
+            is_gymnasiums = all(hasattr(e, "has_wrapper_attr") for e in getattr(vector, "envs", ()))
+            self._members = Members(vector) if is_gymnasiums else None
+        return self._members is not None
+
+    def replay(
+        self, starts: Sequence[Any], began: Array, actions: Sequence[Any], is_open: Array
+    ) -> Iterator[Replayed]:
+        """All step together, so each plays some other episode until its own begins."""
+        assert self._members is not None
+        observations, done = self.reset(lambda: 0), np.zeros(self.n, bool)
+        for t in range(len(actions) + 1):
+            if t:
+                observations, _, terminated, truncated = self.step(actions[t - 1])
+                done = np.logical_or(terminated, truncated)
+            if (chosen := (began == t) | (done & (began > t))).any():
+                seeds = [None] * self.n
+                for i in np.flatnonzero(began == t).tolist():
+                    if isinstance(starts[i], int):
+                        seeds[i] = starts[i]
+                    else:
+                        self._members.restore(i, starts[i])
+                before = fields.required("observations", observations).copy()
+                self._reset_some(chosen, seeds)
+                self._note_next_starts(chosen)
+                after = fields.required("observations", self._latest)
+                observations = fields.where(chosen, after, before).as_nest()
+            yield began <= t, observations, done & (began < t)
+
+    def _reset_some(self, chosen: Array, seeds: Sequence[int | None] | None = None) -> None:
+        env = self._maskless[-1].env if self._maskless else self._env
+        given = {"seed": seeds} if seeds and any(seed is not None for seed in seeds) else {}
+        observations = env.reset(**given, options={"reset_mask": chosen.copy()})[0]
+        for layer in reversed(self._maskless):
+            observations = getattr(layer, "observations", lambda same: same)(observations)
+        self._latest = self._nest(observations)
+
+    def _note_next_starts(self, chosen: Array) -> None:
+        if self._members and self._mode == "SameStep":
+            for i in np.flatnonzero(chosen).tolist():
+                self._next_starts[i] = self._members.state(i)
 
     def _nest(self, observations: Any) -> Any:
         return (
@@ -168,6 +262,9 @@ class Ready(Vector):
         is_envpool = hasattr(self._env.unwrapped, "all_env_ids")
         observations, info = self._env.reset(**{} if is_envpool else {"seed": seed})
         self._latest, self._terminated = self._nest(observations), False
+        if self._members:
+            self.starts = list(range(seed, seed + self.n))
+            self._note_next_starts(np.ones(self.n, bool))
         if self._watch:
             self._watch.see(info, False)
         return self._latest
@@ -229,10 +326,15 @@ class Ready(Vector):
         self, ended: Array, stopped: Array | None, next_seed: NextSeed
     ) -> tuple[Any, Array] | None:
         asked = ended if self._mode == "Disabled" else stopped
+        if self._members:
+            for i in ended.nonzero()[0].tolist():
+                has_reset = self._mode == "SameStep" and (asked is None or not asked[i])
+                self.starts[i] = self._next_starts[i] if has_reset else self._members.state(i)
         if asked is not None and asked.any():
-            self._latest = self._nest(self._env.reset(options={"reset_mask": asked.copy()})[0])
+            self._reset_some(asked)
         elif self._mode == "NextStep":
             return None
+        self._note_next_starts(ended)
         return self._latest, asked if self._mode == "NextStep" and asked is not None else ended
 
     def info(self, key: str) -> tuple[Any, Array]:

@@ -111,7 +111,6 @@ class AWR:
     ) -> None:
         hidden = networks.checked_sizes(hidden_sizes)
         self._task = task
-        self._return_so_far = np.nan  # The random first trajectories may end in a cut.
         self._optimizer = optax.adam(checks.positive("learning_rate", learning_rate))
         self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, least=0)
         self._evaluations = checks.integer("evaluation_episodes", evaluation_episodes, least=0)
@@ -204,11 +203,10 @@ class AWR:
 
     def _play_on(self, epoch: int) -> list[float]:
         """Stores one trajectory. Returns its episode's total return, if it has played all of it."""
-        goes_on = player_of(self._task).is_within_episode
-        total = self._task.collect_trajectories(self.policy, 1, epoch)
-        self._return_so_far = total + (self._return_so_far if goes_on else 0)
-        is_whole = not (player_of(self._task).is_within_episode or np.isnan(self._return_so_far))
-        return [self._return_so_far] * is_whole
+        self._task.collect_trajectories(self.policy, 1, epoch)
+        player = player_of(self._task)
+        is_whole = not (player.is_within_episode or np.isnan(player.return_so_far))
+        return [player.return_so_far] * is_whole
 
     def _update_step(
         self, state: State, batch: TrajectoryNp, terminated: jax.Array, discounts: Any

@@ -143,7 +143,8 @@ class Team:
             self._shards.take_up(path, fit)
         else:
             check(loaded := checkpoint.load(path))
-            task_state.take(player, task_state.fitted(loaded, path, player), loaded)
+            resumed = task_state.fitted(loaded, path, player)
+            task_state.take(player, resumed, loaded, resume_episodes=True)
 
     def close(self) -> None:
         self._held.close()

@@ -20,6 +20,7 @@ from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.drawing.steps import Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
 from rltask.store.merging import merge
+from rltask.store.observed import Observed, observed
 from rltask.store.saves import Lineage, StoreState, attach_steps, capture, restored, truncate_at
 from rltask.store.sharding import Sharding
 from rltask.store.snapshots import Runs, Snapshot, TrajectoryTable
@@ -46,6 +47,7 @@ __all__ = [
     "Listed",
     "Masses",
     "Member",
+    "Observed",
     "Oldest",
     "Packing",
     "Pieces",
@@ -85,6 +87,7 @@ __all__ = [
     "locate",
     "merge",
     "merged_ranges",
+    "observed",
     "restored",
     "truncate_at",
 ]

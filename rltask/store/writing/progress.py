@@ -113,6 +113,7 @@ def reopened(storage: Storage, plain: Plain) -> Progress:
     last[:, layout.FLAGS] = last[:, layout.FLAGS] & ~layout.ENDING | layout.LIVE
     progress.own.totals[:] = plain["totals"]
     progress.own, progress.lanes = progress.own._replace(lanes=lanes.take(own)), lanes
+    storage.left_open = np.setdiff1d(storage.left_open, entry[is_held])
     table.touch(at[is_held])
     calls = setting(storage, columns=columns, has_lazy_returns=True, version=storage.version + 1)
     at_once(

@@ -12,8 +12,6 @@ import numpy as np
 from rltask.errors import Error, InvalidData
 from rltask.kernel import layout
 from rltask.kernel.layout import (
-    LANE_END,
-    LANE_FLOOR,
     LANE_ORIGIN,
     LANE_STATE,
     Mode,
@@ -24,12 +22,13 @@ from rltask.kernel.layout import (
 )
 from rltask.store import reading
 from rltask.store.columns.columns import Columns
+from rltask.store.observed import Observed, observed
 from rltask.store.store import Store
 from rltask.store.tables.epochs import Epoch
 from rltask.store.writing import admitting
 from rltask.store.writing.progress import Progress, reopened, saved
 from rltask.values import checks, fields, joining
-from rltask.values.fields import FLOAT32_MAX, Array, Field
+from rltask.values.fields import FLOAT32_MAX, Array
 from rltask.values.pickling import Plain
 
 _REFUSALS = {
@@ -108,15 +107,13 @@ class Episodes:
         with self._store.entered():
             self.progress = reopened(self._store.storage, plain)
 
-    def recent_observations(self) -> list[Field | None]:
-        """Returns those of each open episode that a stack could read. It takes the lock."""
+    def observed(self, env: int) -> Observed | None:
+        """Returns what is held of an environment's open episode, if it has one."""
         with self._store.lock:
-            storage = self._store.storage
-            lines = storage.lanes.array[self.progress.own.lanes]
-            return [
-                storage.columns.field("observations", floor, end) if state else None
-                for state, floor, end in lines[:, [LANE_STATE, LANE_FLOOR, LANE_END]].tolist()
-            ]
+            line = self._store.storage.lanes.array[self.progress.own.lanes[env]].tolist()
+            end, state, origin, floor, episode, *_ = line
+            last = floor - origin, floor, end - 1 - floor
+            return observed(self._store, episode, last) if state else None
 
     def write(self, mode: Mode, step: tuple[Any, ...], epoch: int | None = None) -> None:
         """Writes a `Step`, or raises and changes nothing. By default to the newest epoch.
