@@ -83,6 +83,7 @@ def train(
         fixed = setup.fixed_facts(task)
         team = stack.enter_context(contextlib.closing(Team(task, collector, store, ray_address)))
         agent = team.learner(learner)
+        inferred = setup.given_in_python(learner, agent) | inferred
         saved.make_folder()
         if saved.has_locks:
             refusal = f"Another run is using {folder}. Stop it, or choose another output directory."
