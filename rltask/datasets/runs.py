@@ -8,7 +8,7 @@ import numpy as np
 from rltask.datasets import marks
 from rltask.datasets.marks import Kind
 from rltask.errors import InvalidData
-from rltask.values import cells, checks
+from rltask.values import cells, checks, joining
 from rltask.values.fields import Array, Field
 
 _ENDINGS = (Kind.TERMINAL, Kind.TIMEOUT, Kind.NOT_TERMINAL, Kind.DONE, Kind.END, Kind.LISTED)
@@ -20,6 +20,9 @@ def ends_of(ids: Field) -> Array:
     """Returns bool[N]: whether the next row has another id, or there is none."""
     ends = np.zeros(len(ids.columns[0]), bool)
     for column in ids.columns:
+        if column.dtype == bool:
+            remedy = "Give ids, such as np.cumsum(done) - done."
+            raise InvalidData(f"episodes names a column of booleans. {remedy}")
         ends[:-1] |= (column[1:] != column[:-1]).any(axis=tuple(range(1, column.ndim)))
     ends[-1] = True
     return ends
@@ -50,7 +53,8 @@ def check(ids: Field, others: Mapping[str, Array], index: Array | None, ends: Ar
             problem = "changes after row {}, within an episode. Name it among the episodes."
             _refuse_any(name, (values[1:] != values[:-1]) & goes_on, problem)
         elif kind in (Kind.CLOCK, Kind.NUMBERED) and values.dtype.kind in "iuf":
-            counts = not re.search("stamp|type", marks.squashed(name)) and not (values % 1).any()
+            is_time = re.search("stamp|type", marks.squashed(name))
+            counts = not is_time and joining.holds(np.dtype(np.int64), values)
             _check_clock(name, values, counts, goes_on)
             counters, has_clock = counters + [values] * counts, True
         elif kind is Kind.START and marks.are_flags(values):

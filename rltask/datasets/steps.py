@@ -104,6 +104,8 @@ def _fields(table: dict[Any, Any], given: Mapping[str, Any]) -> Fields:
         return column
 
     for argument, names in given.items():
+        if argument in ("rewards", "terminated") and isinstance(names, list | tuple | Mapping):
+            raise checks.refuse(argument, names, "it must be the name of one column.")
         if isinstance(names, list | tuple) and all(isinstance(n, str | int) for n in names):
             keys = given["observations"] if argument == "next_observations" else names
             is_paired = isinstance(keys, list | tuple | Mapping) and len(keys) == len(names)

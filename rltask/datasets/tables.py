@@ -59,7 +59,10 @@ def read(column: Any, path: str, depth: int = 0) -> Any:
     if isinstance(column, np.ndarray) and column.dtype.kind in "mM":
         if _is_null(path, np.isnat(column)):
             return None
-        return column.astype(f"{column.dtype.kind}8[ns]").view(np.int64)
+        if (
+            (exact := column.astype(f"{column.dtype.kind}8[ns]")).astype(column.dtype) == column
+        ).all():
+            return exact.view(np.int64)
     if isinstance(column, np.ndarray) and column.dtype == object:
         column = column.tolist()
     if isinstance(column, list | tuple) and column:

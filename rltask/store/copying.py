@@ -103,9 +103,10 @@ class WholeEpisodes:
         return self._store_of(snapshot._replace(trajectories=table))
 
     def _store_of(self, snapshot: Snapshot) -> Store:
-        """The rest goes as in a pickle, but for a task's counters."""
+        """The rest goes as in a pickle, but for a task's counters and the writers."""
         own = copy.deepcopy({name: self._plain[name] for name in ("metadata", "generator")})
-        return Store.from_plain(self._plain | snapshot.to_plain() | own | {"task": None})
+        alone = {"task": None, "writers": None}
+        return Store.from_plain(self._plain | snapshot.to_plain() | own | alone)
 
 
 def _copied(snapshot: Snapshot) -> Snapshot:
