@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import gin
 import pytest
@@ -6,6 +9,10 @@ from hypothesis import HealthCheck, settings
 
 # The tests compile many small programs, and run each only briefly.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Workers and other processes inherit it.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = tempfile.mkdtemp(prefix="rltask-jax-")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    atexit.register(shutil.rmtree, compiled, ignore_errors=True)
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 

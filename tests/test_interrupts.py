@@ -1,10 +1,14 @@
 """Each operation is interrupted before each of its bytecodes in turn, by raising and by saving.
 
 The bytecodes are all those that the calling thread runs in rltask's modules, as often as it runs
-them. No signal is handled in another thread. Whole means as just before or just after.
+them. One is left out if it follows a bytecode of its line that has changed nothing but the frame,
+since an interrupt there comes to the same as the one before.
+
+No signal is handled in another thread. Whole means as just before or just after.
 """
 
 import collections
+import dis
 import functools
 import gc
 import itertools
@@ -24,11 +28,13 @@ from rltask.device import prefetch
 from rltask.samplers import Passes, Prioritized
 
 NUMBERS = np.arange(100, dtype=np.float32)
+_IDLE = "LOAD_", "BUILD_", "POP_JUMP", "JUMP_", "PRECALL", "PUSH_NULL", "KW_NAMES", "EXTENDED_ARG"
+IDLE = {code for name, code in dis.opmap.items() if name.startswith(_IDLE)}
 
 
 class Bytecode(NamedTuple):
     call: int  # Which of the operation's calls it is in, counting from the first.
-    turn: int  # How many bytecodes that call has run before it.
+    turn: int  # How many of that call's bytecodes were visited before it.
     code: CodeType
     offset: int
     line: int
@@ -50,12 +56,16 @@ def trace(action, visit, only_call=None):
     def enter(frame, *_):
         if not frame.f_globals["__name__"].startswith("rltask."):
             return None
-        call, turns = next(calls), itertools.count()
+        call, turns, idle_line = next(calls), itertools.count(), -1
         frame.f_trace_lines, frame.f_trace_opcodes = False, only_call in (None, call)
 
         def run(frame, event, _):
+            nonlocal idle_line
             if event == "opcode":
-                visit(Bytecode(call, next(turns), frame.f_code, frame.f_lasti, frame.f_lineno))
+                code, offset, line = frame.f_code, frame.f_lasti, frame.f_lineno
+                if line != idle_line:
+                    visit(Bytecode(call, next(turns), code, offset, line))
+                idle_line = line if code.co_code[offset] in IDLE else -1
             return run
 
         return run if frame.f_trace_opcodes else None
@@ -361,7 +371,7 @@ def check_saving(make):
 
     def save(_):
         nonlocal last
-        if (data := pickle.dumps(scene.store)) != last or len(bytecodes) < 1000:
+        if (data := pickle.dumps(scene.store)) != last or len(bytecodes) < 350:
             last = data
             scene.store.save(scene.path, overwrite=True)
             found.update([saved(scene.path), unpickled(data)])
@@ -410,4 +420,4 @@ def test_an_interrupt_at_any_bytecode_leaves_the_store_and_the_save_whole(
     scene, check, gather, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    assert check(lambda: scene(tmp_path)) > 50
+    assert check(lambda: scene(tmp_path)) > 20
