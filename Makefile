@@ -5,6 +5,7 @@ CONFIG ?= gin_configs/cartpole_awr.gin
 ARGS ?=
 
 BIN = $(VENV)/bin
+install = $(if $(UV),$(UV) pip install --python $1,$1 -m pip install)  # uv is far quicker.
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/kernel/native/*)
 
 .PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool test-trax \
@@ -27,7 +28,7 @@ test-sanitized: $(VENV)/.has-test
 	sh tools/sanitize.sh $(BIN)/python
 
 test-packaging: $(VENV)/.has-test
-	$(BIN)/pytest -m packaging tests/test_packaging.py $(ARGS)
+	CFLAGS=-O0 $(BIN)/pytest -m packaging tests/test_packaging.py $(ARGS)
 
 # gymnax pins an older Gymnasium, and EnvPool takes a gigabyte.
 test-gymnax test-envpool: test-%:
@@ -88,8 +89,13 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The old extension goes first: a failed build is silent, and must not leave it in use.
-$(VENV)/.has-%: $(BUILD_INPUTS) | $(BIN)/python
+# An outdated extension goes first: a failed build is silent, and must not leave it in use.
+build/.current: $(BUILD_INPUTS)
 	rm -f rltask/kernel/_native*.so
-	$(BIN)/python -m pip install --quiet --editable ".[plot,$*]"
+	mkdir -p build && touch $@
+
+# The environments share the extension, so only the first of them builds it.
+$(VENV)/.has-%: build/.current | $(BIN)/python
+	RLTASK_BUILT=$$(find rltask/kernel -name '_native*.so') \
+		$(call install,$(BIN)/python) --quiet --editable ".[plot,$*]"
 	touch $@

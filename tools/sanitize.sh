@@ -6,7 +6,7 @@ python=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
 cc=${CC:-gcc}
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-cp -R rltask tests pyproject.toml "$copy"
+tar -c --exclude=__pycache__ rltask tests pyproject.toml | tar -xC "$copy"
 cd "$copy"
 rm -f rltask/kernel/*.so
 "$cc" -std=c11 -Wall -Wextra -Werror -O1 -g -fno-omit-frame-pointer -shared -fPIC \
