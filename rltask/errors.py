@@ -75,6 +75,10 @@ class MissingExtra(Error, ImportError):
         )
 
 
+class DiskError(Error, OSError):
+    """A store's `directory` cannot take more steps. The write has changed nothing."""
+
+
 class CheckpointError(Error, OSError):
     """A save or a load failed."""
 

@@ -11,7 +11,7 @@ from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
 from rltask.samplers import Sampler
-from rltask.store import MAX_LANES, Store, Writer
+from rltask.store import MAX_LANES, Store, Writer, tier
 from rltask.values import checks, generators, summaries
 from rltask.values import dtypes as fixed_dtypes
 from rltask.values import keys as row_keys
@@ -36,6 +36,8 @@ class Settings:
     gamma = Fixed(lambda self: float(self._core.gamma))
     max_replay_steps: Fixed[int | None] = Fixed(lambda self: self._core.max_replay_steps)
     stack: Fixed[Stack | None] = Fixed(lambda self: self._core.stack)
+    compression: Fixed[str | None] = Fixed(lambda self: self._core.compression)
+    directory: Fixed[str | None] = Fixed(lambda self: self._core.directory)
 
     @Fixed
     def dtypes(self) -> Mapping[str, Any] | None:
@@ -65,6 +67,10 @@ class ReplayStore(Settings, Shared):
         seed: Seeds the draws. None takes a seed from `np.random`.
         dtypes: Casts values on their way in, such as {"observations": np.float32}. Floats may
             round. Any other change of a value is refused, and these columns never widen.
+        compression: "zstd" keeps wide columns, such as images, compressed in memory and in saves.
+            Batches are the same as without it.
+        directory: A folder on a local disk. Steps that are no longer being written live in
+            nameless scratch files there, and memory is only their cache. See docs/memory.md.
     """
 
     _OWN = "_core", "_seed"
@@ -80,6 +86,8 @@ class ReplayStore(Settings, Shared):
         stack: int | Stack | None = None,
         seed: int | None = None,
         dtypes: Mapping[str, Any] | None = None,
+        compression: str | None = None,
+        directory: StrPath | None = None,
     ) -> None:
         self._seed = checks.seed(seed)
         self._core = Store(
@@ -90,6 +98,7 @@ class ReplayStore(Settings, Shared):
             generators.seeded(self._seed),
         )
         self._core.fix_dtypes(fixed_dtypes.checked(dtypes))
+        self._core.set_tier(tier.checked(compression, directory))
 
     def add(
         self, trajectories: Trajectory | Iterable[Trajectory], epoch: int | None = None
@@ -334,7 +343,7 @@ class ReplayStore(Settings, Shared):
             wait: False takes a snapshot, writes it in the background, and returns a future.
                 If that fails, the future raises its error. If nothing asks the future, the next
                 save raises it, once it has saved.
-            compression: "zstd", or None.
+            compression: "zstd", or None for the store's own.
             overwrite: What is at `path`, unless this store has loaded or written it, is set aside
                 in a folder beside it. True deletes it instead.
         """
@@ -343,15 +352,24 @@ class ReplayStore(Settings, Shared):
         )
 
     @classmethod
-    def load(cls, path: StrPath, *, mmap: bool = False) -> "ReplayStore":
+    def load(
+        cls,
+        path: StrPath,
+        *,
+        mmap: bool = False,
+        compression: str | Literal[False] | None = None,
+        directory: StrPath | None = None,
+    ) -> "ReplayStore":
         """Returns the store that `save` or `RLTask.save_to_file` wrote.
 
         Args:
             mmap: Leaves the steps in their files, which may be larger than memory. Their bytes
                 are then checked for damage when they are first read.
+            compression: By default that of the store which was saved. False is none.
+            directory: As for a new store. A save does not keep it.
         """
         access = checkpoint.Access.MAP if checks.flag("mmap", mmap) else checkpoint.Access.READ
-        return around(checkpoint.load(path, access), cls)
+        return around(checkpoint.load(path, access, 0, tier.for_load(compression, directory)), cls)
 
     def _to_plain(self) -> Plain:
         return self._core.to_plain() | {"seed": self._seed}
@@ -369,6 +387,8 @@ class ReplayStore(Settings, Shared):
         title = f"{held}, {summaries.size(size.nbytes)}, {summaries.options(**limits)}"
         if named := fixed_dtypes.names(self._core.schema.dtypes):
             title += f", dtypes={named}"
+        if self._core.tier:
+            title += f", {summaries.options(**self._core.tier._asdict())}"
         return summaries.block(f"ReplayStore of {title}", self._core.schema.summary())
 
 

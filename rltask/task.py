@@ -81,6 +81,8 @@ class RLTask(Shared):
         random_starts: Whether an Atari game that is given by name begins with some no-ops.
         dtypes: Casts steps as they are stored, such as {"observations": "float32"}. Policies see
             what the environment gives.
+        compression: "zstd" keeps wide columns, such as images, compressed in memory and in saves.
+        directory: A folder for scratch files, so that the steps need not fit in memory.
     """
 
     _OWN: ClassVar[tuple[str, ...]] = "_store", "_core", "_player", "_conversion"
@@ -103,6 +105,8 @@ class RLTask(Shared):
         time_limit: int | None = None,
         random_starts: bool = True,
         dtypes: Mapping[str, Any] | None = None,
+        compression: str | None = None,
+        directory: checkpoint.StrPath | None = None,
     ) -> None:
         given = players.Given(
             limits=n_replay_epochs is not _DEFAULT or max_replay_steps is not None,
@@ -120,6 +124,8 @@ class RLTask(Shared):
             stack=players.stack_of(num_stacked_frames),
             seed=seed,
             dtypes=dtypes,
+            compression=compression,
+            directory=directory,
         )
         player = Player(
             store,
@@ -241,6 +247,9 @@ class RLTask(Shared):
     @Fixed
     def dtypes(self) -> Mapping[str, Any] | None:
         return self._store.dtypes
+
+    compression = Fixed(lambda self: self._store.compression)
+    directory = Fixed(lambda self: self._store.directory)
 
     @Fixed
     def num_stacked_frames(self) -> int:
@@ -447,8 +456,8 @@ class RLTask(Shared):
         """Goes on from a save of the same environment, which may be one of Trax's.
 
         It replaces the steps, metadata, counters, generators, gamma and `max_steps`. It takes up
-        the saved limits, frame stack, `info_keys` and `dtypes`, unless this task was given its own.
-        It casts nothing, so it refuses a save whose columns do not have its own `dtypes`.
+        the saved limits, frame stack, `info_keys`, `dtypes` and `compression`, unless this task was
+        given its own. It casts nothing, so it refuses a save whose columns lack its own `dtypes`.
 
         Args:
             resume_episodes: Goes on with the episodes that were open, after playing them again
@@ -457,7 +466,7 @@ class RLTask(Shared):
         """
         resume_episodes = checks.flag("resume_episodes", resume_episodes)
         checkpoint.wait(self._core)
-        loaded = checkpoint.load(file_name, seed=self._player.seed)
+        loaded = checkpoint.load(file_name, seed=self._player.seed, choice=self._core.tier_choice())
         resumed = task_state.fitted(loaded, file_name, self._player)
         task_state.take(self._player, resumed, loaded, resume_episodes)
 

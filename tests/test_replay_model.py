@@ -29,7 +29,7 @@ from hypothesis.stateful import (
 import rltask
 from rltask import ReplayStore, Stack
 from rltask.samplers import Draw, Keys, Passes, Prioritized, Sampler, Uniform, Weighted
-from rltask.store.columns import blocks
+from rltask.store.columns import blocks, chunks, tier
 from rltask.store.tables import priorities, table
 from tests import replay_model
 from tests.helpers import assert_same, each_gather
@@ -138,10 +138,13 @@ def is_zero(batch, i=...):
 class Writing(RuleBasedStateMachine):
     """The rules that write, annotate, save and load. Each acts on the model and on two stores."""
 
+    TIERS = {"1": {}, "0": {}}  # noqa: RUF012  The further options of the store on each gather.
+
     def begin(self, model, **options):
         self.folder, self.saves, self.episodes = Path(tempfile.mkdtemp()), {}, 0
         self.model, self.keys = model, {}
-        self.use(each_gather(lambda _: ReplayStore(gamma=GAMMA, seed=0, **options)))
+        options |= {"gamma": GAMMA, "seed": 0}
+        self.use(each_gather(lambda native: ReplayStore(**options, **self.TIERS[native])))
 
     def use(self, stores):
         self.stores, self.streams, self.places = stores, {}, {}
@@ -398,7 +401,8 @@ class Writing(RuleBasedStateMachine):
         name = data.draw(st.sampled_from(sorted(self.saves)))
         state, following = self.saves[name]
         self.model, self.keys = copy.deepcopy(state)
-        self.use(each_gather(lambda native: ReplayStore.load(self.folder / f"{name}{native}.pkl")))
+        paths = {native: self.folder / f"{name}{native}.pkl" for native in "10"}
+        self.use(each_gather(lambda native: ReplayStore.load(paths[native], **self.TIERS[native])))
         if following is not True:
             assert_same(self.next_batches(), following)
         self.check_annotations()
@@ -768,6 +772,25 @@ def test_the_store_agrees_with_a_list_of_steps(monkeypatch, request, machine, ex
         monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 50)
         monkeypatch.setattr(priorities, "PAGE_BITS", 1)
         monkeypatch.setattr(table, "_SHORTEST_JOURNAL", 0)
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=50)
+    )
+
+
+@pytest.mark.parametrize(
+    ("machine", "native", "examples"), [(Replay, "1", 8), (Replay, "0", 3), (Queueing, "1", 4)]
+)
+def test_so_does_a_compressed_store_on_disk(monkeypatch, tmp_path, machine, native, examples):
+    """Its batches are also the other store's, bit for bit. Even single numbers are compressed."""
+    fields = "observations", "actions", "dist_inputs", "extras"
+    monkeypatch.setattr(tier.Tier, "compresses", lambda _, column: column.field in fields)
+    monkeypatch.setattr(tier, "_PAYS", 0)
+    monkeypatch.setattr(tier, "HOT_BYTES", 50)
+    monkeypatch.setattr(chunks, "MOST_ROWS", 2)
+    options = {"compression": "zstd", "directory": tmp_path}
+    monkeypatch.setitem(Writing.TIERS, native, options)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 50)
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=50)
     )

@@ -30,6 +30,7 @@ class Capture(NamedTuple):
                 "max_replay_steps": state.max_replay_steps,
                 "stack": snapshot.stack and dataclasses.asdict(snapshot.stack),
                 "dtypes": dtypes.names(snapshot.columns.schema.dtypes),
+                "compression": snapshot.columns.tier and snapshot.columns.tier.compression,
                 "kept_epochs": sorted(snapshot.kept),
             },
             "generator": state.generator,

@@ -11,23 +11,29 @@ from rltask.checkpoint.format import manifest
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.restoring import Access, Unmappable
 from rltask.errors import CheckpointError
-from rltask.store import Lineage, Store, merge, restored
+from rltask.store import Lineage, Store, merge, restored, tier
 
 Result = TypeVar("Result")
 
 _ATTEMPTS = 5
 
 
-def load(path: StrPath | File, access: Access = Access.READ, seed: int = 0) -> Store:
+def load(
+    path: StrPath | File,
+    access: Access = Access.READ,
+    seed: int = 0,
+    choice: tier.Choice = tier.checked,
+) -> Store:
     """Returns a saved store, which may then save over it. `seed` is for Trax's, which have none."""
     source = paths.resolve(path)
 
     def read(data: bytes) -> Store:
         if not manifest.is_foreign(data):
-            return owning(whole(source, manifest.parse(source, data), access), source, data)
+            return owning(whole(source, manifest.parse(source, data), access, choice), source, data)
         if access is Access.MAP:
             raise Unmappable(source, "is not in rltask's format")
-        return owning(trax.load(source, seed), source, data)
+        (store := trax.load(source, seed)).set_tier(choice(None))
+        return owning(store, source, data)
 
     # Until its bytes are checked, a mapped part could be a later one of the same name.
     return consistently(source, read, is_sound=lambda _: access is not Access.MAP)
@@ -39,17 +45,21 @@ def owning(store: Store, source: File, data: bytes) -> Store:
     return store
 
 
-def whole(source: File, contents: Manifest, access: Access) -> Store:
+def whole(
+    source: File, contents: Manifest, access: Access, choice: tier.Choice = tier.checked
+) -> Store:
     if "shards" not in contents:
-        return restoring.restore(source, contents, access)
+        return restoring.restore(source, contents, access, choice)
     if access is Access.MAP:
         raise Unmappable(source, "was saved in shards")
-    return share_of(source, contents, 0, 1)
+    return share_of(source, contents, 0, 1, choice)
 
 
-def share_of(source: File, contents: Manifest, at: int, of: int) -> Store:
+def share_of(
+    source: File, contents: Manifest, at: int, of: int, choice: tier.Choice = tier.checked
+) -> Store:
     """Returns one of so many shares of a save's trajectories, under new keys."""
-    store = head_of(source, contents)
+    store = restored(*restoring.without_steps(source, contents, choice))
     sources = [restoring.restore(source, own, Access.SCAN) for own in manifest.stores_of(contents)]
     merge(store, sources, at, of)
     return store

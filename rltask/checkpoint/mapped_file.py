@@ -1,12 +1,8 @@
 """One part, mapped into memory. Each chunk of it is checked when it is first read."""
 
 import contextlib
-import ctypes
-import functools
-import mmap
 import operator
 import os
-import sys
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
@@ -17,48 +13,21 @@ import xxhash
 from rltask.checkpoint.files.file import File
 from rltask.checkpoint.format import manifest, parts
 from rltask.checkpoint.format.parts import Entry
-from rltask.store import Block
+from rltask.store import Block, Chunks
+from rltask.system.mapping import Mapping
 from rltask.values.fields import Array
-
-_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Or no file could exceed the memory.
 
 alive: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
 
 
-def _map(descriptor: int, size: int, is_random: bool, owner: object) -> int:
-    """Maps a file for as long as the owner lives. Writes go to private copies of its pages.
-
-    Python's mmap would keep a descriptor open for each file, and run out at a thousand parts.
-    """
-    length = ctypes.c_size_t(size)
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NO_RESERVE
-    libc = _libc()
-    address = ctypes.c_void_p(libc.mmap(None, length, access, flags, descriptor, ctypes.c_int64()))
-    if address.value in (None, ctypes.c_void_p(-1).value):
-        raise OSError(ctypes.get_errno(), f"mmap failed: {os.strerror(ctypes.get_errno())}")
-    weakref.finalize(owner, libc.munmap, address, length).atexit = False
-    if is_random:  # Reading ahead would only push other rows out of memory.
-        libc.madvise(address, length, mmap.MADV_RANDOM)
-    return int(address.value or 0)
-
-
-@functools.cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    return libc
-
-
-class MappedFile:
-    """A part's bytes, for NumPy. They stay mapped while anything refers to it."""
+class MappedFile(Mapping):
+    """A part's bytes."""
 
     def __init__(self, path: File, entry: Entry, is_random: bool) -> None:
         self._path, self._entry, self._is_random, size = path, entry, is_random, entry["size"]
         with parts.opened(path, entry) as file:
-            self._start = _map(file.fileno(), size, is_random, self)
+            super().__init__(file.fileno(), size, is_random)
             self._opened = os.fstat(file.fileno())
-        data = self._start, False
-        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
         self._sums: Array | None = None  # They are read when first needed.
         if entry["chunks"] is None:  # It is all one chunk.
             self._chunk = self._end = size
@@ -74,7 +43,7 @@ class MappedFile:
 
     def offset_of(self, view: Array) -> int | None:
         """Returns where in the file an array begins, if it lies there."""
-        offset = int(view.__array_interface__["data"][0]) - self._start
+        offset = int(view.__array_interface__["data"][0]) - self.start
         return offset if 0 <= offset < self._entry["size"] else None
 
     def check(self, view: Array) -> None:
@@ -128,18 +97,26 @@ def _sent_to_worker(block: Block) -> tuple[Any, ...]:
     file = block.file
     if not (isinstance(file, MappedFile) and file.is_still_there()):
         return block.__reduce__()
-    places = [(c, file.offset_of(c)) for c in block.columns]
-    columns = [c if at is None else _Place(c.shape, c.dtype, at) for c, at in places]
+
+    def placed(array: Array) -> Array | _Place:
+        offset = file.offset_of(array)
+        return array if offset is None else _Place(array.shape, array.dtype, offset)
+
+    columns = [
+        c.to_plain() | {"data": placed(c.data)} if type(c) is Chunks else placed(c)
+        for c in block.columns
+    ]
     return _received, (columns, file)
 
 
 def _received(columns: list[Any], file: MappedFile) -> Block:
-    data = np.asarray(file)
-    own = [
-        np.ndarray(c.shape, c.dtype, data, c.offset) if type(c) is _Place else c.copy()
-        for c in columns
-    ]
-    return Block(own, file)
+    def made(c: Any) -> Any:
+        if isinstance(c, dict):
+            return Chunks(**c | {"data": made(c["data"]), "file": file})
+        is_placed = type(c) is _Place
+        return np.ndarray(c.shape, c.dtype, np.asarray(file), c.offset) if is_placed else c.copy()
+
+    return Block(list(map(made, columns)), file)
 
 
 ForkingPickler.register(Block, _sent_to_worker)

@@ -24,6 +24,7 @@ from rltask.store import (
     StoreState,
     attach_steps,
     restored,
+    tier,
 )
 from rltask.system import memory
 from rltask.values import checks
@@ -47,12 +48,14 @@ class Unmappable(Unfit):
         super().__init__(f"mmap=True, but {path} {reason}. {remedy}", "mmap")
 
 
-def without_steps(source: File, contents: Manifest) -> tuple[Snapshot, StoreState]:
+def without_steps(
+    source: File, contents: Manifest, choice: tier.Choice = tier.checked
+) -> tuple[Snapshot, StoreState]:
     """Returns the saved settings, generator, task and metadata, with a snapshot of no steps."""
     settings = contents["settings"]
     stack = Stack(**settings["stack"]) if settings["stack"] else None
     snapshot = Snapshot.empty(checks.fraction("gamma", settings["gamma"]), stack)._replace(
-        columns=Columns(manifest.schema_of(contents)),
+        columns=Columns(manifest.schema_of(contents), tier=choice(settings["compression"])),
         next_id=checks.integer("next_id", contents["next_id"], most=2**56),
         kept=frozenset(checks.epochs(settings["kept_epochs"]) or ()),
     )
@@ -70,14 +73,16 @@ def _read_value(source: File, contents: Manifest, name: str) -> Any:
     return entry and metadata.decode(parts.read_value(source.beside(entry["file"]), entry, name))
 
 
-def restore(source: File, contents: Manifest, access: Access) -> Store:
+def restore(
+    source: File, contents: Manifest, access: Access, choice: tier.Choice = tier.checked
+) -> Store:
     """Returns the store that a manifest, or one shard's share of it, describes."""
-    snapshot, state = without_steps(source, contents)
-    schema = snapshot.columns.schema
+    snapshot, state = without_steps(source, contents, choice)
+    empty, schema = snapshot.columns, snapshot.columns.schema
     epochs = listing.epochs_of(source, contents)
     found = _read_tables(source, epochs, schema)
-    if access is Access.MAP and not all(map(mapping.can_map, found)):
-        is_packed = any(part.entry["compression"] for part in found)
+    if access is Access.MAP and not all(mapping.can_map(part, empty.tier) for part in found):
+        is_packed = all(map(mapping.is_local, found))
         raise Unmappable(source, "is compressed" if is_packed else "is not on a local disk")
     snapshot = _with_tables(snapshot, contents, epochs, found)
     state = state._replace(priorities=_read_value(source, contents, "priorities"))
@@ -92,21 +97,23 @@ def restore(source: File, contents: Manifest, access: Access) -> Store:
     del snapshot, state  # The steps come last, when the memory that the rest took is free again.
     annotations = _read_value(source, contents, "annotations")
     writers = _read_value(source, contents, "writers")
-    attach_steps(store, _read_steps(found, schema, ranges, access), annotations, writers)
+    attach_steps(store, _read_steps(found, empty, ranges, access), annotations, writers)
     return store
 
 
-def _read_steps(found: list[Part], schema: Schema, ranges: Array, access: Access) -> Columns:
+def _read_steps(found: list[Part], columns: Columns, ranges: Array, access: Access) -> Columns:
     # A later part may hold the step in a row of which an earlier one has only the observation.
     in_order = sorted(found, key=lambda part: manifest.clock_of(part.entry))
-    columns = Columns(schema)
-    if access is Access.READ:
+    schema = columns.schema
+    if access is Access.READ and columns.tier:
+        columns = mapping.copied(in_order, schema, columns.tier, ranges)
+    elif access is Access.READ:
         memory.check_room(int(np.diff(ranges).sum()) * schema.row_bytes)
         columns = Columns.covering(schema, ranges)
         for part in in_order:
             part_reading.read_columns(part, columns)
     elif access is not Access.NONE:
-        columns, files = mapping.columns_of(in_order, schema)
+        columns, files = mapping.columns_of(in_order, schema, columns.tier)
         columns = columns.only(ranges, may_copy=False)
         for file in files if access is Access.SCAN else ():
             file.check_all()

@@ -1,11 +1,13 @@
 """The store. Other packages use these names alone, and never its lock or its tables."""
 
 from rltask.kernel.layout import Kind, Rule, Window
-from rltask.store.columns import extents
+from rltask.store.columns import chunks, extents, tier
 from rltask.store.columns.blocks import Block
+from rltask.store.columns.chunks import Chunks
 from rltask.store.columns.columns import Columns
 from rltask.store.columns.pieces import Pieces
 from rltask.store.columns.schema import Schema
+from rltask.store.columns.tier import Tier
 from rltask.store.copying import WholeEpisodes
 from rltask.store.drawing.derived import Derived
 from rltask.store.drawing.index import WHOLE, Index, Placed, Query
@@ -35,6 +37,7 @@ __all__ = [
     "MAX_LANES",
     "WHOLE",
     "Block",
+    "Chunks",
     "Columns",
     "Counts",
     "Derived",
@@ -66,6 +69,7 @@ __all__ = [
     "Store",
     "StoreState",
     "TaskState",
+    "Tier",
     "Tiles",
     "TrajectoryTable",
     "WholeEpisodes",
@@ -80,6 +84,7 @@ __all__ = [
     "check_fits",
     "checked_for_shards",
     "checked_signals",
+    "chunks",
     "episodes_of",
     "explain_shortage",
     "extents",
@@ -89,5 +94,6 @@ __all__ = [
     "merged_ranges",
     "observed",
     "restored",
+    "tier",
     "truncate_at",
 ]

@@ -31,7 +31,8 @@ def merge(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
     entries, homes = entries[order], homes[order]
     entries[entries[:, FLAGS] & LIVE > 0, FLAGS] ^= LIVE | TRUNCATED  # No writer comes along.
     next_id = max(store.storage.next_id for store in [target, *sources])
-    target.storage.columns = Columns(sources[0].storage.columns.schema)  # Even with no share.
+    schema, tier = sources[0].schema, target.storage.columns.tier
+    target.storage.columns = Columns(schema, tier=tier)  # Even with no share.
     turns = entries[:, STEPS].cumsum() // _STEPS_AT_ONCE
     for (epoch, _), group in itertools.groupby(
         range(len(entries)), lambda i: (int(entries[i, EPOCH]), turns[i])

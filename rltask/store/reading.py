@@ -23,6 +23,7 @@ from rltask.kernel.layout import (
     START,
     STEPS,
 )
+from rltask.store.columns import unpacking
 from rltask.store.columns.columns import Columns
 from rltask.values import fields
 from rltask.values.fields import Array, Field, Fields
@@ -78,7 +79,7 @@ def refresh_returns(kernel: ModuleType, storage: "Storage", positions: Array) ->
             for column in chosen:
                 list(columns.pieces(column, row, row + steps))
     if chosen:
-        handle = columns.handle(kernel)
+        handle = unpacking.plain_handle(kernel, columns) if columns.tier else columns.handle(kernel)
         kernel.refresh(handle, table, positions, storage.return_sums, storage.gamma, *chosen)
 
 

@@ -4,6 +4,7 @@
 first, and then assigns them atomically. None of this is thread-safe: `Store` holds the lock.
 """
 
+import contextlib
 import os
 import secrets
 import weakref
@@ -15,9 +16,22 @@ import numpy as np
 from rltask import kernel
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
-from rltask.kernel.layout import EPOCH, FLAGS, GONE, Count
+from rltask.errors import DiskError
+from rltask.kernel.layout import (
+    EPOCH,
+    FLAGS,
+    GONE,
+    LANE_END,
+    LANE_ROWS,
+    LANE_SPENT,
+    LANE_STATE,
+    Count,
+    State,
+)
 from rltask.store.changes import Changes
+from rltask.store.columns import chunks
 from rltask.store.columns.columns import Columns
+from rltask.store.columns.extents import Ranges
 from rltask.store.columns.schema import Schema
 from rltask.store.reading import Trajectories
 from rltask.store.tables.epochs import Epoch, Epochs
@@ -83,6 +97,29 @@ class Storage:
         self.insertions.make_room(lines)
         if notes:
             self.insertions.make_note_room(notes, min(self.cap, 2**24) or 256 * n)
+
+    def with_room(self, columns: Columns, ranges: Ranges, more_rows: int = 0) -> Columns:
+        """Returns columns for a write to these rows, which makes its lanes so much longer.
+
+        Finished rows first move to the tier, so a full disk refuses the write.
+        """
+        if columns.tier:
+            return self._cooled(columns).reserving(ranges, self.lane_rows + more_rows)
+        return columns.reserving(ranges, self.lane_rows + more_rows, self.recycler.zeros)
+
+    def cool(self) -> None:
+        """Moves a large write's rows to the tier. If the disk is full, the next write says so."""
+        if self.columns.tier:
+            with contextlib.suppress(DiskError):
+                self.columns = self._cooled(self.columns)
+
+    def _cooled(self, columns: Columns) -> Columns:
+        """An open episode's last row is unfinished, and so is the rest of that row's chunk."""
+        lanes = self.lanes.array
+        ends, is_open = lanes[:, LANE_END], lanes[:, LANE_STATE] != State.CLOSED
+        bounds = np.where(is_open, ends - 1 - (ends - 1) % chunks.MOST_ROWS, ends)
+        starts = np.clip(lanes[:, LANE_SPENT], np.arange(len(lanes)) * LANE_ROWS, bounds)
+        return columns.cooled(np.stack([starts, bounds], 1), np.stack([bounds, ends], 1))
 
     def tables(self, epoch: Epoch) -> tuple[Any, ...]:
         """Returns what the kernel's `write` and `evict` change."""

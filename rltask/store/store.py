@@ -15,6 +15,7 @@ from rltask.kernel.layout import Count, Status
 from rltask.store import annotations, locks, removal
 from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
+from rltask.store.columns.tier import Choice, Tier, for_load
 from rltask.store.finishing import atomically
 from rltask.store.limiter import RateLimiter
 from rltask.store.reading import Trajectories
@@ -113,6 +114,18 @@ class Store:
             lanes = self.storage.lanes
             return {name: w.n_envs for name, w in lanes.writers.items() if w.are_open(lanes).any()}
 
+    @property
+    def tier(self) -> Tier | None:
+        return self.storage.columns.tier
+
+    @property
+    def compression(self) -> str | None:
+        return self.tier and self.tier.compression
+
+    @property
+    def directory(self) -> str | None:
+        return self.tier and self.tier.directory
+
     def epochs(self, chosen: Sequence[int] | None = None) -> list[int]:
         """Returns the held ids among these, or all, in rising order. -1 is the newest."""
         with self.lock:
@@ -166,6 +179,16 @@ class Store:
                 )
         if schema.dtypes != held.dtypes:
             self.storage.columns = self.storage.columns.recast(schema)
+
+    def set_tier(self, tier: Tier | None) -> None:
+        """Sets the `compression` and `directory` of a store that is not in use yet."""
+        if tier != (old := self.storage.columns).tier:
+            new = Columns(old.schema, old.blocks, old.extents, tier=tier)
+            self.storage.columns = new.copied(self.storage.ranges())
+
+    def tier_choice(self) -> Choice:
+        """Returns what a load into this store is to take: its own options, where it has any."""
+        return for_load(self.compression, self.directory)
 
     def allow_narrowing(self, paths: Container[str]) -> None:
         """Takes a live set of the columns that may narrow. See `joining.joint_dtypes`."""
@@ -289,6 +312,7 @@ class Store:
             atomically(begin, lambda: removal.drop(storage, dropped), end, self.follow_write)
         finally:
             end()
+        storage.cool()
 
     def follow_write(self) -> None:
         """Evicts what no longer fits, and wakes a queue that may have a batch."""
@@ -312,7 +336,7 @@ class Store:
         with self.lock:
             if self.limiter:
                 self.wait_for_room()
-            storage, keep = self.storage, self.n_replay_epochs
+            storage, keep, columns = self.storage, self.n_replay_epochs, self.storage.columns
             lowest, _, newest, _ = storage.epochs.ends
             own = storage.epochs.get(epoch := newest if epoch is None else epoch)
             if own and not replace and not (keep and lowest <= epoch - keep):
@@ -324,6 +348,8 @@ class Store:
                     self.follow_write()
                     raise
                 if not status or status == _OVER_LIMIT:
+                    if columns.tier and columns is not storage.columns:
+                        storage.cool()
                     return
             replaced = self.storage.epochs.choose([epoch]) if replace else []
             dropped = self.outdated_by(epoch) + replaced

@@ -1,20 +1,22 @@
-"""A compressed column: a pickled list of Zstandard frames, each of at most a chunk."""
+"""A compressed column: a pickled list of Zstandard frames, each of at most a chunk or one row."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rltask.values import checks
+from rltask.store import tier
 
 CHUNK = 1 << 20  # Small enough to be in the cache still when it is hashed.
 MAX_RATIO = CHUNK // 16  # No frame with its opcodes is shorter than 16 bytes.
+FRAME_AT = 5  # How many bytes of opcodes come before a frame.
 _LEVEL = 3
 
+checked = tier.checked_compression
 
-def checked(compression: object) -> str | None:
-    if compression is not None and compression != "zstd":
-        raise checks.refuse("compression", compression, "it must be 'zstd' or None.")
-    return None if compression is None else "zstd"
+
+def appending(frame: Any) -> bytes:
+    """Returns the opcodes that append a frame to a list."""
+    return b"".join([pickle.BINBYTES, len(frame).to_bytes(4, "little"), frame, pickle.APPEND])
 
 
 def compressed(chunks: Iterable[Any]) -> Iterator[bytes]:
@@ -26,7 +28,7 @@ def compressed(chunks: Iterable[Any]) -> Iterator[bytes]:
     def frame() -> bytes:
         data = compressor.compress(waiting)
         waiting.clear()
-        return pickle.BINBYTES + len(data).to_bytes(4, "little") + data + pickle.APPEND
+        return appending(data)
 
     for chunk in chunks:
         if len(waiting) + len(chunk) > CHUNK:
@@ -39,10 +41,10 @@ def compressed(chunks: Iterable[Any]) -> Iterator[bytes]:
 class Unpacker:
     """Reads what `compressed` wrote. Raises ValueError for anything else."""
 
-    def __init__(self, read: Callable[[int], bytes]) -> None:
+    def __init__(self, read: Callable[[int], bytes], row_bytes: int = 0) -> None:
         import zstandard
 
-        self._read, self._zstandard = read, zstandard
+        self._read, self._zstandard, self._most = read, zstandard, max(CHUNK, row_bytes)
         self._decompressor = zstandard.ZstdDecompressor(max_window_size=8 * CHUNK)
         self._left = memoryview(b"")
 
@@ -54,12 +56,12 @@ class Unpacker:
             target, self._left = target[n:], self._left[n:]
 
     def _next_frame(self) -> bytes:
-        head = self._read(5)
-        if head[:1] != pickle.BINBYTES or (size := int.from_bytes(head[1:], "little")) > 2 * CHUNK:
+        size = int.from_bytes((head := self._read(FRAME_AT))[1:], "little")
+        if head[:1] != pickle.BINBYTES or size > 2 * self._most:
             raise ValueError("a compressed column of it is not valid")
         frame = self._read(size + 1)[:-1]
         try:
-            if not 0 < self._zstandard.frame_content_size(frame) <= CHUNK:
+            if not 0 < self._zstandard.frame_content_size(frame) <= self._most:
                 raise ValueError("a frame of it has the wrong size")
             return self._decompressor.decompress(frame)
         except self._zstandard.ZstdError as error:

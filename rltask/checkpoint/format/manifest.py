@@ -125,8 +125,8 @@ def blaming(path: object) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise CheckpointError(
-            f"{path} does not fit in memory: {str(error) or 'an allocation failed'}. If it is "
-            "not compressed, draw from it in place: ReplayStore.load(path, mmap=True)."
+            f"{path} does not fit in memory: {str(error) or 'an allocation failed'}. Give "
+            "ReplayStore.load one of mmap=True, compression='zstd' and directory='some/folder'."
         ) from None
     except NONSENSE as error:
         raise damaged(path, f"its contents are not valid ({checks.brief(error)})") from error

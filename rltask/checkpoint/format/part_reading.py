@@ -129,7 +129,7 @@ def _skip(read_into: ReadInto, size: int) -> None:
         read_into(scratch[: size - done])
 
 
-def _filled(read_into: ReadInto, array: Array) -> Array:
+def filled(read_into: ReadInto, array: Array) -> Array:
     for chunk in chunked(array):
         read_into(chunk)
     return array
@@ -142,7 +142,8 @@ def read_columns(part: Part, columns: Columns) -> None:
         for index, dtype, offset in part.columns(columns.schema):
             reader.skip_to(offset)
             is_packed = part.entry["compression"]
-            source = compression.Unpacker(reader.read) if is_packed else reader
+            size = columns.schema.columns[index]._replace(dtype=dtype).row_bytes
+            source = compression.Unpacker(reader.read, size) if is_packed else reader
             read_column(source.read_into, part, places, index, dtype)
         reader.skip_to(part.entry["size"])
         if reader.digest.hexdigest() != part.entry["checksum"]:
@@ -163,23 +164,23 @@ def read_column(
         elif dtype.hasobject:
             target[:] = loaded[done - n : done]
         elif target.dtype == dtype:
-            _filled(read_into, target)
+            filled(read_into, target)
         else:
-            narrow = _filled(read_into, np.empty(target.shape, dtype))
+            narrow = filled(read_into, np.empty(target.shape, dtype))
             with np.errstate(all="ignore"):  # Damage is found by the checksum.
                 joining.assign(target, slice(None), narrow)
 
 
 def _read_cells(read_into: ReadInto, dtype: np.dtype[Any], shape: Any, room: int) -> Array:
     column, kind = np.zeros(shape, dtype), cells.kind_of(dtype)
-    sizes = _filled(read_into, np.empty(column.size, tables.DTYPE))
+    sizes = filled(read_into, np.empty(column.size, tables.DTYPE))
     unit = cells.ITEMS[kind].itemsize if kind in cells.ITEMS else 1
     if sizes.min(initial=0) < 0 or sizes.sum(dtype=float) > room or (sizes % unit).any():
         raise ValueError("the sizes of its text or lists are not valid")
     for start in range(0, len(sizes), CELLS_AT_ONCE):
         stops = sizes[start : start + CELLS_AT_ONCE].cumsum().tolist()
         memory.check_room(3 * stops[-1])
-        data = _filled(read_into, np.empty(stops[-1], np.uint8)).tobytes()
+        data = filled(read_into, np.empty(stops[-1], np.uint8)).tobytes()
         items = [data[a:b] for a, b in zip([0, *stops], stops, strict=False)]
         # Equal values share one object, as a mission that every step repeats did when written.
         values = {

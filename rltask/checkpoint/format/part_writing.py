@@ -11,7 +11,7 @@ import xxhash
 from rltask.checkpoint.format import compression, parts, pickles, tables
 from rltask.checkpoint.format.compression import CHUNK
 from rltask.checkpoint.format.parts import Entry
-from rltask.store import Columns
+from rltask.store import Columns, Pieces
 from rltask.values import cells
 from rltask.values.fields import Array
 
@@ -38,7 +38,9 @@ def epoch_chunks(
     `about` has the epoch, and what else it takes to read the part if the manifest is lost.
     """
     body, sums = _body(owner, columns, pieces, runs, entry, about["epoch"]), list[int]()
-    yield from body if entry["compression"] else _summing(body, sums)
+    if entry["compression"] and columns.tier and columns.tier.compression:
+        entry["frames"] = {}
+    yield from body if entry["compression"] and "frames" not in entry else _summing(body, sums)
     entry["chunks"], end = None, entry["size"]
     if len(sums) > 1:
         data = np.array(sums, "<u8").tobytes()
@@ -105,7 +107,10 @@ def _body(
             arrays, size = _packed_cells(arrays)
         chunks: Iterable[Any] = (chunk for array in arrays for chunk in chunked(array))
         yield opening(column.name, column.dtype, (rows, *column.shape))
-        if entry["compression"]:
+        if "frames" in entry and columns.tier and columns.tier.compresses(column):
+            yield pickle.EMPTY_LIST
+            chunks = _framed(held, index, entry, len(entry["columns"]))
+        elif entry["compression"]:
             yield pickle.EMPTY_LIST
             chunks = compression.compressed(chunks)
         else:
@@ -116,6 +121,20 @@ def _body(
         yield from chunks
         yield pickle.SETITEM * 2
     yield pickle.SETITEM
+
+
+def _framed(held: Pieces, index: int, entry: Entry, position: int) -> Iterator[Any]:
+    """Yields a column's own chunks, and then the item that says where each lies."""
+    lines, end = list[int](), 0
+    for rows, frame in held.frames(index):
+        start, end = entry["size"] + compression.FRAME_AT, end + rows
+        lines.extend((end, start, start + len(frame)))
+        yield compression.appending(frame)
+    data = np.array(lines, tables.DTYPE).tobytes()
+    yield pickle.SETITEM + pickles.push("frames")
+    yield pickles.bytes_header(entry["size"], len(data))
+    entry["frames"][position] = entry["size"], len(lines) // 3
+    yield data
 
 
 def _packed_cells(arrays: Iterable[Array]) -> tuple[Iterator[Array], int]:

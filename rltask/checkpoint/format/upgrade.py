@@ -22,7 +22,8 @@ ReadLines = Callable[[str, int, np.dtype[Any]], Array]  # Takes a name, a count 
 _STORE: Plain = {"catalogs": [], "amendments": b"", "priorities": None, "annotations": None}
 _STORE["writers"] = None
 _SETTINGS: Plain = {"max_replay_steps": None, "stack": None, "kept_epochs": [], "dtypes": None}
-_ENTRY = {"compression": None, "chunks": None}
+_SETTINGS["compression"] = None
+_ENTRY = {"compression": None, "chunks": None, "frames": None}
 _TASK = dict.fromkeys(["time_limit", "info_keys", "spaces", "statistics"]) | {"guessed_below": 0}
 _REGISTERED_ID = re.compile(r"(?:[\w.]+:)?([\w./-]+-v\d+)")
 

@@ -1,10 +1,11 @@
 """Blocks: memory for some rows of every column, which many lanes may share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from rltask.store.columns.chunks import Chunks, MappedFile
 from rltask.store.columns.schema import Schema
 from rltask.system import memory
 from rltask.system.memory import ALIGNMENT, HUGE_PAGE, aligned
@@ -21,40 +22,48 @@ _HUGE_FROM = HUGE_PAGE // 6  # A block of this size grows to a whole huge page.
 Allocate = Callable[[int], Array]
 
 
-class MappedFile(Protocol):
-    def check(self, view: Array) -> None:
-        """Raises unless those of a contiguous array's bytes that lie in the file are as saved."""
-
-
 class Block:
-    """One contiguous array for each column, all of `size` rows."""
+    """For each column `size` rows: one contiguous array, or in a cold block perhaps Chunks."""
 
-    __slots__ = ("columns", "file", "size")
+    __slots__ = ("columns", "file", "is_cold", "size")
 
-    def __init__(self, columns: Sequence[Array], file: MappedFile | None = None) -> None:
+    def __init__(
+        self, columns: Sequence[Any], file: MappedFile | None = None, is_cold: bool = False
+    ) -> None:
         self.columns, self.size = tuple(columns), len(columns[0]) if columns else 0
         self.file = file  # Of which some columns are views. Read those through `rows` alone.
+        self.is_cold = is_cold or bool(file)  # No writer adds to it.
 
     def rows(self, column: int, start: int = 0, stop: int | None = None) -> Array:
-        """Returns a view of a column, from one offset up to another. By default, of all."""
-        view = self.columns[column][start:stop]
+        """Returns a column from one offset up to another, by default all. A view, if it can."""
+        view: Array = self.columns[column][start:stop]
         if self.file:
             self.file.check(view)
         return view
 
-    def with_columns(self, columns: Sequence[Array]) -> "Block":
-        return Block(columns, self.file)
+    def writable(self, column: int) -> Array:
+        """Returns a column's array. Chunks make way for one, which no reader can tell."""
+        if type(self.columns[column]) is Chunks:
+            self.columns = (*self.columns[:column], self.rows(column), *self.columns[column + 1 :])
+        array: Array = self.columns[column]
+        return array
+
+    def with_columns(self, columns: Sequence[Any]) -> "Block":
+        return Block(columns, self.file, self.is_cold)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle has it as a plain tuple, for `unpickled`."""
-        return tuple, (tuple(map(self.rows, range(len(self.columns)))),)
+        for own in self.columns if self.file else ():
+            self.file.check(own.data if type(own) is Chunks else own)  # type: ignore[union-attr]
+        return tuple, (tuple(c.to_plain() if type(c) is Chunks else c for c in self.columns),)
 
 
-def unpickled(given: Block | Sequence[Array]) -> Block:
-    """Takes a Block too, as which a mapped one comes to a worker process."""
-    if isinstance(given, Block):
-        return given
-    return Block([np.require(column, requirements=["C", "W"]) for column in given])
+def unpickled(given: Sequence[Any]) -> list[Any]:
+    """Returns the columns of a pickled block."""
+    return [
+        Chunks(**own) if isinstance(own, dict) else np.require(own, requirements=["C", "W"])
+        for own in given
+    ]
 
 
 def rows_in(schema: Schema, size: int) -> int:
@@ -66,20 +75,25 @@ def longest_extent(schema: Schema) -> int:
     return rows_in(schema, _LARGEST_EXTENT)
 
 
+def smallest_block(n_lanes: int) -> int:
+    """Many lanes fill one in fewer steps, and each new block costs as much as a hundred of them."""
+    return SMALLEST_BLOCK * min(n_lanes, 8)
+
+
 def extent_rows(schema: Schema, lane_rows: int, n_lanes: int) -> int:
     row_bytes = max(schema.row_bytes, 1)
     size = max(min(lane_rows * row_bytes // _EXTENTS_PER_LANE, _LARGEST_EXTENT) * n_lanes, 1)
-    size = max(size - size % (1 << max(size.bit_length() - 3, 0)), SMALLEST_BLOCK)  # Few sizes.
+    size -= size % (1 << max(size.bit_length() - 3, 0))  # Few sizes, so that blocks can be reused.
     if size >= _HUGE_FROM:
         size = max(size - size % HUGE_PAGE, HUGE_PAGE) - ALIGNMENT * len(schema.columns)
-    rows = size // row_bytes // n_lanes
+    rows = max(size, smallest_block(n_lanes)) // row_bytes // n_lanes
     rows -= n_lanes > 1 and rows % 2 == 0  # Or lanes that fill in step would share few cache sets.
     return max(rows, min(_SHORTEST_EXTENT, rows_in(schema, SMALLEST_BLOCK)))
 
 
 def sparse(held: Sequence[Block], used: Sequence[int]) -> list[bool]:
     """Says of each block, given how many of its rows are needed, whether to copy those away."""
-    sizes = [n if block.file else block.size for block, n in zip(held, used, strict=True)]
+    sizes = [n if block.is_cold else block.size for block, n in zip(held, used, strict=True)]
     total = sum(used)
     # A block's worth is spared: the oldest is always being emptied, and soon goes by itself.
     if sum(sizes) - total <= min(max([*sizes, total // 16]), total):

@@ -6,7 +6,7 @@ lazy returns and annotations, so a reader needs no lock: a Columns keeps its row
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,13 +14,16 @@ import numpy as np
 
 from rltask import kernel
 from rltask.kernel.layout import LANE_ROWS, POSITION_NUMBER, POSITION_ROW, POSITION_STEPS
-from rltask.store.columns import blocks, extents
+from rltask.store.columns import blocks, chunks, extents
+from rltask.store.columns import tier as tiers
 from rltask.store.columns.blocks import Block
+from rltask.store.columns.chunks import Chunks
 from rltask.store.columns.extents import BLOCK, FIRST, OFFSET, ROWS, Ranges
 from rltask.store.columns.pieces import Pieces
 from rltask.store.columns.schema import Schema
+from rltask.store.columns.tier import Tier
 from rltask.store.columns.unchecked import Unchecked
-from rltask.system import memory
+from rltask.system import mapping, memory
 from rltask.system.atomic import Call, putting
 from rltask.values import joining
 from rltask.values.fields import Array, Field, Fields
@@ -36,21 +39,30 @@ class Columns:
         held: Sequence[Block] = (),
         lines: Array = extents.NONE,
         unchecked: Unchecked | None = None,
+        tier: Tier | None = None,
     ) -> None:
         self.schema, self.blocks, self.extents = schema, tuple(held), lines
         self._firsts: Any = lines[:, FIRST].data
         self.attached: Any = None  # The handle, once it is made.
         self.unchecked = unchecked  # If any, call `check` before each gather.
+        self.tier = tier  # If any, a gather's handle comes from `unpacking`.
+        self.unpacker: Any = None  # What that has worked out of these columns.
 
-    def _of(self, schema: Schema, held: Sequence[Block]) -> "Columns":
-        return Columns(schema, held, self.extents, self.unchecked)
+    def over(self, held: Sequence[Block], lines: Array) -> "Columns":
+        """Returns the like columns on other blocks and extents."""
+        return Columns(self.schema, held, lines, self.unchecked, self.tier)
 
     @classmethod
-    def mapped(cls, schema: Schema, held: Sequence[Block], lines: Array) -> "Columns":
-        """Returns columns of blocks of which some may lie in files."""
-        in_files = lines[np.array([bool(block.file) for block in held], bool)[lines[:, BLOCK]]]
+    def mapped(
+        cls, schema: Schema, held: Sequence[Block], lines: Array, tier: Tier | None = None
+    ) -> "Columns":
+        """Returns columns of blocks of which some may lie in files. Chunks check themselves."""
+        is_viewed = [bool(b.file) and Chunks not in map(type, b.columns) for b in held]
+        in_files = lines[np.array(is_viewed, bool)[lines[:, BLOCK]]]
         widest = max((column.gathered_bytes for column in schema.columns), default=0)
-        return cls(schema, held, lines, Unchecked(in_files, widest) if len(in_files) else None)
+        return cls(
+            schema, held, lines, Unchecked(in_files, widest) if len(in_files) else None, tier
+        )
 
     @classmethod
     def covering(cls, schema: Schema, ranges: Ranges) -> "Columns":
@@ -61,7 +73,8 @@ class Columns:
         return cls(schema)._grown(ranges, usual, memory.zeros, is_ahead=False)  # noqa: SLF001
 
     def to_plain(self) -> Plain:
-        return {"blocks": list(self.blocks), "extents": self.extents}
+        tier = self.tier and (*self.tier, [block.is_cold for block in self.blocks])
+        return {"blocks": list(self.blocks), "extents": self.extents, "tier": tier}
 
     @classmethod
     def from_plain(cls, schema: Schema, plain: Plain) -> "Columns":
@@ -71,7 +84,13 @@ class Columns:
             firsts, ends = extents.as_array([block[:2] for block in given]).T
             lines = extents.lines(firsts, ends - firsts, np.arange(len(given)), 0)
             given = [block[2] for block in given]
-        return cls.mapped(schema, list(map(blocks.unpickled, given)), np.array(lines, np.int64))
+        *options, is_cold = plain.get("tier") or (None, None, [False] * len(given))
+        tier, held = tiers.checked(*options), list(given)
+        for at, own in enumerate(given):
+            if not isinstance(own, Block):  # As which a mapped one comes to a worker process.
+                columns = blocks.unpickled(own)
+                held[at] = tier.block(schema, columns) if tier and is_cold[at] else Block(columns)
+        return cls.mapped(schema, held, np.array(lines, np.int64), tier)
 
     def admitting(
         self,
@@ -116,12 +135,13 @@ class Columns:
         old = self.schema.fields.get("observations")
         if old is None or old.structure == example.structure:
             return self
-        schema = self.schema.having({"observations": example})
-        n, held, example = len(old.columns), [], schema.fields["observations"]
-        for block in self.blocks:
-            new = joining.completed(Field(old.structure, tuple(map(block.rows, range(n)))), example)
-            held.append(block.with_columns(new.columns + block.columns[n:]))
-        return self._of(schema, held)
+        columns = self.recast(self.schema.having({"observations": example}))
+        zeros = tuple(np.zeros((1, *c.shape[1:]), c.dtype) for c in old.columns)
+        for at, row in enumerate(joining.completed(Field(old.structure, zeros), example).columns):
+            if row.dtype == bool and row.any():  # The new flag of a part that was always there.
+                for block in columns.blocks:
+                    block.columns[at][:] = True
+        return columns
 
     def with_all_annotations(self, incoming: Sequence[Fields]) -> tuple["Columns", list[Fields]]:
         """Gives these columns and the incoming fields each other's annotations, as zeros."""
@@ -139,11 +159,14 @@ class Columns:
         """Returns the same columns, of which the chosen are copies that may be changed."""
         held = [
             b.with_columns(
-                [b.rows(i).copy() if i in columns else c for i, c in enumerate(b.columns)]
+                [
+                    b.rows(i).copy() if i in columns and type(c) is not Chunks else c
+                    for i, c in enumerate(b.columns)
+                ]
             )
             for b in self.blocks
         ]
-        return self._of(self.schema, held)
+        return self.over(held, self.extents)
 
     def recast(self, schema: Schema) -> "Columns":
         """Returns them under another schema. Only a column that widens is copied."""
@@ -155,6 +178,9 @@ class Columns:
         )
         held = []
         for old in self.blocks:
+            if self.tier and old.is_cold:
+                held.append(self.tier.recast(old, schema, sources))
+                continue
             if widens:
                 held.append(blocks.zeros(schema, old.size))
                 for target, source in zip(held[-1].columns, sources, strict=True):
@@ -167,7 +193,7 @@ class Columns:
                 for i, c in zip(sources, schema.columns, strict=True)
             ]
             held.append(old.with_columns(columns))
-        return self._of(schema, held)
+        return Columns(schema, held, self.extents, self.unchecked, self.tier)
 
     def reserving(
         self, ranges: Ranges, lane_rows: int, allocate: blocks.Allocate = memory.zeros
@@ -181,6 +207,8 @@ class Columns:
         lanes = ranges[:, 0] // LANE_ROWS
         n_lanes = 1 + int(np.count_nonzero(lanes[1:] != lanes[:-1]))
         usual = blocks.extent_rows(self.schema, lane_rows, n_lanes)
+        if self.tier:
+            usual = min(usual, max(self._block_rows() // n_lanes, chunks.MOST_ROWS))
         return self._grown(ranges, usual, allocate, is_ahead=True)
 
     def _grown(
@@ -189,7 +217,7 @@ class Columns:
         schema = self.schema
         # A rollout's rows stay together, in one extent of each lane, unless they are very many.
         bounds = (
-            blocks.longest_extent(schema),
+            usual if self.tier else blocks.longest_extent(schema),
             blocks.rows_in(schema, blocks.SMALLEST_BLOCK) * is_ahead,
         )
         grown = kernel.select().reserve(
@@ -199,7 +227,63 @@ class Columns:
             return self
         lines, sizes = grown
         new = [blocks.zeros(schema, size, allocate) for size in sizes.tolist()]
-        return Columns(schema, [*self.blocks, *new], lines, self.unchecked)
+        return self.over([*self.blocks, *new], lines)
+
+    def _block_rows(self) -> int:
+        return (self.tier or Tier()).block_rows(self.schema, int(self.extents[:, ROWS].sum()))
+
+    def is_hot(self) -> Array:
+        """Says of each extent whether its block is."""
+        return ~np.array([block.is_cold for block in self.blocks], bool)[self.extents[:, BLOCK]]
+
+    def cooled(self, finished: Array, unfinished: Array) -> "Columns":
+        """Returns them with the finished rows in cold blocks, if enough of those are hot.
+
+        The unfinished rows go to a new hot block, and all other hot ones are dropped.
+        """
+        assert self.tier
+        hot, size = self.extents[is_hot := self.is_hot()], self._block_rows()
+        done, rest = extents.within(hot, finished), extents.within(hot, unfinished)
+        if done[:, ROWS].sum() < max(size // 2, rest[:, ROWS].sum(), 1):
+            return self
+        new = [*self.tier.moved(self.schema, self.blocks, done, size)]
+        if len(rest):
+            new.append(self._hot_copy(rest))
+        return self._with(self.extents[~is_hot], new)
+
+    def copied(self, ranges: Ranges) -> "Columns":
+        """Returns a copy, in the same tier, of as much of some ranges as is held."""
+        lines, size = extents.within(self.extents, extents.as_array(ranges)), self._block_rows()
+        if self.tier:
+            return self.of_blocks(self.tier.moved(self.schema, self.blocks, lines, size))
+        new = Columns.covering(self.schema, ranges := extents.ranges_of(lines))
+        for part in tiers.stretches(ranges, size):
+            source, target = self.held_of(part), new.held_of(part)
+            for column in range(len(self.schema.columns)):
+                target.write(column, source.whole(column))
+        return new
+
+    def of_blocks(self, new: Iterable[tuple[Block, Array]]) -> "Columns":
+        """Returns the like columns of just these blocks, each with its extents as if it were 0."""
+        return Columns(self.schema, tier=self.tier)._with(extents.NONE, new)  # noqa: SLF001
+
+    def _hot_copy(self, lines: Array) -> tuple[Block, Array]:
+        moved = Pieces(self.schema, self.blocks, lines)
+        block = blocks.zeros(self.schema, moved.n_rows)
+        for column, target in enumerate(block.columns):
+            moved.read_into(column, target)
+        return block, extents.end_to_end(extents.ranges_of(lines))
+
+    def _with(self, lines: Array, new: Iterable[tuple[Block, Array]]) -> "Columns":
+        """Returns the blocks of some of its extents, which this renumbers, and then new ones."""
+        is_used = np.bincount(lines[:, BLOCK], minlength=len(self.blocks)) > 0
+        lines[:, BLOCK] = (is_used.cumsum() - 1)[lines[:, BLOCK]]
+        held, parts = [*itertools.compress(self.blocks, is_used.tolist())], [lines]
+        for block, own in new:
+            own[:, BLOCK] = len(held)
+            held.append(block)
+            parts.append(own)
+        return self.over(held, extents.in_order(*parts))
 
     def write(self, row: int, given: Fields, steps: int) -> None:
         """Writes a trajectory to reserved rows. What it lacks becomes zero."""
@@ -228,18 +312,11 @@ class Columns:
         used = counts.tolist()
         held = [*itertools.compress(self.blocks, used)]
         if not may_copy or not any(is_sparse := blocks.sparse(held, [*filter(None, used)])):
-            return self if lines is None else Columns(self.schema, held, lines, self.unchecked)
+            return self if lines is None else self.over(held, lines)
         if lines is None:
             lines, _ = kernel.select().keep(*given, True)
-        at = np.flatnonzero(np.take(is_sparse, lines[:, BLOCK]))
-        moved, rows = Pieces(self.schema, held, lines[at]), lines[at, ROWS]
-        new = blocks.zeros(self.schema, moved.n_rows)
-        for column, target in enumerate(new.columns):
-            moved.read_into(column, target)
-        held = [*itertools.compress(held, stays := np.logical_not(is_sparse)), new]
-        lines[:, BLOCK] = (stays.cumsum() - 1)[lines[:, BLOCK]]
-        lines[at, BLOCK], lines[at, OFFSET] = len(held) - 1, rows.cumsum() - rows
-        return Columns(self.schema, held, lines, self.unchecked)
+        kept, moves = self.over(held, lines), np.take(is_sparse, lines[:, BLOCK])
+        return kept._with(lines[~moves], [kept._hot_copy(lines[moves])])  # noqa: SLF001
 
     def without(self, spent: Array | Sequence[int]) -> "Columns":
         """As `only`, for the rows of each lane from `spent[lane]` on."""
@@ -302,7 +379,7 @@ class Columns:
     def putting(self, column: int, rows: Array, values: Array) -> Iterator[Call]:
         """Yields the calls that write values which the dtype holds. A row takes its last."""
         for block, where, offsets in self._by_block(rows):
-            target = block.columns[column]
+            target = block.writable(column)
             yield putting(target, offsets, joining.assignable(target, values[where]))
 
     def check(self, positions: Array, history: int) -> None:
@@ -329,9 +406,23 @@ class Columns:
             yield self.blocks[numbers[a]], wanted[order[a:b]], offsets[order[a:b]]
 
     def handle(self, kernel: ModuleType) -> Any:
-        """Returns what `kernel.gather` takes."""
+        """Returns what the kernel takes. With a tier it has the hot rows alone, for writing."""
         if self.attached is None:
             sizes = np.array([column.gathered_bytes for column in self.schema.columns], np.int64)
             arrays = itertools.chain.from_iterable([block.columns for block in self.blocks])
-            self.attached = kernel.attach(self.extents, sizes, tuple(arrays))
+            lines, listed = self.extents, tuple(arrays)
+            if self.tier:
+                lines, listed = lines[self.is_hot()], chunks.left_out(listed)
+            self.attached = kernel.attach(lines, sizes, listed)
         return self.attached
+
+    def memory(self, mapped: bool = False) -> list[int]:
+        """Returns each column's bytes in memory, or also those that are `mapped` from files."""
+        return [
+            sum(
+                own.nbytes
+                for own in (block.columns[at] for block in self.blocks)
+                if mapped or not mapping.is_mapped(own.data if type(own) is Chunks else own)
+            )
+            for at in range(len(self.schema.columns))
+        ]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rltask.store.tables.table import merged
 from rltask.values.fields import Array, expand
 
 FIRST, ROWS, BLOCK, OFFSET = range(4)
@@ -24,6 +25,24 @@ def lines(firsts: Array, rows: Array, blocks: Array | int, offsets: Array | int)
     made = np.empty((len(firsts), 4), np.int64)
     made[:, FIRST], made[:, ROWS], made[:, BLOCK], made[:, OFFSET] = firsts, rows, blocks, offsets
     return made
+
+
+def end_to_end(ranges: Array) -> Array:
+    """Returns the extents of a block 0 that has just these ranges."""
+    rows = ranges[:, 1] - ranges[:, 0]
+    return lines(ranges[:, 0], rows, 0, rows.cumsum() - rows)
+
+
+def ranges_of(extents: Array) -> Array:
+    return merged(extents[:, FIRST], extents[:, FIRST] + extents[:, ROWS])
+
+
+def cut(extents: Array, step: int) -> Array:
+    """Returns the same rows in extents of which none goes on past a multiple of `step`."""
+    lowest = extents[:, FIRST] // step
+    counts = (extents[:, FIRST] + extents[:, ROWS] - 1) // step + 1 - lowest
+    starts = expand(lowest, counts) * step
+    return _clipped(extents.repeat(counts, 0), starts, starts + step)
 
 
 def holders(extents: Array, rows: Array) -> Array:
@@ -44,8 +63,17 @@ def within(extents: Array, ranges: Array) -> Array:
     lowest = np.maximum(holders(extents, starts), 0)
     counts = np.maximum(holders(extents, stops - 1) + 1 - lowest, 0)
     parts = extents.take(expand(lowest, counts), 0)
-    firsts = np.maximum(parts[:, FIRST], starts.repeat(counts))
-    parts[:, ROWS] = np.minimum(parts[:, FIRST] + parts[:, ROWS], stops.repeat(counts)) - firsts
+    return _clipped(parts, starts.repeat(counts), stops.repeat(counts))
+
+
+def outside(extents: Array, ranges: Array) -> Array:
+    """Returns what the extents have of all other rows."""
+    return within(extents, np.concatenate([[0], ranges.ravel(), [2**62]]).reshape(-1, 2))
+
+
+def _clipped(parts: Array, starts: Array, stops: Array) -> Array:
+    firsts = np.maximum(parts[:, FIRST], starts)
+    parts[:, ROWS] = np.minimum(parts[:, FIRST] + parts[:, ROWS], stops) - firsts
     parts[:, OFFSET] += firsts - parts[:, FIRST]
     parts[:, FIRST] = firsts
     return parts.compress(parts[:, ROWS] > 0, 0)

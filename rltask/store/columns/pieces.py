@@ -7,14 +7,17 @@ import numpy as np
 
 from rltask import kernel
 from rltask.kernel import fallback
+from rltask.store.columns import chunks
 from rltask.store.columns.blocks import Block
-from rltask.store.columns.extents import BLOCK, ROWS
+from rltask.store.columns.chunks import Chunks
+from rltask.store.columns.extents import BLOCK, FIRST, ROWS, cut
 from rltask.store.columns.schema import Schema
 from rltask.values.fields import Array
 
 _LONG = 32 << 10  # A piece of so many bytes is used in place. Shorter ones are copied together, ...
 _COPIED_AT_ONCE = 512 << 10  # ... about so many bytes at a time.
 _FEW = 4
+_UNPACKED_AT_ONCE = 16 << 20
 
 
 class Pieces:
@@ -29,10 +32,29 @@ class Pieces:
         """Yields a column's rows, all of which must be held, as views or copies."""
         for group, rows in self._grouped(column):
             if len(group) == 1:
-                [[_, _, block, offset]] = group.tolist()
-                yield self._blocks[block].rows(column, offset, offset + rows)
+                [[_, _, at, offset]] = group.tolist()
+                block, step = self._blocks[at], rows
+                if type(block.columns[column]) is Chunks:
+                    step = -(-_UNPACKED_AT_ONCE // self.schema.columns[column].row_bytes)
+                for start in range(offset, offset + rows, step):
+                    yield block.rows(column, start, min(start + step, offset + rows))
             else:
                 yield self._copy(column, group, self._zeros(column, rows), is_stored=False)
+
+    def frames(self, column: int) -> chunks.Frames:
+        """Yields a column's rows, all of which must be held, as chunks: the same, if it has any."""
+        step = chunks.chunk_rows(self.schema.columns[column].row_bytes)
+        lines = cut(self._extents, step).tolist()
+        for _, group in itertools.groupby(lines, lambda line: line[FIRST] // step):
+            parts = [(self._blocks[at], offset, offset + rows) for _, rows, at, offset in group]
+            (block, start, stop), *others = parts
+            own = block.columns[column]
+            if others or type(own) is not Chunks or (frame := own.frame(start, stop)) is None:
+                # A copy, since a last row or an annotated one may change meanwhile.
+                rows = np.concatenate([block.rows(column, a, b) for block, a, b in parts])
+                yield len(rows), chunks.compress(rows)
+            else:
+                yield stop - start, frame.data
 
     def whole(self, column: int) -> Array:
         """Returns a copy of a column's rows."""
@@ -53,7 +75,9 @@ class Pieces:
         for group, rows in self._grouped(column):
             if len(group) == 1:
                 [[_, _, at, offset]] = group.tolist()
-                yield None if at < 0 else self._blocks[at].rows(column, offset, offset + rows), rows
+                if block := self._blocks[at] if at >= 0 else None:
+                    block.writable(column)
+                yield block and block.rows(column, offset, offset + rows), rows
             else:
                 yield (values := self._zeros(column, rows)), rows
                 self._copy(column, group, values, is_stored=True)
@@ -66,9 +90,17 @@ class Pieces:
         numbers = extents[:, BLOCK]
         lowest = int(numbers.min(initial=len(self._blocks), where=numbers >= 0))
         used = self._blocks[lowest : numbers.max(initial=-1) + 1]
-        if any(block.file for block in used):
-            for _, rows, at, offset in extents[numbers >= 0].tolist():
-                self._blocks[at].rows(column, offset, offset + rows)  # That checks them.
+        if any(block.file or type(block.columns[column]) is Chunks for block in used):
+            ends = extents[:, ROWS].cumsum().tolist()
+            for (_, rows, at, offset), end in zip(extents.tolist(), ends, strict=True):
+                if at >= 0 and is_stored:
+                    self._blocks[at].writable(column)
+                    self._blocks[at].rows(column, offset, offset + rows)[:] = values[
+                        end - rows : end
+                    ]
+                elif at >= 0:
+                    values[end - rows : end] = self._blocks[at].rows(column, offset, offset + rows)
+            return values
         arrays = [None] * lowest + [block.columns[column] for block in used]
         own = fallback if values.dtype.hasobject else kernel.select()
         own.transfer(arrays, extents, values, is_stored)

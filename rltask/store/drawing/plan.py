@@ -13,6 +13,7 @@ from rltask.episodes.stacks import Stack
 from rltask.errors import BatchTooLarge
 from rltask.kernel import threads
 from rltask.kernel.layout import Kind, Output, Window
+from rltask.store.columns import unpacking
 from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.system import memory
@@ -109,6 +110,12 @@ class Plan:
         layouts = iter(self._arrays)
         flat = (next(layouts) if s is nest.LEAF else None for s in self._structures)
         self._kernel = kernel
+        copies = [output for output in self._outputs if output.kind in (Kind.COLUMN, Kind.SUM)]
+        self._reads = unpacking.Reads(
+            frozenset([o.column for o in copies] + [o.gaps for o in self._outputs if o.gaps >= 0]),
+            frozenset(o.column for o in copies if o.window <= Window.STEPS),
+            stacks.history(recipe.stack),
+        )
         self._checked = kernel.plan(
             np.array([column.gathered_bytes for column in schema.columns], np.int64),
             np.array(self._outputs if self._batch_size else [], np.int64),
@@ -199,8 +206,11 @@ class Plan:
             check_fits(self._peak, self._batch_size, self._width)
             buffers = None
         if columns.unchecked:
-            columns.check(positions, stacks.history(self._recipe.stack))
-        handle = columns.attached or columns.handle(self._kernel)
+            columns.check(positions, self._reads.history)
+        if columns.tier:
+            handle = unpacking.handle(self._kernel, columns, positions, self._reads)
+        else:
+            handle = columns.attached or columns.handle(self._kernel)
         gathered: Sequence[Any] = self._kernel.gather(
             self._checked, handle, positions, gamma, buffers or []
         )
