@@ -58,7 +58,7 @@ test-orbax:
 # Other machines, from Linux on x86-64, and outside CI. The script says what each needs.
 cross test-arm test-windows test-free-threaded:
 	$(MAKE) VENV=.venv-cross .venv-cross/.has-cross
-	sh tools/machines.sh .venv-cross $@ $(ARGS)
+	bash tools/machines.sh .venv-cross $@ $(ARGS)
 
 drill: $(VENV)/.has-plot
 	$(BIN)/python tools/crash_drill.py $(ARGS)

@@ -1,12 +1,12 @@
-#!/bin/sh
+#!/bin/bash
 # Builds and tests the kernel for other machines, from Linux on x86-64. Their Pythons come from
 # conda-forge, so it needs micromamba. It keeps them in VENV, which has the extra `cross`.
-# Usage, from the repository's root: sh tools/machines.sh VENV JOB [PYTEST_ARGUMENTS]
+# Usage, from the repository's root: bash tools/machines.sh VENV JOB [PYTEST_ARGUMENTS]
 #   cross               compiles and links for each machine that has a wheel
 #   test-arm            runs tests on aarch64 Linux; needs qemu-aarch64-static
 #   test-windows        runs tests on Windows's Python; needs wine
 #   test-free-threaded  builds the package on free-threaded Python, and runs tests; needs gcc
-set -eu
+set -euo pipefail
 venv=$(cd "$1" && pwd) job=$2
 shift 2
 copy=$venv/copy-$job
@@ -23,8 +23,7 @@ install() {
     [ -d "$home" ] || CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_OSX=14 \
         micromamba create -qy -p "$home" --platform "$conda" -c conda-forge python=3.11 "$@"
     needs=numpy
-    [ "$job" = cross ] || needs="hypothesis pytest scipy $(python -c \
-        'import importlib.metadata as m; print(*(r for r in m.requires("rltask") if ";" not in r))')"
+    [ "$job" = cross ] || needs="hypothesis pytest $(sed -n '/^install_requires/,/^$/s/^ //p' setup.cfg)"
     uv pip install -q --python-version 3.11 --python-platform "$wheels" --only-binary :all: \
         --target "$home/packages" $needs
 }
@@ -83,13 +82,17 @@ test-arm)
     ;;
 test-windows)
     windows
-    WINEPREFIX=$home/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=" \
-        PYTHONPATH=Z:$home/packages wine "$home/python.exe" -m pytest -q "${@:-tests/kernel}"
+    export WINEPREFIX=$home/wine WINEDEBUG=-all PYTHONPATH=Z:$home/packages
+    # Microsoft's own C and C++ libraries, which come with that Python, and none of Wine's add-ons.
+    export WINEDLLOVERRIDES="ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;mscoree,mshtml="
+    wine winecfg -v win10
+    # Python under Wine starts with pipes, but not with every other kind of stream.
+    : | wine "$home/python.exe" -m pytest -q "${@:-tests/kernel}" 2>&1 | cat
     ;;
 test-free-threaded)
     home=$venv/free-threaded
     [ -d "$home" ] || micromamba create -qy -p "$home" -c conda-forge python=3.14 python-freethreading
-    uv pip install -q --python "$home/bin/python" --editable . hypothesis pytest scipy
+    uv pip install -q --python "$home/bin/python" --editable . hypothesis pytest
     "$home/bin/python" -c 'import sys, rltask.kernel._native; assert sys._is_gil_enabled()'
     "$home/bin/python" -m pytest -q "${@:-tests/kernel}"
     ;;
