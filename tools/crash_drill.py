@@ -110,8 +110,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dir", help="a folder on the disk to try; default: the temporary one")
     arguments = parser.parse_args()
-    listing.CATALOG_EPOCHS = 2  # So that a short run has catalogs and threads too.
-    drafting.THREADED_FROM = 0
+    listing.LOOSE_EPOCHS = 2  # So that a short run has packs, patches and threads too.
+    listing.MERGED_AT_ONCE, drafting.THREADED_FROM, drafting.PATCHED_FROM = 4, 0, 0
     rltask.RLTask("CartPole-v1").close()  # Each worker then finds the environment imported.
     with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
         print(drill(Path(folder) / "task.pkl", arguments.kills, arguments.seed))

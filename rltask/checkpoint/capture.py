@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rltask.checkpoint.format import manifest, metadata
 from rltask.checkpoint.format.manifest import Manifest
-from rltask.store import Snapshot, Store, capture
+from rltask.store import Frozen, Snapshot, Store, capture, freeze
 from rltask.values import dtypes
 
 
@@ -16,13 +16,16 @@ class Capture(NamedTuple):
     snapshot: Snapshot
     contents: Manifest
     values: dict[str, Any]  # Encoded, by the name of their file.
+    frozen: dict[str, Frozen]  # The priorities and the annotations, by their files' name.
     saves: dict[str, Any]  # The store's claims, which only its saver's thread changes.
     is_forked: bool  # Whether the store is a copy of another process's.
 
     @classmethod
     def of(cls, store: Store) -> "Capture":
         """Takes one. That changes nothing, so it may be interrupted, or interrupt a write."""
-        snapshot, state, lineage = capture(store, metadata.checked_encoding)
+        with store.transaction():
+            snapshot, state, lineage = capture(store, metadata.checked_encoding)
+            frozen = freeze(store, snapshot)
         contents = {
             "settings": {
                 "gamma": snapshot.gamma,
@@ -41,5 +44,6 @@ class Capture(NamedTuple):
             "task": state.task,
             "writer": lineage.token,
         }
-        values = {name: getattr(state, name) for name in manifest.VALUE_FILES}
-        return cls(snapshot, contents, values, lineage.saves, lineage.process != os.getpid())
+        values = {"metadata": state.metadata, "writers": state.writers}
+        is_forked = lineage.process != os.getpid()
+        return cls(snapshot, contents, values, frozen, lineage.saves, is_forked)

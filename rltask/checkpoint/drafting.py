@@ -1,5 +1,6 @@
 """The first half of a save: writing the files that a manifest is then to name."""
 
+import contextlib
 import itertools
 import secrets
 from collections.abc import Callable, Iterable
@@ -8,13 +9,17 @@ from typing import Any
 from rltask.checkpoint import threads
 from rltask.checkpoint.capture import Capture
 from rltask.checkpoint.files.file import File
-from rltask.checkpoint.format import manifest, part_writing, parts, tables
-from rltask.checkpoint.format.listing import Catalog, Listing, as_plain
-from rltask.checkpoint.format.manifest import Manifest
+from rltask.checkpoint.format import listing, part_writing, parts, patches, tables
+from rltask.checkpoint.format.listing import Listing
+from rltask.checkpoint.format.manifest import PATCHED, Manifest
 from rltask.checkpoint.format.parts import Entry
-from rltask.errors import CheckpointError
+from rltask.checkpoint.planning import Plan
+from rltask.errors import CheckpointError, InvalidFile
+from rltask.store import Frozen, Mark, changes
+from rltask.values.fields import Array
 
 _THREADS, THREADED_FROM = 4, 4 << 20  # So that one file is written while others are synced.
+PATCHED_FROM = 32 << 10  # Fewer bytes of priorities or annotations are written whole.
 
 
 class Draft:
@@ -42,28 +47,24 @@ class Draft:
 
     def write(self) -> Manifest:
         """Returns what the manifest is to say of the store."""
-        listing, capture = self.listing, self._capture
-        self._write_parts(self._keep_parts())
-        listing.values = {
-            name: v and self._write_value(name, v) for name, v in capture.values.items()
-        }
-        listing.catalogs = [
-            catalog
-            for catalog in self._old.catalogs
-            if catalog.epochs.items() <= listing.epochs.items() and self._is_sound(catalog.entry)
-        ]
-        for epochs in listing.due_catalogs():
-            chunks = parts.value_chunks(self._path.name, "catalog", as_plain(epochs))
-            self._job(f"catalog{min(epochs)}", chunks, entry := dict[str, Any]())()
-            listing.catalogs.append(Catalog(entry, epochs))
+        new, capture, values = self.listing, self._capture, dict[str, Any].fromkeys(PATCHED)
+        for name, frozen in capture.frozen.items():  # First, since they slow the store's updates.
+            new.values[name], new.marks[name] = self._write_patch(name, frozen), frozen.mark
+            values[name] = frozen.description | {"files": new.values[name]}
+            frozen.release()
+        self._write_parts()
+        for name, encoded in capture.values.items():
+            values[name] = encoded and self._write_value(name, encoded)
+            new.values[name] = listing.files_of(values, name)
         self._path.sync_folder()
-        listing.statuses |= {name: self._path.status_of(name) for name in self.written}
+        new.statuses |= {name: self._path.status_of(name) for name in self.written}
         return {
             **capture.contents,
-            **listing.values,
-            "amendments": tables.amendments(capture.snapshot.trajectories),
-            "epochs": as_plain(listing.loose()),
-            "catalogs": [catalog.entry for catalog in listing.catalogs],
+            **values,
+            "history": new.history,
+            "amendments": tables.amendments(capture.snapshot.trajectories, new.history),
+            "epochs": listing.as_plain(new.epochs),
+            "packs": new.packs,
         }
 
     def _is_sound(self, entry: Entry) -> bool:
@@ -79,50 +80,85 @@ class Draft:
         self.listing.statuses[name] = status
         return True
 
-    def _keep_parts(self) -> int:
-        """Lists each epoch's good leading parts. Returns a sequence number before the rest."""
-        old, new, snapshot = self._old, self.listing, self._capture.snapshot
+    def _write_parts(self) -> None:
+        snapshot, new = self._capture.snapshot, self.listing
         form = part_writing.layout_of(snapshot.columns), self._compression, new.history
-        oldest, since = snapshot.oldest, old.clock
-        for epoch, edition in new.editions.items():
-            kept = new.epochs[epoch] = []
-            for entry in old.epochs.get(epoch, ()):
-                if manifest.clock_of(entry) <= oldest:  # All of its steps have been evicted.
-                    continue
-                is_fit = (entry["layout"], entry["compression"], old.history) == form
-                if not (is_fit and old.editions[epoch] == edition and self._is_sound(entry)):
-                    since = min(since, _end_of(kept))
-                    break
-                kept.append(entry)
-        return since
 
-    def _write_parts(self, since: int) -> None:
-        snapshot, epochs = self._capture.snapshot, self.listing.epochs
+        def may_stay(entry: Entry) -> bool:
+            is_fit = (entry["layout"], entry["compression"], self._old.history) == form
+            return is_fit and self._is_sound(entry)
+
         about = {name: self._capture.contents[name] for name in ("settings", "schema")}
         jobs, steps = [], 0
-        for epoch, runs in tables.runs_by_epoch(snapshot, since):
-            start = _end_of(epochs[epoch])
-            if not len(runs := tables.clipped(runs, start, snapshot.clock)):
-                continue
-            pieces, stop = tables.pieces_of(snapshot, runs), int(tables.ends_of(runs[-1:])[0])
-            entry: Entry = {"stamps": (start, stop), "compression": self._compression}
+        for epochs, runs, entry in Plan(snapshot, self._old, new, may_stay).new_parts():
+            entry["compression"], steps = self._compression, steps + entry["steps"]
             chunks = part_writing.epoch_chunks(
-                self._path.name, snapshot.columns, pieces, runs, entry, {"epoch": epoch, **about}
+                *(self._path.name, snapshot.columns, tables.pieces_of(snapshot, runs)),
+                *(runs, entry, {"epoch": epochs[0], **about}),
             )
-            jobs.append(self._job(f"epoch{epoch}", chunks, entry))
-            epochs[epoch].append(entry)
-            steps += int(pieces["steps"].sum())
+            label = f"epoch{epochs[0]}" + f"to{epochs[-1]}" * ("epochs" in entry)
+            jobs.append(self._job(label, chunks, entry))
         is_large = steps * snapshot.columns.schema.row_bytes >= THREADED_FROM
         threads.share(jobs, _THREADS if is_large else 1)
 
     def _write_value(self, name: str, encoded: Any) -> Entry:
         entry: Entry = {}
         chunks = list(parts.measured(parts.value_chunks(self._path.name, name, encoded), entry))
-        old = self._old.values.get(name)
-        if old and old["checksum"] == entry["checksum"] and self._is_sound(old):
-            return old
+        for old in self._old.values.get(name, ()):
+            if old["checksum"] == entry["checksum"] and self._is_sound(old):
+                return old
         self._job(name, chunks, entry)()
         return entry
+
+    def _write_patch(self, name: str, frozen: Frozen) -> list[Entry]:
+        """Returns all the files that the priorities or the annotations then have."""
+        columns, since = range(len(frozen.examples)), self._old.marks.get(name)
+        if since and (found := self._patched(self._old.values[name], frozen, since)):
+            files, changed = found
+        else:
+            files, since = [], None
+            changed = [
+                changes.NO_RANGES if len(frozen.blank(at, None)) else frozen.held(at)
+                for at in columns
+            ]
+        groups = itertools.chain.from_iterable(
+            patches.groups_of(frozen, at, changed[at], frozen.blank(at, since)) for at in columns
+        )
+        if first := list(itertools.islice(groups, 1)):
+            entry: Entry = {"compression": self._compression}
+            chunks = patches.chunks(self._path.name, itertools.chain(first, groups), entry)
+            self._job(name, chunks, entry)()
+            return [*files, entry]
+        return files
+
+    def _patched(
+        self, files: list[Entry], frozen: Frozen, since: Mark
+    ) -> tuple[list[Entry], list[Array]] | None:
+        """Returns the old patches that stay, and the ranges for a new one, or None to start anew.
+
+        That is due once the patches would have twice the bytes that the values do.
+        """
+        changed = frozen.changed(since)
+        if changed is None or not all(
+            entry["compression"] == self._compression and self._is_sound(entry) for entry in files
+        ):
+            return None
+        held = [frozen.held(at) for at in range(len(changed))]
+        whole, new = patches.size_of(frozen, held), patches.size_of(frozen, changed)
+        if not new and not any(len(frozen.blank(at, since)) for at in range(len(changed))):
+            return files, changed
+        if whole < PATCHED_FROM or new + sum(entry["bytes"] for entry in files) > 2 * whole:
+            return None
+        start, found = listing.due([entry["bytes"] for entry in files]), [[own] for own in changed]
+        with contextlib.suppress(InvalidFile):
+            for entry in files[start:]:
+                path = self._path.beside(entry["file"])
+                patches.read(
+                    path, entry, frozen.examples, lambda at, own, _: found[at].append(own.copy())
+                )
+            united = (changes.united(*own) for own in found)
+            return files[:start], list(map(changes.shared, held, united))
+        return None
 
     def _job(self, label: str, chunks: Iterable[Any], entry: Entry) -> Callable[[], None]:
         """Names a file, and returns an action that writes it and completes its entry."""
@@ -141,8 +177,3 @@ class Draft:
         """What a killed save left under a temporary name may yet have to be set aside."""
         file = self._path.beside(name)
         return not (name in self._taken or file.exists() or file.temporary.exists())
-
-
-def _end_of(own: list[Entry]) -> int:
-    """Returns the sequence number up to which an epoch's parts have its steps."""
-    return manifest.clock_of(own[-1]) if own else 0

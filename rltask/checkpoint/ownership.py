@@ -110,7 +110,8 @@ def _named_by(path: File, data: bytes | None) -> set[str]:
     with contextlib.suppress(CheckpointError, LookupError, TypeError, ValueError):
         contents = manifest.parse(path, data or b"")
         for own in [contents, *contents.get("shards", ())]:
-            entries = [*own["catalogs"], *filter(None, map(own.get, manifest.VALUE_FILES))]
+            entries = [*own["catalogs"], *own["packs"]]
+            entries += (e for name in manifest.VALUE_FILES for e in listing.files_of(own, name))
             entries += (entry for e in listing.epochs_of(path, own) for entry in e["parts"])
             names.update(path.beside(entry["file"]).name for entry in entries)
     return names

@@ -8,7 +8,15 @@ import numpy as np
 
 from rltask.checkpoint import mapping, ownership
 from rltask.checkpoint.files.file import File
-from rltask.checkpoint.format import listing, manifest, metadata, part_reading, parts, tables
+from rltask.checkpoint.format import (
+    listing,
+    manifest,
+    metadata,
+    part_reading,
+    parts,
+    patches,
+    tables,
+)
 from rltask.checkpoint.format.listing import Listing
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.format.part_reading import Part
@@ -23,6 +31,7 @@ from rltask.store import (
     Store,
     StoreState,
     attach_steps,
+    marks,
     restored,
     tier,
 )
@@ -80,24 +89,28 @@ def restore(
     snapshot, state = without_steps(source, contents, choice)
     empty, schema = snapshot.columns, snapshot.columns.schema
     epochs = listing.epochs_of(source, contents)
-    found = _read_tables(source, epochs, schema)
+    found = _read_tables(source, epochs, packs := list(contents["packs"]), schema)
     if access is Access.MAP and not all(mapping.can_map(part, empty.tier) for part in found):
         is_packed = all(map(mapping.is_local, found))
         raise Unmappable(source, "is compressed" if is_packed else "is not on a local disk")
-    snapshot = _with_tables(snapshot, contents, epochs, found)
-    state = state._replace(priorities=_read_value(source, contents, "priorities"))
+    ids = [own["id"] for own in epochs] + [e for own in packs for e in listing.epochs_in(own)]
+    snapshot = _with_tables(snapshot, contents, sorted(ids), found)
+    state = state._replace(priorities=patches.loaded(source, contents["priorities"], "priorities"))
     store = restored(snapshot, state)
     ownership.claim_on(Lineage.of(store).saves, source).listing = loaded = Listing.of(snapshot)
     loaded.epochs = {epoch["id"]: epoch["parts"] for epoch in epochs}
-    loaded.values = {name: contents[name] for name in manifest.VALUE_FILES}
+    loaded.packs = packs
+    loaded.values = {name: listing.files_of(contents, name) for name in manifest.VALUE_FILES}
     if access is not Access.MAP:  # Or the next save has to read them through.
         with contextlib.suppress(OSError):
             loaded.statuses = {name: source.status_of(name) for name in loaded.names()}
     ranges = snapshot.ranges()
     del snapshot, state  # The steps come last, when the memory that the rest took is free again.
-    annotations = _read_value(source, contents, "annotations")
+    annotations = patches.loaded(source, contents["annotations"], "annotations")
     writers = _read_value(source, contents, "writers")
     attach_steps(store, _read_steps(found, empty, ranges, access), annotations, writers)
+    now = marks(store).items()
+    loaded.marks = {n: mark for n, mark in now if contents[n] and "is_whole" not in contents[n]}
     return store
 
 
@@ -122,32 +135,34 @@ def _read_steps(found: list[Part], columns: Columns, ranges: Array, access: Acce
     return columns
 
 
-def _read_tables(source: File, epochs: list[parts.Entry], schema: Schema) -> list[Part]:
-    ids = [checks.integer("id", epoch["id"], least=0) for epoch in epochs]
-    names = [entry["file"] for epoch in epochs for entry in epoch["parts"]]
-    if ids != sorted(set(ids)) or len(set(names)) < len(names):
+def _read_tables(
+    source: File, epochs: list[parts.Entry], packs: list[parts.Entry], schema: Schema
+) -> list[Part]:
+    names = [entry["file"] for own in (packs, *(e["parts"] for e in epochs)) for entry in own]
+    if len(set(names)) < len(names):
         raise ValueError("its epochs overlap")
     if names and not {"observations", "rewards", "returns"} <= schema.fields.keys():
         raise ValueError("it lacks a field")
-    for part in (found := part_reading.parts_of(source, epochs)):
+    for part in (found := listing.parts_of(source, epochs, packs)):
         part.check_size(schema)
-        if (part.pieces["epoch"] != part.epoch).any():
-            raise ValueError(f"{part.path.name} does not belong to epoch {part.epoch}")
     return found
 
 
 def _with_tables(
-    empty: Snapshot, contents: Manifest, epochs: list[parts.Entry], found: list[Part]
+    empty: Snapshot, contents: Manifest, ids: list[int], found: list[Part]
 ) -> Snapshot:
     """Returns the snapshot with its trajectories, whose rows are yet to be read."""
     oldest, clock = (checks.integer("stamps", seq, 0, 2**61) for seq in contents["stamps"])
-    pieces, runs = part_reading.pieces_of(found), tables.joined([p.runs for p in found], tables.RUN)
+    pieces, runs = listing.tables_of(found)
     found[:] = [part._replace(runs=np.zeros(0, tables.RUN)) for part in found]  # They may be many.
-    table, held = tables.assembled(pieces, runs, contents["amendments"], oldest, clock)
+    history = checks.optional_integer("history", contents["history"], least=0)
+    table, held = tables.assembled(pieces, runs, contents["amendments"], history, oldest, clock)
     checks.integer("lanes", len(contents["lanes"]), most=tables.MAX_LANES)
     ends = [checks.integer("lanes", end, most=2**56) for end in contents["lanes"]]
     tables.check_counters(table, ends, empty.next_id)
-    editions = {epoch["id"]: -1 for epoch in epochs}
+    editions = {checks.integer("id", epoch, least=0): -1 for epoch in ids}
+    if len(editions) < len(ids):
+        raise ValueError("its epochs overlap")
     kept = empty.kept.intersection(editions)
     return empty._replace(
         trajectories=table, runs=held, epochs=editions, lane_ends=ends, clock=clock, kept=kept

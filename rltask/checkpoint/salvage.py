@@ -18,6 +18,8 @@ from rltask.store import Columns, Schema, Store
 from rltask.values import generators
 from rltask.values.fields import Array
 
+Damaged = dict[tuple[int, int], list[str]]  # The faults of parts, by their first and last epoch.
+
 
 class Survey:
     """What is wrong with a save, found by reading every byte of it, a chunk at a time."""
@@ -43,11 +45,12 @@ class Survey:
         self.n_files, self.n_bytes = self.n_files + 1, self.n_bytes + entry["size"]
         return self._source.beside(entry["file"])
 
-    def note_unlisted(self, damaged: dict[int, list[str]]) -> None:
+    def note_unlisted(self, damaged: Damaged) -> None:
         """Notes, by epoch, the faults of parts that no manifest or catalog lists any more."""
-        for epoch, faults in sorted(damaged.items()):
+        for (first, last), faults in sorted(damaged.items()):
             self.faults += faults
-            self.other_losses.append(f"some or all of epoch {epoch}")
+            which = f"epoch {first}" if first == last else f"epochs {first} to {last}"
+            self.other_losses.append(f"some or all of {which}")
 
     def sound_of(self, contents: Manifest) -> Manifest:
         """Returns a manifest without what is damaged. An epoch goes whole, from every shard."""
@@ -66,25 +69,27 @@ class Survey:
                 epochs += listing.read_catalog(self._count(entry), entry)
                 unlisted.pop()
         if unlisted:
-            damaged: dict[int, list[str]] = {}
+            damaged: Damaged = {}
             listed = {epoch["id"] for epoch in epochs}
             described = _described_parts(self._source, damaged).get(shard, [])
             clock = manifest.clock_of(contents)
             found = _newest_parts([d for d in described if manifest.clock_of(d["entry"]) <= clock])
             epochs += listing.as_plain({e: own for e, own in found.items() if e not in listed})
-            self.note_unlisted({e: own for e, own in damaged.items() if e not in listed})
+            self.note_unlisted({e: own for e, own in damaged.items() if e[0] not in listed})
             self.other_losses += [f"any epoch in {name} whose files are gone" for name in unlisted]
-        for epoch, entry in [(own["id"], entry) for own in epochs for entry in own["parts"]]:
+        served = [([own["id"]], entry) for own in epochs for entry in own["parts"]]
+        for ids, entry in served + [(listing.epochs_in(own), own) for own in contents["packs"]]:
             before, self.compression = len(self.faults), entry["compression"]
             with self._noting():
-                self._check_part(self._count(entry), entry, epoch, schema)
-            self.lost_epochs.update([epoch] * (len(self.faults) > before))
+                self._check_part(self._count(entry), entry, ids[0], schema)
+            self.lost_epochs.update(ids * (len(self.faults) > before))
         for name in filter(contents.get, manifest.VALUE_FILES):
-            result[name] = None
-            with self._noting():
-                parts.check(self._count(contents[name]), contents[name])
-                result[name] = contents[name]
-            if not result[name]:
+            before = len(self.faults)
+            for entry in listing.files_of(contents, name):
+                with self._noting():
+                    parts.check(self._count(entry), entry)
+            if len(self.faults) > before:
+                result[name] = None
                 self.other_losses.append(f"the {name}")
         if not result["annotations"]:  # Or they would read as zeros.
             result["schema"] = {k: v for k, v in result["schema"].items() if k != "annotations"}
@@ -101,11 +106,13 @@ class Survey:
 
     def _without_lost(self, contents: Manifest) -> Manifest:
         epochs = [epoch for epoch in contents["epochs"] if epoch["id"] not in self.lost_epochs]
+        left = [(own, set(listing.epochs_in(own)) - self.lost_epochs) for own in contents["packs"]]
+        packs = [listing.serving(pack, sorted(ids)) for pack, ids in left if ids]
         if self.faults and contents["amendments"]:
-            held = part_reading.pieces_of(part_reading.parts_of(self._source, epochs))["id"]
+            held = listing.tables_of(listing.parts_of(self._source, epochs, packs))[0]["id"]
             lines = np.frombuffer(contents["amendments"], tables.AMENDMENT)
             contents = contents | {"amendments": lines[np.isin(lines["id"], held)].tobytes()}
-        return contents | {"epochs": epochs}
+        return contents | {"epochs": epochs, "packs": packs}
 
 
 def _without_remedy(error: Exception) -> str:
@@ -144,7 +151,7 @@ def recover(source: File) -> Recovered:
         sound = (survey := Survey(source)).sound_of(contents)
         return Recovered(survey, loading.whole(source, sound, Access.SCAN))
 
-    damaged: dict[int, list[str]] = {}
+    damaged: Damaged = {}
     try:
         manifest.parse(source, manifest.read(source))
     except (InvalidFile, MissingFile) as error:
@@ -167,9 +174,7 @@ def recover(source: File) -> Recovered:
     )
 
 
-def _described_parts(
-    source: File, damaged: dict[int, list[str]]
-) -> dict[int | None, list[dict[str, Any]]]:
+def _described_parts(source: File, damaged: Damaged) -> dict[int | None, list[dict[str, Any]]]:
     """Returns what the folder's sound parts say of themselves, by shard, newest last.
 
     It adds what is wrong with the others to `damaged`, by epoch.
@@ -182,24 +187,31 @@ def _described_parts(
             try:
                 about = part_reading.read_about(file := source.beside(name[0]))
             except InvalidFile as error:
-                damaged.setdefault(int(name["epoch"]), []).append(_without_remedy(error))
+                ids = int(name["epoch"]), int(name["last"] or name["epoch"])
+                damaged.setdefault(ids, []).append(_without_remedy(error))
                 continue
             if file.begins_with(signature):
                 found[int(name["shard"]) if name["shard"] else None].append(about)
     for own in found.values():
-        own.sort(key=lambda about: (manifest.clock_of(about["entry"]), about["entry"]["file"]))
+        own.sort(key=lambda about: _order(**about["entry"]))
     return dict(found)
+
+
+def _order(stamps: tuple[int, int], file: str, **_: Any) -> tuple[int, int, str]:
+    """A merged part comes after those that it replaced."""
+    return stamps[1], -stamps[0], file
 
 
 def _newest_parts(described: list[dict[str, Any]]) -> listing.Epochs:
     """Returns for each epoch its newest part, after those that lead up to it without a gap."""
     epochs: listing.Epochs = {}
     for about in reversed(described):
-        entry, own = about["entry"], epochs.setdefault(about["epoch"], [])
-        if entry["layout"] == described[-1]["entry"]["layout"] and (
-            not own or manifest.clock_of(entry) == own[0]["stamps"][0]
-        ):
-            own.insert(0, entry)
+        entry = about["entry"]
+        for epoch in listing.epochs_in(entry) if "epochs" in entry else [about["epoch"]]:
+            own = epochs.setdefault(epoch, [])
+            leads_up = "epochs" not in entry and own and entry["stamps"][1] == own[0]["stamps"][0]
+            if entry["layout"] == described[-1]["entry"]["layout"] and (leads_up or not own):
+                own.insert(0, entry)
     return {epoch: own for epoch, own in sorted(epochs.items()) if own}
 
 
@@ -208,13 +220,19 @@ def _manifest_of(source: File, found: dict[int | None, list[dict[str, Any]]]) ->
     if None in stores:
         return stores[None]
     shards = list(stores.values())
-    return shards[0] | {"epochs": [], "shards": shards}
+    return shards[0] | {"epochs": [], "packs": [], "shards": shards}
 
 
 def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
-    epochs = listing.as_plain(_newest_parts(described))
-    found = part_reading.parts_of(source, epochs)
-    tables.check(pieces := part_reading.pieces_of(found))
+    newest, served = _newest_parts(described), collections.defaultdict(list)
+    for epoch, own in newest.items():
+        served[own[0]["file"]].append(epoch)
+    packs = [
+        listing.serving(e, ids) for ids in served.values() if "epochs" in (e := newest[ids[0]][0])
+    ]
+    epochs = listing.as_plain({e: own for e, own in newest.items() if "epochs" not in own[0]})
+    pieces, runs = listing.tables_of(listing.parts_of(source, epochs, packs))
+    tables.check(pieces)
     ends = pieces["row"] + pieces["steps"] + 1
     lanes = np.arange(min(ends.max() // LANE_ROWS + 1, MAX_LANES)) * LANE_ROWS + 1
     np.maximum.at(lanes, ends // LANE_ROWS, ends)
@@ -225,9 +243,11 @@ def _store_of(source: File, described: list[dict[str, Any]]) -> Manifest:
         "generator": generators.seeded(0).bit_generator.state,
         "lanes": lanes.tolist(),
         "next_id": int(max(pieces["id"].max(), pieces["episode"].max())) + 1,
-        "stamps": (0, max(int(tables.ends_of(part.runs).max()) for part in found)),
+        "stamps": (0, int(tables.ends_of(runs).max())),
         "amendments": _amendments(pieces),
+        "history": None,
         "epochs": epochs,
+        "packs": packs,
         "task": None,
     }
 

@@ -53,7 +53,7 @@ def save(
 
     `capture` is one that was taken earlier, in place of the store as it is now. It serves once.
     """
-    target, compression = paths.resolve(path), codecs.checked(compression)
+    target, compression = paths.resolve(path), codecs.checked(compression) or store.compression
     wait, overwrite = checks.flag("wait", wait), checks.flag("overwrite", overwrite)
 
     def prepare() -> saver.Action:
@@ -118,7 +118,11 @@ def _save(
     written: _Written | None,
     say: saver.Say,
 ) -> None:
-    with _reporting(path), path.locked():
+    with contextlib.ExitStack() as stack:
+        for frozen in capture.frozen.values():  # A failure's traceback may keep the capture.
+            stack.callback(frozen.release)
+        stack.enter_context(_reporting(path))
+        stack.enter_context(path.locked())
         before, path = _read_old(path), path.as_private_as(path)
         if capture.is_forked and not overwrite:
             ownership.check_not_outdated(path, before, capture.contents)

@@ -1,6 +1,8 @@
 """The store. Other packages use these names alone, and never its lock or its tables."""
 
 from rltask.kernel.layout import Kind, Rule, Window
+from rltask.store import changes
+from rltask.store.changes import Frozen, Mark
 from rltask.store.columns import chunks, extents, tier
 from rltask.store.columns.blocks import Block
 from rltask.store.columns.chunks import Chunks
@@ -23,7 +25,16 @@ from rltask.store.drawing.steps import Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
 from rltask.store.merging import merge
 from rltask.store.observed import Observed, observed
-from rltask.store.saves import Lineage, StoreState, attach_steps, capture, restored, truncate_at
+from rltask.store.saves import (
+    Lineage,
+    StoreState,
+    attach_steps,
+    capture,
+    freeze,
+    marks,
+    restored,
+    truncate_at,
+)
 from rltask.store.sharding import Sharding
 from rltask.store.snapshots import Runs, Snapshot, TrajectoryTable
 from rltask.store.store import Store, TaskState
@@ -41,6 +52,7 @@ __all__ = [
     "Columns",
     "Counts",
     "Derived",
+    "Frozen",
     "HeldEpoch",
     "Index",
     "Items",
@@ -48,6 +60,7 @@ __all__ = [
     "Laying",
     "Lineage",
     "Listed",
+    "Mark",
     "Masses",
     "Member",
     "Observed",
@@ -81,6 +94,7 @@ __all__ = [
     "as_rows",
     "attach_steps",
     "capture",
+    "changes",
     "check_fits",
     "checked_for_shards",
     "checked_signals",
@@ -88,8 +102,10 @@ __all__ = [
     "episodes_of",
     "explain_shortage",
     "extents",
+    "freeze",
     "gather_rows",
     "locate",
+    "marks",
     "merge",
     "merged_ranges",
     "observed",

@@ -4,6 +4,7 @@ A new name becomes a column of the field "annotations", which reads merge into t
 that the extras have is overwritten in place.
 """
 
+import functools
 import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,10 +13,12 @@ import numpy as np
 
 from rltask.episodes.timestep import TimeStep
 from rltask.errors import InvalidData
+from rltask.kernel.layout import LANE_ROWS
+from rltask.store import changes
 from rltask.store.columns.columns import Columns
 from rltask.store.snapshots import Snapshot
 from rltask.store.storage import Storage
-from rltask.system.atomic import at_once, setting
+from rltask.system.atomic import Call, at_once, setting
 from rltask.values import fields, nest
 from rltask.values.fields import Array, Field
 
@@ -29,7 +32,9 @@ def checked(columns: Mapping[str, Any], lead: tuple[int, ...]) -> dict[str, Fiel
         field = fields.required(name, value)
         for path, leaf in zip(field.structure.paths(name), field.columns, strict=True):
             if leaf.dtype.hasobject:
-                raise InvalidData(f"{path} is text or a Ragged, but an annotation must be numbers.")
+                raise InvalidData(
+                    f"{path} is text, bytes or a Ragged, but an annotation must be numbers."
+                )
             if leaf.shape[: len(lead)] != lead:
                 raise InvalidData(
                     f"{path} has shape {leaf.shape}, but keys of shape {(*lead, 2)} need numbers "
@@ -67,7 +72,7 @@ def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
         incoming["annotations"] = fields.from_leaves("extras", values)
     columns, _ = columns.admitting([incoming], storage.ranges)
     names = storage.overwritten.union(overwritten)
-    # A save that is under way has its own copy of what has been annotated before. A reader has not.
+    # A save that is under way gets the old values of what was annotated before. A reader does not.
     if (
         shared := _changing_columns(columns, names)
         if storage.readers
@@ -80,7 +85,17 @@ def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
             _columns_of(columns, name, own), nest.flatten(own, name)[1], strict=True
         ):
             calls += columns.putting(column, rows[is_held], leaf)
+    size = sum(columns.schema.columns[at].row_bytes for at in _changing_columns(columns, names))
+    _noted(storage.annotated, rows[is_held], storage.n_rows * min(size / 4, 16), calls)
+
+
+def _noted(log: changes.Changes, rows: Array, room: float, calls: list[Call]) -> None:
+    """Makes the calls that write to some rows, such that saves know of it."""
+    log.pending = rows
+    if log.log:
+        log.note(rows, room)
     at_once(calls)
+    log.pending = None
 
 
 def _columns_of(columns: Columns, field: str, names: Collection[str]) -> list[int]:
@@ -98,24 +113,75 @@ def _changing_columns(columns: Columns, overwritten: Collection[str]) -> list[in
     ]
 
 
-def saved(snapshot: Snapshot) -> tuple[Any, ...] | None:
-    """Returns the overwritten names, some ranges of rows, and {column: a copy of those rows}."""
-    if not (chosen := _changing_columns(snapshot.columns, snapshot.overwritten)):
-        return None
-    held = snapshot.columns.held_of(ranges := snapshot.ranges())
-    return sorted(snapshot.overwritten), ranges, {at: held.whole(at) for at in chosen}
+def mark(storage: Storage, columns: Columns) -> changes.Mark | None:
+    """Returns the present moment of the annotations, if there are any."""
+    own = [columns.schema.columns[at] for at in _changing_columns(columns, storage.overwritten)]
+    form = [(column.name, column.dtype, column.shape) for column in own]
+    return storage.annotated.mark(form, np.array(storage.lanes.ends)) if own else None
 
 
-def restore(storage: Storage, names: list[str], ranges: Array, copies: dict[int, Array]) -> None:
-    """The inverse of `saved`. Raises ValueError unless they fit the storage."""
-    storage.overwritten, columns = frozenset(names), storage.columns
-    if sorted(copies) != sorted(_changing_columns(columns, names)):
-        raise ValueError("its annotations do not fit its columns")
-    if ranges.shape[1:] != (2,) or (np.diff(ranges.ravel(), prepend=0) < 0).any():
-        raise ValueError("the rows of its annotations are not in order")
-    places = columns.places_of(ranges)
-    for at, values in copies.items():
-        column = columns.schema.columns[at]
-        if (values.dtype, values.shape) != (column.dtype, (places.n_rows, *column.shape)):
-            raise ValueError("its annotations do not fit its rows")
-        places.write(at, values)
+def _examples(columns: Columns, chosen: list[int]) -> list[Array]:
+    own = (columns.schema.columns[at] for at in chosen)
+    return [np.zeros((0, *column.shape), column.dtype) for column in own]
+
+
+class FrozenAnnotations(changes.Frozen):
+    """The annotated columns at a snapshot's moment, by row: the new names, then the overwritten."""
+
+    def __init__(self, snapshot: Snapshot, moment: changes.Mark, in_lanes: Array) -> None:
+        """`in_lanes` has open episodes' rows, which a later trajectory's stacks may read."""
+        self._in_lanes = in_lanes - [0, 1]
+        self._table, self._columns = snapshot.trajectories, snapshot.columns
+        self._chosen = _changing_columns(snapshot.columns, snapshot.overwritten)
+        self.examples = _examples(snapshot.columns, self._chosen)
+        self.description = {"overwritten": sorted(snapshot.overwritten)}
+        super().__init__(moment)
+
+    @functools.cached_property
+    def _held(self) -> Array:
+        """The steps' rows. A final observation's is left out, since it may become a step's."""
+        steps = np.stack([self._table.floor, self._table.row + self._table.steps], axis=1)
+        ranges = changes.united(steps, self._in_lanes)
+        return np.asarray(ranges[ranges[:, 0] < ranges[:, 1]])
+
+    def held(self, column: int) -> Array:
+        return self._held
+
+    def read(self, column: int, ranges: Array) -> Array:
+        return self._columns.places_of(ranges).whole(self._chosen[column])
+
+    def keep_rows(self, rows: Array) -> None:
+        for column in range(len(self._chosen)):
+            self.keep(column, rows)
+
+    def _split(self, lane_ends: Array) -> tuple[Array, Array]:
+        """Returns the held rows that were there when the lanes had these ends, and the others."""
+        firsts = np.arange(len(self.mark.state)) * LANE_ROWS
+        edges = np.append(lane_ends - 1, firsts[len(lane_ends) :])
+        old, new = np.stack([firsts, edges], 1), np.stack([edges, firsts + LANE_ROWS], 1)
+        return changes.shared(self._held, old), changes.shared(self._held, new)
+
+    def _is_in_parts(self, column: int) -> bool:
+        return self._columns.schema.columns[self._chosen[column]].field == "extras"
+
+    def blank(self, column: int, since: changes.Mark | None) -> Array:
+        if self._is_in_parts(column):
+            return changes.NO_RANGES
+        return self._split(since.state)[1] if since else self._held
+
+    def _differing(self, rows: Array, state: Any) -> list[Array]:
+        old, new = self._split(state)
+        old = changes.shared(old, changes.ranges_of(rows))
+        # A part may be written with newer values than the save's, so it cannot be relied on.
+        both = changes.united(old, new)
+        return [both if self._is_in_parts(at) else old for at in range(len(self._chosen))]
+
+
+def restore(storage: Storage, loaded: changes.Loaded) -> None:
+    """Gives a storage its saved annotations."""
+    storage.overwritten, columns = frozenset(loaded.description["overwritten"]), storage.columns
+    chosen = _changing_columns(columns, storage.overwritten)
+    loaded.read(
+        _examples(columns, chosen),
+        lambda at, ranges, values: columns.places_of(ranges).write(chosen[at], values),
+    )

@@ -6,14 +6,14 @@ without a copy: until it is released, each write first hands it the old values.
 
 import abc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltask.store.columns import extents
 from rltask.store.tables.table import merged
-from rltask.values.fields import Array
+from rltask.values.fields import Array, expand
 
 NO_RANGES = np.zeros((0, 2), np.int64)
 SHORTEST_LOG = 64 << 10  # In bytes.
@@ -26,6 +26,14 @@ class Mark(NamedTuple):
     position: int  # In the log.
     form: Any  # If this differs, all has changed.
     state: Any  # Whatever else their `Frozen` compares.
+
+
+class Loaded(NamedTuple):
+    """Saved values, with the `description` of their `Frozen`."""
+
+    description: dict[str, Any]
+    # Given the columns' examples, it calls a function with a column, ranges and values, in turn.
+    read: Callable[[Sequence[Array], Callable[[int, Array, Array], Any]], None]
 
 
 class Changes:
@@ -47,9 +55,12 @@ class Changes:
             half = len(data) // 16 * 8
             self.log = _, data = start + half, data[half:]
         data.extend(rows)
-        for reference in self.views and self.views.copy():
-            if view := reference():
+        if self.views:
+            for view in self.watching():
                 view.keep_rows(np.frombuffer(rows.tobytes(), np.int64))
+
+    def watching(self) -> list["Frozen"]:
+        return [view for reference in self.views.copy() if (view := reference())]
 
     def mark(self, form: Any, state: Any) -> Mark:
         start, data = self.log = self.log or (0, bytearray())
@@ -127,6 +138,10 @@ class Frozen(abc.ABC):
 
 def ranges_of(indexes: Array) -> Array:
     return merged(indexes, indexes + 1)
+
+
+def indexes_of(ranges: Array) -> Array:
+    return expand(ranges[:, 0], ranges[:, 1] - ranges[:, 0])
 
 
 def united(*ranges: Array) -> Array:

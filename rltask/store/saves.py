@@ -8,6 +8,7 @@ import numpy as np
 from rltask.episodes.trajectory import TERMINATED, TRUNCATED
 from rltask.kernel.layout import ENDING, EPOCH, FLAGS, GONE, ID, START, STEPS
 from rltask.store import annotations
+from rltask.store.changes import Frozen, Loaded, Mark
 from rltask.store.columns.columns import Columns
 from rltask.store.snapshots import Snapshot
 from rltask.store.store import Store, TaskState
@@ -18,16 +19,15 @@ from rltask.values import generators
 
 
 class StoreState(NamedTuple):
-    """What a store has besides its steps. docs/format.md describes the last four."""
+    """What a store has besides its steps. docs/format.md describes the last three."""
 
     generator: Any  # The state of its bit generator.
     n_replay_epochs: int | None = None
     max_replay_steps: int | None = None
     task: TaskState | None = None
     metadata: Any = None
-    priorities: Any = None
-    annotations: Any = None
     writers: Any = None
+    priorities: Loaded | None = None  # Only in a load. A save has them by `freeze`.
 
 
 class Lineage(NamedTuple):
@@ -46,16 +46,36 @@ class Lineage(NamedTuple):
 def capture(store: Store, encode: Callable[[Any], Any]) -> tuple[Snapshot, StoreState, Lineage]:
     """Returns all of a store at one moment. It changes nothing, and may interrupt a write.
 
-    `encode` copies the metadata, priorities and annotations before they can change.
+    `encode` copies the metadata and the writers before they can change.
     """
     with store.lock:
         snapshot, limits = store.snapshot(), (store.n_replay_epochs, store.max_replay_steps)
-        slots = store.priorities and tuple(store.priorities.saved(copy=False))
-        writers = progress.all_saved(store.storage, snapshot.columns)
-        given = store.metadata, slots, annotations.saved(snapshot), writers
+        given = store.metadata, progress.all_saved(store.storage, snapshot.columns)
         values = (encode(v) if v else None for v in given)
         state = StoreState(store.generator.bit_generator.state, *limits, store.task, *values)
         return snapshot, state, Lineage.of(store)
+
+
+def marks(store: Store) -> dict[str, Mark]:
+    """Returns the present moment of the priorities and of the annotations, if there are any."""
+    own = (
+        store.priorities and store.priorities.mark(),
+        annotations.mark(store.storage, store.storage.columns),
+    )
+    return {
+        name: mark for name, mark in zip(("priorities", "annotations"), own, strict=True) if mark
+    }
+
+
+def freeze(store: Store, snapshot: Snapshot) -> dict[str, Frozen]:
+    """Returns them as they are at a snapshot. Call it in the same transaction that took that."""
+    frozen: dict[str, Frozen] = {}
+    if store.priorities:
+        frozen["priorities"] = priorities.FrozenPriorities(store.priorities, snapshot)
+    if mark := annotations.mark(store.storage, snapshot.columns):
+        in_lanes = store.storage.lanes.ranges()
+        frozen["annotations"] = annotations.FrozenAnnotations(snapshot, mark, in_lanes)
+    return frozen
 
 
 def restored(snapshot: Snapshot, state: StoreState) -> Store:
@@ -65,15 +85,15 @@ def restored(snapshot: Snapshot, state: StoreState) -> Store:
     store = Store(snapshot.gamma, snapshot.stack, *limits, generator, snapshot)
     store.metadata, store.saved_task = dict(state.metadata or {}), state.task
     if state.priorities:
-        store.priorities = priorities.restored(priorities.Saved(*state.priorities), store.storage)
+        store.priorities = priorities.restored(state.priorities, store.storage)
     return store
 
 
-def attach_steps(store: Store, columns: Columns, annotated: Any, writers: Any) -> None:
+def attach_steps(store: Store, columns: Columns, annotated: Loaded | None, writers: Any) -> None:
     """Gives a restored store its rows, annotations and writers, and evicts what exceeds its cap."""
     store.storage.columns = columns
     if annotated:
-        annotations.restore(store.storage, *annotated)
+        annotations.restore(store.storage, annotated)
     progress.reopen_all(store.storage, writers)
     store.follow_write()
 

@@ -1,4 +1,4 @@
-"""Saves of many epochs, most of which are listed in catalogs."""
+"""Saves of many epochs, most of which lie in packs, and of many small parts."""
 
 import itertools
 import os
@@ -7,20 +7,32 @@ import shutil
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rltask import ReplayStore
+from rltask import ReplayStore, Stack
 from rltask.checkpoint.files import paths
-from rltask.checkpoint.format import listing
+from rltask.checkpoint.format import listing, tables
+from rltask.cli import main
 from tests.checkpoint.test_saving import written_by
-from tests.helpers import assert_same, contents, episode, names_in, numbers, task_of, write
+from tests.helpers import (
+    assert_same,
+    contents,
+    episode,
+    everything,
+    names_in,
+    numbers,
+    task_of,
+    write,
+)
 
 
 @pytest.fixture(autouse=True)
-def small_catalogs(monkeypatch):
-    monkeypatch.setattr(listing, "CATALOG_EPOCHS", 2)
+def early_merges(monkeypatch):
+    monkeypatch.setattr(listing, "LOOSE_EPOCHS", 2)
+    monkeypatch.setattr(listing, "MERGED_AT_ONCE", 4)
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
@@ -36,8 +48,8 @@ def task_with(n_epochs, **options):
 def assert_saved(store, path):
     assert_same(contents(ReplayStore.load(path)), contents(store))
     saved = pickle.loads(path.read_bytes())
-    epochs = listing.epochs_of(paths.resolve(path), saved)
-    entries = [*saved["catalogs"], *(entry for epoch in epochs for entry in epoch["parts"])]
+    epochs = listing.epochs_of(paths.resolve(path), saved | {"catalogs": []})
+    entries = [*saved["packs"], *(entry for epoch in epochs for entry in epoch["parts"])]
     assert names_in(path.parent) == {path.name, *(entry["file"] for entry in entries)}
 
 
@@ -92,7 +104,7 @@ def overwritten_in_secret(file):
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.parametrize("name", ["task_epoch9.pkl", "task_catalog8.pkl"])
+@pytest.mark.parametrize("name", ["task_epoch11.pkl", "task_epoch0to10.pkl"])
 @pytest.mark.parametrize("damage", [Path.unlink, emptied, overwritten_in_secret])
 def test_a_lost_or_damaged_file_is_written_again(path, name, damage):
     task = task_with(13)
@@ -105,7 +117,7 @@ def test_a_lost_or_damaged_file_is_written_again(path, name, damage):
 
 
 def test_a_save_of_1300_parts_that_returns_can_be_loaded(path, monkeypatch):
-    monkeypatch.setattr(listing, "CATALOG_EPOCHS", 64)
+    monkeypatch.setattr(listing, "LOOSE_EPOCHS", 1300)
     task = task_with(1300)
     task.save_to_file(path)
     for epoch in (70, 640, 1200):
@@ -161,7 +173,74 @@ def test_a_save_that_fails_at_any_rename_leaves_the_last_and_the_next_is_whole(p
                 assert numbers(ReplayStore.load(path).trajectories()) == list(range(12))
         task.save_to_file(path)
         assert_saved(task.store, path)
-    assert failing >= 5
+    assert failing >= 4
+
+
+@pytest.mark.parametrize("cap", [None, 120])
+@pytest.mark.parametrize("period", [1, 7, 999])
+def test_a_long_run_of_saves_keeps_few_files_and_few_amendments(path, cap, period):
+    store = ReplayStore(max_replay_steps=cap, stack=2)
+    (writer := store.writer(3)).reset(np.zeros(3))
+    for t in range(60):
+        seen, ends = np.arange(3.0) + 10 * t, np.array([False, t % 11 == 0, t % 2 == 0])
+        writer.step(seen, seen, seen, terminated=ends, reset_observation=-seen, epoch=t // period)
+        store.save(path)
+        assert len(names_in(path.parent)) < 22
+    assert len(
+        pickle.loads(path.read_bytes())["amendments"]
+    ) <= 60 * tables.AMENDMENT.itemsize * bool(cap)
+    copy = pickle.loads(pickle.dumps(store))
+    assert_saved(copy, path)
+    for mmap in (False, True):
+        both = copy, ReplayStore.load(path, mmap=mmap)
+        assert_same(*(everything(each, stack=Stack(50)) for each in both))
+
+
+@pytest.mark.parametrize("shrink", [1, 0.99, 0.5])
+def test_merging_writes_a_byte_few_times_and_leaves_few_files(shrink):
+    generator, sizes, new, written = np.random.default_rng(0), [], 0, 0
+    for size in generator.lognormal(7, 1, 5000).tolist():
+        start = listing.due(sizes)
+        sizes[start:] = [size + shrink * sum(sizes[start:])]
+        new, written = new + size, written + sizes[-1]
+        assert len(sizes) < 40
+    assert written < 8 * new
+
+
+def test_a_pack_goes_once_most_of_its_epochs_have_left(path):
+    task = task_with(14)
+    for gone, packs in ((0, ["0to11"]), (9, ["0to11"]), (10, ["10to11"]), (12, [])):
+        for epoch in range(gone):
+            task.remove_epoch(epoch)
+        task.save_to_file(path)
+        assert_saved(task.store, path)
+        assert [f.stem[10:] for f in path.parent.glob("*to*")] == packs
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("task.pkl", [0, 1, 2, 77, 4, 5, 6, 7]),
+        ("task_epoch0to5.pkl", [77, 6, 7]),
+        ("task_epoch3.pkl", [0, 1, 2, 4, 5, 6, 7]),
+    ],
+)
+def test_packs_are_recovered_without_the_epochs_that_have_left_them(path, name, kept):
+    task = task_with(8)
+    task.save_to_file(path)
+    task.trajectories[3] = [episode(77, 2)]
+    task.save_to_file(path)
+    emptied(path.with_name(name))
+    assert main(["recover", str(path), str(new := path.with_name("new.pkl"))]) == 0
+    assert numbers(ReplayStore.load(new).trajectories()) == kept
+
+
+def test_a_damaged_catalog_of_an_older_save_is_named(tmp_path, capsys):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data/format_3", tmp_path / "old")
+    emptied(folder / "task_catalog2.pkl")
+    assert main(["recover", str(folder), str(tmp_path / "new.pkl")]) == 0
+    assert "task_catalog2.pkl is damaged" in capsys.readouterr().out
+    assert ReplayStore.load(tmp_path / "new.pkl").epochs == [0, 1, 4]
 
 
 def test_a_task_saved_in_format_3_still_opens():

@@ -13,7 +13,7 @@ import pytest
 import rltask
 from rltask import ReplayStore, RLTask
 from rltask.checkpoint.files import paths, remote
-from rltask.checkpoint.format import listing, part_reading
+from rltask.checkpoint.format import part_reading
 from rltask.cli import main
 from tests.checkpoint.test_saving import changed_task, whole_version
 from tests.checkpoint.test_trax import DATA
@@ -54,18 +54,17 @@ def assert_late_commit_is_refused(url, condition, monkeypatch):
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_a_save_writes_what_is_new_deletes_what_is_old_and_loads(url, monkeypatch, compression):
-    monkeypatch.setattr(listing, "CATALOG_EPOCHS", 2)
     task, loaded = task_of({e: [episode(e, 2)] for e in range(7)}), task_of([])
     task.save_to_file(url, compression=compression, wait=False).result(60)
     loaded.init_from_file(url)
     assert_same(next(loaded.store.slices(9, 2)), next(task.store.slices(9, 2)))
     for each in (task, loaded):
         each.save_to_file(url, compression=compression)
-        before = {name for name in names(url) if "catalog" not in name}
+        before = set(names(url))
         each.store.add(episode(7, 2), 7)
         each.remove_epoch(0)
         each.save_to_file(url, compression=compression)
-        changed = before ^ {name for name in names(url) if "catalog" not in name}
+        changed = before ^ set(names(url))
         assert sorted(name.split(".")[0] for name in changed) == ["task_epoch0", "task_epoch7"]
         assert_same(contents(ReplayStore.load(url)), contents(each.store))
 

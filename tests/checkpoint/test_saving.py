@@ -246,8 +246,8 @@ def test_parts_are_synced_before_the_commit_and_the_commit_before_any_delete(pat
         patch.setattr(os, "replace", lambda a, b: log.append(Path(b).name) or replace(a, b))
         patch.setattr(os, "unlink", lambda p: unlink(p) or log.append("delete"))
         task.save_to_file(path)
-    parts = "sync task_epoch1.1.pkl sync task_epoch2.pkl sync task_metadata.1.pkl"
-    parts += " sync task_priorities.pkl sync task_annotations.pkl"
+    parts = "sync task_priorities.pkl sync task_annotations.pkl"
+    parts += " sync task_epoch1.1.pkl sync task_epoch2.pkl sync task_metadata.1.pkl"
     assert " ".join(log) == f"{parts} sync sync task.pkl sync delete delete"
 
 

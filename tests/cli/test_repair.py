@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from rltask import ReplayStore
-from rltask.checkpoint.format import listing
 from rltask.cli import main
 from tests.helpers import (
     assert_same,
@@ -52,11 +51,10 @@ def saved(folder, compression=None):
 def test_each_damaged_file_is_named_and_all_else_is_recovered(
     tmp_path, capsys, monkeypatch, harm, compression
 ):
-    monkeypatch.setattr(listing, "CATALOG_EPOCHS", 3)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     whole = saved(tmp_path / "sound", compression)
     assert main(["verify", str(tmp_path / "sound")]) == 0
-    assert "in 16 files" in capsys.readouterr().out
+    assert "in 14 files" in capsys.readouterr().out
     for name in names_in(tmp_path / "sound"):
         folder = shutil.copytree(tmp_path / "sound", tmp_path / name)
         harm(folder / name)

@@ -18,7 +18,8 @@ from rltask.values.keys import MAX_SHARDS
 
 Manifest = dict[str, Any]
 
-VALUE_FILES = ("metadata", "priorities", "annotations", "writers")  # Rewritten if changed.
+VALUE_FILES = ("metadata", "priorities", "annotations", "writers")
+PATCHED = ("priorities", "annotations")  # The other values are rewritten whenever they change.
 MAX_BYTES = 256 << 20
 # What code raises when it takes a file's contents for something that they are not.
 NONSENSE = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError

@@ -23,8 +23,8 @@ def checked_encoding(value: Any) -> Any:
         count += len(level)
         if count > _MAX_VALUES or any(type(v) in (str, bytes) and len(v) >= 2**32 for v in level):
             raise InvalidData(
-                f"The metadata, priorities or annotations have more than {_MAX_VALUES:,} values, "
-                "or an array of 4 GiB or more. Turn long lists into arrays, and split large ones."
+                f"The metadata has more than {_MAX_VALUES:,} values, or an array of 4 GiB or "
+                "more. Turn long lists into arrays, and split large ones."
             )
         level = [child for v in level if type(v) in (list, tuple) for child in v]
     return encoded

@@ -94,11 +94,23 @@ def _skip_to(pieces: Array, rows: Array) -> None:
     pieces["start"] += skipped
 
 
-def amendments(table: TrajectoryTable) -> bytes:
-    """Returns the flags and floors of the few trajectories whose pieces may no longer tell all."""
+def amendments(table: TrajectoryTable, history: int) -> bytes:
+    """Returns the flags and floors of the few trajectories for which a load cannot tell them."""
     is_cut = table.is_lazy & ~(table.is_open | table.terminated | table.truncated)
-    is_amended = is_cut | table.is_headless | (table.floor != table.row)
-    return _records(table, np.flatnonzero(is_amended), AMENDMENT).tobytes()
+    at = np.flatnonzero(is_cut | table.is_headless | (table.start > 0) | (table.next > 0))
+    following = _ids_after_cuts(whole := _records(table, at, PIECE))
+    is_amended = whole["floor"] != _usual_floors(whole, following, history)
+    is_amended |= table.is_headless[at] | is_cut[at] & (following == 0)
+    return _records(table, at[is_amended], AMENDMENT).tobytes()
+
+
+def _usual_floors(whole: Array, following: Array, history: int) -> Array:
+    """Returns floors that reach back over cuts, to `history` rows before the held steps."""
+    order, floors = np.argsort(whole["row"], kind="stable"), np.empty(len(whole), np.int64)
+    is_first = np.roll(following[order], 1) == 0
+    firsts = order[np.maximum.accumulate(np.arange(len(order)) * is_first)]
+    floors[order] = whole["row"][firsts] - np.minimum(whole["start"][firsts], history)
+    return np.maximum(floors, whole["row"] - (stacks.MAX_FRAMES - 1))
 
 
 def check(pieces: Array) -> None:
@@ -117,9 +129,12 @@ def check(pieces: Array) -> None:
 
 
 def assembled(
-    pieces: Array, runs: Array, amended: bytes, oldest: int, clock: int
+    pieces: Array, runs: Array, amended: bytes, history: int | None, oldest: int, clock: int
 ) -> tuple[TrajectoryTable, Runs]:
-    """Returns a snapshot's tables: the steps with sequence numbers from `oldest` on."""
+    """Returns a snapshot's tables: the steps with sequence numbers from `oldest` on.
+
+    Without a `history`, the floor of a trajectory that is not amended is its first row.
+    """
     check(pieces)
     if len(runs) and not 0 <= runs.view(DTYPE).min() <= runs.view(DTYPE).max() < 2**61:
         raise ValueError("its runs are not valid")
@@ -137,6 +152,10 @@ def assembled(
     if not (is_in_order and (whole["id"] == ids).all() and (ends == following).all()):
         raise ValueError("its runs do not match its trajectories")
 
+    following = _ids_after_cuts(whole)
+    whole["flags"][following > 0] &= ~FLAGS["is_open"]  # It was cut after its last piece.
+    if history is not None:
+        whole["floor"] = _usual_floors(whole, following, history)
     changes = np.frombuffer(amended, AMENDMENT)
     at = np.searchsorted(ids, changes["id"])
     whole["flags"][at], whole["floor"][at] = changes["flags"], changes["floor"]
@@ -146,7 +165,7 @@ def assembled(
     named = {name: whole[name] for name in _NUMBERS}
     flags = named.pop("flags").astype(np.uint8)
     named |= {name: flags & bit > 0 for name, bit in FLAGS.items()}
-    table = TrajectoryTable(**named, next=_ids_after_cuts(whole))
+    table = TrajectoryTable(**named, next=following)
     return table, Runs(**{name: runs[name] for name in Runs._fields})
 
 

@@ -2,28 +2,28 @@
 
 Version 2 added lanes, sequence numbers, runs, stacks and the step cap. Version 3 added catalogs and
 time limits, and version 4 compression, shards and parts that describe themselves. Version 5 added
-marks, checksums of chunks, kept epochs, `dtypes`, named writers, more of a task's state, and names
-for a learner's leaves.
+marks, checksums of chunks, kept epochs, `dtypes`, named writers, more of a task's state, names
+for a learner's leaves, patches, and packs in place of catalogs.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rltask.checkpoint.format.tables import FLAGS, PIECE, RUN
-from rltask.store import Columns
+from rltask.store import Columns, changes
 from rltask.values.fields import MARKS, Array
 
 Plain = dict[str, Any]
 ReadLines = Callable[[str, int, np.dtype[Any]], Array]  # Takes a name, a count and a record.
 
 _STORE: Plain = {"catalogs": [], "amendments": b"", "priorities": None, "annotations": None}
-_STORE["writers"] = None
+_STORE |= {"writers": None, "packs": [], "history": None}
 _SETTINGS: Plain = {"max_replay_steps": None, "stack": None, "kept_epochs": [], "dtypes": None}
 _SETTINGS["compression"] = None
-_ENTRY = {"compression": None, "chunks": None, "frames": None}
+_ENTRY = {"compression": None, "chunks": None, "frames": None, "first_stamp": 0, "steps": 0}
 _TASK = dict.fromkeys(["time_limit", "info_keys", "spaces", "statistics"]) | {"guessed_below": 0}
 _REGISTERED_ID = re.compile(r"(?:[\w.]+:)?([\w./-]+-v\d+)")
 
@@ -40,6 +40,9 @@ def manifest(old: Plain) -> Plain:
 
 def _store(old: Plain) -> Plain:
     new = _STORE | old | {"settings": _SETTINGS | old["settings"], "epochs": epochs(old["epochs"])}
+    for name in ("priorities", "annotations"):
+        if new[name] and "files" not in new[name]:
+            new[name] = {"files": [new[name]], "is_whole": True}
     if old.get("version") == 1:  # One lane of whole trajectories, whose rows give their order.
         end = old["next_row"]
         new |= {"lanes": [end], "next_id": end, "stamps": (0, end)}
@@ -67,6 +70,28 @@ def tables(entry: Plain, read: ReadLines) -> tuple[Array, Array]:
     row, steps, epoch, flags = (old[name] for name in ("row", "steps", "epoch", "flags"))
     pieces = np.column_stack([row, steps, epoch, flags, row, row, 0 * row, row])
     return pieces.view(PIECE).ravel(), np.column_stack([row, row, steps, row]).view(RUN).ravel()
+
+
+def whole_values(name: str, value: Any) -> changes.Loaded:
+    """Upgrades the priorities or the annotations, of which one file had a tuple of arrays."""
+    if name == "priorities":
+        pages, values, _, clock = value
+        rows = len(values) // len(pages) if len(pages) else 32
+        described = {"pages": len(pages), "page_rows": rows, "clock": clock}
+        columns = [(np.array([[0, len(own)]]), own) for own in (pages, values)]
+    else:
+        names, ranges, copies = value
+        if ranges.shape[1:] != (2,) or (np.diff(ranges.ravel(), prepend=0) < 0).any():
+            raise ValueError("the rows of its annotations are not in order")
+        described, columns = {"overwritten": names}, [(ranges, own) for own in copies.values()]
+
+    def read(examples: Sequence[Array], take: Callable[[int, Array, Array], Any]) -> None:
+        for at, (like, (ranges, own)) in enumerate(zip(examples, columns, strict=True)):
+            if (own.dtype, own.shape) != (like.dtype, (np.diff(ranges).sum(), *like.shape[1:])):
+                raise ValueError(f"its {name} do not fit its rows")
+            take(at, ranges, own)
+
+    return changes.Loaded(described, read)
 
 
 def add_marks(columns: Columns, entry: Plain, pieces: Array) -> None:

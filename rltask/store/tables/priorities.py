@@ -1,5 +1,6 @@
 """Each step's raw priority. A store has these only once it is drawn from or updated by priority."""
 
+import bisect
 import weakref
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -9,7 +10,10 @@ import numpy as np
 from rltask.errors import InvalidArgument
 from rltask.kernel.fallback.priorities import FREE, insert, slots_of
 from rltask.kernel.layout import ID, ROW, RUN_COUNT, RUN_ROW, SLOT, STEPS, Count
+from rltask.store import changes
+from rltask.store.snapshots import Snapshot
 from rltask.store.storage import Storage
+from rltask.store.tables import insertions
 from rltask.system import memory
 from rltask.system.atomic import at_once, setting
 from rltask.values import checks, fields
@@ -51,6 +55,7 @@ class Priorities:
         self._hold(saved.pages.copy(), _slots(saved.values, len(saved.values)))
         self._clock = saved.clock  # Steps with lower sequence numbers have their slots.
         self._table_generation: object = None
+        self.changes = changes.Changes()  # Only the updates. New steps are told by the clock.
 
     def _hold(self, pages: Array, slots: Array) -> None:
         cells, used = np.full(2 * len(pages) + 2, -1, np.int32), np.flatnonzero(pages != FREE)
@@ -68,9 +73,12 @@ class Priorities:
     def is_watched_by(self, index: object) -> bool:
         return weakref.ref(index) in self._watchers
 
-    def saved(self, copy: bool = True) -> Saved:
-        values = self.values.copy() if copy else self.values
+    def saved(self) -> Saved:
+        values = self.values.copy()
         return Saved(self.pages.copy(), values, float(values.max(initial=0)), self._clock)
+
+    def mark(self) -> changes.Mark:
+        return self.changes.mark(None, (self.pages.copy(), self._clock))
 
     def slots_of(self, rows: Array) -> Array:
         """Returns each row's slot, or -1."""
@@ -116,7 +124,11 @@ class Priorities:
         entries, (bits, pages, slots, _) = storage.table.held(), self.for_kernel
         first, last = entries[:, ROW] >> bits, entries[:, [ROW, STEPS]].sum(1) >> bits
         needed = np.unique(expand(first, last - first + 1))
-        pages = np.where(np.isin(pages, needed), pages, FREE)
+        is_needed = np.isin(pages, needed)
+        for view in self.changes.watching():  # New steps will get these slots.
+            freed = np.flatnonzero(~is_needed & (pages != FREE))
+            view.keep_rows(expand(pages[freed] << bits, np.full(len(freed), 1 << bits)))
+        pages = np.where(is_needed, pages, FREE)
         if (more := len(needed) + len(needed) // 8 + 16 - len(pages)) > 0:
             pages = np.append(pages, np.full(more, FREE))
             slots = _slots(self.values, len(pages) << bits)
@@ -128,13 +140,53 @@ class Priorities:
         self.catch_up(kernel, storage)
         watchers = tuple(self._watchers.copy().values())  # The collector may remove one meanwhile.
         own = *self.for_kernel, self._bounds, storage.table.array, keys, given, watchers
+        (log := self.changes).pending = keys
+        if log.log:
+            log.note(keys, 2 * len(self.values))
         try:
             is_valid = kernel.prioritize(*own)
         except BaseException:  # The fallback can be interrupted half way.
             kernel.prioritize(*own)
             raise
+        log.pending = None
         if not is_valid:
             raise _invalid(given)
+
+
+class FrozenPriorities(changes.Frozen):
+    """The priorities at a snapshot's moment, in two columns: the pages, and the slots' values."""
+
+    examples = np.zeros(0, np.int64), np.zeros(0)
+
+    def __init__(self, live: Priorities, snapshot: Snapshot) -> None:
+        mark, (self._bits, _, _, cells) = live.mark(), live.for_kernel
+        pages, self._clock = mark.state
+        self._runs, self._cells = snapshot.runs, cells.copy()
+        self._columns = pages, live.values
+        self.description = {"pages": len(pages), "page_rows": 1 << self._bits, "clock": self._clock}
+        super().__init__(mark)
+
+    def held(self, column: int) -> Array:
+        return np.array([[0, len(self._columns[column])]], np.int64)
+
+    def read(self, column: int, ranges: Array) -> Array:
+        return np.asarray(self._columns[column][changes.indexes_of(ranges)])
+
+    def _slots_of(self, rows: Array) -> Array:
+        slots = slots_of(self._bits, self._columns[0], self._cells, rows)
+        return np.asarray(slots[slots >= 0])
+
+    def keep_rows(self, rows: Array) -> None:
+        self.keep(1, self._slots_of(rows))
+
+    def _differing(self, rows: Array, state: Any) -> list[Array]:
+        (before, clock), pages = state, self._columns[0]
+        before = np.append(before, np.full(len(pages) - len(before), FREE))
+        first = max(bisect.bisect_right(self._runs.seq, clock) - 1, 0)
+        runs = np.stack([own[first:] for own in self._runs], axis=1)
+        runs = insertions.clipped(runs, clock, self._clock)
+        slots = self._slots_of(np.append(rows, expand(runs[:, RUN_ROW], runs[:, RUN_COUNT])))
+        return [changes.ranges_of(np.flatnonzero(pages != before)), changes.ranges_of(slots)]
 
 
 def _all_runs(storage: Storage) -> Array:
@@ -183,20 +235,28 @@ def _invalid(values: Array) -> InvalidArgument:
     return checks.refuse(f"priorities{[int(i) for i in at] or ''}", float(values[at]), remedy)
 
 
-def restored(saved: Saved, storage: Storage) -> Priorities:
+def restored(loaded: changes.Loaded, storage: Storage) -> Priorities:
     """Returns loaded priorities. Raises ValueError unless they fit the storage."""
-    pages, values, _, clock = saved
+    n, size, clock = (loaded.description[name] for name in ("pages", "page_rows", "clock"))
     runs = storage.insertions.between(
         0, checks.integer("clock", clock, 0, storage.insertions.clock)
     )
+    memory.check_room(32 * checks.integer("pages", n, 0) * checks.integer("page_rows", size))
+    pages, values = columns = np.full(n, FREE, np.int64), np.zeros(n * size)
+
+    def put(column: int, ranges: Array, given: Array) -> None:
+        if ranges.max(initial=0) > len(columns[column]):
+            raise ValueError("its priorities lie beyond their slots")
+        columns[column][changes.indexes_of(ranges)] = given
+
+    loaded.read(FrozenPriorities.examples, put)
     if (
-        (pages.dtype.name, values.dtype.name, pages.ndim) == ("int64", "float64", 1)
-        and values.shape in [(len(pages) << bits,) for bits in range(13)]
+        size in [1 << bits for bits in range(13)]
         and 0 <= values.min(initial=0) <= values.max(initial=0) <= LARGEST
         and len(np.unique(used := pages[pages != FREE])) == len(used)
     ):
-        priorities, runs = Priorities(saved), runs[runs[:, RUN_COUNT] > 0]
-        size, rows = max(len(values), 1) // max(len(pages), 1), runs[:, RUN_ROW]
+        priorities, runs = Priorities(Saved(pages, values, 0, clock)), runs[runs[:, RUN_COUNT] > 0]
+        rows = runs[:, RUN_ROW]
         firsts, lasts = rows // size, (rows + runs[:, RUN_COUNT] - 1) // size
         if np.isin(expand(firsts, lasts - firsts + 1), used).all():
             return priorities
