@@ -15,6 +15,11 @@ ALIGNMENT = 64  # JAX on CPU takes an array so aligned without a copy.
 HUGE_PAGE = 2 << 20
 SURELY_FITS = 256 << 20
 _MAPPED_FROM = 32 << 10
+# For versions 2 and 1: the mount, the files of the limit and of the use, and the stats' prefix.
+_CGROUPS = {
+    "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def aligned(size: int) -> int:
@@ -66,6 +71,10 @@ class Recycler:
     def __init__(self) -> None:
         self.spare_blocks: list[mmap.mmap] = []
         self.room = 0  # How many bytes may wait. If any may, so may one block of any size.
+
+    @property
+    def spare_bytes(self) -> int:
+        return sum(map(_size_of, self.spare_blocks))
 
     def clear(self) -> None:
         self.room = 0
@@ -119,15 +128,32 @@ def _below_ulimit() -> int:
     return max(min(rooms), 0)
 
 
+def _below_cgroups(root: str = "/") -> int:
+    """Returns how many more bytes this process's cgroup, and each one above it, allows.
+
+    Cached files count as free, since the system drops them before it kills a process.
+    """
+    rooms = [sys.maxsize]
+    with contextlib.suppress(OSError):
+        for line in Path(root, "proc/self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if kind := _CGROUPS.get(
+                "memory" if "memory" in controllers.split(",") else controllers
+            ):
+                mount, *names, prefix = kind
+                for group in (Path(own), *Path(own).parents):  # A container may see only the last.
+                    folder = f"{root}{mount}{group}"
+                    limit, used = (_read_number(f"{folder}/{n}", r"(\d+)", 1, -1) for n in names)
+                    if limit >= 0:
+                        cached = (rf"(?m)^{prefix}{n}_file (\d+)" for n in ("active", "inactive"))
+                        used -= sum(_read_number(f"{folder}/memory.stat", n, 1, 0) for n in cached)
+                        rooms.append(max(limit - max(used, 0), 0))
+    return min(rooms)
+
+
 def available() -> int:
     """Returns at most how many more bytes this process can fill."""
-    limits = [_below_ulimit()]
+    limits = [_below_ulimit(), _below_cgroups()]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path, pattern, unit in (
-        ("/proc/meminfo", r"MemAvailable:\s+(\d+)", 1024),
-        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
-        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
-    ):
-        limits.append(_read_number(path, pattern, unit, sys.maxsize))
-    return min(limits)
+    return min(*limits, _read_number("/proc/meminfo", r"MemAvailable:\s+(\d+)", 1024, sys.maxsize))
