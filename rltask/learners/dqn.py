@@ -17,23 +17,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rltask import envs, samplers
+from rltask import envs
 from rltask.distributed import ShardedStore
 from rltask.episodes.trajectory import Trajectory
-from rltask.errors import InvalidArgument, NotEnoughData
+from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
-from rltask.learners.fitting import DataCheck
+from rltask.learners.experience import Demonstrations, Experience
 from rltask.learners.recurrent import Recurrent
 from rltask.learners.remote import MakeCollector, RunnerPolicy
 from rltask.task import RLTask
 from rltask.values import checks
 from rltask.values.settings import fixed_arguments
 from rltask.views.batches import TransitionBatch
+from rltask.views.hindsight import Hindsight
 
-_LEAST_PRIORITY = 1e-6  # A step with no error must still be drawn again.
 _MAX_GRADIENT_NORM = 10.0
-_FIELDS = ("observations", "actions", "rewards", "discounts", "next_observations")
 _UPDATES_PER_DRAW = 8  # On Ray, where a draw costs a round trip.
 
 
@@ -86,6 +85,8 @@ class DQN:
         exploration_steps: ... over so many steps.
         annealing_steps: Over so many steps the learning rate falls to 0, and beta rises to 1.
         prioritized: Whether to draw by the size of the last error, with `alpha` and `beta`.
+        hindsight: True relabels goals by the environment's `compute_reward`. Or give a Hindsight.
+        demonstrations: A store, its path or a list of trajectories, to fill half of each batch.
         gru_size: Puts a GRU of this size after the MLP. The next three apply only with one.
         sequence_length: The steps of a sequence that are learned from.
         burn_in: The steps before those, which only renew the stored state.
@@ -116,6 +117,8 @@ class DQN:
         prioritized: bool = False,
         alpha: float = 0.6,
         beta: float = 0.4,
+        hindsight: bool | Hindsight = False,
+        demonstrations: Demonstrations | None = None,
         gru_size: int | None = None,
         sequence_length: int = 16,
         burn_in: int = 4,
@@ -130,6 +133,9 @@ class DQN:
         networks.refuse_converter(task, "DQN")
         if gru_size is not None and (collector or store):
             remedy = "a recurrent DQN cannot run on Ray. Leave train.collector and train.store out."
+            raise checks.refuse("gru_size", gru_size, remedy)
+        if gru_size is not None and (hindsight or demonstrations is not None):
+            remedy = "a recurrent DQN takes neither hindsight nor demonstrations."
             raise checks.refuse("gru_size", gru_size, remedy)
         if task.n_envs > 1 and not collector:
             raise checks.refuse(
@@ -147,27 +153,24 @@ class DQN:
         self._target_period = checks.integer("target_period", target_period, most=2**31 - 1)
         self._final_epsilon = checks.fraction("final_epsilon", final_epsilon)
         self._exploration_steps = checks.integer("exploration_steps", exploration_steps)
-        sampler = samplers.Prioritized(alpha, beta)
-        self._sampler = sampler if checks.flag("prioritized", prioritized) else None
-        self._first_beta = sampler.beta
-        self._store, self._per_draw = store or task.store, _UPDATES_PER_DRAW if collector else 1
+        self._per_draw = _UPDATES_PER_DRAW if collector else 1
         drawn = checks.integer("batch_size", batch_size) * self._per_draw
 
-        self._check = DataCheck(task)
         self._network = networks.Network(task.observation_space, conv_layers, hidden_sizes)
-        key = jax.random.PRNGKey(np.random.SeedSequence(task.seed).generate_state(1)[0])
         self._recurrent: Recurrent | None = None
-        if gru_size is None:
-            self._batches: Any = self._store.transitions(
-                drawn, fields=_FIELDS, n_step=n_step, sampler=self._sampler
-            )
-            params = self._network.init(key, self._check.example.observations, self._n_actions)
-        else:
+        if gru_size is not None:
             self._recurrent = Recurrent(
                 task, self._network, gru_size, sequence_length, burn_in, n_step, eta
             )
-            self._batches = self._recurrent.sequences(drawn, self._sampler)
-            params = self._recurrent.init(key, self._check.example.observations)
+        view = self._recurrent and functools.partial(self._recurrent.sequences, drawn)
+        self._experience = Experience(
+            task, (drawn,), n_step, prioritized, alpha, beta, hindsight, demonstrations, store, view
+        )
+        key = jax.random.PRNGKey(np.random.SeedSequence(task.seed).generate_state(1)[0])
+        if self._recurrent:
+            params = self._recurrent.init(key, self._experience.example)
+        else:
+            params = self._network.init(key, self._experience.example, self._n_actions)
         memory = self._recurrent and jnp.asarray(self._recurrent.output)
         self.state = State(params, params, self._optimizer.init(params), jnp.int32(0), memory)
         self._greedy = jax.jit(self.apply)
@@ -217,6 +220,7 @@ class DQN:
         """Plays into `epoch` and learns. Returns the episodes' total returns, and mean metrics."""
         task, period = self._task, self._steps_per_epoch
         self._optimizer.check_not_spent(task.n_interactions())
+        self._experience.begin(epoch)
         generator = np.random.default_rng([task.seed, epoch])
         if self._recurrent:
             self._recurrent.output = np.asarray(self.state.memory)
@@ -260,20 +264,13 @@ class DQN:
 
     def _learn(self) -> list[jax.Array]:
         """Learns from one draw and returns its metrics, or none if no window is complete yet."""
-        steps = self._task.n_interactions()
-        if self._sampler:
-            done = self._optimizer.progress(steps)
-            self._sampler.beta = min(self._first_beta + (1 - self._first_beta) * done, 1)
-        try:
-            drawn = next(self._batches)
-        except NotEnoughData:
+        steps, experience = self._task.n_interactions(), self._experience
+        if (batch := experience.draw(self._optimizer.progress(steps))) is None:
             return []
-        self._check(batch := networks.numeric(drawn))
         self.state, errors, metrics = self._update(self.state, batch, self._optimizer.rate(steps))
-        # After divergence the run loop has the better message.
-        if self._sampler and np.isfinite(priorities := np.abs(np.asarray(errors))).all():
-            keys = self._recurrent.keys(drawn) if self._recurrent else drawn.keys
-            self._store.update_priorities(keys, priorities + _LEAST_PRIORITY)
+        experience.prioritize(
+            self._recurrent.keys(batch) if self._recurrent else batch.keys, errors
+        )
         return [metrics]
 
     def _update_steps(

@@ -1,6 +1,7 @@
 """Whether stored steps fit the environment, so that a network reads them as it does its own."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from rltask.envs.spaces import is_a
 from rltask.episodes.trajectory import record_of
 from rltask.errors import InvalidData
 from rltask.learners import networks
+from rltask.replay import ReplayStore
 from rltask.task import RLTask, player_of
 from rltask.values import joining, nest
 
@@ -16,10 +18,11 @@ _OVERSTEP = 10  # Given values that lie so many ranges beyond a Box are on anoth
 
 
 class DataCheck:
-    """Checks all that a task holds when it is made, and then each batch that it is given."""
+    """Checks all that a task and a further store hold when it is made, and then each batch."""
 
-    def __init__(self, task: RLTask) -> None:
+    def __init__(self, task: RLTask, given: ReplayStore | None = None) -> None:
         self._task, converter = task, task.timestep_to_np
+        self._is_foreign = given is not None or player_of(task).has_foreign_steps
         played = task.play(lambda _: (task.action_space.sample(), None), max_steps=1)
         self.example = networks.numeric(played[:1].to_np(converter))  # One step, with a batch axis.
         # Converted observations need not lie in the environment's space.
@@ -29,7 +32,9 @@ class DataCheck:
         }
         if converter is None:
             single = self._spaces | {"observations": player_of(task).environment.observation_space}
-            for trajectory in task.store.trajectories():
+            for trajectory in chain(
+                task.store.trajectories(), given.trajectories() if given else ()
+            ):
                 held = record_of(trajectory).fields
                 for name in single.keys() & held.keys():
                     for path, space, values, _ in _parts(name, single[name], held[name].as_nest()):
@@ -73,11 +78,7 @@ class DataCheck:
             remedy = "Give pixels from 0 to 255, which are then divided, or declare a float space."
         elif values.dtype.kind == "f" and mask is None:  # Later ones end the run as divergence.
             is_bad, remedy = ~np.isfinite(values), "Scale or mend the data, or declare its space."
-            if (
-                player_of(self._task).has_foreign_steps
-                and is_a(space, "Box")
-                and values.shape[1:] == space.shape
-            ):
+            if self._is_foreign and is_a(space, "Box") and values.shape[1:] == space.shape:
                 low, high = (
                     np.clip(x.astype(float), -1e300, 1e300) for x in (space.low, space.high)
                 )

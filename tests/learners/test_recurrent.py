@@ -94,7 +94,7 @@ def test_the_loss_and_the_priorities_are_those_of_a_naive_loop():
     task = RLTask(Shifted(), given, gamma=GAMMA, seed=0)
     agent = DQN(task, burn_in=burn_in, eta=ETA, batch_size=128, **SMALL)
     params = [random_like(agent.state.params, generator) for _ in range(2)]
-    batch = next(agent._batches)._replace(weights=np.float32(generator.random(128)))
+    batch = agent._experience.draw(0)._replace(weights=np.float32(generator.random(128)))
 
     def loss_of(observations):
         return agent._recurrent.loss(*params, batch._replace(observations=observations))
