@@ -132,14 +132,17 @@ def _action_dtype(space: Any) -> Any:
     return np.float16 if space.dtype == np.float16 else np.float32
 
 
+def _huge(space: Any) -> float:
+    return min(1e18, float(np.finfo(space.dtype).max))
+
+
 def box_scale(space: Any) -> tuple[Any, Any]:
     """Returns each axis's centre and half its range. An unbounded one has 0 and 1.
 
     A huge bound, such as its dtype's largest number, stands for none.
     """
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-    huge = min(1e18, float(np.finfo(space.dtype).max))
-    is_bounded = (abs(low) < huge) & (abs(high) < huge) & (low < high)
+    is_bounded = (abs(low) < _huge(space)) & (abs(high) < _huge(space)) & (low < high)
     low, high = np.where(is_bounded, low, -1).ravel(), np.where(is_bounded, high, 1).ravel()
     return np.float32((high + low) / 2), np.float32((high - low) / 2)
 
@@ -244,3 +247,38 @@ class FixedGaussian:
         """Leaves out the normalising constant, which has no gradient."""
         unit = (actions.reshape(dist_inputs.shape) - self._centre) / self._radius
         return -0.5 * jnp.sum(jnp.square((unit - dist_inputs) / self._std), axis=-1)
+
+
+class SquashedGaussian:
+    """SAC's: the tanh of a Gaussian. It draws units, which are flat actions with the box at ±1."""
+
+    def __init__(self, space: Any) -> None:
+        is_box = is_a(space, "Box") and space.dtype.kind == "f"
+        if not (is_box and float(np.abs([space.low, space.high]).max()) < _huge(space)):
+            problem = f"The environment's actions are {space}, but SAC needs"
+            raise InvalidArgument(f"{problem} a float Box with bounds. PPO takes others.", "env")
+        self.size, self._space = math.prod(space.shape), space
+        self._low, self._high = _inward(space.low, np.inf), _inward(space.high, -np.inf)
+        self._centre, self._radius = box_scale(space)
+
+    def draw(self, inputs: jax.Array, noise: Any) -> tuple[jax.Array, jax.Array]:
+        """Returns units and their log-densities, given standard normal noise.
+
+        Shapes: means and then log deviations [B, 2 size], noise [B, size] -> [B, size], [B].
+        """
+        means, log_stds = jnp.split(inputs, 2, axis=-1)
+        log_stds = 2 - jax.nn.softplus(2 - log_stds)  # At most 2, with a gradient everywhere.
+        x = means + jnp.exp(log_stds) * noise
+        log_slopes = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # log(1 - tanh(x) ** 2)
+        densities = -0.5 * (noise**2 + math.log(2 * math.pi)) - log_stds - log_slopes
+        return jnp.tanh(x), densities.sum(axis=-1)
+
+    def actions(self, units: Any) -> Any:
+        """Takes NumPy's arrays or JAX's."""
+        actions = (self._centre + self._radius * units).clip(self._low, self._high)
+        return actions.astype(_action_dtype(self._space)).reshape(-1, *self._space.shape)
+
+    def units(self, actions: jax.Array) -> jax.Array:
+        """An action beyond the box counts as on its bound, where environments put it."""
+        flat = actions.reshape(-1, self.size)
+        return jnp.clip((flat - self._centre) / self._radius, -1, 1)
