@@ -9,7 +9,7 @@ import sys
 import numpy as np
 from tqdm import tqdm
 
-from rltask.cli import results, text
+from rltask.cli import interrupts, results, text
 from rltask.cli.video import Video
 from rltask.errors import MissingExtra
 from rltask.values import checks
@@ -18,7 +18,7 @@ from rltask.values import checks
 def evaluate(
     run: str,
     episodes: int,
-    max_steps: int | None,
+    max_steps: int,
     seed: int,
     video: str | None,
     as_json: bool,
@@ -26,7 +26,7 @@ def evaluate(
     overwrite: bool,
 ) -> str:
     checks.integer("--episodes", episodes)
-    checks.optional_integer("--max-steps", max_steps)
+    checks.integer("--max-steps", max_steps)
     with contextlib.ExitStack() as stack:
         film = None if video is None else stack.enter_context(Video(video))
         target = None if video is None else results.new_file("--video", video, overwrite)
@@ -35,6 +35,7 @@ def evaluate(
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Environments may print.
         agent = load(run, allow=allow, seed=seed)
         stack.callback(agent.task.close)
+        interrupts.unwind_first()  # To delete the film's scratch file.
         played: list[evaluation.Episode] = []
 
         def watch() -> None:

@@ -96,8 +96,8 @@ def _parser() -> argparse.ArgumentParser:
         )
     export.add_argument("file", metavar="FILE", help="such as policy.jax")
     evaluate.add_argument("--episodes", type=int, default=10, metavar="N", help="default: 10")
-    evaluate.add_argument(
-        "--max-steps", type=int, metavar="N", help="of an episode; default: its limit, or 30000"
+    evaluate.add_argument(  # Atari's own limit is 27,000.
+        "--max-steps", type=int, default=30_000, metavar="N", help="of an episode; default: 30000"
     )
     evaluate.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     evaluate.add_argument(

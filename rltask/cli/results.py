@@ -1,6 +1,7 @@
 """What the commands that give scores share."""
 
 import math
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,8 +23,8 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
 
 def new_file(argument: str, path: str, overwrite: bool) -> File:
     """Returns a file to write. Call it before the long work."""
-    if paths.is_folder(path):
-        raise checks.refuse(argument, path, "that is a folder. Name a file.")
+    if paths.is_folder(path) or (os.path.exists(path) and not os.path.isfile(path)):
+        raise checks.refuse(argument, path, "that is a folder, a pipe or a device. Name a file.")
     if (file := paths.resolve(path)).exists() and not overwrite:
         remedy = "that file is there already. Choose another path, or pass --overwrite."
         raise checks.refuse(argument, path, remedy)

@@ -20,7 +20,7 @@ from rltask.gin_files.bindings import Bindings, Names
 from rltask.gin_files.files import Place
 from rltask.values import checks
 
-_HARMLESS = "rltask.envs"
+_OUR_ENVS = ["rltask.envs"]  # Importing one of these only registers an environment.
 _ENV_ID = re.compile(r"[\w./-]*:[A-Za-z][\w./-]*")
 
 
@@ -83,9 +83,6 @@ class Guarded(Bindings):
             raise Place(self._overrides).error(self._remedy(self._skipped))
         self._expand_all()
 
-    def _allows(self, module: object) -> bool:
-        return any(f"{module}.".startswith(f"{own}.") for own in [_HARMLESS, *self._allow])
-
     def _remedy(self, modules: list[str]) -> str:
         names = list(dict.fromkeys([*self._allow, *modules]))
         return (
@@ -108,9 +105,10 @@ class Guarded(Bindings):
             )
         module = str(getattr(target, "__module__", None))
         is_harmless = _is_registered(target) and (
-            module == "gin.config" or (_is_ours(module) and hasattr(target, "train_epoch"))
+            _within(module, ["gin", *_OUR_ENVS])
+            or (_within(module, ["rltask"]) and hasattr(target, "train_epoch"))
         )
-        return "" if is_harmless or self._allows(module) else self._remedy([module])
+        return "" if is_harmless or _within(module, self._allow) else self._remedy([module])
 
     def _apply(self, statement: Any, here: Place, names: Names, including: list[Path]) -> None:
         if isinstance(statement, config_parser.IncludeStatement):
@@ -118,7 +116,8 @@ class Guarded(Bindings):
         if isinstance(statement, config_parser.ImportStatement):
             module = statement.module
             is_gins = statement.is_from and module.startswith("__gin__.")
-            if is_gins or self._allows(module) or (_is_ours(module) and module in sys.modules):
+            loaded = ["rltask"] * (module in sys.modules)
+            if is_gins or _within(module, [*self._allow, *_OUR_ENVS, *loaded]):
                 super()._apply(statement, here, names, including)
             else:
                 self._skipped.append(module)
@@ -130,23 +129,24 @@ class Guarded(Bindings):
     def _has_effect(self, binding: Any, context: Any) -> bool:
         target = _target(binding.selector, context)
         module = getattr(target, "__module__", None)
-        if not (_is_registered(target) or self._allows(module)):
+        if not (_is_registered(target) or _within(module, self._allow)):
             return False
         entry = registry.configurable(binding.selector, context)
-        is_ours = _is_ours(module) and not str(module).startswith(_HARMLESS)
+        is_ours = _within(module, ["rltask"]) and not _within(module, _OUR_ENVS)
         return not is_ours or self._wanted(entry, binding.arg_name)
 
     def _expand(self, value: Any, place: Place, scope: str, trail: list[Any], used: bool) -> None:
         # Gymnasium imports whatever stands before the colon of an id.
         if used and type(value) is str and ":" in value:
             module = value.partition(":")[0]
-            if not self._allows(module) and (_ENV_ID.fullmatch(value) or _can_import(module)):
+            is_id = _ENV_ID.fullmatch(value) or _can_import(module)
+            if is_id and not _within(module, [*self._allow, *_OUR_ENVS]):
                 raise place.error(self._remedy([module]))
         super()._expand(value, place, scope, trail, used)
 
 
-def _is_ours(module: object) -> bool:
-    return str(module).partition(".")[0] == "rltask"
+def _within(module: object, packages: list[str]) -> bool:
+    return any(f"{module}.".startswith(f"{own}.") for own in packages)
 
 
 def _can_import(module: str) -> bool:

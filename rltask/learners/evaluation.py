@@ -7,9 +7,6 @@ from rltask import envs
 from rltask.envs import layers
 from rltask.episodes.trajectory import Trajectory
 from rltask.learners.agent import Agent
-from rltask.values import checks
-
-LONGEST = 30_000  # Where nothing else limits an episode. Atari's own limit is 27,000 steps.
 
 
 class Episode(NamedTuple):
@@ -18,14 +15,10 @@ class Episode(NamedTuple):
     is_stopped: bool  # Whether `max_steps` ended it, and not the environment or the run's limit.
 
 
-def episodes(
-    agent: Agent, max_steps: int | None = None, watch: Callable[[], None] = lambda: None
-) -> Iterator[Episode]:
+def episodes(agent: Agent, max_steps: int, watch: Callable[[], None]) -> Iterator[Episode]:
     """Plays one greedy episode after another. It calls `watch` at each of their observations."""
     task = agent.task
     limits = [task.time_limit, *map(envs.time_limit_of, layers.of(task.env))]
-    own = min(filter(None, limits), default=None)
-    limit = checks.optional_integer("max_steps", max_steps) or own or LONGEST
 
     def policy(trajectory: Trajectory) -> Any:
         if len(trajectory) == 1:  # A wrapper's reset may take steps.
@@ -35,8 +28,8 @@ def episodes(
 
     while True:
         with layers.own_rewards(task.env) as rewards:
-            played = task.play(policy, limit)
+            played = task.play(policy, max_steps)
         watch()
         steps = len(played) - 1
-        is_stopped = played.truncated and steps == limit != own
+        is_stopped = played.truncated and steps == max_steps and steps not in limits
         yield Episode(sum(rewards) if rewards else played.total_return, steps, is_stopped)

@@ -138,14 +138,18 @@ def _restore(learner: Any, record: dict[str, Any], source: File) -> None:
             "learner",
         )
     fresh = leaves.named(learner.state)
+    used = set(map(id, jax.tree_util.tree_leaves(learner.params)))
+    # What does not act may have a shape that depends on the training, as on its n_envs.
+    is_told = used <= set(map(id, fresh.values()))
+    spare = {own for own, leaf in fresh.items() if is_told and id(leaf) not in used}
     with checkpoint.blaming(source):
         held = upgrade.run(record, list(fresh), str)["learner"]
+        held = {own: leaf for own, leaf in held.items() if own not in spare}
         try:
             learner.state, new = leaves.restored(learner.state, held, source.folder)
         except InvalidArgument as error:
             problem = str(error).partition(" To resume")[0]
             remedy = f"Pass the env that it had, or as learner a function that makes its {name}."
             raise Unfit(f"{problem} {remedy}", "learner") from None
-    used = set(map(id, jax.tree_util.tree_leaves(learner.params)))
-    if lacking := [leaves.shown(own) for own in new if id(fresh[own]) in used]:
+    if lacking := [leaves.shown(own) for own in new if own not in spare]:
         raise Unfit(f"{source} has no {lacking[0]}. Pass the learner that it had.", "learner")
