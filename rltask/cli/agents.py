@@ -50,16 +50,16 @@ def evaluate(
     returns, steps, stopped = map(list, zip(*played, strict=True))
     mean, interval = float(np.mean(returns)), results.interval(returns)
     if as_json:
-        about = {"learner": agent.name, "env": agent.task.env_name, "epoch": agent.epoch}
+        about = {"learner": agent.name, "env": agent.env_name, "epoch": agent.epoch}
         found = {"episodes": episodes, "mean_return": mean, "interval": interval}
         lists = {"returns": returns, "lengths": steps, "stopped": sum(stopped)}
         return json.dumps(about | found | lists, indent=2)
     within = "" if interval is None else ", 95% interval {:,.2f} to {:,.2f}".format(*interval)
     lines = [
-        f"{agent.name} on {text.cell(agent.task.env_name)}, after epoch {agent.epoch}: "
+        f"{agent.name} on {text.cell(agent.env_name)}, after epoch {agent.epoch}: "
         f"mean return {mean:,.2f}{within}.",
-        f"{episodes:,} episode{'s' * (episodes > 1)} of {np.mean(steps):,.0f} steps on average, "
-        f"with returns from {min(returns):,.2f} to {max(returns):,.2f}.",
+        f"Episodes: {episodes:,}. Mean length: {np.mean(steps):,.0f}. "
+        f"Returns: {min(returns):,.2f} to {max(returns):,.2f}.",
     ]
     if any(stopped):
         lines += [
@@ -84,7 +84,7 @@ def export(run: str, file: str, allow: list[str], overwrite: bool) -> str:
     arguments, _ = policy.in_tree.unflatten(policy.in_avals)
     named = zip(("observations", "state", "rewards"), arguments, strict=False)
     return (
-        f"{file} has the policy of {agent.name} on {text.cell(agent.task.env_name)}, after epoch "
+        f"{file} has the policy of {agent.name} on {text.cell(agent.env_name)}, after epoch "
         f"{agent.epoch}, for {', '.join(policy.platforms)}.\n"
         f"It takes {', '.join(f'{name} {outline(own)}' for name, own in named)}, "
         f"and returns {outline(policy.out_tree.unflatten(policy.out_avals))}."

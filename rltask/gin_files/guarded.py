@@ -78,6 +78,8 @@ class Guarded(Bindings):
 
     def bind(self, text: str, needs_imports: bool) -> None:
         """Without `needs_imports`, an import that is not allowed is left out, and not refused."""
+        for module in filter(_can_import, self._allow):  # The run's script may have imported it.
+            self._read_text(f"import {module}", including=[])
         self._read_text(text, including=[])
         if self._skipped and needs_imports:
             raise Place(self._overrides).error(self._remedy(self._skipped))
@@ -100,8 +102,8 @@ class Guarded(Bindings):
             if self._skipped:
                 return self._remedy(self._skipped)
             return (
-                "This value came from the program that trained, and gin does not know it. Import "
-                "and allow its module before you call load, or pass it as env or learner."
+                "This value came from the program that trained, and gin does not know it. Allow "
+                "the module that makes it configurable, or pass it as env or learner to load."
             )
         module = str(getattr(target, "__module__", None))
         is_harmless = _is_registered(target) and (

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rltask import envs
+from rltask.envs import layers
 from rltask.episodes import stacks
 from rltask.episodes.trajectory import Trajectory, record_of, show_stacks
 from rltask.errors import InvalidArgument
@@ -22,6 +24,7 @@ class Agent:
         params: The arrays that `apply` needs, the statistics of observations included.
         task: Has the run's environment, frame stack and time limit, and none of its steps.
         name: The learner's, such as "PPO".
+        env_name: The environment's id, or else the name of its class.
         epoch: The last one that the run had saved.
         example: A batch of one observation, as `apply` takes it.
     """
@@ -29,12 +32,14 @@ class Agent:
     def __init__(self, learner: Any, task: RLTask, played: Trajectory, epoch: int) -> None:
         self.params, self.task, self.epoch = learner.params, task, epoch
         self.name, self._learner = type(learner).__name__, learner
+        inner = layers.of(task.env)[-1]
+        self.env_name = envs.id_of(task.env) or envs.name_of(None, inner)
         self.example = _plain(played[:1].to_np(task.timestep_to_np).observations)
         self._blank = self.initial_state(1)
         self._step = jax.jit(self.apply)
 
     def __repr__(self) -> str:
-        return f"<Agent of {self.name} on {checks.brief(self.task.env_name)}, epoch {self.epoch}>"
+        return f"<Agent of {self.name} on {checks.brief(self.env_name)}, epoch {self.epoch}>"
 
     def initial_state(self, batch_size: int) -> Any:
         """Returns a recurrent agent's state where episodes begin, and None for any other agent."""

@@ -184,7 +184,7 @@ def test_what_only_training_needs_is_left_out(altered):
 
 
 def test_an_allowed_module_gets_its_bindings_but_imports_no_other(altered):
-    lines = "import stranger\nRLTask.env = @make\n# From Python: limited.steps = 3\n"
+    lines = "RLTask.env = @make\n# From Python: limited.steps = 3\n"
     agent = learners.load(altered(lines), allow=["stranger"])
     assert len(agent.task.play(lambda _: (0, None))) == 4
     with pytest.raises(ConfigError, match="--allow stranger --allow this"):
