@@ -178,12 +178,13 @@ class Player:
         stepper, rest = self._stepper, self._rest
         samplers = starts.generators_of(self.environment.action_space)
         try:
-            if rest or episodes_of(self._writer).n_open():
+            if are_open := bool(rest or episodes_of(self._writer).n_open()):
                 self._check_is_own()
             if not (own := rest.to_plain() if rest else stepper and stepper.to_plain()):
                 return None
             plain = {
                 "cut" if rest else "stepped": own,
+                "are_open": are_open,  # If not, a vector's random state may still go on.
                 "rules": self._rules(),
                 "return_so_far": float(self.return_so_far),
                 "samplers": [generator.state for generator in samplers],
@@ -221,6 +222,8 @@ class Player:
             self.truncate()
             if not isinstance(error, Exception):
                 raise
+            if not plain.get("are_open", True):
+                return
             why = error if isinstance(error, CannotResume) else f"playing them raised {error!r}"
             logging.getLogger("rltask").warning(
                 "The episodes that were open at the save are truncated, and new ones begin: %s.",

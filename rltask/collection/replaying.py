@@ -9,7 +9,7 @@ import numpy as np
 from rltask.envs.normalizers import Normalizers
 from rltask.envs.vectors import Vector
 from rltask.store import Observed
-from rltask.values import cells, fields, joining, plain_fields
+from rltask.values import cells, checks, fields, joining, plain_fields
 from rltask.values.fields import Array, Field
 from rltask.values.pickling import Plain
 
@@ -64,7 +64,9 @@ class ActionLog:
         log = cls(0)
         log._starts, log._began = list(plain["starts"]), list(plain["began"])
         for run in filter(None, map(plain_fields.from_plain, plain["actions"])):
-            log._actions += map(run.copy_out, range(len(run.columns[0])))
+            room = 2 * MOST_BYTES // _ARRAY_BYTES - len(log._actions)
+            steps = checks.integer("actions", len(run.columns[0]), most=room)
+            log._actions += map(run.copy_out, range(steps))
         return log
 
     def play(

@@ -9,6 +9,7 @@ class Members:
 
     def __init__(self, vector: Any) -> None:
         self._vector = vector
+        self._here = [env.unwrapped for env in getattr(vector, "envs", ())]
         self._are_atari = all(vector.call("has_wrapper_attr", "ale"))
 
     def state(self, i: int) -> dict[str, Any]:
@@ -28,8 +29,8 @@ class Members:
 
     def _call(self, i: int, name: str, *arguments: Any) -> Any:
         """As the vector's `call`, which has no way to ask just one."""
-        if not hasattr(self._vector, "parent_pipes"):
-            found = self._vector.envs[i].get_wrapper_attr(name)
+        if self._here:
+            found = getattr(self._here[i], name)
             return found(*arguments) if arguments else found
         self._vector.parent_pipes[i].send(("_call", (name, arguments, {})))
         found, has_worked = self._vector.parent_pipes[i].recv()

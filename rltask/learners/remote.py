@@ -126,7 +126,9 @@ class Team:
         else:
             checkpoint.save(core_of(self._task.store), path, compression=compression)
 
-    def load(self, path: checkpoint.File, check: Callable[[Store], None]) -> None:
+    def load(
+        self, path: checkpoint.File, check: Callable[[Store], None], resume_episodes: bool
+    ) -> None:
         """`check` may refuse what was saved, before anything has changed."""
         player = player_of(self._task)
 
@@ -144,7 +146,7 @@ class Team:
         else:
             check(loaded := checkpoint.load(path))
             resumed = task_state.fitted(loaded, path, player)
-            task_state.take(player, resumed, loaded, resume_episodes=True)
+            task_state.take(player, resumed, loaded, resume_episodes)
 
     def close(self) -> None:
         self._held.close()

@@ -32,7 +32,7 @@ _OWN_COLUMNS |= {"policy_version", "lost_steps"}
 
 
 class Learner(Protocol):
-    state: Any  # A pytree of arrays that holds all that changes in training.
+    state: Any  # A pytree of arrays that holds all that one epoch hands on to the next.
 
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Returns the total returns of the episodes that it played, and further metrics."""
@@ -47,6 +47,7 @@ def train(
     target_return: float | None = None,
     compression: str | None = None,
     tensorboard: bool = False,
+    resume_episodes: bool = True,
     collector: Callable[..., RayCollector] | None = None,
     store: Callable[..., ShardedStore] | None = None,
     ray_address: str | None = None,
@@ -62,6 +63,8 @@ def train(
         target_return: Stops earlier, once the last 20 episodes average at least this.
         compression: Of the saves: "zstd", or None.
         tensorboard: Whether to log the metrics to TensorBoard too, in `output_dir`.
+        resume_episodes: Whether a run that goes on plays its open episodes again, to go on with
+            them. Otherwise it truncates them.
         collector: RayCollector, to have runners play.
         store: ShardedStore, to have shards hold what the runners play.
         ray_address: Of a cluster to join. By default Ray starts one on this machine.
@@ -74,6 +77,7 @@ def train(
     n_epochs = checks.integer("n_epochs", n_epochs)
     target = math.inf if target_return is None else checks.number("target_return", target_return)
     compression, tensorboard = codecs.checked(compression), checks.flag("tensorboard", tensorboard)
+    resume_episodes = checks.flag("resume_episodes", resume_episodes)
     folder = os.fspath(output_dir) or os.curdir
     saved = paths.inside(folder, "task.pkl")
     if saved.has_locks and os.path.isfile(saved.folder):
@@ -90,6 +94,7 @@ def train(
             stack.enter_context(local.locked(str(saved.beside(".lock")), 2, refusal))
         stack.callback(checkpoint.wait, core_of(team.store))  # A Ctrl-C does not stop a save.
         run = _Run(saved, task, team, agent, compression, fixed, inferred)
+        run.resume(resume_episodes)
         if tensorboard:
             place = saved.folder if saved.has_locks else folder
             run.board = stack.enter_context(contextlib.closing(report.Board(place)))
@@ -116,8 +121,11 @@ class _Run:
         self._configs: list[tuple[int, str]] = []  # Each with the first epoch that it trained.
         leaves.check_can_be_saved(learner.state)
         self._infinite_at_first = leaves.infinite(learner.state)
-        if self._path.exists():
-            self._resume()
+
+    def resume(self, resume_episodes: bool) -> None:
+        """Goes on from the save, if there is one."""
+        if (path := self._path).exists():
+            self._load(resume_episodes)
         elif path.beside("metrics.csv").exists():
             raise MissingFile(
                 f"{path.folder} has a metrics.csv, but no task.pkl to resume from. "
@@ -195,10 +203,10 @@ class _Run:
             self._configs = configs
             self._write_config(configs)
 
-    def _resume(self) -> None:
+    def _load(self, resume_episodes: bool) -> None:
         core = core_of(self._task.store)
         limits = core.n_replay_epochs, core.max_replay_steps
-        self._team.load(self._path, self._take_record)
+        self._team.load(self._path, self._take_record, resume_episodes)
         if limits != (core.n_replay_epochs, core.max_replay_steps):
             for name in ("n_replay_epochs", "max_replay_steps"):
                 self._inferred[f"RLTask.{name}"] = repr(getattr(core, name))

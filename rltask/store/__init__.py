@@ -24,7 +24,7 @@ from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.drawing.steps import Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
 from rltask.store.merging import merge
-from rltask.store.observed import Observed, observed
+from rltask.store.observations import Observed, observed
 from rltask.store.saves import (
     Lineage,
     StoreState,

@@ -156,6 +156,14 @@ def test_what_cannot_be_played_again_is_truncated(first, then, options, why, tmp
         assert task.store.trajectories()[-1].first_step == 0
 
 
+def test_nothing_is_said_if_no_episode_was_open(tmp_path, caplog):
+    for env in (Counter, Counter()):
+        collect(task := RLTask(env, []), 3, [])
+        task.save_to_file(tmp_path / "task.pkl", overwrite=True)
+        RLTask(Counter, [], n_envs=2).init_from_file(tmp_path / "task.pkl", resume_episodes=True)
+    assert not caplog.text
+
+
 def test_without_the_option_nothing_is_played_and_a_copy_of_the_save_still_resumes(tmp_path):
     collect(task := RLTask(Counter, []), 2, [])
     task.save_to_file(tmp_path / "task.pkl")

@@ -24,7 +24,8 @@ BINDINGS = [
 
 
 def command(folder):
-    overrides = [f"--gin={binding}" for binding in BINDINGS]
+    cuts = ["RLTask.max_steps = 15", "RLTask.time_limit = 500"]  # So most saves are in mid-episode.
+    overrides = [f"--gin={binding}" for binding in BINDINGS + cuts]
     return [
         sys.executable,
         "-m",
@@ -122,6 +123,20 @@ class TestLoop:
         with pytest.raises(rltask.Error, match="no task.pkl"):
             train(tmp_path, learner=Scripted)
         assert len(metrics(tmp_path)) == 2
+
+    @pytest.mark.parametrize(("goes_on", "episodes"), [(True, 1), (False, 0)])
+    def test_open_episodes_go_on_unless_that_is_turned_off(self, tmp_path, goes_on, episodes):
+        class Stepping:
+            def __init__(self, task):
+                self.task, self.state = task, {}
+
+            def train_epoch(self, epoch):
+                return self.task.collect_steps(lambda *_: ([0], None), 2, epoch), {}
+
+        gin.bind_parameter("RLTask.env", Counter)
+        for n_epochs in (1, 2):
+            rows = train(tmp_path, learner=Stepping, n_epochs=n_epochs, resume_episodes=goes_on)
+        assert rows[-1]["episodes"] == episodes
 
     def test_a_diverged_epoch_is_not_saved(self, tmp_path):
         train(tmp_path, learner=Scripted, n_epochs=1)

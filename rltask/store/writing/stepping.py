@@ -22,7 +22,7 @@ from rltask.kernel.layout import (
 )
 from rltask.store import reading
 from rltask.store.columns.columns import Columns
-from rltask.store.observed import Observed, observed
+from rltask.store.observations import Observed, observed
 from rltask.store.store import Store
 from rltask.store.tables.epochs import Epoch
 from rltask.store.writing import admitting
@@ -34,7 +34,7 @@ from rltask.values.pickling import Plain
 _REFUSALS = {
     Status.NO_EPISODE: "has no open episode. Call reset(observation) first, and again after an "
     "episode ends or the store is loaded. If the environment resets itself, pass "
-    "reset_observation.",
+    "reset_observation. To go on with an episode after a load, give the writer a name.",
     Status.BAD_REWARD: "is given a reward of {reward}, but it must be finite in float32. Fix or "
     "scale it at its source.",
     Status.NOT_BLANK: "has ended its episode, and is given a reward or an ending. A step that only "
@@ -89,13 +89,11 @@ class Episodes:
         """Truncates the open episodes, or leaves them to the next writer of its name."""
         if self.name is None:
             self.truncate()
-        else:
-            writers = self._store.storage.lanes.writers
-            if writers.get(self.name) is self.progress and not (
-                self.progress.lanes or self.n_open()
-            ):
-                del writers[self.name]
-            self.progress.holder, self.progress = None, Progress(self.progress.n_envs)
+            return
+        writers, left = self._store.storage.lanes.writers, self.progress
+        self.progress, left.holder = Progress(left.n_envs), None
+        if writers.get(self.name) is left and not (left.lanes or left.first):
+            del writers[self.name]
 
     def saved(self) -> Plain:
         """Returns what `reopen` takes after a load, for a writer that has no name to go by."""
