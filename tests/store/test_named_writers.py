@@ -189,3 +189,17 @@ def test_an_episode_goes_on_though_its_epoch_is_lost(store, tmp_path):
     store = rltask.replay.around(salvage.recover(paths.resolve(tmp_path / "s.pkl")).store)
     store.writer(name="a").step(0, 1, 3)
     assert (steps(store), store.trajectories()[0].first_step) == ([([2, 3], False)], 2)
+
+
+@pytest.mark.parametrize("option", ["compression", "directory"])
+def test_an_episode_goes_on_from_packed_or_spilled_rows(option, tmp_path):
+    options = {option: "zstd" if option == "compression" else tmp_path}
+    store, frames = ReplayStore(stack=2, **options), np.arange(91, dtype="u1").repeat(8000)
+    frames = frames.reshape(91, -1)
+    store.writer(name="a").reset(frames[0])
+    for t in range(0, 90, 30):
+        store.writer(name="a").rollout(np.arange(t, t + 30), np.ones(30), frames[t + 1 : t + 31])
+        store.save(tmp_path / "s.pkl")
+        store = ReplayStore.load(tmp_path / "s.pkl", **options)
+    [held] = store.trajectories()
+    assert_same((held.to_np().observations, held.to_np().actions[:90]), (frames, np.arange(90)))

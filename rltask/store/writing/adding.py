@@ -72,8 +72,7 @@ def _with_room(storage: Storage, columns: Columns, lane: int, sizes: Sequence[in
     storage.table.make_journal_room(len(sizes))
     storage.insertions.make_room(len(sizes))
     start, rows = int(storage.lanes.array[lane, LANE_END]), sum(sizes)
-    allocate = storage.recycler.zeros
-    return columns.reserving([(start, start + rows)], storage.lane_rows + rows, allocate)
+    return storage.with_room(columns, [(start, start + rows)], rows)
 
 
 def completed(kernel: ModuleType, record: Record, gamma: float) -> Record:

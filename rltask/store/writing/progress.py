@@ -130,8 +130,7 @@ def _overlaid(columns: Columns, ranges: Array, rows: dict[str, Array]) -> Column
     wanted = {(c.name, c.dtype, (counts.sum(), *c.shape)) for c in schema.columns}
     if wanted - {(name, values.dtype, values.shape) for name, values in rows.items()}:
         raise ValueError("a writer's last rows do not fit its columns")
-    others = np.concatenate([[0], ranges.ravel(), [MAX_LANES * LANE_ROWS]]).reshape(-1, 2)
     new = extents.lines(ranges[:, 0], counts, len(columns.blocks), counts.cumsum() - counts)
-    lines = extents.in_order(extents.within(columns.extents, others), new)
+    lines = extents.in_order(extents.outside(columns.extents, ranges), new)
     block = Block([rows[column.name] for column in schema.columns])
-    return Columns(schema, [*columns.blocks, block], lines, columns.unchecked)
+    return columns.over([*columns.blocks, block], lines)

@@ -346,9 +346,7 @@ class _Write:
             if self._needs is not None:
                 storage.make_room(len(lanes), *self._needs[:3].tolist())
                 ranges = storage.lanes.wanted(lanes, self._needs[3:])
-                self.columns = self.columns.reserving(
-                    ranges, storage.lane_rows, storage.recycler.zeros
-                )
+                self.columns = storage.with_room(self.columns, ranges)
             tables, target = storage.tables(self._epoch), self.columns
             status, culprit, self.n_stored, self.returns = kernel.write(
                 *(tables, None, target.handle(kernel), target.blocks, target.schema.form),
