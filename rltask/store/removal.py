@@ -95,7 +95,8 @@ def _release_all_unused(storage: Storage) -> None:
 def _is_time_to_release(storage: Storage, steps_gone: int) -> bool:
     """Says whether to free blocks now. That has a cost for each one held, so many go together."""
     storage.unreleased += steps_gone
-    least = blocks.SMALLEST_BLOCK // 2 // max(storage.columns.schema.row_bytes, 1)
+    smallest = blocks.smallest_block(len(storage.lanes.array))
+    least = smallest // 2 // max(storage.columns.schema.row_bytes, 1)
     storage.release_at = max(
         least, storage.n_rows // 64, min(2 * len(storage.lanes.array), storage.n_rows // 16), 1
     )

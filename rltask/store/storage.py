@@ -39,6 +39,7 @@ from rltask.store.tables.insertions import InsertionLog
 from rltask.store.tables.lanes import Lanes
 from rltask.store.tables.row_order import RowOrder
 from rltask.store.tables.table import Table, merged, ranges_of
+from rltask.store.usage import CapCheck
 from rltask.system import counters, memory
 from rltask.system.counters import Counter
 from rltask.values.fields import Array
@@ -68,6 +69,7 @@ class Storage:
         self.readers: weakref.WeakSet[Trajectories] = weakref.WeakSet()  # Of the present columns.
         self.cap = 0  # The store's max_replay_steps, if any.
         self.release_at = 0  # No blocks are freed before so many steps are unreleased.
+        self._check_cap = CapCheck()
         self.recycler = memory.Recycler()
         self.saves: dict[str, Any] = {}  # By path, what the saver knows of this history's saves.
         self.token, self.process = secrets.token_hex(8), os.getpid()  # A fork's copy has them too.
@@ -103,6 +105,7 @@ class Storage:
 
         Finished rows first move to the tier, so a full disk refuses the write.
         """
+        self._check_cap(self, columns)
         if columns.tier:
             return self._cooled(columns).reserving(ranges, self.lane_rows + more_rows)
         return columns.reserving(ranges, self.lane_rows + more_rows, self.recycler.zeros)
