@@ -10,7 +10,8 @@ import gin
 
 from rltask.values import checks
 
-_OURS = ("AWR", "DQN", "PPO", "RayCollector", "ShardedStore", "from_d4rl", "from_minari", "train")
+_OURS = ("AWR", "DQN", "PPO", "SAC", "Hindsight", "RayCollector", "ShardedStore")
+_OURS += ("from_d4rl", "from_minari", "train")
 
 
 def matches(name: str, context: Any = None) -> list[Any]:

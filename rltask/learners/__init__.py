@@ -7,5 +7,6 @@ from rltask.learners.dqn import DQN
 from rltask.learners.loading import load
 from rltask.learners.ppo import PPO
 from rltask.learners.run import train
+from rltask.learners.sac import SAC
 
-__all__ = ["AWR", "DQN", "PPO", "Agent", "load", "train"]
+__all__ = ["AWR", "DQN", "PPO", "SAC", "Agent", "load", "train"]

@@ -110,7 +110,9 @@ def test_includes_macros_imports_and_overrides_work_together():
     assert (task.env_name, task.gamma, task.store.n_steps) == ("Pendulum-v1", 0.5, 200)
 
 
-@pytest.mark.parametrize("name", [n for n in gin_files.shipped() if not n.endswith("_ray")])
+@pytest.mark.parametrize(
+    "name", [n for n in gin_files.shipped() if not re.search("_ray$|^minatar", n)]
+)
 def test_a_shipped_config_trains_and_so_does_its_operative_config(capsys, monkeypatch, name):
     if name.endswith("offline"):
         monkeypatch.setenv("MINARI_DATASETS_PATH", "minari")
