@@ -17,6 +17,7 @@ from rltask.samplers import Passes
 QUICK = ["--gin=train.n_epochs=1", "--gin=AWR.steps_per_epoch=10", "--gin=AWR.updates_per_epoch=1"]
 QUICK += [f"--gin=DQN.{b}" for b in ("steps_per_epoch=10", "learning_starts=0", "batch_size=2")]
 QUICK += ["--gin=PPO.rollouts_per_epoch=1", "--gin=PPO.rollout_length=4"]
+QUICK += ["--gin=SAC.steps_per_epoch=8", "--gin=SAC.hidden_sizes=[]"]
 
 
 class Counter(gymnasium.Env):
