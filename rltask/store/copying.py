@@ -10,8 +10,6 @@ from rltask import kernel
 from rltask.episodes import stacks, trajectory
 from rltask.episodes.trajectory import Trajectory
 from rltask.store import reading
-from rltask.store.columns.columns import Columns
-from rltask.store.columns.extents import BLOCK, FIRST, ROWS
 from rltask.store.snapshots import Runs, Snapshot, TrajectoryTable
 from rltask.store.store import Store
 from rltask.values import fields, joining
@@ -111,10 +109,4 @@ class WholeEpisodes:
 
 def _copied(snapshot: Snapshot) -> Snapshot:
     """Returns it with columns of its own, which have just the rows that it needs."""
-    new = Columns.covering(snapshot.columns.schema, snapshot.ranges())
-    for number, block in enumerate(new.blocks):
-        ranges = new.extents[new.extents[:, BLOCK] == number][:, [FIRST, ROWS]].cumsum(axis=1)
-        rows = snapshot.columns.held_of(ranges)
-        for column, target in enumerate(block.columns):
-            rows.read_into(column, target)
-    return snapshot._replace(columns=new)
+    return snapshot._replace(columns=snapshot.columns.copied(snapshot.ranges()))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import Ragged, ReplayStore, Stack, Trajectory
-from rltask.datasets import from_minari, relabel, select, split, statistics, to_minari
+from rltask.datasets import from_minari, from_steps, relabel, select, split, statistics, to_minari
 from rltask.samplers import Passes, Prioritized
 from tests.helpers import assert_same
 
@@ -18,7 +18,7 @@ def played(seed, cap=None, stack=None):
     """Three environments over several epochs. An observation spells (episode, t)."""
     random = np.random.default_rng(seed)
     store = ReplayStore(gamma=0.5, max_replay_steps=cap, stack=stack, seed=seed)
-    writer, seen, episode = store.writer(3), np.array([[0, 0], [1, 0], [2, 0]]), 3
+    writer, seen, episode = store.writer(3, name="w"), np.array([[0, 0], [1, 0], [2, 0]]), 3
     writer.reset(seen)
     for t in range(24):
         ends, starts = random.random((2, 3)) < 0.12, np.c_[episode + np.arange(3), [0] * 3]
@@ -90,6 +90,20 @@ def test_the_two_stores_then_go_their_own_ways():
     writer.step([0] * 3, [0] * 3, np.zeros((3, 2), int))
     assert_same(pieces(new), before)
     assert (store.metadata, number(new.trajectories()[-1])) == ({"notes": [1]}, 99)
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_compression_and_a_directory_are_kept(compression, tmp_path):
+    t = np.arange(600)
+    frames = np.broadcast_to(t.astype(np.uint8)[:, None], (600, 4096))
+    settings = {"compression": compression, "directory": None if compression else tmp_path}
+    names = {"episodes": "e", "observations": "o", "actions": "a"}
+    store = from_steps({"e": t // 50, "o": frames, "a": t}, **names, **settings)
+    new = relabel(split(store, 0.5, seed=0)[1], rewards=lambda t: t.to_np().actions, gamma=0)
+    assert (new.compression, new.directory, new.n_steps) == (compression, store.directory, 6 * 49)
+    own = steps(new)
+    assert_same((own.observations, own.returns), (frames[own.actions], np.float32(own.actions)))
+    assert_describes(statistics(new), own.observations)
 
 
 def test_a_store_of_nothing_keeps_its_settings():

@@ -186,7 +186,7 @@ HOLE = [1, 2, 3, 4, None, 6]
         (table(), {"terminated": 1}, "no column 1"),
         (table(), {"terminated": ["a"]}, "name of one column"),
         (table(e=[False] * 5 + [True]), {}, "booleans"),
-        (table(x=np.array(["3000"] * 6, "M8[s]")), {}, "x is .* not numeric"),
+        (table(x=np.array(["3000"] * 6, "M8[s]")), {}, "x is array.*3000"),
         (table(x=[1]), {}, r"extras/x has shape \(1,\), but there are 6"),
         (table(e=3), {}, r"episodes has shape \(\)"),
         (FRAME[FRAME.e > 2], {}, "no rows"),
