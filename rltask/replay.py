@@ -11,7 +11,7 @@ from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
 from rltask.samplers import Sampler
-from rltask.store import MAX_LANES, Store, Writer, tier
+from rltask.store import MAX_LANES, Store, Writer, memory_usage, tier
 from rltask.values import checks, generators, summaries
 from rltask.values import dtypes as fixed_dtypes
 from rltask.values import keys as row_keys
@@ -142,6 +142,13 @@ class ReplayStore(Settings, Shared):
     def nbytes(self) -> int:
         """The bytes of the rows held: one row per step, and one per final observation."""
         return self._core.size().nbytes
+
+    def memory_usage(self) -> dict[str, int]:
+        """Returns the bytes in memory of each field by its path, of "tables" and of "priorities".
+
+        Compressed steps count as they are held, and those in files not at all. See docs/memory.md.
+        """
+        return memory_usage(self._core)
 
     @property
     def metadata(self) -> dict[Any, Any]:

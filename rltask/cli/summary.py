@@ -10,7 +10,7 @@ import numpy as np
 from rltask import checkpoint
 from rltask.cli.text import cell, table
 from rltask.episodes.trajectory import TERMINATED, TRUNCATED
-from rltask.store import Snapshot, Store
+from rltask.store import Snapshot, Store, memory_usage
 from rltask.values import cells
 from rltask.values.fields import GAPS, Array
 from rltask.values.summaries import count_trajectories, counts
@@ -61,6 +61,7 @@ def of(path: object, store: Store, episodes: Episodes) -> dict[str, Any]:
         "trajectories": size.trajectories,
         "steps": size.steps,
         "bytes": size.nbytes,
+        "memory": memory_usage(store, mapped=True),  # As after a load that maps nothing.
         "collected": collected,
         "epochs": list(_epochs(store, episodes)),
         "fields": [
@@ -112,4 +113,6 @@ def as_text(facts: dict[str, Any]) -> str:
     if facts["metadata"]:
         lines.append("Metadata: " + ", ".join(map(cell, facts["metadata"])))
     tables = [table(facts[name]) for name in ("epochs", "fields") if facts[name]]
+    usage = [*facts["memory"].items(), ("total", sum(facts["memory"].values()))]
+    tables.append(table([{"once loaded": name, "bytes in memory": size} for name, size in usage]))
     return "\n\n".join(["\n".join(lines), *tables])

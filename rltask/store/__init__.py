@@ -41,6 +41,7 @@ from rltask.store.store import Store, TaskState
 from rltask.store.tables.lanes import MAX_LANES
 from rltask.store.tables.priorities import checked_for_shards
 from rltask.store.tables.table import merged as merged_ranges
+from rltask.store.usage import memory_usage
 from rltask.store.writing.admitting import as_rows, checked_signals
 from rltask.store.writing.writer import Writer, episodes_of
 
@@ -106,6 +107,7 @@ __all__ = [
     "gather_rows",
     "locate",
     "marks",
+    "memory_usage",
     "merge",
     "merged_ranges",
     "observed",

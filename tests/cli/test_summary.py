@@ -16,9 +16,11 @@ def test_inspect_lists_epochs_steps_returns_fields_and_bytes(tmp_path, capsys):
         (5, 0, None),
     ]
     assert facts["fields"][1] == {"name": "actions", "dtype": "int64", "shape": [], "bytes": 56}
+    assert (facts["memory"]["actions"], facts["memory"]["tables"] > 0) == (56, True)
 
     assert main(["inspect", str(tmp_path)]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["total", f"{sum(facts['memory'].values()):,}"] == rows[-1]
     assert ["2", "2", "1", "1", "5", "2.50", "1.00", "4.00", "140"] in rows
 
 
@@ -29,7 +31,7 @@ def test_a_files_text_cannot_drive_the_terminal(tmp_path, capsys):
     store.save(tmp_path / "store")
     assert main(["inspect", str(tmp_path / "store")]) == 0
     text = capsys.readouterr().out
-    assert ("\x1b" in text, text.count(r"\x1b")) == (False, 2)
+    assert ("\x1b" in text, text.count(r"\x1b")) == (False, 3)
 
 
 def test_inspect_names_a_file_that_is_not_a_saved_task(capsys):

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import rltask
 from rltask import ReplayStore
@@ -50,3 +51,28 @@ def test_what_was_read_outlives_many_turnovers_of_reused_blocks(gather, monkeypa
     batch = everything(store)
     assert (batch.observations == np.repeat(np.arange(360, 400), 50)[:, None]).all()
     assert len(mapped) - before < 40  # Of the 150 blocks that it has filled since.
+
+
+V1 = (
+    "sys/fs/cgroup/memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    "total_",
+    2**63 - 4096,
+)
+V2 = "sys/fs/cgroup", "memory.max", "memory.current", "", "max"
+
+
+@pytest.mark.parametrize(("line", "kind"), [("4:memory:/job/step", V1), ("0::/job/step", V2)])
+@pytest.mark.parametrize("limited", ["", "job", "job/step"])
+def test_a_cgroup_leaves_its_limit_less_what_is_in_use_and_no_cache(tmp_path, line, kind, limited):
+    mount, limit, used, prefix, none = kind
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"9:name=systemd:/\n{line}\n")
+    for group in ["", "job", "job/step"] if limited else [""]:  # A container sees only its own.
+        (folder := tmp_path / mount / group).mkdir(parents=True)
+        (folder / limit).write_text(f"{1000 if group == limited else none}\n")
+        (folder / used).write_text("900\n")
+        stats = f"anon 600\n{prefix}inactive_file 200\n{prefix}active_file 50\nshmem 50\n"
+        (folder / "memory.stat").write_text(stats)
+    assert memory._below_cgroups(f"{tmp_path}/") == 350
