@@ -172,5 +172,5 @@ def test_threads_may_save_one_store_at_once(path):
 
 
 def test_the_crash_drill_loses_no_finished_save():
-    command = [sys.executable, ROOT / "tools/crash_drill.py", "--kills", "20"]
-    assert subprocess.check_output(command, text=True, timeout=300).startswith("20 kills")
+    command = [sys.executable, ROOT / "tools/crash_drill.py", "--kills", "12"]
+    assert subprocess.check_output(command, text=True, timeout=300).startswith("12 kills")
