@@ -1,11 +1,14 @@
-"""Measures saves and loads beside plain writes and reads, compression, and mapping. Linux only."""
+"""Measures saves and loads beside plain I/O, compression, mapping and long runs. Linux only."""
 
 import argparse
+import itertools
 import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import report
@@ -14,8 +17,10 @@ from timing import seconds
 from workloads import ATARI, MUJOCO, Workload, empty_task, fill
 
 import rltask
+from rltask.checkpoint.files import paths
+from rltask.samplers import Passes
 
-ROUNDS = 6
+ROUNDS = 4
 
 
 def filled(workload: Workload, has_priorities: bool = False) -> rltask.ReplayStore:
@@ -115,6 +120,97 @@ def mapped(path: Path) -> str:
     )
 
 
+class Run(NamedTuple):
+    """Steps with 4 floats, a priority and an annotation of 30 floats, between saves."""
+
+    name: str
+    held: int  # Before the first save.
+    new: int  # Before each other.
+    changed: int
+    n_envs: int = 1
+    episode: int = 1000
+    cap: int | None = None
+    has_epochs: bool = False  # A new one for each save's steps.
+
+
+LARGE = (
+    Run("One environment", 4_000_000, 1000, 256),
+    Run(
+        "Capped, 50 environments, episodes of 20, 4,000 epochs",
+        4_000_000,
+        1000,
+        256,
+        50,
+        20,
+        4_000_000,
+        True,
+    ),
+)
+LONG = Run("One epoch", 1000, 10, 8), Run("An epoch a save", 1000, 10, 8, 2, 100, None, True)
+
+
+def saves_of(run: Run, target: str) -> Iterator[tuple[float, int, int, int]]:
+    """Yields each save's seconds and bytes, the folder's files, and the manifest's bytes."""
+    store, generator = rltask.ReplayStore(max_replay_steps=run.cap), np.random.default_rng(0)
+    (writer := store.writer(run.n_envs)).reset(np.zeros((run.n_envs, 4), np.float32))
+    lead, path, before = (run.new // run.n_envs, run.n_envs), paths.resolve(target), {}
+    seen, ones = generator.random((*lead, 4), np.float32), np.ones(lead, np.float32)
+
+    def collect(epoch: int) -> None:
+        ends = generator.random(lead) < 1 / run.episode
+        writer.rollout(
+            ones, ones, seen, terminated=ends, reset_observation=seen, epoch=epoch * run.has_epochs
+        )
+
+    def change(keys: np.ndarray) -> None:
+        store.update_priorities(keys, generator.random(len(keys)))
+        store.annotate(keys, state=generator.random((len(keys), 30), np.float32))
+
+    for epoch in range(first := run.held // run.new):
+        collect(epoch)
+    for batch in store.transitions(
+        min(run.held, 100_000), sampler=Passes(shuffle=False), fields=[]
+    ):
+        change(batch.keys)
+    stream = store.transitions(run.changed)
+    for epoch in itertools.count(first):
+        taken = seconds(lambda: store.save(target))
+        now = {name: path.status_of(name) for name in path.names()}
+        written = sum(status[0] for _, status in now.items() - before.items())
+        yield taken, written, len(before := now), now[path.name][0]
+        collect(epoch)
+        change(next(stream).keys)
+
+
+def large(run: Run, target: str, saves: int) -> str:
+    first, *rest = itertools.islice(saves_of(run, target), saves + 1)
+    taken, written, files, manifest = np.transpose(rest)
+    sizes = f"{first[1] / 1e6:.0f}", f"{written.mean() / 1e6:.2f}", f"{written.max() / 1e6:.1f}"
+    rest = f"{taken.mean() * 1e3:.0f}", int(files.max()), f"{manifest.max() / 1e3:.0f}"
+    return report.line([run.name, saves, *sizes, *rest])
+
+
+def long(run: Run, target: str, saves: int) -> str:
+    measured, lines = np.array(list(itertools.islice(saves_of(run, target), 1, saves + 1))), []
+    for stop in (saves // 10, saves):
+        taken, written, files, manifest = measured[stop // 2 : stop].T
+        cells = f"{written.mean() / 1e3:.0f}", f"{taken.mean() * 1e3:.1f}", int(files.max())
+        name = run.name + ", at `memory://`" * target.startswith("memory:")
+        lines.append(report.line([name, f"{stop:,}", *cells, f"{manifest.max() / 1e3:.0f}"]))
+    return "\n".join(lines)
+
+
+def changes(folder: Path, saves: int) -> None:
+    sizes = "First save, MB", "Later, mean", "Largest", "Mean ms", "Most files", "Manifest, kB"
+    print(report.head("4M steps", "Saves", *sizes))
+    for at, run in enumerate(LARGE):
+        print(fresh(large, run, f"{folder}/large{at}/task.pkl", saves // (5 + 20 * at)), flush=True)
+        shutil.rmtree(folder / f"large{at}")
+    print("\n" + report.head("A long run", "Saves", "Mean kB", *sizes[3:]))
+    for run, place in [*((run, folder / run.name) for run in LONG), (LONG[1], "memory://run")]:
+        print(fresh(long, run, f"{place}/task.pkl", saves), flush=True)
+
+
 def main(folder: Path, gigabytes: float) -> None:
     print(
         "| Store | MB | Write, ms | Save | Ratio | Read, ms | Load | Ratio |\n" + "|---" * 8 + "|"
@@ -139,8 +235,13 @@ def main(folder: Path, gigabytes: float) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=4, help="of the larger mapped store")
+    parser.add_argument("--gigabytes", type=float, default=2, help="of the larger mapped store")
     parser.add_argument("--dir", help="a folder on the disk to try; default: the temporary one")
+    parser.add_argument("--saves", type=int, default=500, help="of a long run")
+    parser.add_argument("--only-changes", action="store_true", help="just the runs of many saves")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.dir) as name:
-        main(Path(name), arguments.gigabytes)
+        changes(Path(name), arguments.saves)
+        if not arguments.only_changes:
+            print()
+            main(Path(name), arguments.gigabytes)
