@@ -277,3 +277,14 @@ def test_a_task_saved_in_format_5_still_opens():
     assert (round(task.env.obs_rms.count), task.env.obs_rms.mean.round(2).tolist()) == (8, [1.5])
     mapped = ReplayStore.load(path, mmap=True)
     assert mapped.trajectories()[0].to_np().actions.tolist() == list(range(3400))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_packs_patches_frames_and_a_writer_saved_in_format_5_still_open(mmap):
+    store = ReplayStore.load(Path(__file__).parents[1] / "data/format_5/store.pkl", mmap=mmap)
+    batch = next(store.transitions(1, sampler=rltask.samplers.Prioritized(1, 1), stack=3))
+    assert batch.observations[0, :, 0].tolist() == [3, 4, 5]
+    assert {name: own.tolist() for name, own in batch.extras.items()} == {"h": [-5], "note": [7]}
+    store.writer(name="actor").step(24, 1, np.zeros(256, np.uint8), extras={"h": 24})
+    assert (store.epochs, store.compression) == ([1, 2, 3, 4, 5], "zstd")
+    assert store.trajectories()[-1].to_np().actions.tolist() == [20, 21, 22, 23, 24]
