@@ -155,11 +155,11 @@ class FrozenAnnotations(changes.Frozen):
             self.keep(column, rows)
 
     def _split(self, lane_ends: Array) -> tuple[Array, Array]:
-        """Returns the held rows that were there when the lanes had these ends, and the others."""
+        """Returns the ranges that were steps at these ends of the lanes, and the new held ones."""
         firsts = np.arange(len(self.mark.state)) * LANE_ROWS
         edges = np.append(lane_ends - 1, firsts[len(lane_ends) :])
         old, new = np.stack([firsts, edges], 1), np.stack([edges, firsts + LANE_ROWS], 1)
-        return changes.shared(self._held, old), changes.shared(self._held, new)
+        return old, changes.shared(self._held, new)
 
     def _is_in_parts(self, column: int) -> bool:
         return self._columns.schema.columns[self._chosen[column]].field == "extras"
@@ -171,7 +171,7 @@ class FrozenAnnotations(changes.Frozen):
 
     def _differing(self, rows: Array, state: Any) -> list[Array]:
         old, new = self._split(state)
-        old = changes.shared(old, changes.ranges_of(rows))
+        old = changes.shared(self._held, changes.shared(old, changes.ranges_of(rows)))
         # A part may be written with newer values than the save's, so it cannot be relied on.
         both = changes.united(old, new)
         return [both if self._is_in_parts(at) else old for at in range(len(self._chosen))]

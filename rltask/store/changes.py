@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask.store.columns import extents
 from rltask.store.tables.table import merged
 from rltask.values.fields import Array, expand
 
@@ -150,5 +149,8 @@ def united(*ranges: Array) -> Array:
 
 def shared(ranges: Array, others: Array) -> Array:
     """Returns the ranges that both have."""
-    lines = extents.within(extents.lines(ranges[:, 0], np.diff(ranges)[:, 0], 0, 0), others)
-    return np.asarray(lines[:, [extents.FIRST, extents.ROWS]].cumsum(axis=1))
+    firsts = ranges[:, 1].searchsorted(others[:, 0], "right")
+    counts = np.maximum(ranges[:, 0].searchsorted(others[:, 1]) - firsts, 0)
+    bounds = others.repeat(counts, axis=0)
+    both = ranges[expand(firsts, counts)].clip(bounds[:, :1], bounds[:, 1:])
+    return np.asarray(both[both[:, 0] < both[:, 1]])
