@@ -162,7 +162,7 @@ def recover(source: File) -> Recovered:
             recovered = read(_manifest_of(source, found))
         recovered.survey.faults.insert(0, _without_remedy(error))
         recovered.survey.other_losses += [
-            "the counters, generators, metadata, priorities and annotations",
+            "the counters, generators, metadata, priorities, annotations and named writers",
             "any steps whose files are gone too, which nothing tells of",
         ]
         recovered.survey.note_unlisted(damaged)
