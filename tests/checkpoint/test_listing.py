@@ -191,8 +191,8 @@ def test_a_long_run_of_saves_keeps_few_files_and_few_amendments(path, cap, perio
     ) <= 60 * tables.AMENDMENT.itemsize * bool(cap)
     copy = pickle.loads(pickle.dumps(store))
     assert_saved(copy, path)
-    for mmap in (False, True):
-        both = copy, ReplayStore.load(path, mmap=mmap)
+    for options in ({}, {"mmap": True}, {"compression": "zstd", "directory": path.parent}):
+        both = copy, ReplayStore.load(path, **options)
         assert_same(*(everything(each, stack=Stack(50)) for each in both))
 
 

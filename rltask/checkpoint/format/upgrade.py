@@ -40,6 +40,7 @@ def manifest(old: Plain) -> Plain:
 
 def _store(old: Plain) -> Plain:
     new = _STORE | old | {"settings": _SETTINGS | old["settings"], "epochs": epochs(old["epochs"])}
+    new["packs"] = [_ENTRY | entry for entry in new["packs"]]
     for name in ("priorities", "annotations"):
         if new[name] and "files" not in new[name]:
             new[name] = {"files": [new[name]], "is_whole": True}
