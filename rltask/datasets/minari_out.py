@@ -24,7 +24,7 @@ from rltask.errors import InvalidData, NotEnoughData
 from rltask.replay import ReplayStore, core_of
 from rltask.store import WholeEpisodes
 from rltask.task import RLTask, player_of
-from rltask.values import checks, fields, joining
+from rltask.values import cells, checks, fields, joining
 from rltask.values.fields import Field
 
 _SPACES = {"observation_space": "observations", "action_space": "actions"}
@@ -177,9 +177,7 @@ def _buffer(
 
 def _with_first_info(extras: Field, rest: dict[str, Any]) -> Any:
     """Minari has an info for the reset too: zero, unless a data set had one or left it out."""
-    firsts: list[Any] = [
-        np.zeros((1, *column.shape[1:]), column.dtype) for column in extras.columns
-    ]
+    firsts = [cells.shown(np.zeros((1, *c.shape[1:]), c.dtype)) for c in extras.columns]
     if rest:  # None stands for a leaf that had no such row, or for all of them.
         firsts = rest["first_info"] or [None] * len(firsts)
     columns: list[fields.Array] = []

@@ -157,6 +157,18 @@ def test_a_minari_data_set_is_written_with_its_new_rewards(tmp_path, monkeypatch
     assert to_minari(relabel(read, rewards=lambda _: [7]), "new-v0")[0].rewards.tolist() == [7]
 
 
+def test_minari_keeps_an_extra_of_text_and_refuses_one_of_bytes(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    store = ReplayStore()
+    store.add(Trajectory.from_arrays([0, 1], [1], [1], extras={"raw": [b"a"]}))
+    with pytest.raises(rltask.Error, match="Decode bytes"):
+        to_minari(store, "raw-v0")
+    assert not list(tmp_path.iterdir())
+    store = ReplayStore()
+    store.add(Trajectory.from_arrays([0, 1], [1], [1], extras={"say": ["é"]}))
+    assert from_minari(to_minari(store, "say-v0")).trajectories()[0].extras["say"].tolist() == ["é"]
+
+
 def broken(trajectory):
     return trajectory.extras["missing"]
 
