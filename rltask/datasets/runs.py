@@ -46,7 +46,7 @@ def check(ids: Field, others: Mapping[str, Array], index: Array | None, ends: Ar
         index: A DataFrame's. It stands in for a count of steps, if there is none.
         ends: bool[N], the last row of each episode.
     """
-    goes_on, counters, has_clock = ~ends[:-1], [], False
+    goes_on, counters, has_clock = ~ends[:-1], list[Array](), False
     for name, values in others.items():
         kind = marks.kind_of(name)
         if kind in (Kind.EPISODE, Kind.ENVIRONMENT) and values.dtype != bool:

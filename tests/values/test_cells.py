@@ -148,6 +148,11 @@ def test_any_bytes_come_back_exactly(form, tmp_path):
         assert "observations: bytes[]" in repr(each)
 
 
+def test_bytes_stay_on_the_host_in_a_prefetch():
+    write(store := ReplayStore(), BYTES[1:3])
+    assert next(rltask.device.prefetch(store.transitions(1))).next_observations[0] == BYTES[2]
+
+
 def test_a_buffer_is_copied_and_one_of_floats_is_an_array():
     buffer = bytearray(b"ab")
     t = Trajectory({"b": buffer, "s": np.array([b"a", b"bc"]), "f": np.ones(1).data})
