@@ -11,7 +11,7 @@ venv=$(cd "$1" && pwd) job=$2
 shift 2
 copy=$venv/copy-$job
 rm -rf "$copy" && mkdir "$copy"
-cp -Rp rltask tests gin_configs setup.py setup.cfg pyproject.toml README.md "$copy"
+cp -Rp rltask tests tools gin_configs setup.py setup.cfg pyproject.toml README.md "$copy"
 cd "$copy"
 rm -f rltask/kernel/*.so
 PATH=$venv/bin:$PATH
@@ -23,7 +23,7 @@ install() {
     [ -d "$home" ] || CONDA_OVERRIDE_GLIBC=2.28 CONDA_OVERRIDE_OSX=14 \
         micromamba create -qy -p "$home" --platform "$conda" -c conda-forge python=3.11 "$@"
     needs=numpy
-    [ "$job" = cross ] || needs="hypothesis pytest $(sed -n '/^install_requires/,/^$/s/^ //p' setup.cfg)"
+    [ "$job" = cross ] || needs="fsspec hypothesis pytest $(sed -n '/^install_requires/,/^$/s/^ //p' setup.cfg)"
     uv pip install -q --python-version 3.11 --python-platform "$wheels" --only-binary :all: \
         --target "$home/packages" $needs
 }
@@ -87,13 +87,23 @@ test-windows)
     export WINEDLLOVERRIDES="ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;mscoree,mshtml="
     wine winecfg -v win10
     # Python under Wine starts with pipes, but not with every other kind of stream.
-    : | wine "$home/python.exe" -m pytest -q "${@:-tests/kernel}" 2>&1 | cat
+    run() { : | wine "$home/python.exe" -m "$@" 2>&1 | cat; }
+    [ $# != 0 ] || set -- tests/kernel tests/checkpoint/test_files.py tests/views/test_queue.py
+    run pytest -q "$@"
+    for n in 1 2; do
+        run rltask train gin_configs/cartpole_awr.gin --output-dir "my run" --gin train.n_epochs=$n \
+            --gin AWR.steps_per_epoch=10 --gin AWR.updates_per_epoch=1
+    done
+    [ "$(wc -l <"my run/metrics.csv")" = 3 ]
     ;;
 test-free-threaded)
     home=$venv/free-threaded
     [ -d "$home" ] || micromamba create -qy -p "$home" -c conda-forge python=3.14 python-freethreading
     uv pip install -q --python "$home/bin/python" --editable . hypothesis pytest
     "$home/bin/python" -c 'import sys, rltask.kernel._native; assert sys._is_gil_enabled()'
-    "$home/bin/python" -m pytest -q "${@:-tests/kernel}"
+    [ $# != 0 ] || set -- tests/kernel tests/views/test_queue.py tests/store/test_batch.py \
+        tests/test_replay.py::test_threads_add_draw_and_save_at_once \
+        tests/store/test_writer.py::test_threads_write_while_others_draw_and_save
+    "$home/bin/python" -m pytest -q "$@"
     ;;
 esac

@@ -1,6 +1,7 @@
 """Loading: one whole version of a save, whatever other processes are doing to it."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from rltask.checkpoint.files.file import File, StrPath
 from rltask.checkpoint.format import manifest
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.restoring import Access, Unmappable
-from rltask.errors import CheckpointError
+from rltask.errors import CheckpointError, Unfit
 from rltask.store import Lineage, Store, merge, restored, tier
 
 Result = TypeVar("Result")
@@ -26,6 +27,8 @@ def load(
 ) -> Store:
     """Returns a saved store, which may then save over it. `seed` is for Trax's, which have none."""
     source = paths.resolve(path)
+    if access is Access.MAP and sys.platform == "win32":
+        raise Unfit("mmap=True, but Windows is not supported. Load it without mmap.", "mmap")
 
     def read(data: bytes) -> Store:
         if not manifest.is_foreign(data):

@@ -1,6 +1,7 @@
 """What differs between systems. `make test-windows` runs these on Windows's Python too."""
 
 import os
+import sys
 import threading
 
 import pytest
@@ -40,3 +41,12 @@ def test_a_drive_is_no_url_and_a_url_has_no_backslashes(monkeypatch):
         patch.setattr(os, "sep", "\\")
         file = paths.resolve(r"memory://bucket/run\task.pkl")
     assert (file.folder, file.name) == ("memory://bucket/run", "task.pkl")
+
+
+def test_windows_refuses_to_map_files_by_name(tmp_path, monkeypatch):
+    rltask.ReplayStore().save(tmp_path / "task.pkl")
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(InvalidArgument, match="mmap=True, but Windows"):
+        rltask.ReplayStore.load(tmp_path / "task.pkl", mmap=True)
+    with pytest.raises(InvalidArgument, match="directory=.*Windows"):
+        rltask.ReplayStore(directory=tmp_path)

@@ -218,6 +218,21 @@ def test_a_task_goes_on_in_mid_episode(opened, traffic):
     assert (traffic.written, traffic.read) == (files_of(2), [])
 
 
+def test_a_compressed_store_with_an_open_episode_goes_on(traffic, tmp_path):
+    store, saver = rltask.ReplayStore(compression="zstd"), Manager(tmp_path, keep=1)
+    frames = np.arange(41, dtype=np.uint8)[:, None, None] * np.ones((64, 64), np.uint8)
+    store.add(rltask.Trajectory.from_arrays(frames, np.zeros(40, int), np.ones(40)), 0)
+    store.writer(name="actor").reset(frames[0])
+    for step in (1, 2, 3):
+        store.writer(name="actor").step(0, 1, frames[step], epoch=1)
+        saver.save(step, replay=store)
+        store = saver.restore(step)["replay"]
+    assert_same(store.trajectories([1])[0].to_np().observations[:3], frames[:3])
+    assert len(store.trajectories()) == 2
+    assert traffic.written.count("task_epoch0.pkl") == 1
+    assert (tmp_path / "3/replay/task_epoch0.pkl").stat().st_size < frames.nbytes / 10
+
+
 def test_a_synchronous_manager_takes_a_store_alone_and_passes_options_on(traffic, tmp_path):
     store, manager = rltask.ReplayStore(), Manager(tmp_path, enable_async_checkpointing=False).own
     for step, compression in enumerate([None, None, "zstd"]):
