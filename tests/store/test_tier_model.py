@@ -22,7 +22,7 @@ import rltask
 from rltask import ReplayStore, Stack, Trajectory
 from rltask.checkpoint import mapping
 from rltask.samplers import Passes, Prioritized
-from rltask.store.columns import tier
+from rltask.store.columns import tier, unpacking
 from tests.helpers import assert_same
 
 EPOCHS = st.sampled_from([None, None, 0, 1, 2])
@@ -165,6 +165,8 @@ class Twins(RuleBasedStateMachine):
 def test_batches_are_those_of_a_plain_store_bit_for_bit(monkeypatch, hot_bytes, examples):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(tier, "HOT_BYTES", hot_bytes)
+    monkeypatch.setattr(unpacking, "_SHARED_FROM", hot_bytes)
+    monkeypatch.setattr(unpacking, "_AT_ONCE", 8 * hot_bytes)
     monkeypatch.setattr(mapping, "MAPPED_FROM", hot_bytes)
     options = settings(max_examples=examples, stateful_step_count=14)
     run_state_machine_as_test(Twins, settings=options)

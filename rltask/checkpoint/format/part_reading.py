@@ -73,10 +73,6 @@ class Part(NamedTuple):
             raise manifest.damaged(self.path, error) from None
 
 
-def pieces_of(found: list[Part]) -> Array:
-    return tables.joined([part.pieces for part in found], tables.PIECE)
-
-
 def parts_of(source: File, epochs: list[Entry]) -> list[Part]:
     """Reads the tables of each part of some epochs."""
     return [

@@ -49,12 +49,12 @@ class Pieces:
             parts = [(self._blocks[at], offset, offset + rows) for _, rows, at, offset in group]
             (block, start, stop), *others = parts
             own = block.columns[column]
-            if others or type(own) is not Chunks or (frame := own.frame(start, stop)) is None:
+            if others or type(own) is not Chunks or (frame := own.frame_of(start, stop)) is None:
                 # A copy, since a last row or an annotated one may change meanwhile.
                 rows = np.concatenate([block.rows(column, a, b) for block, a, b in parts])
                 yield len(rows), chunks.compress(rows)
             else:
-                yield stop - start, frame.data
+                yield stop - start, frame
 
     def whole(self, column: int) -> Array:
         """Returns a copy of a column's rows."""

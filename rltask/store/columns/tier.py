@@ -15,7 +15,7 @@ from rltask.errors import DiskError
 from rltask.kernel.layout import LANE_ROWS
 from rltask.store.columns import blocks, chunks, extents
 from rltask.store.columns.blocks import Block
-from rltask.store.columns.chunks import Chunks
+from rltask.store.columns.chunks import Chunks, bytes_of
 from rltask.store.columns.extents import ROWS
 from rltask.store.columns.pieces import Pieces
 from rltask.store.columns.schema import Column, Schema
@@ -26,7 +26,7 @@ from rltask.values.fields import Array
 
 WIDE = 256  # A column is compressed from so many bytes a row on, ...
 _PAYS = 1.5  # ... in the blocks where it shrinks so many times.
-HOT_BYTES = 4 << 20  # About so many are written before they move, and 4 times that to a file.
+HOT_BYTES = 2 << 20  # About so many are written before they move, and 8 times that to a file.
 _USUAL_BLOCKS = 1024  # A store that would have more has larger ones: each file takes a mapping.
 
 
@@ -46,7 +46,7 @@ class Tier(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        return HOT_BYTES * (4 if self.directory else 1)
+        return HOT_BYTES * (8 if self.directory else 1)
 
     def block_rows(self, schema: Schema, n_rows: int) -> int:
         """Returns about how many rows a block has, in a store of so many."""
@@ -77,7 +77,7 @@ class Tier(NamedTuple):
         if is_compressed:
             keep = self.keep if is_filed else chunks.joined
             return Chunks.of(example, ((len(own), chunks.compress(own)) for own in parts), keep)
-        return self.keep(map(_bytes_of, parts)).view(column.dtype).reshape(rows, *column.shape)
+        return self.keep(map(bytes_of, parts)).view(column.dtype).reshape(rows, *column.shape)
 
     def block(self, schema: Schema, columns: Sequence[Any], file: Any = None) -> Block:
         """Returns a cold block. Those of its numbers that are in memory go to one scratch file."""
@@ -89,7 +89,7 @@ class Tier(NamedTuple):
             if not mapping.is_mapped(array := own.data if type(own) is Chunks else own)
         }
         if arrays:
-            padded = ((_bytes_of(a), bytes(aligned(a.nbytes) - a.nbytes)) for a in arrays.values())
+            padded = ((bytes_of(a), bytes(aligned(a.nbytes) - a.nbytes)) for a in arrays.values())
             data, offset = self.keep(piece for pair in padded for piece in pair), 0
             for at, array in arrays.items():
                 view, own = np.ndarray(array.shape, array.dtype, data, offset), columns[at]
@@ -131,10 +131,6 @@ class Tier(NamedTuple):
 
 
 Choice = Callable[[object], Tier | None]  # Gives a load's tier, from the saved compression.
-
-
-def _bytes_of(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
 
 
 def stretches(ranges: Array, size: int) -> list[Array]:

@@ -207,13 +207,13 @@ class Plan:
             buffers = None
         if columns.unchecked:
             columns.check(positions, self._reads.history)
+        gathered: Sequence[Any]
         if columns.tier:
-            handle = unpacking.handle(self._kernel, columns, positions, self._reads)
+            with unpacking.handle(self._kernel, columns, positions, self._reads) as own:
+                gathered = self._kernel.gather(self._checked, own, positions, gamma, buffers or [])
         else:
-            handle = columns.attached or columns.handle(self._kernel)
-        gathered: Sequence[Any] = self._kernel.gather(
-            self._checked, handle, positions, gamma, buffers or []
-        )
+            own = columns.attached or columns.handle(self._kernel)
+            gathered = self._kernel.gather(self._checked, own, positions, gamma, buffers or [])
         if self._is_flat:
             return gathered
         arrays = list(gathered)
