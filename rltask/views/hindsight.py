@@ -1,6 +1,7 @@
 """Hindsight experience replay (Andrychowicz and others, 2017; arXiv:1707.01495)."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,19 @@ import numpy as np
 
 from rltask.episodes.stacks import Stack
 from rltask.errors import InvalidData
-from rltask.store import Kind, Member, Placed, Schema, Source, Store, Window, Windows, Wrapping
+from rltask.store import (
+    Kind,
+    Member,
+    Placed,
+    Recipe,
+    Schema,
+    Source,
+    StepReader,
+    Store,
+    Window,
+    Windows,
+    Wrapping,
+)
 from rltask.values import absent, cells, checks, dtypes, fields, nest, selection
 from rltask.values.fields import Array
 from rltask.views.batches import TransitionBatch
@@ -20,8 +33,8 @@ Judge = Callable[[Any, Any, Any], Any]
 Address = tuple[Any, ...]  # The keys that lead into a nest.
 
 _LARGEST = np.float32(fields.FLOAT32_MAX)
-_GOAL = {"observations": Member(Kind.COLUMN, Window.AFTER, "observations")}
-_STEP = _GOAL | {
+_AFTER = {"observations": Member(Kind.COLUMN, Window.AFTER, "observations")}
+_OF_STEPS = {
     "extras": Member(Kind.COLUMN, Window.FIRST, "extras"),
     "step_discounts": Member(Kind.STEP_DISCOUNT, Window.STEPS, fields.GAPS),
 }
@@ -65,8 +78,8 @@ class _Goal(NamedTuple):
     """Where one of the two goals lies in the observations."""
 
     path: str
-    address: Address
-    leaves: list[Address]  # Within it.
+    structure: nest.Structure
+    leaves: list[Address]
     examples: list[Array]
 
     @classmethod
@@ -83,12 +96,12 @@ class _Goal(NamedTuple):
             raise checks.refuse(name, given, "some steps lack it. Give it in every observation.")
         if any(cells.kind_of(leaf.dtype) in cells.ITEMS for leaf in examples):
             raise checks.refuse(name, given, "a Ragged cannot be a goal. Pad it to an array.")
-        return cls(path, address, own.addresses(), examples)
+        return cls(path, own, [address + leaf for leaf in own.addresses()], examples)
 
     def form(self) -> dict[str, Any]:
         return {
             "/".join(map(str, at)) or "value": cells.kind_of(x.dtype) + str(list(x.shape[1:]))
-            for at, x in zip(self.leaves, self.examples, strict=True)
+            for at, x in zip(self.structure.addresses(), self.examples, strict=True)
         }
 
 
@@ -110,7 +123,7 @@ class Relabelling(Wrapping):
         self._store, self.goals, self._schema = store, goals, None
         self._stack = stack if stack and "observations" in stack.fields else None
         self._reward_stack = stack if stack and "rewards" in stack.fields else None
-        self._is_single = source.index.query.length == 1 and not self._reward_stack
+        self._others = StepReader(store, Recipe(_OF_STEPS))
         if store.schema.fields:
             self._find_goals(store.schema)
 
@@ -120,6 +133,8 @@ class Relabelling(Wrapping):
         if achieved.form() != desired.form():
             remedy = f"it holds {desired.form()}, and {achieved.path} holds {achieved.form()}."
             raise checks.refuse("desired", self.goals.desired, f"{remedy} They must be alike.")
+        self._after = StepReader(self._store, Recipe(_AFTER, fields=(achieved.path,)))
+        self._has_others = bool({"extras", "annotations", fields.GAPS} & schema.fields.keys())
         self._achieved, self._desired, self._schema = achieved, desired, schema
 
     def place(
@@ -127,82 +142,77 @@ class Relabelling(Wrapping):
     ) -> Placed | None:
         if not (placed := super().place(table, generator, positions)):
             return None
-        self._before, self._windows = generator.bit_generator.state, None
+        n, share, self._windows = len(positions), self.goals.share, None
+        uniforms = generator.random(1 + math.ceil(n * share))
         try:
             if self._schema is not self._store.schema:
                 self._find_goals(self._store.schema)
-            # Evenly spaced rows from a random start: all have the same odds, and the share holds.
-            n, share = len(positions), self.goals.share
-            uniforms = generator.random(1 + math.ceil(n * share))
-            rows = (np.arange(uniforms[0], n * share) / (share or 1)).astype(np.int64)
-            if len((windows := Windows(self._store, positions, rows)).at):
-                self._relabel(windows, uniforms[1 : 1 + len(windows.at)])
+            # Evenly spaced from a random start: all rows have the same odds, and the share holds.
+            if (start := uniforms.item(0)) < n * share:
+                at = np.arange(start / share, n, 1 / share).astype(np.int64)
+                if m := len((windows := Windows(positions, at, not placed[0])).at):
+                    self._relabel(windows, self._chosen(windows, table, uniforms[-m:]), placed[1])
         except BaseException:
-            self.undo(generator, len(positions))
+            self.undo(generator, n)
             raise
         return placed
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
-        generator.bit_generator.state = self._before
+        Source.undo(self, generator, 1 + math.ceil(n * self.goals.share))
         super().undo(generator, n)
 
-    def _relabel(self, windows: Windows, uniforms: Array) -> None:
-        """Works out the new goals and rewards. Shapes: m windows, of at most k steps."""
-        goals, left, m = self.goals, windows.left, len(uniforms)
-        if goals.strategy == "final":
-            offsets = left - 1
-        elif goals.strategy == "future":
-            offsets = (uniforms * left).astype(np.int64)
-        else:
-            offsets = (uniforms * (left + (before := windows.before()))).astype(np.int64) - before
-        self._goal = self._gathered(windows, _GOAL, offsets)[0]
-        self._windows = windows
-        if self._is_single:
-            achieved, extras, _ = self._gathered(windows, _STEP, None)
-            steps = achieved, self._goal, extras
-            self._rewards = _judged("reward", goals.reward, steps, m)
-            if goals.terminated:
-                windows.end(1, _judged("terminated", goals.terminated, steps, m))
-            return
-        # The steps before a window are for a stack. Beyond its end, its last step is repeated.
-        lead, steps = self._reward_stack.k - 1 if self._reward_stack else 0, windows.steps
-        k = min(self.index.query.length, 1 << (int(steps.max()) - 1).bit_length())
-        t = np.arange(-lead, k)[:, None]
-        offsets = np.minimum(t, steps - 1)
-        if lead:
-            offsets = np.maximum(offsets, -windows.numbers)
-        achieved, extras, discounts = self._gathered(windows, _STEP, offsets)
-        structure, leaves = nest.flatten(self._goal, "goal")
-        given = achieved, structure.build(np.concatenate([x] * len(t)) for x in leaves), extras
-        rewards = _judged("reward", goals.reward, given, offsets.size).reshape(-1, m)
-        if goals.terminated:
-            ends = _judged("terminated", goals.terminated, given, offsets.size).reshape(-1, m)[
-                lead:
-            ]
-            is_ended = ends.any(axis=0)
-            windows.end(steps := np.where(is_ended, ends.argmax(axis=0) + 1, steps), is_ended)
-        weights = self._store.gamma ** t[lead:] * (t[lead:] < steps)
-        if discounts is not None:
-            weights[1:] *= discounts.reshape(-1, m)[lead:-1].cumprod(axis=0, dtype=np.float64)
-        self._rewards, self._stacked = (weights * rewards[lead:]).sum(axis=0), rewards[: lead + 1].T
+    def _chosen(self, windows: Windows, table: Array, uniforms: Array) -> Array:
+        """Returns for each window the row of the step after which its new goal was achieved."""
+        first, count = windows.rows, windows.left
+        if self.goals.strategy == "final":
+            return first + count - 1
+        if self.goals.strategy == "episode":
+            first = windows.firsts(table)
+            count = count + windows.rows - first
+        return first + (uniforms * count).astype(np.int64)
 
-    def _gathered(self, windows: Windows, members: Any, offsets: Array | None) -> list[Any]:
-        """Returns some members of single steps, with the achieved goal for their observations."""
-        paths = self._achieved.path, "extras", "step_discounts"
-        observations, *others = windows.gather(members, paths, offsets)
-        achieved = _part(observations, self._achieved.address)
+    def _relabel(self, windows: Windows, chosen: Array, longest: int) -> None:
+        """Judges the steps of m windows by their new goals. Shapes: [k * m], or [k, m]."""
+        goals, rows, m = self.goals, windows.rows, len(chosen)
+        lead = self._reward_stack.k - 1 if self._reward_stack else 0  # The steps before a window.
+        k = lead + min(self.index.query.length, 1 << (longest - 1).bit_length())
+        if k > 1:  # Beyond a window its last step is repeated, so a function sees only real steps.
+            t, powers = _times(lead, k, self._store.gamma)
+            offsets = np.minimum(t, windows.steps - 1)
+            rows = (rows + (np.maximum(offsets, -windows.numbers) if lead else offsets)).ravel()
+        [seen] = self._after.gather(np.concatenate([chosen, rows]))
+        extras, discounts = self._others.gather(rows) if self._has_others else (None, None)
+        achieved, desired, self._goal = [], [], []
         for leaf in self._achieved.leaves:
-            _part(achieved, leaf).setflags(write=False)  # It is used again after a user's function.
-        return [achieved, *others]
+            (values := _part(seen, leaf)).setflags(False)  # A function must not change them.
+            self._goal.append(goal := values[:m])
+            achieved.append(values[m:])
+            desired.append(goal if k == 1 else np.concatenate([goal] * k))
+            desired[-1].setflags(False)
+        build = self._achieved.structure.build
+        steps = build(iter(achieved)), build(iter(desired)), extras
+        rewards = self._stacked = _judged("reward", goals.reward, steps, k * m)
+        if goals.terminated:
+            ends = _judged("terminated", goals.terminated, steps, k * m).astype(bool, copy=False)
+            if k == 1:
+                windows.end(ends)
+            else:
+                ends = ends.reshape(k, m)[lead:]
+                windows.end(np.logical_or.reduce(ends), ends.argmax(0) + 1)
+        if k > 1:
+            rewards = rewards.reshape(k, m) * (t < windows.steps)
+            if discounts is not None:
+                factors = discounts.reshape(k, m)[lead:-1].cumprod(0, np.float64)
+                rewards = np.vstack([rewards[: lead + 1], rewards[lead + 1 :] * factors])
+            rewards = powers.dot(rewards)
+        self._windows, self._rewards = windows, rewards
 
     def patch(self, batch: TransitionBatch) -> None:
         """Writes the last draw's goals and rewards into its batch."""
         if (windows := self._windows) is None:
             return
-        rank, desired = batch.mask.ndim, self._desired
-        at = windows.at if rank == 1 else np.unravel_index(windows.at, batch.mask.shape or 1)
-        for leaf, example in zip(desired.leaves, desired.examples, strict=True):
-            goal = _part(self._goal, leaf)
+        shape, desired, stack = batch.mask.shape, self._desired, self._stack
+        for leaf, example, goal in zip(desired.leaves, desired.examples, self._goal, strict=True):
             is_alike = goal.dtype == example.dtype or goal.dtype.hasobject
             if not (is_alike or dtypes.takes(example.dtype, goal)):
                 raise InvalidData(
@@ -210,17 +220,37 @@ class Relabelling(Wrapping):
                     f"values of {self._achieved.path}. Give both one dtype with dtypes=."
                 )
             for observations, later in ((batch.observations, 0), (batch.next_observations, 1)):
-                if (held := _part(observations, desired.address + leaf)) is not None:
+                if (held := _part(observations, leaf)) is not None:
                     new = goal
-                    if self._stack:
-                        new = np.repeat(goal[:, None], self._stack.k, 1)
-                        new = _stacked(new, self._stack, windows.numbers + later * windows.steps)
-                    (held if rank else held[None])[at] = new
+                    if stack:
+                        numbers = windows.numbers + later * windows.steps
+                        new = _stacked(goal[:, None].repeat(stack.k, 1), stack, numbers)
+                    _put(held, shape, windows.at, new)
         if batch.rewards is not None:
             batch.rewards.put(windows.at, self._rewards)
-        if batch.stacked_rewards is not None and self._reward_stack:
-            stacked = _stacked(self._stacked.copy(), self._reward_stack, windows.numbers)
-            batch.stacked_rewards.reshape(-1, stacked.shape[1])[windows.at] = stacked
+        if batch.stacked_rewards is not None and (stack := self._reward_stack):
+            frames = self._stacked.reshape(-1, len(windows.at))[: stack.k].T.copy()
+            _put(batch.stacked_rewards, shape, windows.at, _stacked(frames, stack, windows.numbers))
+
+
+@functools.lru_cache(maxsize=64)
+def _times(lead: int, k: int, gamma: float) -> tuple[Array, Array]:
+    """Returns k offsets t from -lead on, and gamma ** t where t >= 0. Shapes: [k, 1] and [k]."""
+    return np.arange(-lead, k - lead)[:, None], np.append([0] * lead, gamma ** np.arange(k - lead))
+
+
+def _put(held: Array, shape: tuple[int, ...], at: Array, new: Array) -> None:
+    """Replaces some rows of a member, by their flat indexes within the batch's shape."""
+    if new.dtype.hasobject or not new.size:
+        held[np.unravel_index(at, shape) if shape else None] = new
+    else:  # As one value for each row, which NumPy copies several times as fast.
+        row = _bytes(held.nbytes // math.prod(shape))
+        np.frombuffer(held, row).put(at, np.frombuffer(np.ascontiguousarray(new, held.dtype), row))
+
+
+@functools.cache
+def _bytes(n: int) -> np.dtype[Any]:
+    return np.dtype((np.void, n))
 
 
 def _stacked(frames: Array, stack: Stack, numbers: Array) -> Array:
@@ -237,7 +267,7 @@ def _judged(role: str, function: Judge, steps: tuple[Any, Any, Any], n: int) -> 
         values = np.asarray(function(*steps))
     except Exception as error:
         raise InvalidData(f"{_called(role, function)} raised {checks.brief(error)}.") from error
-    if values.shape != (n,) or not fields.is_numeric(values.dtype) or values.dtype.kind == "c":
+    if values.shape != (n,) or values.dtype.kind == "c" or not fields.is_numeric(values.dtype):
         raise InvalidData(
             f"{_called(role, function)} returned {values.dtype} of shape {list(values.shape)} for "
             f"{n} steps. It must give one number for each row: reduce over axis=-1 alone."

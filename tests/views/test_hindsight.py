@@ -3,6 +3,7 @@
 import collections
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
@@ -12,7 +13,7 @@ import rltask
 from rltask import Hindsight, Ragged, ReplayStore, Stack, Trajectory
 from rltask.errors import InvalidArgument, InvalidData
 from rltask.samplers import Keys, Passes, Prioritized, Uniform, Weighted
-from tests.helpers import assert_same, each_gather
+from tests.helpers import assert_same, each_gather, everything
 
 GAMMA, WISH = 0.5, -1.0
 
@@ -197,6 +198,15 @@ def test_both_kernels_give_the_same_batch_and_a_share_of_0_changes_none():
     assert_same(next(walks(5).transitions(9, goals=none)), next(walks(5).transitions(9)))
 
 
+def test_a_mapped_store_gives_the_same_batch_and_annotations_are_extras(tmp_path):
+    (store := walks(5, 3)).annotate(everything(store).keys, t=np.full(8, 2))
+    store.save(tmp_path / "store.pkl")
+    stores = store, ReplayStore.load(tmp_path / "store.pkl", mmap=True)
+    ours, theirs = (next(s.transitions(5, goals=Hindsight(reward, share=1))) for s in stores)
+    assert_same(ours, theirs)
+    assert (ours.rewards % 1 == 0.5).all()
+
+
 def test_fields_leave_out_what_the_reward_still_sees():
     goals, fields = Hindsight(reward, share=1), ["rewards", "next_observations/desired_goal"]
     whole, part = (next(walks(5, 3).transitions(9, goals=goals, fields=f)) for f in (None, fields))
@@ -231,10 +241,11 @@ def test_a_goal_may_round_to_the_desired_dtype_and_change_in_no_other_way():
         return {"achieved_goal": t + 0.1, "desired_goal": 0}
 
     goals = Hindsight(lambda a, d, _: a == d, share=1)
-    store = walks(1, observe=observe, dtypes={"observations/desired_goal": np.float16})
+    store = walks(1, observe=observe, dtypes={"observations/desired_goal": ml_dtypes.bfloat16})
     batch = next(store.transitions(1, goals=goals))
     assert_same(
-        (batch.observations["desired_goal"], batch.rewards), (np.float16([1.1]), batch.mask)
+        (batch.observations["desired_goal"], batch.rewards),
+        (np.array([1.1], ml_dtypes.bfloat16), batch.mask),
     )
     with pytest.raises(InvalidData, match="desired_goal is int64, which does not hold the float64"):
         next(walks(1, observe=observe).transitions(1, goals=goals))

@@ -1,7 +1,7 @@
 """The general gather: any rows, by number. Use all of it within one `store.entered()`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,11 @@ import numpy as np
 from rltask.episodes.trajectory import TERMINATED
 from rltask.kernel import layout
 from rltask.store import reading
-from rltask.store.drawing.plan import Member, Plan, Recipe
+from rltask.store.drawing.plan import Plan, Recipe
 from rltask.store.store import Store
 from rltask.values.fields import Array
+
+_CACHED_PLANS = 16
 
 
 class Located(NamedTuple):
@@ -54,49 +56,58 @@ def gather_rows(
     return plan.gather(storage.columns, positions, storage.gamma)
 
 
+class StepReader:
+    """Gathers single steps by row number, again and again. Every row must hold a step."""
+
+    def __init__(self, store: Store, recipe: Recipe) -> None:
+        self._store, self._recipe = store, recipe
+        self._ready: dict[int, tuple[Plan, Array, Array]] = {}  # By the number of rows.
+
+    def gather(self, rows: Array) -> Sequence[Any]:
+        storage, n = self._store.storage, len(rows)
+        if (ready := self._ready.get(n)) is None or ready[0].schema is not storage.columns.schema:
+            if len(self._ready) == _CACHED_PLANS:
+                self._ready.clear()
+            recipe = self._recipe._replace(shape=(n,))
+            plan = Plan(self._store.kernel, storage.columns.schema, recipe, None)
+            positions = np.zeros((n, layout.POSITION_SIZE), np.int64)
+            positions[:, layout.POSITION_COUNT] = positions[:, layout.POSITION_STEPS] = 1
+            ready = self._ready[n] = plan, positions, positions[:, layout.POSITION_ROW]
+        plan, positions, own = ready
+        own[:] = rows
+        return plan.gather(storage.columns, positions, storage.gamma)
+
+
 class Windows:
     """Some of the n-step windows that a source has placed, before their batch is gathered.
 
-    Attributes:
-        at: int64[m]: which of the positions they are. Padding is left out.
+    Each attribute is int64[m]. `at` says which of the positions they are, less any padding.
     """
 
-    def __init__(self, store: Store, positions: Array, at: Array) -> None:
-        own = positions.take(at, 0)
-        if np.count_nonzero(steps := own[:, layout.POSITION_STEPS]) < len(at):
-            at, own = at[steps > 0], own[steps > 0]
-        self._store, self._positions, self._own, self.at = store, positions, own, at
-        self.steps, self.numbers = own[:, layout.POSITION_STEPS], own[:, layout.POSITION_NUMBER]
-        self.left = own[:, layout.POSITION_LEFT]  # From each one's first step to the end.
+    def __init__(self, positions: Array, at: Array, has_padding: bool) -> None:
+        if has_padding:
+            at = at[positions[at, layout.POSITION_STEPS] > 0]
+        self.at, self._positions, self._own = at, positions, (own := positions.take(at, 0).T)
+        self.rows, self.steps = own[layout.POSITION_ROW], own[layout.POSITION_STEPS]
+        self.left = own[layout.POSITION_LEFT]  # From each one's first step to the end.
 
-    def before(self) -> Array:
-        """Returns how many steps each one's trajectory holds before it."""
-        firsts = self._store.storage.table.array[self._own[:, layout.POSITION_ENTRY], layout.ROW]
-        return np.asarray(self._own[:, layout.POSITION_ROW] - firsts)
+    @property
+    def numbers(self) -> Array:
+        """Of their first steps, in their episodes."""
+        return np.asarray(self._own[layout.POSITION_NUMBER])
 
-    def gather(
-        self, members: Mapping[str, Member], paths: tuple[str, ...], offsets: Array | None
-    ) -> Sequence[Any]:
-        """Returns members of the single steps at offsets from their first. [..., m] -> [flat].
+    def firsts(self, table: Array) -> Array:
+        """Returns the row of the first step that each one's trajectory holds."""
+        return table[self._own[layout.POSITION_ENTRY], layout.ROW]
 
-        With no offsets, the windows must be of one step.
-        """
-        storage, own = self._store.storage, self._own
-        if offsets is not None:
-            own = np.concatenate([own] * (offsets.size // len(own)))
-            own[:, layout.POSITION_ROW] += offsets.ravel()
-            own[:, layout.POSITION_COUNT] = own[:, layout.POSITION_STEPS] = 1
-        asked = tuple(members.items()), (len(own),), None, None, paths
-        plan = _plan(self._store.kernel, storage.columns.schema, *asked)
-        return plan.gather(storage.columns, own, storage.gamma)
-
-    def end(self, steps: Array | int, is_terminal: Array) -> None:
-        """Leaves each so many steps, and says anew whether they reach a terminal state."""
-        own = self._own
-        own[:, layout.POSITION_COUNT] = own[:, layout.POSITION_STEPS] = steps
-        own[:, layout.POSITION_ENDING] = is_terminal * TERMINATED
-        own[:, layout.POSITION_LEFT] = np.where(is_terminal, steps, self.left)
-        self._positions[self.at] = own
+    def end(self, is_terminal: Array, steps: Array | None = None) -> None:
+        """Says anew whether each ends in a terminal state, and if so after how many steps."""
+        ended, lines = is_terminal.nonzero()[0], self._positions.T
+        lines[layout.POSITION_ENDING][self.at] = is_terminal * TERMINATED
+        lines[layout.POSITION_LEFT][at := self.at[ended]] = 1 if steps is None else steps[ended]
+        if steps is not None:
+            self.steps[ended] = own = steps[ended]
+            lines[layout.POSITION_COUNT][at] = lines[layout.POSITION_STEPS][at] = own
 
 
 @functools.lru_cache(maxsize=64)
