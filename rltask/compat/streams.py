@@ -52,9 +52,10 @@ class WithExample(Iterator[Any]):
     """Draws from an example while the store is empty: agents take their shapes from a batch."""
 
     def __init__(
-        self, make: Callable[[Derived], Iterator[Any]], own: Derived, example: Derived | None
+        self, make: Callable[[Derived], Stream[Any]], own: Derived, example: Derived | None
     ) -> None:
         self._core, self._stream, self._example = own.store, make(own), example and make(example)
+        self.get_state, self.set_state = self._stream.get_state, self._stream.set_state
 
     def __next__(self) -> Any:
         return next(
@@ -104,6 +105,8 @@ class Preprocessed(Iterator[TimeStepBatch]):
 class Unbatched(Iterator[TimeStepBatch]):
     def __init__(self, batches_of_one: Iterator[TimeStepBatch]) -> None:
         self._batches = batches_of_one
+        if isinstance(batches_of_one, WithExample):
+            self.get_state, self.set_state = batches_of_one.get_state, batches_of_one.set_state
 
     def __next__(self) -> TimeStepBatch:
         return timesteps.first_of(next(self._batches))

@@ -332,7 +332,7 @@ class RLTask(Shared):
         query = query_of(self._core, epochs, length, 1, margin)
         sampler = uniform_sampler(sample_trajectories_uniformly)
 
-        def stream_of(converted: Derived) -> Iterator[Any]:
+        def stream_of(converted: Derived) -> Any:
             own = query if converted.store is self._core else query._replace(epochs=None)
             if trajectory_stream_preprocessing_fn is None:
                 return streams.Gathered(converted, own, sampler, batch_size, least)

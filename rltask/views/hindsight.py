@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltask.episodes.stacks import Stack
-from rltask.errors import InvalidData
+from rltask.errors import InvalidArgument, InvalidData
 from rltask.store import (
     Kind,
     Member,
@@ -33,6 +33,7 @@ Judge = Callable[[Any, Any, Any], Any]
 Address = tuple[Any, ...]  # The keys that lead into a nest.
 
 _LARGEST = np.float32(fields.FLOAT32_MAX)
+_IN_ROBOTICS = " In its place, say where compute_reward has its value for success, or leave it out."
 _AFTER = {"observations": Member(Kind.COLUMN, Window.AFTER, "observations")}
 _OF_STEPS = {
     "extras": Member(Kind.COLUMN, Window.FIRST, "extras"),
@@ -86,7 +87,10 @@ class _Goal(NamedTuple):
     def of(cls, schema: Schema, name: str, given: str) -> "_Goal":
         structure, columns = schema.fields["observations"]
         path = f"observations/{given.removeprefix('observations/')}"
-        [chosen] = selection.chosen([path], "observations", {"": structure}, name).values()
+        try:
+            [chosen] = selection.chosen([path], "observations", {"": structure}).values()
+        except InvalidArgument as error:
+            raise checks.refuse(name, given, str(error).partition("], but ")[2]) from None
         address = structure.addresses()[chosen.index(True)]
         while "/".join(map(str, ("observations", *address))) != path:
             address = address[:-1]
@@ -98,11 +102,12 @@ class _Goal(NamedTuple):
             raise checks.refuse(name, given, "a Ragged cannot be a goal. Pad it to an array.")
         return cls(path, own, [address + leaf for leaf in own.addresses()], examples)
 
-    def form(self) -> dict[str, Any]:
-        return {
-            "/".join(map(str, at)) or "value": cells.kind_of(x.dtype) + str(list(x.shape[1:]))
-            for at, x in zip(self.structure.addresses(), self.examples, strict=True)
-        }
+    def form(self) -> str:
+        """Describes all but its name and its dtypes."""
+        return " and ".join(
+            f"{cells.kind_of(x.dtype) or 'numbers'}{at and f' at {at}'} {list(x.shape[1:])}"
+            for at, x in zip(self.structure.paths(""), self.examples, strict=True)
+        )
 
 
 def _part(value: Any, address: Address) -> Any:
@@ -266,11 +271,14 @@ def _judged(role: str, function: Judge, steps: tuple[Any, Any, Any], n: int) -> 
     try:
         values = np.asarray(function(*steps))
     except Exception as error:
-        raise InvalidData(f"{_called(role, function)} raised {checks.brief(error)}.") from error
+        problem = f"{type(error).__name__}: {error}"
+        raise InvalidData(f"{_called(role, function)} raised {problem}") from error
     if values.shape != (n,) or values.dtype.kind == "c" or not fields.is_numeric(values.dtype):
         raise InvalidData(
             f"{_called(role, function)} returned {values.dtype} of shape {list(values.shape)} for "
             f"{n} steps. It must give one number for each row: reduce over axis=-1 alone."
+            + _IN_ROBOTICS
+            * ("compute_terminated" in repr(function))
         )
     if values.dtype.kind != "b":
         is_reward = role == "reward"

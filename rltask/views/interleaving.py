@@ -12,6 +12,8 @@ from rltask.values import checks, joining, nest
 from rltask.values.fields import Array, expand
 from rltask.values.ragged import RaggedBatch
 
+_MAY_DIFFER = "extras", "next_extras", "dist_inputs"
+
 
 class Interleaver:
     """Joins parts into a batch of some shape. What a part lacks is zeros in its rows.
@@ -42,6 +44,8 @@ class Interleaver:
         given = [part for part in parts if part is not None]
         if all([isinstance(part, dict) for part in given]):  # noqa: C419  A list is quicker.
             keys = {key: None for part in given for key in part}
+            if min(map(len, given)) < len(keys) and not path.startswith(_MAY_DIFFER):
+                _check_keys(given, path)
             values = tuple([tuple(map((part or {}).get, keys)) for part in parts])
             joined = self.members(values, [*keys], f"{path}/")
             return type(given[0])(zip(keys, joined, strict=True))
@@ -117,6 +121,18 @@ class Interleaver:
             np.concatenate(values)[taken],
             None if scores[0] is None else np.concatenate(scores)[taken],
         )
+
+
+def _check_keys(dicts: list[dict[Any, Any]], path: str) -> None:
+    """Refuses zeros for a key that looks misspelt, or for the flag of a part that is there."""
+    fullest = max(dicts, key=len)
+    for own in dicts:
+        flags = {f"{key}_present" for key, part in own.items() if part is not None}
+        if own.keys() - fullest.keys() or flags & (fullest.keys() - own.keys()):
+            raise InvalidData(
+                f"{path} has the keys {checks.brief([*fullest])} in one stream, and "
+                f"{checks.brief([*own])} in another. Store the same, or choose some with fields."
+            )
 
 
 def _names(part: Any) -> Sequence[Any]:

@@ -31,7 +31,7 @@ def mix(streams: Sequence[Stream[Item]]) -> "Mixed[Item]":
         if isinstance(stream, Queue):
             raise checks.refuse(name, "a queue", "it would lose steps if another stream failed.")
         if not isinstance(stream, Stream) or stream._batch_type is None:
-            remedy = "mix takes a store's transitions, slices or packed rows. Prefetch the mix."
+            remedy = "it must be a store's transitions(...), slices(...) or packed(...), as it is."
             raise checks.refuse(name, stream, remedy)
         if stream in streams[:i]:
             raise checks.refuse(name, "an earlier one", "each may come once. Raise batch_size.")
@@ -45,6 +45,11 @@ def mix(streams: Sequence[Stream[Item]]) -> "Mixed[Item]":
             remedy = f"it needs a last axis after the first stream's {first['batch_size'][:-1]}."
             raise checks.refuse(f"{name}.batch_size", shape, remedy)
     return Mixed(streams)
+
+
+def _with_discounts(batch: Any) -> Any:
+    """A step that was given none has a discount of 1."""
+    return batch._replace(step_discounts=batch.mask) if batch.step_discounts is None else batch
 
 
 class Mixed(Stream[Item]):
@@ -73,11 +78,10 @@ class Mixed(Stream[Item]):
         try:
             for stream in self._streams:
                 batches.append(next(stream))
-            if self._has_discounts and any(b.step_discounts is not None for b in batches):
-                batches = [  # A step that was given none has a discount of 1.
-                    b._replace(step_discounts=b.mask) if b.step_discounts is None else b
-                    for b in batches
-                ]
+            for batch in batches if self._has_discounts else ():
+                if batch.step_discounts is not None:
+                    batches = [*map(_with_discounts, batches)]
+                    break
             return tuple.__new__(self._batch_type, self._join(tuple(batches), self._names))  # type: ignore[no-any-return]
         except BaseException:
             self._undo(len(batches))

@@ -44,15 +44,16 @@ class Stream(Iterator[Item]):
 
     def _facts(self) -> Facts:
         reader, sampler = self._reader, self._sampler
+        is_window = self._batch_type is TransitionBatch
         return {
             "view": (self._batch_type or type(self)).__name__,
             "batch_size": list(reader.recipe.shape),
-            "width": 0 if self._batch_type is TransitionBatch else reader.fixed_width,
+            "width": 0 if is_window else reader.fixed_width,
+            "n_step" if is_window else "longest": reader.query.length,
             "sampler": sampler.identity() if isinstance(sampler, Sampler) else None,
             "seed": None if reader.generator is reader.store.generator else "its own",
             "epochs": list(reader.query.epochs or ()),
             **reader.query.rule._asdict(),
-            "length": reader.query.length,
         }
 
     def _place(self) -> Any:

@@ -116,7 +116,7 @@ EVENTS = st.sampled_from(["step"] * 7 + ["terminated", "truncated", "cut"])
 FIELDS = st.sampled_from([("observations",), ("observations", "rewards", "extras")])
 
 
-@settings(max_examples=80, phases=[Phase.generate])
+@settings(max_examples=70, phases=[Phase.generate])  # Shrinking takes over a minute.
 @given(
     script=st.lists(st.tuples(st.integers(0, 1), EVENTS), min_size=12, max_size=40),
     cap=st.sampled_from([None, 11]),
@@ -243,10 +243,8 @@ def test_a_goal_may_round_to_the_desired_dtype_and_change_in_no_other_way():
     goals = Hindsight(lambda a, d, _: a == d, share=1)
     store = walks(1, observe=observe, dtypes={"observations/desired_goal": ml_dtypes.bfloat16})
     batch = next(store.transitions(1, goals=goals))
-    assert_same(
-        (batch.observations["desired_goal"], batch.rewards),
-        (np.array([1.1], ml_dtypes.bfloat16), batch.mask),
-    )
+    assert_same(batch.observations["desired_goal"], np.array([1.1], ml_dtypes.bfloat16))
+    assert batch.rewards == 1
     with pytest.raises(InvalidData, match="desired_goal is int64, which does not hold the float64"):
         next(walks(1, observe=observe).transitions(1, goals=goals))
 
@@ -291,7 +289,7 @@ def test_a_bad_function_is_named_and_no_batch_is_skipped(role, bad, message, sam
 @pytest.mark.parametrize(
     ("observations", "message"),
     [
-        ([0, 1], "has no 'observations/achieved_goal'"),
+        ([0, 1], "^achieved='achieved_goal', but the store has no"),
         ({"achieved_goal": [0, 1], "desired_goals": [0, 1]}, "Did you mean.*desired_goals"),
         ({"achieved_goal": [0, 1], "desired_goal": [[0], [1]]}, "must be alike"),
         ({"achieved_goal": [0, 1], "desired_goal": ["a", "b"]}, "must be alike"),

@@ -11,7 +11,7 @@ import pytest
 import rltask
 from rltask import Ragged, ReplayStore, Trajectory, mix
 from rltask.errors import InvalidArgument, InvalidData
-from rltask.samplers import Keys, Passes, Prioritized
+from rltask.samplers import Keys, Passes, Prioritized, Weighted
 from tests.helpers import assert_same, episode, everything
 
 
@@ -63,6 +63,12 @@ def test_what_a_stream_lacks_is_zeros_but_its_steps_have_a_discount_of_1():
     assert batch.dist_inputs is None
 
 
+def test_observations_may_lack_some_of_anothers_keys():
+    stores = holding({"x": 1, "camera": [5, 6]}), holding({"x": 2})
+    seen = next(mix([store.transitions(1) for store in stores])).observations
+    assert (seen["x"].tolist(), seen["camera"].tolist()) == ([1, 2], [[5, 6], [0, 0]])
+
+
 def test_lists_are_interleaved_in_both_forms():
     stores = holding(Ragged([1, 2])), holding(Ragged([3]))
     flat, padded = (
@@ -110,6 +116,8 @@ def test_dtypes_widen_and_lose_nothing(values, dtype):
             {"x": [1, 2, 3]},
             r"observations/x is .* shape \[2\] in one.*\[3\]",
         ),
+        ({"x": 1, "goal": 2}, {"x": 1, "gaol": 2}, "has the keys"),
+        ({"x": 1, "x_present": True}, {"x": 1}, "has the keys"),
         ({"x": 1}, 1, "a dict in one stream, and numbers"),
         ((1, 2), (1, 2, 3), "a nest of"),
         ("a", 1, "str of shape"),
@@ -121,6 +129,15 @@ def test_dtypes_widen_and_lose_nothing(values, dtype):
 def test_values_that_do_not_join_are_named(first, second, message):
     with pytest.raises(InvalidData, match=message):
         next(mix([holding(first).transitions(1), holding(second).transitions(1)]))
+
+
+def test_a_failed_draw_leaves_the_generator_as_it_was_to_the_bit():
+    store = numbered(0)
+    next(store.transitions(1, sampler=Weighted(lambda items: items.steps)))  # Uses half a number.
+    before = (stream := store.transitions(3)).get_state()
+    with pytest.raises(rltask.NotEnoughData):
+        next(mix([stream, ReplayStore().transitions(1)]))
+    assert stream.get_state() == before
 
 
 def test_a_failed_draw_leaves_every_stream_as_it_was():
@@ -171,7 +188,7 @@ def test_streams_that_do_not_join_are_refused_at_once():
     for streams, message in [
         (rows, "a list of streams"),
         ([], "a list of streams"),
-        ([rows, iter([])], r"streams\[1\].*Prefetch the mix"),
+        ([rows, iter([])], r"streams\[1\].*must be a store's transitions"),
         ([rows, rows], "each may come once"),
         ([rows, store.slices(2, 1)], "view='SliceBatch'"),
         ([store.slices(2, 1), store.slices(2, 1, burn_in=1)], "width=2"),

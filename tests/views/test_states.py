@@ -12,7 +12,7 @@ from rltask import ReplayStore, mix
 from rltask.device import prefetch
 from rltask.errors import InvalidArgument, InvalidData
 from rltask.samplers import Draw, Keys, Passes, Prioritized, Sampler, Uniform, Weighted
-from tests.helpers import Counter, assert_same, episode, everything, zero_policy
+from tests.helpers import Counter, assert_same, episode, everything
 
 
 class InTurn(Sampler):
@@ -74,9 +74,9 @@ def take(stream, n):
 
 
 @pytest.mark.parametrize(("view", "sampler"), PAIRS)
-def test_after_a_load_in_mid_pass_of_a_store_that_has_changed(view, sampler, tmp_path):
+def test_after_a_load_in_mid_episode_and_mid_pass_of_a_changing_store(view, sampler, tmp_path):
     store = ReplayStore(seed=0, max_replay_steps=36)
-    (writer := store.writer(3)).reset(seen(0))
+    (writer := store.writer(3, name="actors")).reset(seen(0))
     play(writer, range(13))
     keys, seed = everything(store).keys[::-1], [None, 5][PAIRS.index((view, sampler)) % 3 % 2]
 
@@ -86,27 +86,33 @@ def test_after_a_load_in_mid_pass_of_a_store_that_has_changed(view, sampler, tmp
     take(stream := stream_of(store), 2)
     store.update_priorities(keys, np.arange(len(keys)))
     play(writer, range(13, 15))  # It evicts the first steps of all three.
-    writer.close()
     next(stream)
     store.metadata["stream"] = json.loads(json.dumps(stream.get_state()))
     store.save(tmp_path / "store.pkl")
     again = stream_of(loaded := ReplayStore.load(tmp_path / "store.pkl"))
     again.set_state(loaded.metadata["stream"])
     assert again.get_state() == stream.get_state()
-    assert_same(ours := take(again, 14), take(stream, 14))
-    assert ours
+    assert_same(ours := take(again, 2), take(stream, 2))
+    assert len(ours) == 2
+    for each in (writer, loaded.writer(3, name="actors")):
+        play(each, range(15, 17))
+    assert_same(take(again, 12), take(stream, 12))
 
 
-@pytest.mark.parametrize("name", ["trajectory_stream", "trajectory_batch_stream"])
-def test_a_tasks_streams_go_back(name):
-    task = rltask.RLTask(Counter(9), [], seed=0)
-    task.collect_trajectories(zero_policy, 3)
-    stream = getattr(task, name)(*[4] * ("batch" in name), max_slice_length=2)
-    state, batches = stream.get_state(), take(stream, 5)
-    stream.set_state(state)
-    assert_same(
-        *([b if "batch" in name else b.to_np() for b in x] for x in (take(stream, 5), batches))
-    )
+@pytest.mark.parametrize(
+    ("kind", "single"),
+    [(rltask.RLTask, "trajectory_stream"), (rltask.compat.RLTask, "trajectory_slice_stream")],
+)
+def test_a_tasks_streams_go_back(kind, single):
+    task = kind(Counter(9), 3)
+    for stream in (
+        getattr(task, single)(max_slice_length=2),
+        task.trajectory_batch_stream(4, max_slice_length=2),
+    ):
+        state, drawn = stream.get_state(), take(stream, 5)
+        stream.set_state(state)
+        for pair in zip(take(stream, 5), drawn, strict=True):
+            assert_same(*(b.to_np() if hasattr(b, "to_np") else b for b in pair))
 
 
 def numbered(n=5):
@@ -142,7 +148,7 @@ def test_a_state_that_is_damaged_or_of_another_kind_is_refused_and_changes_nothi
         ({"version": 1}, "damaged"),
         (store.slices(4, 1).get_state(), "view='SliceBatch', but this one has view='Trans"),
         (stream_of(store, 5).get_state(), r"batch_size=\[5\]"),
-        (stream_of(store, n_step=2).get_state(), "length=2"),
+        (stream_of(store, n_step=2).get_state(), "n_step=2"),
         (stream_of(store, seed=0).get_state(), "seed='its own'"),
         (stream_of(store, sampler=Passes(2)).get_state(), r"sampler='Passes\(n=2"),
         (mix([stream_of(store)]).get_state(), "This state is from a stream with"),

@@ -52,7 +52,9 @@ class Source:
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
         """Takes back the last draw, whose batch could not be made."""
-        generator.bit_generator.advance(-n)  # type: ignore[attr-defined]
+        bits: Any = generator.bit_generator
+        # Advancing alone would forget half a number that another stream has left unused.
+        bits.state = bits.state | {"state": bits.advance(-n).state["state"]}
 
     def get_state(self) -> Any:
         """Returns, at little cost, all but the generator that its next draws depend on."""
