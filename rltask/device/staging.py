@@ -162,8 +162,9 @@ class _Stage:
             raise checks.refuse("stream", stream, remedy)
         if isinstance(self.given, Exception):
             raise copy.copy(self.given)
-        is_ours = isinstance(stream, Stream)
-        return states.sealed(stream._facts(), self.given) if is_ours else self.given  # noqa: SLF001
+        if isinstance(stream, Stream):
+            return states.sealed(stream._facts(), self.given)  # noqa: SLF001
+        return self.given
 
     def successor(self) -> "_Stage":
         return _Stage(self.stream, self._size, self._placer)

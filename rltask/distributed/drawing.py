@@ -138,7 +138,7 @@ class ShardedStream(Stream[Any]):
                 raise StopIteration
             source.begin_pass(self._tiles(self._now()), self._reader.generator)
         source.done += self._n
-        return now.covered[1, now.order[source.done - self._n : source.done]]
+        return np.asarray(now.covered[1, now.order[source.done - self._n : source.done]])
 
     def _next_listed(self, listed: Array) -> Drawn:
         request, sizes = self._now(), np.array(self._shards.register.steps)

@@ -22,6 +22,7 @@ from rltask.store import (
     Window,
     Windows,
     Wrapping,
+    check_fits,
 )
 from rltask.values import absent, cells, checks, dtypes, fields, nest, selection
 from rltask.values.fields import Array
@@ -34,6 +35,7 @@ Address = tuple[Any, ...]  # The keys that lead into a nest.
 
 _LARGEST = np.float32(fields.FLOAT32_MAX)
 _IN_ROBOTICS = " In its place, say where compute_reward has its value for success, or leave it out."
+_SCRATCH_BYTES = 128  # For each step of a window, while it is judged.
 _AFTER = {"observations": Member(Kind.COLUMN, Window.AFTER, "observations")}
 _OF_STEPS = {
     "extras": Member(Kind.COLUMN, Window.FIRST, "extras"),
@@ -123,6 +125,8 @@ def _part(value: Any, address: Address) -> Any:
 class Relabelling(Wrapping):
     """Chooses new goals for some windows that another source has drawn, and shortens those."""
 
+    _windows: Windows | None  # Those of the last draw, if it has relabelled any.
+
     def __init__(self, store: Store, source: Source, goals: Hindsight, stack: Stack | None) -> None:
         super().__init__(source)
         self._store, self.goals, self._schema = store, goals, None
@@ -166,7 +170,7 @@ class Relabelling(Wrapping):
         Source.undo(self, generator, 1 + math.ceil(n * self.goals.share))
         super().undo(generator, n)
 
-    def _chosen(self, windows: Windows, table: Array, uniforms: Array) -> Array:
+    def _chosen(self, windows: Windows, table: Array, uniforms: Array) -> Any:
         """Returns for each window the row of the step after which its new goal was achieved."""
         first, count = windows.rows, windows.left
         if self.goals.strategy == "final":
@@ -182,6 +186,7 @@ class Relabelling(Wrapping):
         lead = self._reward_stack.k - 1 if self._reward_stack else 0  # The steps before a window.
         k = lead + min(self.index.query.length, 1 << (longest - 1).bit_length())
         if k > 1:  # Beyond a window its last step is repeated, so a function sees only real steps.
+            check_fits(k * m * _SCRATCH_BYTES, m, k)
             t, powers = _times(lead, k, self._store.gamma)
             offsets = np.minimum(t, windows.steps - 1)
             rows = (rows + (np.maximum(offsets, -windows.numbers) if lead else offsets)).ravel()
@@ -189,11 +194,11 @@ class Relabelling(Wrapping):
         extras, discounts = self._others.gather(rows) if self._has_others else (None, None)
         achieved, desired, self._goal = [], [], []
         for leaf in self._achieved.leaves:
-            (values := _part(seen, leaf)).setflags(False)  # A function must not change them.
+            (values := _part(seen, leaf)).setflags(write=False)  # They are used again.
             self._goal.append(goal := values[:m])
             achieved.append(values[m:])
             desired.append(goal if k == 1 else np.concatenate([goal] * k))
-            desired[-1].setflags(False)
+            desired[-1].setflags(write=False)
         build = self._achieved.structure.build
         steps = build(iter(achieved)), build(iter(desired)), extras
         rewards = self._stacked = _judged("reward", goals.reward, steps, k * m)
@@ -274,11 +279,10 @@ def _judged(role: str, function: Judge, steps: tuple[Any, Any, Any], n: int) -> 
         problem = f"{type(error).__name__}: {error}"
         raise InvalidData(f"{_called(role, function)} raised {problem}") from error
     if values.shape != (n,) or values.dtype.kind == "c" or not fields.is_numeric(values.dtype):
+        hint = _IN_ROBOTICS * ("compute_terminated" in repr(function))
         raise InvalidData(
             f"{_called(role, function)} returned {values.dtype} of shape {list(values.shape)} for "
-            f"{n} steps. It must give one number for each row: reduce over axis=-1 alone."
-            + _IN_ROBOTICS
-            * ("compute_terminated" in repr(function))
+            f"{n} steps. It must give one number for each row: reduce over axis=-1 alone.{hint}"
         )
     if values.dtype.kind != "b":
         is_reward = role == "reward"

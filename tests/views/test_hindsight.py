@@ -207,6 +207,16 @@ def test_a_mapped_store_gives_the_same_batch_and_annotations_are_extras(tmp_path
     assert (ours.rewards % 1 == 0.5).all()
 
 
+def test_a_compressed_store_gives_the_same_batch():
+    def observe(episode, t):
+        return {name: np.tile(x, 1000) for name, x in seen(episode, t).items()}
+
+    goals = Hindsight(lambda a, d, _: (a - d)[:, 1], terminated=is_reached)
+    stores = [walks(90, 70, observe=observe, compression=kind) for kind in (None, "zstd")]
+    assert sum(stores[1].memory_usage().values()) < stores[0].nbytes / 2
+    assert_same(*(next(s.transitions(9, n_step=3, stack=2, goals=goals)) for s in stores))
+
+
 def test_fields_leave_out_what_the_reward_still_sees():
     goals, fields = Hindsight(reward, share=1), ["rewards", "next_observations/desired_goal"]
     whole, part = (next(walks(5, 3).transitions(9, goals=goals, fields=f)) for f in (None, fields))

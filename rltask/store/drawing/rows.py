@@ -98,7 +98,7 @@ class Windows:
 
     def firsts(self, table: Array) -> Array:
         """Returns the row of the first step that each one's trajectory holds."""
-        return table[self._own[layout.POSITION_ENTRY], layout.ROW]
+        return np.asarray(table[self._own[layout.POSITION_ENTRY], layout.ROW])
 
     def end(self, is_terminal: Array, steps: Array | None = None) -> None:
         """Says anew whether each ends in a terminal state, and if so after how many steps."""
