@@ -162,7 +162,7 @@ class DQN:
             self._recurrent = Recurrent(
                 task, self._network, gru_size, sequence_length, burn_in, n_step, eta
             )
-        view = self._recurrent and functools.partial(self._recurrent.sequences, drawn)
+        view = functools.partial(self._recurrent.sequences, drawn) if self._recurrent else None
         self._experience = Experience(
             task, (drawn,), n_step, prioritized, alpha, beta, hindsight, demonstrations, store, view
         )
@@ -184,7 +184,7 @@ class DQN:
 
     def initial_state(self, batch_size: int) -> jax.Array | None:
         """Returns what a GRU knows where episodes begin, or None if there is no GRU."""
-        return self._recurrent and jnp.zeros((batch_size, self._recurrent.width), jnp.float32)
+        return jnp.zeros((batch_size, self._recurrent.width), "f") if self._recurrent else None
 
     def apply(
         self,

@@ -15,7 +15,7 @@ from rltask.distributed import ShardedStore
 from rltask.envs import layers
 from rltask.episodes.trajectory import Trajectory
 from rltask.errors import NotEnoughData
-from rltask.learners import networks
+from rltask.learners import leaves, networks
 from rltask.learners.fitting import DataCheck
 from rltask.replay import ReplayStore
 from rltask.task import RLTask, player_of
@@ -28,6 +28,7 @@ Demonstrations: TypeAlias = ReplayStore | Sequence[Trajectory] | StrPath
 _LEAST_PRIORITY = 1e-6  # A step with no error must still be drawn again.
 _FIELDS = ("observations", "actions", "rewards", "discounts", "next_observations")
 _OF_REWARDS = "RewardWrapper", "NormalizeReward"  # Gymnasium's wrappers that change rewards.
+_bound_hindsight: Callable[..., Hindsight]
 _bound_hindsight = gin.external_configurable(Hindsight, module="rltask")
 
 
@@ -69,7 +70,10 @@ class Experience:
             self._given = functools.partial(
                 given.transitions, (*shape[:-1], half), stack=task.store.stack, **options
             )
-            self._check(networks.numeric(next(self._given(seed=0))))
+            self._check(drawn := networks.numeric(next(self._given(seed=0))))
+            if lacking := leaves.named(self.example).keys() - leaves.named(drawn.observations):
+                remedy = f"they lack observations/{'/'.join(min(lacking))}, which the task has."
+                raise checks.refuse("demonstrations", demonstrations, remedy)
             shape = *shape[:-1], shape[-1] - half
         view = view or functools.partial(self._store.transitions, shape, **options)
         self._own: Any = view(sampler=self._sampler)

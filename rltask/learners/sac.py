@@ -151,7 +151,7 @@ class SAC:
         noise = 0 if key is None else jax.random.normal(key, shape)
         return self._actions(params, observations, noise)
 
-    def _actions(self, actor: networks.Params, observations: Any, noise: Any) -> jax.Array:
+    def _actions(self, actor: networks.Params, observations: Any, noise: Any) -> Any:
         inputs = networks.mlp(actor, self._features(observations))
         return self._distribution.actions(self._distribution.draw(inputs, noise)[0])
 

@@ -5,7 +5,7 @@ import pytest
 
 import rltask
 from rltask import ReplayStore, RLTask, Trajectory
-from rltask.learners import DQN, scripted
+from rltask.learners import DQN, networks, scripted
 from rltask.learners.experience import Experience
 from tests.helpers import Counter
 
@@ -66,6 +66,18 @@ def test_hindsight_refuses_to_mix_a_wrappers_rewards_with_the_environments():
     env = gymnasium.wrappers.TransformReward(gymnasium.make(BITS), lambda reward: reward - 1)
     with pytest.raises(rltask.Error, match=r"wrapper TransformReward\. Bind Hindsight\.reward"):
         experience_of(RLTask(env, []), hindsight=True)
+
+
+def test_zeros_do_not_stand_in_for_a_part_that_the_demonstrations_lack():
+    seen = {"achieved_goal": np.zeros((2, 15), np.int8)}
+    given = [Trajectory.from_arrays(seen, [0], [0.0], truncated=True)]
+    with pytest.raises(rltask.Error, match="lack observations/desired_goal"):
+        experience_of(RLTask(BITS, []), demonstrations=given)
+
+
+def test_observations_that_are_bytes_are_refused_and_not_left_out_as_text_is():
+    with pytest.raises(rltask.Error, match="Decode them"):
+        networks.numeric({"camera": np.array([b"frame"], object)})
 
 
 def test_the_scripted_cars_reach_the_flag():

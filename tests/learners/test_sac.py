@@ -110,7 +110,7 @@ def test_offline_it_learns_the_value_and_clones_the_action():
 def test_with_every_option_a_resumed_run_repeats_an_unbroken_one(tmp_path):
     RLTask("Line-v0", 3, gamma=0.5, seed=1).save_to_file(shown := tmp_path / "shown.pkl")
     options = {"hidden_sizes": [], "batch_size": 4, "n_step": 2, "learning_starts": 10}
-    options |= {"steps_per_epoch": 20, "steps_per_round": 3, "updates_per_step": 0.5}
+    options |= {"steps_per_epoch": 16, "steps_per_round": 3, "updates_per_step": 0.5}
     options |= {"prioritized": True, "hindsight": True, "demonstrations": str(shown)}
     gin.parse_config(
         ["RLTask.env = 'Line-v0'", "RLTask.seed = 0", "RLTask.n_envs = 2"]
@@ -132,7 +132,7 @@ def test_with_every_option_a_resumed_run_repeats_an_unbroken_one(tmp_path):
         del row["seconds"]
     assert runs[0] == runs[2]
     assert agents[0]._update._cache_size() == 1
-    assert agents[0].state.optimizer_state[1].count == 2 * (60 // 4 - 2)
+    assert agents[0].state.optimizer_state[1].count == 2 * (48 // 4 - 2)
 
 
 def with_actions(space):
