@@ -7,6 +7,7 @@ compiling. Ours saves, and may stop, every 1,000 steps. SB3's may stop after any
 import argparse
 import contextlib
 import io
+import math
 import multiprocessing
 import statistics
 import tempfile
@@ -34,14 +35,14 @@ def ours(seed: int) -> tuple[float, int, float]:
 def theirs(seed: int, settings: dict[str, Any], limit: float) -> tuple[float, int, float]:
     from stable_baselines3 import SAC
 
-    start = time.perf_counter()
+    SAC("MlpPolicy", "Pendulum-v1", device="cpu")  # PyTorch imports more for its first optimiser.
+    start, average = time.perf_counter(), -math.inf
     model = SAC("MlpPolicy", "Pendulum-v1", seed=seed, device="cpu", **settings)
-    while time.perf_counter() - start < limit:
+    while average < TARGET and time.perf_counter() - start < limit:
         model.learn(EPISODE, reset_num_timesteps=False)
-        recent = [episode["r"] for episode in model.ep_info_buffer][-20:]
-        if len(recent) == 20 and statistics.mean(recent) >= TARGET:
-            break
-    return time.perf_counter() - start, model.num_timesteps, statistics.mean(recent)
+        if len(returns := [episode["r"] for episode in model.ep_info_buffer]) >= 20:
+            average = statistics.mean(returns[-20:])
+    return time.perf_counter() - start, model.num_timesteps, average
 
 
 def main() -> None:
