@@ -107,7 +107,7 @@ def _draw(groups: dict[str, list[_Run]], target: File, suffix: str) -> None:
     axis = "steps" if all(run.steps[-1] for own in groups.values() for run in own) else "epoch"
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure(figsize=(8, 4.5 + 0.25 * len(groups)), layout="constrained")
-        axes, lines = figure.subplots(), []
+        axes, lines = figure.subplots(), list[Any]()
         for runs in groups.values():
             x, curves = _aligned([(getattr(run, axis), run.mean_return) for run in runs])
             style = ("-", "--", ":")[len(lines) // 10 % 3]  # There are ten colours.

@@ -61,10 +61,10 @@ class Video(contextlib.ExitStack):
 
 def _picture(env: Any) -> Any:
     """Returns uint8[height, width, 3]. Codecs want even sides, and players blur tiny ones."""
-    # It was made without a render mode. Some, such as mazes, have another one do their drawing.
-    for own in (env, *(x for x in vars(env).values() if hasattr(x, "render_mode"))):
-        vars(own)["render_mode"] = "rgb_array"
     try:
+        # It was made without a render mode. Some, such as mazes, have another do their drawing.
+        for own in (env, *(x for x in vars(env).values() if hasattr(x, "render_mode"))):
+            vars(own)["render_mode"] = "rgb_array"
         frame = np.asarray(drawn := env.render())
         if frame.ndim != 3 or frame.shape[2] < 3:
             raise ValueError(f"its render() gave {checks.brief(drawn)}")

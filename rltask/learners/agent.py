@@ -95,8 +95,8 @@ class Agent:
                 )
             return jnp.asarray(x, float if x.dtype == np.uint8 != leaf.dtype else None)
 
-        pairs = [cast(given[name], leaf) for name, leaf in own.items()]
-        return jax.tree_util.tree_structure(self.example).unflatten(pairs)
+        arrays = [cast(given[name], leaf) for name, leaf in own.items()]
+        return jax.tree_util.tree_unflatten(jax.tree_util.tree_structure(self.example), arrays)
 
     def policy(self, trajectory: Trajectory) -> tuple[Any, ...]:
         """Takes the best action. Pass this method to `task.play` or `rltask.play`."""
@@ -106,7 +106,7 @@ class Agent:
         held = (trajectory[-2:].extras or {}).get("agent_state")
         state, start = (self._blank, 0) if held is None else (held, len(trajectory) - 1)
         for t in range(start, len(trajectory)):
-            rewards = np.float32([trajectory[t - 1].reward if t else 0])
+            rewards = np.array([trajectory[t - 1].reward if t else 0], np.float32)
             seen = self._seen(trajectory, t + 1)
             actions, state = self._step(self.params, seen, None, state, rewards)
         return _first(actions), None, {"agent_state": _first(state)}

@@ -60,7 +60,7 @@ def _normalizer(agent: Agent) -> Callable[[Any], Any]:
             "The environment normalises its observations and then does more than clip them, which "
             "cannot be exported. Call jax.export on a function of your own around agent.apply."
         )
-    numbers = [np.float32(x) for x in (mean, scale, low, high)]
+    numbers = [np.asarray(x, np.float32) for x in (mean, scale, low, high)]
     if player.stack:
         numbers = [np.expand_dims(x, player.stack.axis) for x in numbers]
     return lambda x: jnp.clip((x - numbers[0]) / numbers[1], *numbers[2:])

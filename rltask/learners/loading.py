@@ -17,6 +17,7 @@ from rltask.errors import InvalidArgument, InvalidFile, MissingFile, Unfit
 from rltask.gin_files import guarded
 from rltask.learners import leaves, setup
 from rltask.learners.agent import Agent
+from rltask.learners.dqn import DQN
 from rltask.store import Store
 from rltask.task import RLTask, player_of
 from rltask.values import checks
@@ -70,7 +71,10 @@ def load(
         played = task.play(lambda _: (task.action_space.sample(), None), max_steps=1)
         task.store.add([played])  # A learner may take its shapes from the store.
         make = learner or gin.get_bindings("rltask.train").get("learner")
-        made = (make or gin.get_configurable(setup.bound_learner()))(task)
+        make = make or gin.get_configurable(setup.bound_learner())
+        # DQN takes a vector environment only with a collector, as it had on Ray.
+        unused = {"collector": lambda _: None} if make is DQN and task.n_envs > 1 else {}
+        made = make(task, **unused)
         _restore(made, record, source)
         task.remove_epoch(*task.store.epochs)
         agent = Agent(made, task, played, epoch)

@@ -283,6 +283,16 @@ def test_a_recurrent_agent_carries_its_state_as_its_learner_does(tmp_path):
         agent.apply(agent.params, steps.observations[:2], state=state)
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_vector_in_other_processes_gives_its_first_environments_own_return():
+    def scaled():
+        return wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda reward: reward / 9)
+
+    vector = gymnasium.vector.AsyncVectorEnv([scaled] * 2, context="fork")
+    agent = learners.load(TRAINED / "DQN", env=wrappers.vector.NormalizeReward(vector))
+    assert next(evaluation.episodes(agent, 5, lambda: None)) == (5, 5, True)
+
+
 def test_an_endless_episode_is_stopped():
     class Endless(Counter):
         observation_space = spaces.Box(0, np.inf, (4,))

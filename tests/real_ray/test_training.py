@@ -6,7 +6,7 @@ import sys
 import gin
 import pytest
 
-from rltask import ReplayStore, RLTask
+from rltask import ReplayStore, RLTask, learners
 from rltask.cli import main
 from tests.helpers import QUICK, everything
 from tests.release.test_release import assert_keeps_working
@@ -50,6 +50,7 @@ def test_a_run_resumes_on_other_shards_at_an_address_and_then_without_ray(nodes,
     gin.clear_config()
     assert main(["train", "cartpole_dqn_ray", *quick, "--gin=train.n_epochs=4"]) == 0
     assert rows_of(tmp_path)[-1]["policy_version"] == "3"
+    assert learners.load(tmp_path).epoch == 4
 
 
 def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path, capsys):
