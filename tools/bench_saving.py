@@ -237,7 +237,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=2, help="of the larger mapped store")
     parser.add_argument("--dir", help="a folder on the disk to try; default: the temporary one")
-    parser.add_argument("--saves", type=int, default=500, help="of a long run")
+    parser.add_argument("--saves", type=int, default=300, help="of a long run")
     parser.add_argument("--only-changes", action="store_true", help="just the runs of many saves")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.dir) as name:
