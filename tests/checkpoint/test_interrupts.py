@@ -96,7 +96,10 @@ def test_a_save_at_any_bytecode_has_the_store_as_it_was_before_or_after(gather, 
     def save():
         """A save writes just what it captures, so it is spared where that is the same again."""
         nonlocal last
-        snapshot, *rest, _ = Capture.of(store._core)
+        snapshot, *rest, frozen, _, _ = Capture.of(store._core)
+        for own in frozen.values():
+            rest += own.description, own.mark.changes.pending is None
+            rest += [own.read(at, own.held(at)) for at in range(len(own.examples))]
         if (now := (id(snapshot.columns), pickle.dumps((snapshot[3:], rest)))) != last:
             last = now
             store.save(path)
