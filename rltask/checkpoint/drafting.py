@@ -15,7 +15,7 @@ from rltask.checkpoint.format.manifest import PATCHED, Manifest
 from rltask.checkpoint.format.parts import Entry
 from rltask.checkpoint.planning import Plan
 from rltask.errors import CheckpointError, InvalidFile
-from rltask.store import Frozen, Mark, changes
+from rltask.store import NO_RANGES, Frozen, Mark, shared, united
 from rltask.values.fields import Array
 
 _THREADS, THREADED_FROM = 4, 4 << 20  # So that one file is written while others are synced.
@@ -118,8 +118,7 @@ class Draft:
         else:
             files, since = [], None
             changed = [
-                changes.NO_RANGES if len(frozen.blank(at, None)) else frozen.held(at)
-                for at in columns
+                NO_RANGES if len(frozen.blank(at, None)) else frozen.held(at) for at in columns
             ]
         groups = itertools.chain.from_iterable(
             patches.groups_of(frozen, at, changed[at], frozen.blank(at, since)) for at in columns
@@ -156,8 +155,8 @@ class Draft:
                 patches.read(
                     path, entry, frozen.examples, lambda at, own, _: found[at].append(own.copy())
                 )
-            united = (changes.united(*own) for own in found)
-            return files[:start], list(map(changes.shared, held, united))
+            merged = (united(*own) for own in found)
+            return files[:start], list(map(shared, held, merged))
         return None
 
     def _job(self, label: str, chunks: Iterable[Any], entry: Entry) -> Callable[[], None]:

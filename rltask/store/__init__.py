@@ -1,8 +1,16 @@
 """The store. Other packages use these names alone, and never its lock or its tables."""
 
 from rltask.kernel.layout import Kind, Rule, Window
-from rltask.store import changes
-from rltask.store.changes import Frozen, Mark
+from rltask.store.changes import (
+    NO_RANGES,
+    Frozen,
+    Loaded,
+    Mark,
+    indexes_of,
+    ranges_of,
+    shared,
+    united,
+)
 from rltask.store.columns import chunks, extents, tier
 from rltask.store.columns.blocks import Block
 from rltask.store.columns.chunks import Chunks
@@ -47,6 +55,7 @@ from rltask.store.writing.writer import Writer, episodes_of
 
 __all__ = [
     "MAX_LANES",
+    "NO_RANGES",
     "WHOLE",
     "Block",
     "Chunks",
@@ -61,6 +70,7 @@ __all__ = [
     "Laying",
     "Lineage",
     "Listed",
+    "Loaded",
     "Mark",
     "Masses",
     "Member",
@@ -96,7 +106,6 @@ __all__ = [
     "as_rows",
     "attach_steps",
     "capture",
-    "changes",
     "check_fits",
     "checked_for_shards",
     "checked_signals",
@@ -106,13 +115,17 @@ __all__ = [
     "extents",
     "freeze",
     "gather_rows",
+    "indexes_of",
     "locate",
     "marks",
     "memory_usage",
     "merge",
     "merged_ranges",
     "observed",
+    "ranges_of",
     "restored",
+    "shared",
     "tier",
     "truncate_at",
+    "united",
 ]

@@ -58,13 +58,11 @@ def capture(store: Store, encode: Callable[[Any], Any]) -> tuple[Snapshot, Store
 
 def marks(store: Store) -> dict[str, Mark]:
     """Returns the present moment of the priorities and of the annotations, if there are any."""
-    own = (
-        store.priorities and store.priorities.mark(),
-        annotations.mark(store.storage, store.storage.columns),
-    )
-    return {
-        name: mark for name, mark in zip(("priorities", "annotations"), own, strict=True) if mark
+    own = {
+        "priorities": store.priorities.mark() if store.priorities else None,
+        "annotations": annotations.mark(store.storage, store.storage.columns),
     }
+    return {name: mark for name, mark in own.items() if mark}
 
 
 def freeze(store: Store, snapshot: Snapshot) -> dict[str, Frozen]:

@@ -11,7 +11,7 @@ from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.format.part_reading import Part
 from rltask.checkpoint.format.parts import Entry
 from rltask.episodes import stacks
-from rltask.store import Mark, Snapshot, changes
+from rltask.store import Mark, Snapshot, ranges_of
 from rltask.values.fields import Array
 
 SMALL = 8 << 20  # A file of so many bytes is left as it is.
@@ -72,7 +72,7 @@ def epochs_in(pack: Entry) -> list[int]:
 
 def serving(pack: Entry, epochs: Sequence[int]) -> Entry:
     """Returns a pack's entry for these epochs."""
-    return pack | {"epochs": changes.ranges_of(np.array(epochs, np.int64)).tolist()}
+    return pack | {"epochs": ranges_of(np.array(epochs, np.int64)).tolist()}
 
 
 def files_of(contents: Manifest, name: str) -> list[Entry]:

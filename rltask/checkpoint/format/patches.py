@@ -14,7 +14,7 @@ from rltask.checkpoint.format import compression, metadata, parts, pickles, upgr
 from rltask.checkpoint.format.compression import CHUNK
 from rltask.checkpoint.format.parts import Entry
 from rltask.checkpoint.format.tables import DTYPE
-from rltask.store import Frozen, changes
+from rltask.store import Frozen, Loaded, indexes_of, ranges_of, shared, united
 from rltask.values.fields import Array
 
 _PAIR = 2 * DTYPE.itemsize
@@ -58,12 +58,12 @@ def groups_of(frozen: Frozen, column: int, changed: Array, blank: Array) -> Iter
         if is_set.all():
             yield Group(column, ranges, values)
         elif len(at := np.flatnonzero(is_set[: len(values)])):
-            yield Group(column, changes.ranges_of(changes.indexes_of(ranges)[at]), values[at])
+            yield Group(column, ranges_of(indexes_of(ranges)[at]), values[at])
     indexes, values = frozen.kept(column)  # Last, as any of the above may be newer than the save.
     if len(indexes):
-        wanted = changes.shared(changes.united(changed, blank), changes.ranges_of(indexes))
+        wanted = shared(united(changed, blank), ranges_of(indexes))
         for ranges in _split(wanted, most):
-            yield Group(column, ranges, values[indexes.searchsorted(changes.indexes_of(ranges))])
+            yield Group(column, ranges, values[indexes.searchsorted(indexes_of(ranges))])
 
 
 def _split(ranges: Array, most: int) -> Iterator[Array]:
@@ -93,7 +93,7 @@ def chunks(owner: str, groups: Iterable[Group], entry: Entry) -> Iterator[Any]:
     yield _END
 
 
-def loaded(source: File, described: dict[str, Any] | None, name: str) -> changes.Loaded | None:
+def loaded(source: File, described: dict[str, Any] | None, name: str) -> Loaded | None:
     """Returns the priorities or the annotations that a manifest describes, to be read later."""
     if not described:
         return None
@@ -105,7 +105,7 @@ def loaded(source: File, described: dict[str, Any] | None, name: str) -> changes
         for path, entry in files:
             read(path, entry, examples, take)
 
-    return changes.Loaded(described, read_all)
+    return Loaded(described, read_all)
 
 
 def read(path: File, entry: Entry, examples: Sequence[Array], take: Take) -> None:

@@ -110,7 +110,7 @@ def _usual_floors(whole: Array, following: Array, history: int) -> Array:
     is_first = np.roll(following[order], 1) == 0
     firsts = order[np.maximum.accumulate(np.arange(len(order)) * is_first)]
     floors[order] = whole["row"][firsts] - np.minimum(whole["start"][firsts], history)
-    return np.maximum(floors, whole["row"] - (stacks.MAX_FRAMES - 1))
+    return np.asarray(np.maximum(floors, whole["row"] - (stacks.MAX_FRAMES - 1)))
 
 
 def check(pieces: Array) -> None:

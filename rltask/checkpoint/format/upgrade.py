@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rltask.checkpoint.format.tables import FLAGS, PIECE, RUN
-from rltask.store import Columns, changes
+from rltask.store import Columns, Loaded
 from rltask.values.fields import MARKS, Array
 
 Plain = dict[str, Any]
@@ -73,7 +73,7 @@ def tables(entry: Plain, read: ReadLines) -> tuple[Array, Array]:
     return pieces.view(PIECE).ravel(), np.column_stack([row, row, steps, row]).view(RUN).ravel()
 
 
-def whole_values(name: str, value: Any) -> changes.Loaded:
+def whole_values(name: str, value: Any) -> Loaded:
     """Upgrades the priorities or the annotations, of which one file had a tuple of arrays."""
     if name == "priorities":
         pages, values, _, clock = value
@@ -92,7 +92,7 @@ def whole_values(name: str, value: Any) -> changes.Loaded:
                 raise ValueError(f"its {name} do not fit its rows")
             take(at, ranges, own)
 
-    return changes.Loaded(described, read)
+    return Loaded(described, read)
 
 
 def add_marks(columns: Columns, entry: Plain, pieces: Array) -> None:
