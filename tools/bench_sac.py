@@ -33,9 +33,19 @@ def ours(seed: int) -> tuple[float, int, float]:
 
 
 def theirs(seed: int, settings: dict[str, Any], limit: float) -> tuple[float, int, float]:
+    import torch
     from stable_baselines3 import SAC
 
-    SAC("MlpPolicy", "Pendulum-v1", device="cpu")  # PyTorch imports more for its first optimiser.
+    def trial(threads: int) -> float:
+        torch.set_num_threads(threads)
+        start = time.perf_counter()
+        warm.train(20, warm.batch_size)
+        return time.perf_counter() - start
+
+    # PyTorch imports more at its first update, and small networks may be faster on one thread.
+    warm = SAC("MlpPolicy", "Pendulum-v1", device="cpu", **settings | {"learning_starts": 8})
+    warm.learn(16)
+    torch.set_num_threads(min({1, torch.get_num_threads()}, key=trial))
     start, average = time.perf_counter(), -math.inf
     model = SAC("MlpPolicy", "Pendulum-v1", seed=seed, device="cpu", **settings)
     while average < TARGET and time.perf_counter() - start < limit:
