@@ -90,8 +90,9 @@ test-windows)
     run() { : | wine "$home/python.exe" -m "$@" 2>&1 | cat; }
     [ $# != 0 ] || set -- tests/kernel tests/checkpoint/test_files.py tests/views/test_queue.py
     run pytest -q "$@"
+    cp -R gin_configs rltask  # As an install has it.
     for n in 1 2; do
-        run rltask train gin_configs/cartpole_awr.gin --output-dir "my run" --gin train.n_epochs=$n \
+        run rltask train cartpole_awr --output-dir "my run" --gin train.n_epochs=$n \
             --gin AWR.steps_per_epoch=10 --gin AWR.updates_per_epoch=1
     done
     [ "$(wc -l <"my run/metrics.csv")" = 3 ]
