@@ -23,6 +23,7 @@ from rltask.task import RLTask, player_of
 from rltask.values import checks
 
 _OF_TASK = {"env", "dm_suite", "random_starts", "timestep_to_np"}  # The save tells the others.
+_SHAPING = {"hidden_sizes", "conv_layers", "gru_size"}  # The saved parameters show if they differ.
 
 
 def load(
@@ -76,6 +77,7 @@ def load(
         unused = {"collector": lambda _: None} if make is DQN and task.n_envs > 1 else {}
         made = make(task, **unused)
         _restore(made, record, source)
+        _check_told(make, source)
         task.remove_epoch(*task.store.epochs)
         agent = Agent(made, task, played, epoch)
         on_error.pop_all()
@@ -131,6 +133,16 @@ def _fit(task: RLTask, saved: dict[str, Any], source: File) -> None:
                 "env",
             )
         player.normalizers.write(statistics, freeze=True)
+
+
+def _check_told(make: Any, source: File) -> None:
+    """A config of 0.1.0 has every default, but nothing of an argument that came from Python."""
+    if isinstance(make, type) and make.__module__.startswith("rltask."):
+        name, arguments = make.__name__, getattr(make, "policy_arguments", ())
+        told = {*gin.get_bindings(make, resolve_references=False), *_SHAPING}
+        for untold in (argument for argument in arguments if argument not in told):
+            remedy = f"Pass learner=lambda task: {name}(task, {untold}=...), with the run's value."
+            raise Unfit(f"{source} does not say which {untold} its {name} had. {remedy}", "learner")
 
 
 def _restore(learner: Any, record: dict[str, Any], source: File) -> None:

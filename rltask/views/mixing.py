@@ -41,6 +41,12 @@ def mix(streams: Sequence[Stream[Item]]) -> "Mixed[Item]":
                 raise checks.refuse(
                     f"{name}'s {fact}", facts[fact], f"the first has {first[fact]}."
                 )
+        if facts["gamma"] != first["gamma"]:
+            remedy = (
+                f"the first has {first['gamma']}, so their returns and discounts would not agree. "
+                f"Draw from rltask.datasets.relabel(store, gamma={first['gamma']})."
+            )
+            raise checks.refuse(f"{name}'s gamma", facts["gamma"], remedy)
         if not (shape := facts["batch_size"]) or shape[:-1] != first["batch_size"][:-1]:
             remedy = f"it needs a last axis after the first stream's {first['batch_size'][:-1]}."
             raise checks.refuse(f"{name}.batch_size", shape, remedy)
@@ -110,7 +116,9 @@ class Mixed(Stream[Item]):
 
     def _facts(self) -> Facts:
         each = [stream._facts() for stream in self._streams]
-        facts = {"streams": len(each), "view": each[0]["view"], "width": each[0]["width"]}
+        facts = {"streams": len(each)} | {
+            name: each[0][name] for name in ("view", "width", "gamma")
+        }
         for i, own in enumerate(each):
             facts |= {f"streams[{i}].{name}": value for name, value in own.items()}
         return facts | {"batch_size": list(self._sources.shape)}

@@ -52,6 +52,7 @@ class Stream(Iterator[Item]):
             "n_step" if is_window else "longest": reader.query.length,
             "sampler": sampler.identity() if isinstance(sampler, Sampler) else None,
             "seed": None if reader.generator is reader.store.generator else "its own",
+            "gamma": reader.store.gamma,
             "epochs": list(reader.query.epochs or ()),
             **reader.query.rule._asdict(),
         }

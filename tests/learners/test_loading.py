@@ -70,6 +70,15 @@ def test_an_earlier_releases_run_loads_with_its_parameters_and_without_its_steps
     assert files_of(folder) == before
 
 
+def test_an_argument_that_an_earlier_release_left_out_of_its_config_is_asked_for(tmp_path):
+    config = shutil.copytree(TRAINED / "PPO", tmp_path / "run") / "operative_config.gin"
+    config.write_text(config.read_text("utf-8").replace("PPO.normalize = True", ""), "utf-8")
+    with pytest.raises(Unfit, match="which normalize its PPO had"):
+        learners.load(config.parent)
+    agent = learners.load(config.parent, learner=lambda task: learners.PPO(task, normalize=False))
+    assert agent.epoch == 2
+
+
 def test_the_callers_bindings_neither_apply_nor_change():
     gin.parse_config(["RLTask.env = 'Pendulum-v1'", "DQN.hidden_sizes = %sizes", "sizes = [9]"])
     gin.finalize()
@@ -134,6 +143,7 @@ def altered(tmp_path, monkeypatch):
 
     def alter(lines):
         own = "" if DYNAMIC in lines else "RLTask.env = 'CartPole-v1'\nDQN.hidden_sizes = [3]\n"
+        own += "DQN.final_epsilon = 0.1\n" * bool(own)
         (folder / "operative_config.gin").write_text(own + lines)
         return folder
 
@@ -190,7 +200,8 @@ def test_an_allowed_module_gets_its_bindings_but_imports_no_other(altered):
     with pytest.raises(ConfigError, match="--allow stranger --allow this"):
         learners.load(altered(f"{lines}make.name = 'this:Env-v0'"), allow=["stranger"])
     lines = "import stranger as s\nimport rltask.learners\nrltask.RLTask.env = @s.make\n"
-    lines += "s.limited.steps = 2\nrltask.learners.DQN.hidden_sizes = [3]"
+    lines += "s.limited.steps = 2\nrltask.learners.DQN.hidden_sizes = [3]\n"
+    lines += "rltask.learners.DQN.final_epsilon = 0.1"
     agent = learners.load(altered(DYNAMIC + lines), allow=["stranger"])
     assert len(agent.task.play(lambda _: (0, None))) == 3
 

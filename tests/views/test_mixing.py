@@ -194,6 +194,7 @@ def test_streams_that_do_not_join_are_refused_at_once():
         ([store.slices(2, 1), store.slices(2, 1, burn_in=1)], "width=2"),
         ([rows, store.transitions((2, 2))], r"batch_size=\[2, 2\]"),
         ([store.transitions(())], "a last axis"),
+        ([rows, ReplayStore(gamma=0.25).transitions(2)], r"gamma=0.25.*relabel\(store"),
         ([store.queue(1, 1, max_steps=9)], "a queue"),
     ]:
         with pytest.raises(InvalidArgument, match=message):
