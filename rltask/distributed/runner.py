@@ -38,6 +38,7 @@ class Recipe(NamedTuple):
         arguments |= {"gamma": task.gamma, "timestep_to_np": None, "initial_trajectories": []}
         arguments |= {"n_replay_epochs": 1, "max_replay_steps": None, "seed": 0}
         arguments["dtypes"] = None  # The store that gets the steps casts them.
+        arguments["compression"] = arguments["directory"] = None  # Likewise.
         # The program may have registered it, where a runner would not.
         spec = gymnasium.registry.get(env) if isinstance(env := arguments["env"], str) else None
         for name, value in (("env", env), ("env", spec), ("policy", policy)):

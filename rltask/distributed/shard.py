@@ -18,7 +18,7 @@ from rltask.errors import Error, NotEnoughData
 from rltask.replay import ReplayStore, around, core_of
 from rltask.samplers import Passes
 from rltask.samplers.sampler import Sampler
-from rltask.store import Schema, Sharding, Store
+from rltask.store import Schema, Sharding, Store, Tier
 from rltask.values.dtypes import Dtypes
 from rltask.values.fields import Array
 from rltask.views.streams import reader_of
@@ -34,6 +34,7 @@ class Origin(NamedTuple):
     gamma: float
     stack: Stack | None
     dtypes: Dtypes
+    tier: Tier | None
     n_shards: int
     path: File | None = None
     contents: Manifest | None = None
@@ -70,15 +71,19 @@ class Shard:
         self._held, path, contents = None, origin.path, origin.contents
         if path is None or contents is None:
             core = core_of(ReplayStore(gamma=origin.gamma, stack=origin.stack, seed=0))
+            core.set_tier(origin.tier)
         else:
             with blaming(path):
                 if len(contents.get("shards", ())) == origin.n_shards:
-                    core = restoring.restore(path, manifest.stores_of(contents)[at], Access.READ)
+                    own = manifest.stores_of(contents)[at]
+                    core = restoring.restore(path, own, Access.READ, lambda _: origin.tier)
                     saved = [own["priorities"] for own in contents["shards"]]
                     if any(saved) and not saved[at]:  # Its steps came before any update.
                         Sharding(core).prioritize_new_steps(0)
                 else:
-                    core = loading.share_of(path, contents, at, origin.n_shards)
+                    core = loading.share_of(
+                        path, contents, at, origin.n_shards, lambda _: origin.tier
+                    )
         core.configure(None, None, origin.stack)
         core.fix_dtypes(origin.dtypes)
         core.metadata, core.saved_task, self._held = {}, None, core

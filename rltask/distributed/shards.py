@@ -39,7 +39,7 @@ class Shards:
 
     def __init__(self, head: Store, n: int, actor_options: object, timeout: object) -> None:
         self.head, self.n, self.register = head, n, Register(n)
-        self.origin = Origin(head.gamma, head.stack, head.schema.dtypes, n)
+        self.origin = Origin(head.gamma, head.stack, head.schema.dtypes, head.tier, n)
         self._has_new_steps = True  # Which have no priority yet.
         self.rows = [0] * n  # At least as many as each has ever been sent.
         self.version = 0  # It rises with every change.

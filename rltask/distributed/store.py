@@ -23,7 +23,7 @@ from rltask.errors import ClusterError, TimedOut
 from rltask.replay import ReplayStore, Settings, core_of
 from rltask.samplers import Uniform
 from rltask.samplers.sampler import uses_draw
-from rltask.store import Sharding, Store, checked_for_shards
+from rltask.store import Sharding, Store, checked_for_shards, tier
 from rltask.values import checks, settings
 from rltask.values import keys as row_keys
 from rltask.views.batches import SliceBatch, TransitionBatch
@@ -54,6 +54,7 @@ class ShardedStore(Settings):
         stack: int | Stack | None = None,
         seed: int | None = None,
         dtypes: Mapping[str, Any] | None = None,
+        compression: str | None = None,
         actor_options: Mapping[str, Any] | None = None,
         timeout: float | None = cluster.TIMEOUT,
     ) -> None:
@@ -61,6 +62,7 @@ class ShardedStore(Settings):
         limits = {"n_replay_epochs": n_replay_epochs, "max_replay_steps": max_replay_steps}
         self._head = ReplayStore(gamma=gamma, stack=stack, seed=seed, dtypes=dtypes, **limits)
         self._core = core_of(self._head)
+        self._core.set_tier(tier.checked(compression))
         self._shards = Shards(self._core, n_shards, actor_options, timeout)
         with self._closed_on_error():
             self._shards.start(self._shards.origin)
@@ -259,11 +261,11 @@ class ShardedStore(Settings):
         def read(data: bytes) -> None:
             contents = manifest.parse(source, data)
             head = loading.owning(loading.head_of(source, contents), source, data)
+            head.set_tier(self._core.tier or head.tier)
             fit(head)
             self._core.become(head)
-            shards.start(
-                Origin(head.gamma, head.stack, head.schema.dtypes, shards.n, source, contents)
-            )
+            saved = head.gamma, head.stack, head.schema.dtypes, head.tier
+            shards.start(Origin(*saved, shards.n, source, contents))
 
         checkpoint.wait(self._core)
         with self._changing() as shards:

@@ -84,6 +84,9 @@ class Team:
             if name not in inspect.signature(make).parameters:
                 remedy = f"the learner has no such argument. Leave train.{name} out."
                 raise checks.refuse(name, getattr(self, f"_make_{name}"), remedy)
+        if self._make_store and self._task.directory:
+            remedy = "a ShardedStore has none. Use compression, or more nodes."
+            raise checks.refuse("directory", self._task.directory, remedy)
         self._held.enter_context(cluster.joined(self._address))
         if self._make_store is None:
             return make(self._task, collector=self._start_runners)
@@ -96,6 +99,7 @@ class Team:
                 stack=core.stack,
                 seed=task.seed,
                 dtypes=task.dtypes,
+                compression=task.compression,
             )
         )
         core_of(self._shards).keep_epochs(core.kept_epochs)
@@ -138,13 +142,14 @@ class Team:
                 task_state.fitted(head, path, player),
                 core_of(ReplayStore(gamma=head.gamma, dtypes=head.schema.dtypes)),
             )
+            empty.set_tier(player.core.tier or head.tier)
             empty.configure(head.n_replay_epochs, head.max_replay_steps, head.stack)
             task_state.take(player, resumed, empty)
 
         if self._shards:
             self._shards.take_up(path, fit)
         else:
-            check(loaded := checkpoint.load(path))
+            check(loaded := checkpoint.load(path, choice=player.core.tier_choice()))
             resumed = task_state.fitted(loaded, path, player)
             task_state.take(player, resumed, loaded, resume_episodes)
 

@@ -311,3 +311,14 @@ def test_a_sharded_stream_has_a_state_mixes_and_refuses_hindsight(fresh):
     assert next(store.transitions(500, sampler=Prioritized())).actions.min() == 40
     with pytest.raises(ValueError, match="^goals=.*shards do not relabel"):
         store.transitions(1, goals=rltask.Hindsight(max))
+
+
+def test_shards_keep_their_steps_compressed(nodes, tmp_path):
+    frames = np.arange(3001, dtype=np.int32).repeat(512).reshape(3001, -1)
+    with ShardedStore(1, compression="zstd") as store:
+        store.add([Trajectory.from_arrays(frames, np.arange(3000), np.ones(3000))] * 2)
+        store.save(tmp_path / "task.pkl")
+        store.take_up(paths.resolve(tmp_path / "task.pkl"))
+        batch = next(store.transitions(64))
+    assert (batch.observations == frames[batch.actions]).all()
+    assert 20 * sum(file.stat().st_size for file in tmp_path.iterdir()) < frames.nbytes
