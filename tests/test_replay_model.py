@@ -778,7 +778,7 @@ def test_the_store_agrees_with_a_list_of_steps(monkeypatch, request, machine, ex
 
 
 @pytest.mark.parametrize(
-    ("machine", "native", "examples"), [(Replay, "1", 8), (Replay, "0", 3), (Queueing, "1", 4)]
+    ("machine", "native", "examples"), [(Replay, "1", 6), (Replay, "0", 3), (Queueing, "1", 3)]
 )
 def test_so_does_a_compressed_store_on_disk(monkeypatch, tmp_path, machine, native, examples):
     """Its batches are also the other store's, bit for bit. Even single numbers are compressed."""

@@ -8,6 +8,7 @@ enough to gain by that.
 """
 
 import ctypes
+import functools
 import gc
 import os
 import sys
@@ -112,7 +113,8 @@ def games():
 
 def envs():
     head("A million steps of", "Environments", "Resident MB", "Smaller by")
-    for game, n_envs in (("Pong", 64), ("Pong", 1000), ("Enduro", 64)):
+    chosen = "Pong", "Qbert", "SpaceInvaders", "Enduro"  # The best, the middle two and the worst.
+    for game, n_envs in [*((game, 64) for game in chosen), ("Pong", 1000)]:
         size, raw = resident.fresh(_resident, game, 1_000_000, n_envs)
         row(game, f"{n_envs:,}", shown(size / 1e6), shown(raw / size))
 
@@ -147,7 +149,7 @@ def _torchrl(frames, steps):
     pack, unpack = zstandard.ZstdCompressor(3).compress, zstandard.ZstdDecompressor().decompress
     storage = CompressedListStorage(
         steps,
-        compression_fn=lambda item: pack(item.numpy()),
+        compression_fn=lambda item: bytes(memoryview(pack(item.numpy()))),  # Without spare room.
         decompression_fn=lambda data, _: np.frombuffer(unpack(data), np.uint8).reshape(5, 84, 84),
     )
     for t in range(steps):
@@ -157,20 +159,19 @@ def _torchrl(frames, steps):
 
 
 def _peers():
-    steps = 50_000
     sides = {
-        "rltask": lambda frames, n: _ours(frames, n, None),
-        "rltask, `compression`": lambda frames, n: _ours(frames, n, "zstd"),
-        "cpprb, `stack_compress`": _cpprb,
-        "TorchRL, `CompressedListStorage`": _torchrl,
+        "rltask": (lambda frames, n: _ours(frames, n, None), 30_000),
+        "rltask, `compression`": (lambda frames, n: _ours(frames, n, "zstd"), 200_000),
+        "cpprb, `stack_compress`": (_cpprb, 30_000),
+        "TorchRL, `CompressedListStorage`": (_torchrl, 4000),  # Each write takes longer.
     }
     for game in ("Pong", "Enduro"):
         frames, calls, costs = frames_of(game), {}, {}
-        for name, make in sides.items():
-            make(frames, 1000)()  # Its imports are not counted, ...
+        for name, (make, steps) in sides.items():
+            make(frames, 100)()  # Its imports are not counted, ...
             ctypes.CDLL(None).malloc_trim(0)  # ... and what the others have freed is no gift.
             start = time.perf_counter()
-            size, calls[name] = growth(lambda make=make, frames=frames: make(frames, steps))
+            size, calls[name] = growth(functools.partial(make, frames, steps))
             costs[name] = size / steps, (time.perf_counter() - start) / steps * 1e6
         for name, draw in medians(calls, 7, 0.02).items():
             row(game, name, shown(costs[name][0]), shown(draw), shown(costs[name][1]))

@@ -40,17 +40,18 @@ VIEWS = [
 class Twins(RuleBasedStateMachine):
     """Each rule acts on both. A frame spells out its number, and episodes last about 25 steps."""
 
+    n = 1  # Environments.
+
     @initialize(
         options=st.sampled_from([("zstd", False), ("zstd", False), (None, True), ("zstd", True)]),
-        n_envs=st.sampled_from([1, 3, 64, 64]),
         cap=st.sampled_from([None, 40]),
         keep=st.sampled_from([None, None, 2]),
     )
-    def start(self, options, n_envs, cap, keep):
+    def start(self, options, cap, keep):
         self.folder, self.rng = Path(tempfile.mkdtemp()), np.random.default_rng(0)
         self.options = {"compression": options[0], "directory": self.folder if options[1] else None}
-        self.n, self.count, self.is_wider, self.has_goal = n_envs, 0, False, True
-        limits = {"max_replay_steps": cap and cap * max(n_envs, 4), "n_replay_epochs": keep}
+        self.count, self.is_wider, self.has_goal = 0, False, True
+        limits = {"max_replay_steps": cap and cap * max(self.n, 4), "n_replay_epochs": keep}
         self.use([ReplayStore(seed=0, stack=2, **limits, **own) for own in ({}, self.options)])
         self.roll_out(30, None)
 
@@ -161,12 +162,13 @@ class Twins(RuleBasedStateMachine):
         self.draw()
 
 
-@pytest.mark.parametrize(("hot_bytes", "examples"), [(8 << 10, 7), (256 << 10, 3)])
-def test_batches_are_those_of_a_plain_store_bit_for_bit(monkeypatch, hot_bytes, examples):
+@pytest.mark.parametrize(("n_envs", "hot_bytes"), [(1, 4 << 10), (3, 8 << 10), (64, 256 << 10)])
+def test_batches_are_those_of_a_plain_store_bit_for_bit(monkeypatch, n_envs, hot_bytes):
+    monkeypatch.setattr(Twins, "n", n_envs)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(tier, "HOT_BYTES", hot_bytes)
     monkeypatch.setattr(unpacking, "_SHARED_FROM", hot_bytes)
     monkeypatch.setattr(unpacking, "_AT_ONCE", 8 * hot_bytes)
     monkeypatch.setattr(mapping, "MAPPED_FROM", hot_bytes)
-    options = settings(max_examples=examples, stateful_step_count=14)
+    options = settings(max_examples=3, stateful_step_count=14)
     run_state_machine_as_test(Twins, settings=options)

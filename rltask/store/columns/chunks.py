@@ -111,7 +111,7 @@ class Chunks:
         return {name: getattr(self, name) for name in ("data", "lines", "example", "dtype")}
 
     def replace(self, **changes: Any) -> "Chunks":
-        return Chunks(**self.to_plain() | {"file": self.file} | changes)
+        return Chunks(**self.to_plain() | changes, file=self.file)
 
     @property
     def nbytes(self) -> int:
