@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 KEPT, CHART = ROOT / "runs/bench", "performance.png"
 NAMES = ("grid", "cliffs", "peers", "sequences", "goals", "fused", "device", "rings")
 NAMES += ("learners", "collect", "saving", "datasets")
-NAMES += ("pixels",)
+NAMES += ("pixels", "goals", "sac")
 TABLE = re.compile(r"^(\|.*)\n\|---.*\n(?:\|.*\n)*", re.MULTILINE)
 
 

@@ -10,8 +10,8 @@ import gin
 
 from rltask.values import checks
 
-_OURS = ("AWR", "DQN", "PPO", "SAC", "Hindsight", "RayCollector", "ShardedStore")
-_OURS += ("from_d4rl", "from_minari", "train")
+_OURS = ["AWR", "DQN", "PPO", "SAC", "Hindsight", "RayCollector", "ShardedStore"]
+_OURS += ["from_d4rl", "from_minari", "rocking_car", "train"]
 
 
 def matches(name: str, context: Any = None) -> list[Any]:

@@ -1,6 +1,7 @@
 """Learners in JAX, and the run loop that they share. Importing this registers them with gin."""
 
 from rltask import datasets  # noqa: F401  Configs name its functions.
+from rltask.learners import scripted  # noqa: F401  Likewise.
 from rltask.learners.agent import Agent
 from rltask.learners.awr import AWR
 from rltask.learners.dqn import DQN

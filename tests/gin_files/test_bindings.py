@@ -190,5 +190,5 @@ def test_an_error_shows_no_password_however_long_its_line():
 def test_the_hints_know_every_configurable_of_ours_and_no_private_name_of_gins():
     source = "".join(p.read_text() for p in Path(rltask.__file__).parent.rglob("*.py"))
     names = re.findall(r"^@gin\.configurable.*\n(?:@.*\n)*\w+ (\w+)", source, re.MULTILINE)
-    assert {entry.name for entry in registry.ours()} == {*names, "RLTask"}
+    assert {entry.name for entry in registry.ours()} == {*names, "Hindsight", "RLTask"}
     assert not re.search(r"\b(gin|config_parser)(\.\w+)*\._", source)
