@@ -112,7 +112,7 @@ def _sent_to_worker(block: Block) -> tuple[Any, ...]:
 def _received(columns: list[Any], file: MappedFile) -> Block:
     def made(c: Any) -> Any:
         if isinstance(c, dict):
-            return Chunks(**c | {"data": made(c["data"]), "file": file})
+            return Chunks(**c | {"data": made(c["data"])}, file=file)
         is_placed = type(c) is _Place
         return np.ndarray(c.shape, c.dtype, np.asarray(file), c.offset) if is_placed else c.copy()
 

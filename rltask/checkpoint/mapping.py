@@ -115,7 +115,8 @@ def _over(
             raise ValueError(f"its {column.path} is out of place")
         example = np.zeros((0, *column.shape), dtype)
         if framed and position in framed and saved.gathered_bytes:
-            data, lines = _frames(file, *framed[position], rows, saved.row_bytes)
+            listed_at, count = framed[position]
+            data, lines = _frames(file, listed_at, count, rows, saved.row_bytes)
             views[index] = Chunks(data, lines, example, column.dtype, mapped)
         elif dtype == column.dtype and not dtype.hasobject and not is_packed:
             own_bytes = file.span(offset, rows * column.row_bytes)

@@ -59,7 +59,7 @@ class ShardedStore(Settings):
         timeout: float | None = cluster.TIMEOUT,
     ) -> None:
         n_shards = checks.integer("n_shards", n_shards, most=row_keys.MAX_SHARDS)
-        limits = {"n_replay_epochs": n_replay_epochs, "max_replay_steps": max_replay_steps}
+        limits: Any = {"n_replay_epochs": n_replay_epochs, "max_replay_steps": max_replay_steps}
         self._head = ReplayStore(gamma=gamma, stack=stack, seed=seed, dtypes=dtypes, **limits)
         self._core = core_of(self._head)
         self._core.set_tier(tier.checked(compression))

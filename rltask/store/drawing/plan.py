@@ -207,10 +207,11 @@ class Plan:
             buffers = None
         if columns.unchecked:
             columns.check(positions, self._reads.history)
-        gathered: Sequence[Any]
         if columns.tier:
             with unpacking.handle(self._kernel, columns, positions, self._reads) as own:
-                gathered = self._kernel.gather(self._checked, own, positions, gamma, buffers or [])
+                gathered: Sequence[Any] = self._kernel.gather(
+                    self._checked, own, positions, gamma, buffers or []
+                )
         else:
             own = columns.attached or columns.handle(self._kernel)
             gathered = self._kernel.gather(self._checked, own, positions, gamma, buffers or [])
