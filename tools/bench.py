@@ -15,8 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 KEPT, CHART = ROOT / "runs/bench", "performance.png"
 NAMES = ("grid", "cliffs", "peers", "sequences", "goals", "fused", "device", "rings")
-NAMES += ("learners", "collect", "saving", "datasets")
-NAMES += ("pixels", "goals", "sac")
+NAMES += ("learners", "collect", "saving", "datasets", "pixels", "sac")
 TABLE = re.compile(r"^(\|.*)\n\|---.*\n(?:\|.*\n)*", re.MULTILINE)
 
 
