@@ -40,6 +40,9 @@ class Prioritized(Sampler):
     def make_source(self, store: Store, query: Query) -> Source:
         return _Source(Masses.shared(store, query, self.alpha), self)
 
+    def identity(self) -> str:
+        return f"{super().identity()}(alpha={self.alpha})"
+
     def __repr__(self) -> str:
         return f"Prioritized(alpha={self.alpha}, beta={self.beta})"
 

@@ -160,6 +160,12 @@ def test_a_state_that_is_damaged_or_of_another_kind_is_refused_and_changes_nothi
     first, second = (stream_of(store, sampler=Keys(own)) for own in (keys, keys[::-1]))
     with pytest.raises(InvalidData, match="40 Keys with the checksum"):
         first.set_state(second.get_state())
+    first, second, third = (
+        stream_of(store, sampler=Prioritized(*own)) for own in [(1, 0), (1.0, 1), (0.5, 0)]
+    )
+    first.set_state(second.get_state())
+    with pytest.raises(InvalidData, match=r"alpha=0\.5"):
+        first.set_state(third.get_state())
     with pytest.raises(InvalidArgument, match="A queue has no state"):
         store.queue(1, 1, max_steps=99).get_state()
 
