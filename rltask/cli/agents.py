@@ -29,7 +29,7 @@ def evaluate(
     checks.integer("--max-steps", max_steps)
     with contextlib.ExitStack() as stack:
         film = None if video is None else stack.enter_context(Video(video))
-        target = None if video is None else results.new_file("--video", video, overwrite)
+        target = None if video is None else results.new_file("--video", video, overwrite, [run])
         from rltask.learners import evaluation, load
 
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Environments may print.
@@ -70,7 +70,7 @@ def evaluate(
 
 
 def export(run: str, file: str, allow: list[str], overwrite: bool) -> str:
-    target = results.new_file("FILE", file, overwrite)
+    target = results.new_file("FILE", file, overwrite, [run])
     if not all(map(importlib.util.find_spec, ("flatbuffers", "jax.export"))):
         raise MissingExtra.of("export", "Exporting a policy")
     from rltask.learners import exporting, load

@@ -161,7 +161,7 @@ def _train(
     for seed, own in folders.items():
         gin.clear_config()
         say(_train_once(path, [*overrides, f"RLTask.seed = {seed}"], own), sys.stderr)
-    return compare.compare(list(folders.values()))
+    return compare.compare([folder])
 
 
 def _train_once(path: Path, overrides: list[str], folder: str) -> str:
