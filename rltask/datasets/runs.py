@@ -43,10 +43,10 @@ def check(ids: Field, others: Mapping[str, Array], index: Array | None, ends: Ar
 
     Args:
         others: By path, the columns that have one number or text in each row.
-        index: A DataFrame's. It stands in for a count of steps, if there is none.
+        index: A DataFrame's. It and a column "index" stand in for a count of steps, if need be.
         ends: bool[N], the last row of each episode.
     """
-    goes_on, counters, has_clock = ~ends[:-1], list[Array](), False
+    goes_on, counters = ~ends[:-1], list[Array]()
     for name, values in others.items():
         kind = marks.kind_of(name)
         if kind in (Kind.EPISODE, Kind.ENVIRONMENT) and values.dtype != bool:
@@ -56,14 +56,16 @@ def check(ids: Field, others: Mapping[str, Array], index: Array | None, ends: Ar
             is_time = re.search("stamp|type", marks.squashed(name))
             counts = not is_time and joining.holds(np.dtype(np.int64), values)
             _check_clock(name, values, counts, goes_on)
-            counters, has_clock = counters + [values] * counts, True
+            counters += [values] * counts
         elif kind is Kind.START and marks.are_flags(values):
             problem = "begins an episode after row {}, where the id stays. Give each its own."
             _refuse_any(name, (values[1:] != 0) & goes_on, problem)
         elif kind in _ENDINGS and marks.are_flags(values):
             check_ending(name, values != 0, ends)
     _check_returning(ids, counters)
-    if index is not None and not has_clock:
+    if not counters and (rows := others.get("index")) is not None and rows.dtype.kind in "iu":
+        _check_clock("index", rows, True, goes_on)
+    if not counters and index is not None:
         remedy = "If the rows are in order, call reset_index(drop=True)."
         _check_clock("The frame's index", index, True, goes_on, remedy)
 

@@ -1,5 +1,6 @@
 """From a table with one row for each step to a store."""
 
+import inspect
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -48,6 +49,12 @@ def from_steps(
             is the final one.
         settings: The store's other arguments, such as `stack` and `seed`.
     """
+    known = inspect.signature(ReplayStore).parameters
+    for name in settings.keys() - known.keys():
+        hint = checks.did_you_mean(name, [*known, *inspect.signature(from_steps).parameters])
+        remedy = "An episode that does not terminate is truncated, and other columns are extras."
+        problem = f"from_steps has no such argument.{hint}"
+        raise checks.refuse(name, settings[name], f"{problem} {remedy}")
     store = ReplayStore(gamma=gamma, **settings)
     given = {"episodes": episodes, "observations": observations, "actions": actions}
     optional = {"rewards": rewards, "next_observations": next_observations}
@@ -56,7 +63,7 @@ def from_steps(
         given["terminated"] = terminated
     with sizes.fitting("The table"):
         table, index = tables.opened(columns)
-        steps = _fields(table, given)
+        steps = _fields(table, given, getattr(getattr(columns, "index", None), "names", ()))
         n = len(np.atleast_1d(steps["episodes"].columns[0]))
         check_steps(steps, n, "episode ids")
         ids, flags = steps.pop("episodes"), steps.pop("terminated", None)
@@ -71,6 +78,14 @@ def from_steps(
                     terminals &= ~marks.flags(path, values, n)
         following, terminals = steps.get("next_observations"), terminals & lasts
         ends = lasts | jumps.find(steps["observations"], following) if following else lasts
+        if 2 * (cuts := np.count_nonzero(ends & ~lasts)) > (pairs := np.count_nonzero(~lasts)):
+            raise checks.refuse(
+                "next_observations",
+                next_observations,
+                f"in {cuts:,} of {pairs:,} rows it is not the observation of the episode's next "
+                "row. Name the columns in the order of the observations, and sort the rows by "
+                "episode and step. If they are lone transitions, give each an id of its own.",
+            )
         runs.check(ids, others, index, ends)
         is_step = ~ends | terminals | bool(following)
         if (lost := np.count_nonzero(~is_step & np.roll(ends, 1))) > n // 2:
@@ -86,13 +101,15 @@ def from_steps(
     return store
 
 
-def _fields(table: dict[Any, Any], given: Mapping[str, Any]) -> Fields:
+def _fields(table: dict[Any, Any], given: Mapping[str, Any], in_index: Sequence[Any]) -> Fields:
     """Returns the field that each argument names, and the rest as extras."""
     unused, nests = dict(table), dict[str, Any]()
 
     def read(argument: str, name: Any) -> Any:
         if not isinstance(name, str | int) or name not in table:
             hint = checks.did_you_mean(name, map(str, table))
+            if isinstance(name, str) and name in in_index:
+                hint = " That is in the frame's index, so call reset_index() first."
             known = f"there is no column {checks.brief(name)}.{hint}"
             raise checks.refuse(argument, given[argument], f"{known} It has {list(table)[:40]}.")
         unused.pop(name, None)
@@ -138,14 +155,19 @@ def _rewards(given: Field | None, is_step: Array) -> Field:
     return fields.plain(fields.as_float32("rewards", np.where(is_step, rewards.ravel(), 0)))
 
 
+def _is_finite(column: Array, axis: tuple[int, ...] | None) -> Any:
+    return np.isfinite(column.min(axis, initial=0)) & np.isfinite(column.max(axis, initial=0))
+
+
 def _check_values(name: str, field: Field, is_used: Array) -> None:
     """Refuses what a table makes of a missing number, and what a CSV file makes of an array."""
     for path, column in zip(field.structure.paths(name), field.columns, strict=True):
-        if column.dtype.kind == "f" and np.isnan(column.min(initial=0)):
-            rows = np.isnan(column.min(axis=tuple(range(1, column.ndim)))) & is_used
+        if column.dtype.kind == "f" and not _is_finite(column, None):
+            rows = ~_is_finite(column, tuple(range(1, column.ndim))) & is_used
             if rows.any():
-                problem = f"{path} is null or NaN at row {rows.argmax()}."
-                raise InvalidData(f"{problem} Fill it, or drop that row's episode.")
+                kind = "null or NaN" if np.isnan(column[rows.argmax()]).any() else "infinite"
+                problem = f"{path} is {kind} at row {rows.argmax()}."
+                raise InvalidData(f"{problem} Replace it, or drop that row's episode.")
         if name != "episodes" and cells.kind_of(column.dtype) == "text":
             texts = cells.contents(column[:100])
             if texts and all(_SPELT_NUMBERS.fullmatch(text[:10_000]) for text in texts):

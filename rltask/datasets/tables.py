@@ -78,7 +78,7 @@ def _of_rows(rows: list[Any], path: str, depth: int) -> Any:
     if all(issubclass(own, Mapping) for own in types):
         keys = dict.fromkeys(itertools.chain.from_iterable(rows))
         return {k: read([row.get(k) for row in rows], f"{path}/{k}", depth + 1) for k in keys}
-    if types <= {list, tuple, np.ndarray} and getattr(rows[0], "ndim", 1):
+    if types <= {list, tuple, np.ndarray} and getattr(rows[0], "ndim", 1) > 0:
         checks.listed_size(path, rows)
         shape = _shape(path, np.fromiter(map(len, rows), int, len(rows)))
         if getattr(rows[0], "dtype", object) == object:  # noqa: E721
