@@ -75,6 +75,9 @@ class Hindsight:
         for name in ("achieved", "desired"):
             if not isinstance(path := getattr(self, name), str):
                 raise checks.refuse(name, path, "it must be a path within the observations.")
+        if len({path.removeprefix("observations/") for path in (self.achieved, self.desired)}) == 1:
+            remedy = "desired has that path too. Name the part that says what a step has reached."
+            raise checks.refuse("achieved", self.achieved, remedy)
 
 
 class _Goal(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rltask.errors import InvalidArgument
 from rltask.store import checked_for_shards
 from rltask.values import checks
 from rltask.values.fields import Array
@@ -15,6 +16,10 @@ from rltask.views.interleaving import Interleaver
 from rltask.views.queue import Queue
 from rltask.views.states import Facts
 from rltask.views.streams import Item, Stream
+
+# A stand-in for one of these would be read as a reward, a discount or an ending.
+_OUTCOMES = {"rewards", "stacked_rewards", "returns", "discounts", "step_discounts", "steps"}
+_OUTCOMES |= {"terminated", "truncated", "next_mask"}
 
 
 def mix(streams: Sequence[Stream[Item]]) -> "Mixed[Item]":
@@ -47,10 +52,24 @@ def mix(streams: Sequence[Stream[Item]]) -> "Mixed[Item]":
                 f"Draw from rltask.datasets.relabel(store, gamma={first['gamma']})."
             )
             raise checks.refuse(f"{name}'s gamma", facts["gamma"], remedy)
+        if invented := sorted(_outcomes(stream) ^ _outcomes(streams[0])):
+            raise InvalidArgument(
+                f"By their fields, only one of streams[0] and {name} has {invented}, so the "
+                "other's rows would have made-up values. Ask for those in both, or in neither.",
+                "fields",
+            )
         if not (shape := facts["batch_size"]) or shape[:-1] != first["batch_size"][:-1]:
             remedy = f"it needs a last axis after the first stream's {first['batch_size'][:-1]}."
             raise checks.refuse(f"{name}.batch_size", shape, remedy)
     return Mixed(streams)
+
+
+def _outcomes(stream: Any) -> set[str]:
+    """Returns those that a stream's `fields` ask for."""
+    if isinstance(stream, Mixed):
+        return _outcomes(stream._streams[0])
+    asked = stream._reader.recipe.fields
+    return _OUTCOMES.intersection(stream._batch_type._fields if asked is None else asked)
 
 
 def _with_discounts(batch: Any) -> Any:

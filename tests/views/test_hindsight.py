@@ -325,3 +325,9 @@ def test_bad_arguments_are_refused_by_name(bad):
         Hindsight(**{"reward": reward} | bad)
     with pytest.raises(InvalidArgument, match="^goals=.*Hindsight"):
         ReplayStore().transitions(1, goals=reward)
+
+
+@pytest.mark.parametrize("path", ["desired_goal", "observations/desired_goal"])
+def test_one_path_cannot_be_both_goals(path):
+    with pytest.raises(InvalidArgument, match="desired has that path too"):
+        Hindsight(np.equal, achieved=path)

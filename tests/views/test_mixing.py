@@ -199,3 +199,21 @@ def test_streams_that_do_not_join_are_refused_at_once():
     ]:
         with pytest.raises(InvalidArgument, match=message):
             mix(streams)
+
+
+@pytest.mark.parametrize(
+    ("view", "more", "asked", "made_up"),
+    [
+        ("transitions", (), ["observations", "actions"], "discounts.*rewards"),
+        ("slices", [2], ["rewards"], "returns.*terminated"),
+        ("packed", [9], [], "rewards.*truncated"),
+    ],
+)
+def test_fields_that_would_make_up_rewards_or_endings_are_refused(view, more, asked, made_up):
+    def stream(fields):
+        return getattr(numbered(0), view)(2, *more, fields=fields)
+
+    for pair in ([stream(None), stream(asked)], [mix([stream(asked)]), stream(None)]):
+        with pytest.raises(InvalidArgument, match=made_up):
+            mix(pair)
+    assert next(mix([stream(asked), stream([*asked, "actions"])])).terminated is None
