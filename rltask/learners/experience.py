@@ -14,9 +14,10 @@ from rltask.collection import task_state
 from rltask.distributed import ShardedStore
 from rltask.envs import layers
 from rltask.episodes.trajectory import Trajectory
-from rltask.errors import NotEnoughData
-from rltask.learners import leaves, networks
+from rltask.errors import InvalidFile, NotEnoughData
+from rltask.learners import leaves, networks, report
 from rltask.learners.fitting import DataCheck
+from rltask.learners.setup import _digest
 from rltask.replay import ReplayStore
 from rltask.task import RLTask, player_of
 from rltask.values import checks
@@ -60,6 +61,7 @@ class Experience:
         self._task, self._store, self._first_beta = task, store or task.store, sampler.beta
         given = None if demonstrations is None else _as_store(task, demonstrations)
         self._check = DataCheck(task, given)
+        self._content = "none" if given is None else _digest(list(given.trajectories()))
         self.example = self._check.example.observations
         options: Any = {"fields": _FIELDS, "n_step": n_step, "goals": _goals(task, hindsight)}
         self._played: Any = slice(None)  # The rows that it has played ...
@@ -70,7 +72,7 @@ class Experience:
             self._given = functools.partial(
                 given.transitions, (*shape[:-1], half), stack=task.store.stack, **options
             )
-            self._check(drawn := networks.numeric(next(self._given(seed=0))))
+            self._check(drawn := networks.numeric(next(self._given(seed=0))), "demonstrations")
             if lacking := leaves.named(self.example).keys() - leaves.named(drawn.observations):
                 remedy = f"they lack observations/{'/'.join(min(lacking))}, which the task has."
                 raise checks.refuse("demonstrations", demonstrations, remedy)
@@ -81,6 +83,12 @@ class Experience:
 
     def begin(self, epoch: int) -> None:
         """Call it before each epoch's draws."""
+        notes = self._store.metadata  # A resumed run has the saved ones.
+        if (before := notes.get("demonstrations_used", "none")) != self._content:
+            notes["demonstrations_used"] = self._content
+            if epoch > 1:
+                now = f"From epoch {epoch} on they are {self._content}"
+                report.say(f"The demonstrations have changed. {now}, in place of {before}.")
         if self._given:
             seed = np.random.SeedSequence([self._task.seed, epoch]).generate_state(1)[0]
             self._batches = mix([self._own, self._given(seed=seed)])
@@ -109,9 +117,14 @@ class Experience:
 
 def _as_store(task: RLTask, given: Any) -> ReplayStore:
     """Returns the demonstrations in a store that has the task's gamma, and its stack or none."""
-    store = (
-        task_state.read(player_of(task), given) if isinstance(given, str | os.PathLike) else given
-    )
+    is_path = isinstance(given, str | os.PathLike)
+    try:
+        store = task_state.read(player_of(task), given) if is_path else given
+    except InvalidFile as error:
+        raise InvalidFile(
+            f"The demonstrations are no sound save. {error} Make a table into a store with "
+            "rltask.datasets.from_steps, or flat arrays with from_d4rl, and give that or its save."
+        ) from None
     fitting = (task.gamma, None), (task.gamma, task.store.stack)
     if not (isinstance(store, ReplayStore) and (store.gamma, store.stack) in fitting):
         listed = store.trajectories() if isinstance(store, ReplayStore) else store

@@ -1,7 +1,6 @@
 """Whether stored steps fit the environment, so that a network reads them as it does its own."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,29 @@ from rltask.episodes.trajectory import record_of
 from rltask.errors import InvalidData
 from rltask.learners import networks
 from rltask.replay import ReplayStore
+from rltask.samplers import Passes
 from rltask.task import RLTask, player_of
-from rltask.values import joining, nest
+from rltask.values import checks, joining, nest
 
 _OVERSTEP = 10  # Given values that lie so many ranges beyond a Box are on another scale.
+_OWN = "stored steps"
+
+
+def check_whole(task: RLTask) -> None:
+    """Refuses, for an offline learner, a task that its cap has left with only part of its data."""
+    cap, is_given = task.max_replay_steps, player_of(task).has_foreign_steps
+    if is_given and task.store.n_steps == cap and not task.n_interactions():
+        oldest = task.store.transitions(1, sampler=Passes(shuffle=False), fields=[], seed=0)
+        if next(oldest).keys.tolist() != [[1, 0]]:  # That of the first step that a store took.
+            remedy = (
+                "the data set is longer, so offline it would learn from its last steps alone. "
+                "Bind RLTask.max_replay_steps = None."
+            )
+            raise checks.refuse("max_replay_steps", cap, remedy)
 
 
 class DataCheck:
-    """Checks all that a task and a further store hold when it is made, and then each batch."""
+    """Checks all that a task and its demonstrations hold when it is made, and then each batch."""
 
     def __init__(self, task: RLTask, given: ReplayStore | None = None) -> None:
         self._task, converter = task, task.timestep_to_np
@@ -30,18 +44,24 @@ class DataCheck:
             "observations": None if converter else task.observation_space,
             "actions": task.action_space,
         }
-        if converter is None:
-            single = self._spaces | {"observations": player_of(task).environment.observation_space}
-            for trajectory in chain(
-                task.store.trajectories(), given.trajectories() if given else ()
-            ):
-                held = record_of(trajectory).fields
-                for name in single.keys() & held.keys():
-                    for path, space, values, _ in _parts(name, single[name], held[name].as_nest()):
-                        self._check_values(path, space, values)
+        for store, whose in ((task.store, _OWN), (given, "demonstrations")):
+            if converter is None and store is not None:
+                self._check_store(store, whose)
 
-    def __call__(self, batch: Any) -> None:
+    def _check_store(self, store: ReplayStore, whose: str) -> None:
+        self._whose = whose
+        single = self._spaces | {
+            "observations": player_of(self._task).environment.observation_space
+        }
+        for trajectory in store.trajectories():
+            held = record_of(trajectory).fields
+            for name in single.keys() & held.keys():
+                for path, space, values, _ in _parts(name, single[name], held[name].as_nest()):
+                    self._check_values(path, space, values)
+
+    def __call__(self, batch: Any, whose: str = _OWN) -> None:
         """Takes a batch without text."""
+        self._whose = whose
         for name, whole in self._spaces.items():
             given = getattr(batch, name), getattr(self.example, name)
             for path, space, values, own in _parts(name, whole, *given):
@@ -94,7 +114,7 @@ class DataCheck:
 
     def _refusal(self, path: str, problem: str, remedy: str) -> InvalidData:
         return InvalidData(
-            f"In the stored steps for {self._task.env_name}, {path} {problem}. {remedy}"
+            f"In the {self._whose} for {self._task.env_name}, {path} {problem}. {remedy}"
         )
 
 

@@ -22,6 +22,7 @@ from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
 from rltask.learners.distributions import SquashedGaussian
 from rltask.learners.experience import Demonstrations, Experience
+from rltask.learners.fitting import check_whole
 from rltask.task import RLTask
 from rltask.values import checks
 from rltask.values.settings import fixed_arguments
@@ -116,6 +117,7 @@ class SAC:
             if not task.store.n_steps:
                 remedy = "there are no steps to learn from. Bind RLTask.initial_trajectories."
                 raise checks.refuse("steps_per_epoch", steps_per_epoch, remedy)
+            check_whole(task)
         elif updates % 1 or not updates:
             remedy = f"a round has {self._round} steps, which makes {updates:g} updates."
             remedy += " Choose a steps_per_round that makes a whole number."

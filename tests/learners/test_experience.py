@@ -36,6 +36,25 @@ def test_demonstrations_fill_every_other_row_with_the_tasks_gamma_and_stack(form
     assert set(map(tuple, rows[:, 1::2].reshape(-1, 3))) == {(10, 6, 0.25), (11, 4, 0.5)}
 
 
+@pytest.mark.parametrize(
+    ("before", "now", "says"),
+    [
+        (shown(), shown(), False),
+        (shown(), shown(actions=(0, 0)), True),
+        (shown(), None, True),
+        (None, shown(), True),
+    ],
+)
+def test_a_resume_says_once_that_demonstrations_have_changed(before, now, says, tmp_path, capsys):
+    experience_of(task := RLTask(Counter, 1), demonstrations=before)
+    task.save_to_file(tmp_path / "task.pkl")
+    experience = experience_of(task := RLTask(Counter, 1), demonstrations=now)
+    task.init_from_file(tmp_path / "task.pkl")
+    experience.begin(2)
+    experience.begin(3)
+    assert capsys.readouterr().err.count("The demonstrations have changed. From epoch") == says
+
+
 def test_only_played_steps_get_priorities_and_both_halves_weigh_the_same():
     experience = experience_of(RLTask(Counter, 1, seed=0), prioritized=True, demonstrations=shown())
     batch = experience.draw(0)
@@ -95,9 +114,13 @@ def test_the_scripted_cars_reach_the_flag():
         ({"demonstrations": []}, "have no steps"),
         ({"demonstrations": 5}, "must be a ReplayStore"),
         ({"demonstrations": "no/such.pkl"}, "no/such.pkl"),
-        ({"demonstrations": shown(actions=(1, 2))}, "actions has the value 2"),
+        (
+            {"demonstrations": shown(actions=(1, 2))},
+            "demonstrations for Counter, actions has the value 2",
+        ),
         ({"demonstrations": shown([[1], [np.nan], [1]])}, "observations has the value nan"),
-        ({"demonstrations": shown(np.ones((3, 2)))}, r"observations has the shape \(2,\)"),
+        ({"demonstrations": shown(np.ones((3, 2)))}, r"demonstrations .* has the shape \(2,\)"),
+        ({"demonstrations": __file__}, "demonstrations are no sound save.*from_steps"),
     ],
 )
 def test_what_does_not_fit_is_refused_at_once(options, message):
