@@ -22,7 +22,7 @@ from rltask.episodes.trajectory import Trajectory, TrajectoryNp
 from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.learners.distributions import Categorical, FixedGaussian
-from rltask.learners.fitting import DataCheck
+from rltask.learners.fitting import DataCheck, check_whole
 from rltask.learners.remote import MakeCollector, RunnerPolicy
 from rltask.task import RLTask, player_of
 from rltask.values import checks
@@ -129,6 +129,8 @@ class AWR:
         self._batches = task.trajectory_batch_stream(
             batch_size, max_slice_length=width, include_final_state=True, pad_to=width
         )
+        if not self._steps_per_epoch:
+            check_whole(task)
         self._check = DataCheck(task)
         self.state = self._initial_state(hidden)
         actor = self._actor = Actor(space, self._distribution)

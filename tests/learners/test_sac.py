@@ -7,7 +7,7 @@ from scipy import stats
 
 import rltask
 from rltask import RLTask, Trajectory, learners
-from rltask.learners import SAC
+from rltask.learners import SAC, fitting
 
 
 class Line(gymnasium.Env):
@@ -105,6 +105,15 @@ def test_offline_it_learns_the_value_and_clones_the_action():
     assert metrics["critic_loss"] < 0.05
     assert agent.policy(given, greedy=True)[0] == pytest.approx([3], abs=0.05)
     assert jax.jit(agent.apply)(agent.params, seen) == pytest.approx(np.full((2, 1), 3), abs=0.05)
+
+
+@pytest.mark.parametrize("learner", [SAC, learners.AWR])
+@pytest.mark.parametrize("cap", [3, 5, 7])
+def test_offline_a_cap_that_drops_some_of_the_data_is_refused(learner, cap):
+    given = RLTask("Pendulum-v1", 2, max_steps=5, seed=0).store.trajectories()[::-1]
+    with pytest.raises(rltask.Error, match=r"Bind RLTask\.max_replay_steps = None"):
+        learner(RLTask("Pendulum-v1", given, max_replay_steps=cap), steps_per_epoch=0)
+    fitting.check_whole(RLTask("Pendulum-v1", given, max_replay_steps=10))
 
 
 def test_with_every_option_a_resumed_run_repeats_an_unbroken_one(tmp_path):
