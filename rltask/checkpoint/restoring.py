@@ -90,7 +90,9 @@ def restore(
     empty, schema = snapshot.columns, snapshot.columns.schema
     epochs = listing.epochs_of(source, contents)
     found = _read_tables(source, epochs, packs := list(contents["packs"]), schema)
-    if access is Access.MAP and not all(mapping.can_map(part, empty.tier) for part in found):
+    # Only a compressed store saves chunks. Other compressed columns would be copied into memory.
+    in_place = empty.tier if contents["settings"]["compression"] else None
+    if access is Access.MAP and not all(mapping.can_map(part, in_place) for part in found):
         is_packed = all(map(mapping.is_local, found))
         raise Unmappable(source, "is compressed" if is_packed else "is not on a local disk")
     ids = [own["id"] for own in epochs] + [e for own in packs for e in listing.epochs_in(own)]

@@ -61,6 +61,7 @@ def of(path: object, store: Store, episodes: Episodes) -> dict[str, Any]:
         "trajectories": size.trajectories,
         "steps": size.steps,
         "bytes": size.nbytes,
+        "compression": store.compression,
         "memory": memory_usage(store, mapped=True),  # As after a load that maps nothing.
         "collected": collected,
         "epochs": list(_epochs(store, episodes)),
@@ -103,7 +104,8 @@ def _epochs(store: Store, episodes: Episodes) -> Iterator[dict[str, Any]]:
 def as_text(facts: dict[str, Any]) -> str:
     lines = [
         f"{counts(facts['steps'], facts['trajectories'], len(facts['epochs']))}, "
-        f"{facts['bytes']:,} bytes, gamma {facts['gamma']}"
+        f"{facts['bytes']:,} bytes{' before compression' * bool(facts['compression'])}, "
+        f"gamma {facts['gamma']}"
     ]
     if collected := facts["collected"]:
         lines.append(

@@ -50,3 +50,9 @@ def test_a_frame_that_claims_too_much_is_not_unpacked():
     reads = iter([pickle.BINBYTES + len(frame).to_bytes(4, "little"), frame + pickle.APPEND])
     with pytest.raises(ValueError, match="wrong size"):
         compression.Unpacker(lambda _: next(reads)).read_into(memoryview(bytearray(1)))
+
+
+def test_a_plain_stores_compressed_save_is_not_mapped_by_reading_it_all(tmp_path):
+    task_of([episode(1, 2)]).store.save(path := tmp_path / "task.pkl", compression="zstd")
+    with pytest.raises(rltask.Error, match="mmap=True, but .* is compressed"):
+        ReplayStore.load(path, mmap=True, compression="zstd")

@@ -1,5 +1,6 @@
 """What `compression` and `directory` do to memory and disks. test_tier_model.py has the batches."""
 
+import errno
 import gc
 import itertools
 import os
@@ -222,8 +223,9 @@ def test_a_full_disk_refuses_the_write_and_loses_nothing(tmp_path, is_added):
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
     try:
         for _ in range(2):
-            with pytest.raises(DiskError, match=f"directory='{tmp_path}'.*too large"):
+            with pytest.raises(DiskError, match=f"directory='{tmp_path}'.*too large") as raised:
                 go_on(600)
+            assert raised.value.errno == errno.EFBIG
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert_right(store, done)

@@ -60,9 +60,10 @@ class Tier(NamedTuple):
             return mapping.scratch(self.directory, pieces)
         except OSError as error:
             raise DiskError(
+                error.errno,
                 f"Cannot put steps in directory={self.directory!r}: {error.strerror or error}. "
                 "The store has lost nothing. Free some space there, or remove an epoch, and try "
-                "again."
+                "again.",
             ) from error
 
     def column(self, column: Column, rows: int, read: Callable[[int, int], Array]) -> Any:
