@@ -100,6 +100,12 @@ class Agent:
 
     def policy(self, trajectory: Trajectory) -> tuple[Any, ...]:
         """Takes the best action. Pass this method to `task.play` or `rltask.play`."""
+        if not isinstance(trajectory, Trajectory):
+            remedy = (
+                "it must be a Trajectory, as `play` gives. For an observation x, call "
+                "agent.apply(agent.params, x[None])."
+            )
+            raise checks.refuse("trajectory", trajectory, remedy)
         if self._blank is None:
             return _first(self._step(self.params, self._seen(trajectory, len(trajectory)))), None
         # Each step's extras have the state after it. Without them, go through all the steps.

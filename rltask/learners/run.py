@@ -17,7 +17,7 @@ from rltask.checkpoint.files import local, paths
 from rltask.checkpoint.format import compression as codecs
 from rltask.checkpoint.format import upgrade
 from rltask.distributed import RayCollector, ShardedStore
-from rltask.errors import InvalidData, InvalidFile, MissingFile
+from rltask.errors import InvalidArgument, InvalidData, InvalidFile, MissingFile
 from rltask.learners import leaves, report, setup
 from rltask.learners.remote import Team
 from rltask.replay import core_of
@@ -224,7 +224,12 @@ class _Run:
             )
         saved = upgrade.run(saved, list(leaves.named(fresh)), self._read_config)
         self._fixed = setup.check_same(self._fixed, saved["fixed"], self._folder)
-        self._learner.state, new = leaves.restored(fresh, saved["learner"], self._folder)
+        try:
+            self._learner.state, new = leaves.restored(fresh, saved["learner"], self._folder)
+        except InvalidArgument:
+            now, before = setup.config_text(self._inferred), saved["configs"][-1][1]
+            setup.check_same(setup.learner_in(now), setup.learner_in(before), self._folder)
+            raise
         if new:
             names = ", ".join(map(leaves.shown, new))
             report.say(f"The save has no {names}, so that starts afresh.")

@@ -140,6 +140,12 @@ def check_same(now: Facts, saved: Facts, folder: str) -> Facts:
     return {name: value for name, value in now.items() if name != _DATA} | saved
 
 
+def learner_in(config: str) -> Facts:
+    """Returns the learner's name as a fact, if the config tells it."""
+    found = re.search(r"(?m)^\S*\btrain\.learner = @\S*?(\w+)$", config)
+    return {"train.learner": found[1]} if found else {}
+
+
 def _is_learner(entry: Any) -> bool:
     is_traxs = str(entry.wrapped.__module__).startswith("trax.")
     return hasattr(entry.wrapped, "train_epoch") and not is_traxs

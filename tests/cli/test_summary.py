@@ -1,6 +1,8 @@
 import json
 
-from rltask import ReplayStore, Trajectory
+import pytest
+
+from rltask import Error, ReplayStore, Trajectory
 from rltask.cli import main
 from tests.helpers import episode, task_of, write
 
@@ -58,3 +60,11 @@ def test_step_discounts_have_the_dtype_that_batches_give(tmp_path, capsys):
     assert main(["inspect", str(tmp_path), "--json"]) == 0
     dtypes = {f["name"]: f["dtype"] for f in json.loads(capsys.readouterr().out)["fields"]}
     assert dtypes["step_discounts"] == next(store.slices(1, 1)).step_discounts.dtype
+
+
+def test_a_folder_with_saves_beneath_it_names_them(tmp_path, capsys):
+    ReplayStore().save(path := tmp_path / "[6]/replay/task.pkl")
+    assert main(["inspect", str(tmp_path / "[6]")]) == 1
+    assert capsys.readouterr().err.endswith(f"Name a file: {path}\n")
+    with pytest.raises(Error, match="replay.task.pkl"):
+        ReplayStore.load(tmp_path / "[6]")

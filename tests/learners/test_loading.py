@@ -68,6 +68,8 @@ def test_an_earlier_releases_run_loads_with_its_parameters_and_without_its_steps
     for leaf in jax.tree.leaves(agent.params):
         assert any(np.array_equal(leaf, own) for own in expected)
     assert files_of(folder) == before
+    with pytest.raises(InvalidArgument, match=r"call agent\.apply"):
+        agent.policy(np.zeros(4))
 
 
 def test_an_argument_that_an_earlier_release_left_out_of_its_config_is_asked_for(tmp_path):

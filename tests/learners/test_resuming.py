@@ -46,6 +46,12 @@ def test_with_no_train_learner_the_one_that_has_bindings_trains(tmp_path, bindin
     assert line.endswith(name)
 
 
+def test_another_learner_is_named(tmp_path):
+    train(tmp_path, learner=Own, n_epochs=1)
+    with pytest.raises(rltask.Error, match="train.learner='Giving', but the run in .* has 'Own'"):
+        train(tmp_path, learner=Giving({"other": 0}))
+
+
 def test_with_bindings_for_two_learners_it_must_be_told(tmp_path):
     gin.parse_config("AWR.batch_size = 2\nPPO.clip = 0.1")
     with pytest.raises(rltask.Error, match="AWR and PPO.*train.learner"):

@@ -124,6 +124,13 @@ def test_only_named_episodes_stay_open_until_they_are_truncated(store, tmp_path)
     assert (steps(store)[0], store.open_writers) == (([0, 1, 2, 3], True), {})
 
 
+def test_a_writer_without_an_episode_is_told_the_open_names(store, tmp_path):
+    store = reloaded(store, "read", tmp_path / "s.pkl")
+    for name in ("b", None):
+        with pytest.raises(rltask.Error, match="open under these names: 'a'"):
+            store.writer(name=name).step(0, 1, 3)
+
+
 def test_one_writer_has_a_name_at_a_time(store):
     first = store.writer(name="a")
     with pytest.raises(rltask.Error, match="name='a'.*another writer"):

@@ -1,5 +1,6 @@
 """From what a user gives as a path, to a File."""
 
+import glob
 import os
 import re
 
@@ -59,4 +60,12 @@ def find(path: StrPath) -> File:
         return resolve(path)
     ours, theirs = (os.path.join(_text(path), name) for name in ("task.pkl", TRAX_FILE))
     exists = (lambda p: RemoteFile.at(p).exists()) if is_url(path) else os.path.exists
-    return resolve(theirs if not exists(ours) and exists(theirs) else ours)
+    if not exists(ours) and exists(theirs):
+        return resolve(theirs)
+    # An Orbax step, or a folder of seeds. A run that has lost its task.pkl has other such files.
+    folder = glob.escape(_text(path))
+    if not (is_url(path) or any(glob.glob(f"{folder}/{n}") for n in ("task*.pkl", "metrics.csv"))):
+        below = sorted(glob.glob(os.path.join(folder, "*", "task.pkl")))
+        if named := " or ".join(below[:3]):
+            raise InvalidFile(f"{_text(path)} is a folder, not a saved task. Name a file: {named}")
+    return resolve(ours)

@@ -176,7 +176,9 @@ class Episodes:
                 admitting.rows_of(step, lead)
                 return
             if progress.lanes is not storage.lanes and progress.first is None:
-                raise InvalidData(f"This writer {_REFUSALS[Status.NO_EPISODE]}")
+                names = ", ".join(map(checks.brief, store.open_writers()))
+                hint = f" Episodes are open under these names: {names}." * bool(names)
+                raise InvalidData(f"This writer {_REFUSALS[Status.NO_EPISODE]}{hint}")
             if needs is None:  # Or else the kernel has found no large reward.
                 self._check_returns(step, at)
             outdated = store.outdated_by(at)
