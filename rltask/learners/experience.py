@@ -17,7 +17,7 @@ from rltask.episodes.trajectory import Trajectory
 from rltask.errors import InvalidFile, NotEnoughData
 from rltask.learners import leaves, networks, report
 from rltask.learners.fitting import DataCheck
-from rltask.learners.setup import _digest
+from rltask.learners.setup import digest_of
 from rltask.replay import ReplayStore
 from rltask.task import RLTask, player_of
 from rltask.values import checks
@@ -61,7 +61,7 @@ class Experience:
         self._task, self._store, self._first_beta = task, store or task.store, sampler.beta
         given = None if demonstrations is None else _as_store(task, demonstrations)
         self._check = DataCheck(task, given)
-        self._content = "none" if given is None else _digest(list(given.trajectories()))
+        self._content = "none" if given is None else digest_of(list(given.trajectories()))
         self.example = self._check.example.observations
         options: Any = {"fields": _FIELDS, "n_step": n_step, "goals": _goals(task, hindsight)}
         self._played: Any = slice(None)  # The rows that it has played ...

@@ -35,10 +35,10 @@ class RunTask(RLTask):
     def _store_given(self, epochs: Mapping[int, Iterable[Trajectory]]) -> None:
         listed = {epoch: list(own) for epoch, own in epochs.items()}
         super()._store_given(listed)
-        self.data = _digest([each for epoch in sorted(listed) for each in listed[epoch]])
+        self.data = digest_of([each for epoch in sorted(listed) for each in listed[epoch]])
 
 
-def _digest(given: list[Trajectory]) -> str | None:
+def digest_of(given: list[Trajectory]) -> str | None:
     digest = xxhash.xxh3_64()
     for trajectory in given:
         arrays = trajectory.to_np()
