@@ -158,7 +158,7 @@ def _save(
             elif aside:
                 say(f"What was at {path} was not this store's. It is now at {aside}.")
         if written:
-            written.shards.committed(path, contents)
+            written.shards.committed(path, manifest.parse(path, data))
         capture.saves[str(path)] = claim = ownership.Claim(draft.listing)
         claim.add(data)
         path.sync_folder()
