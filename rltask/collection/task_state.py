@@ -1,6 +1,5 @@
 """What a save keeps of a task beside its steps, and what a task makes of that when it loads."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 from rltask import checkpoint, envs
@@ -10,11 +9,11 @@ from rltask.collection import collect
 from rltask.collection.player import Player
 from rltask.envs.normalizers import Statistics
 from rltask.episodes.stacks import Stack
-from rltask.errors import InvalidData, Unfit
+from rltask.errors import Unfit
 from rltask.replay import ReplayStore, around
 from rltask.store import Store, TaskState
 from rltask.system.atomic import setting
-from rltask.values import checks, fields, generators, joining
+from rltask.values import checks, generators
 from rltask.values.pickling import Plain
 
 _COUNTERS = "n_trajectories", "n_interactions"
@@ -85,12 +84,6 @@ def fitted(loaded: Store, path: object, player: Player) -> Resumed:
             "initial_trajectories.",
             "env",
         )
-    if not loaded.saved_task and (misfit := _misfit(loaded, player)):
-        raise Unfit(
-            f"{path} holds {misfit}. Load it into a task of the environment that its steps came "
-            "from, or to read them alone use ReplayStore.load.",
-            "env",
-        )
     if given.dtypes:
         loaded.fix_dtypes(own.schema.dtypes)
     source = own if given.limits or is_from_trax else loaded
@@ -122,31 +115,6 @@ def read(player: Player, path: checkpoint.StrPath | checkpoint.File) -> ReplaySt
 
 def _for_policy(stack: Stack | None) -> Stack | None:
     return stack if stack and "observations" in stack.fields else None
-
-
-def _misfit(loaded: Store, player: Player) -> str:
-    """Says why the observations of a bare store, which names no spaces, cannot join a task's."""
-    held, environment = loaded.schema.fields.get("observations"), player.environment
-    if not held or (declared := envs.spaces.zeros(environment.observation_space)) is None:
-        return ""
-
-    def joins(own: fields.Field) -> bool:
-        try:
-            own = joining.completed(own, held)
-            joining.check_layout("observations", joining.completed(held, own), own)
-        except InvalidData:
-            return False
-        return True
-
-    with contextlib.suppress(InvalidData):
-        if joins(fields.required("observations", declared).as_row()):
-            return ""
-    # A space may be declared wrongly, so what the environment really gives decides.
-    if not (own := player.core.schema.fields.get("observations")):
-        first = envs.spaces.first_observation(environment, player.seed)
-        own = fields.required("observations", first).as_row()
-    theirs, ours = (f.structure.build(list(c.shape[1:]) for c in f.columns) for f in (held, own))
-    return "" if joins(own) else f"observations of the shape {theirs}, and this task's have {ours}"
 
 
 def _difference(state: TaskState, statistics: Statistics | None, player: Player) -> str:

@@ -237,25 +237,3 @@ def test_play_in_the_tasks_own_environment_teaches_its_wrappers_nothing():
     task.play(zero_policy)
     assert_same(task._player.normalizers.read(), before)
     assert collected(task, 2).env.env.obs_rms.count > before["obs_rms"][0][2]
-
-
-@pytest.mark.parametrize("n_envs", [1, 2])
-def test_a_bare_store_loads_only_if_its_observations_join_the_environments(n_envs, tmp_path):
-    def saved(observation):
-        writer = (store := rltask.ReplayStore()).writer()
-        writer.reset(observation)
-        writer.step(0, 1, observation, terminated=True)
-        store.save(path := tmp_path / "task.pkl", overwrite=True)
-        return path
-
-    def misdeclared():
-        (env := gymnasium.make("CartPole-v1")).observation_space = gymnasium.spaces.Discrete(2)
-        return env
-
-    task = rltask.RLTask("CartPole-v1", [], n_envs=n_envs)
-    for _ in range(2):  # Without steps of its own, and with some.
-        for wrong in (0.0, np.zeros(3), {"x": np.zeros(4)}):
-            with pytest.raises(rltask.Error, match=r"holds observations .* have \[4\]"):
-                task.init_from_file(saved(wrong))
-        task.init_from_file(saved(np.zeros(4)))
-    rltask.RLTask(misdeclared, [], n_envs=n_envs).init_from_file(saved(np.zeros(4)))
