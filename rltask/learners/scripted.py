@@ -12,7 +12,7 @@ from rltask.task import play
 from rltask.values import checks
 
 
-@gin.register(module="rltask")  # For the config that imports this module.
+@gin.configurable(module="rltask")
 def rocking_car(episodes: int = 5) -> list[Trajectory]:
     """Plays MountainCarContinuous-v0 at full force, in whichever direction the car is rolling."""
 
