@@ -7,8 +7,6 @@
 #include "columns.h"
 #include "plan.h"
 
-/* Below this, giving up the GIL beside a busy thread costs more than the copy. */
-#define RELEASE_GIL_BYTES (512 * 1024)
 /* A batch that two threads fill is cut into shares of about this size. */
 #define SHARE_BYTES (128 * 1024)
 /* A part has so many positions, or fewer if they would have more bytes than a first-level cache. */

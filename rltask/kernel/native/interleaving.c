@@ -1,8 +1,6 @@
 /* Joins batches, row by row. */
 #include "plan.h"
 
-#define RELEASE_GIL_BYTES (512 * 1024)
-
 typedef struct {
     PyObject *parts, *rows; /* A tuple of members, and an array of rows, for each part. */
     Layout whole;           /* The joint batch's shape. */

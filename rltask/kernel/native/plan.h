@@ -3,6 +3,8 @@
 #include "arguments.h"
 
 #define PLAN "rltask.plan"
+/* Below this, giving up the GIL beside a busy thread costs more than the copy. */
+#define RELEASE_GIL_BYTES (512 * 1024)
 
 enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT, NUMBER, STEP_DISCOUNT,
        SEGMENT, BEGINS };
