@@ -38,12 +38,15 @@ def check_ending(name: str, flags: Array, ends: Array) -> None:
     )
 
 
-def check(ids: Field, others: Mapping[str, Array], index: Array | None, ends: Array) -> None:
+def check(
+    ids: Field, others: Mapping[str, Array], index: Array | None, lasts: Array, ends: Array
+) -> None:
     """Refuses a table whose other columns show that a run of rows is not one episode, in order.
 
     Args:
         others: By path, the columns that have one number or text in each row.
         index: A DataFrame's. It and a column "index" stand in for a count of steps, if need be.
+        lasts: bool[N], the last row of each run of one id.
         ends: bool[N], the last row of each episode.
     """
     goes_on, counters = ~ends[:-1], list[Array]()
@@ -62,7 +65,7 @@ def check(ids: Field, others: Mapping[str, Array], index: Array | None, ends: Ar
             _refuse_any(name, (values[1:] != 0) & goes_on, problem)
         elif kind in _ENDINGS and marks.are_flags(values):
             check_ending(name, values != 0, ends)
-    _check_returning(ids, counters)
+    _check_returning(ids, np.flatnonzero(lasts), counters)
     if not counters and (rows := others.get("index")) is not None and rows.dtype.kind in "iu":
         _check_clock("index", rows, True, goes_on)
     if not counters and index is not None:
@@ -80,9 +83,8 @@ def _check_clock(
         _refuse_any(name, ~is_next & goes_on, problem, remedy)
 
 
-def _check_returning(ids: Field, counters: list[Array]) -> None:
+def _check_returning(ids: Field, lasts: Array, counters: list[Array]) -> None:
     """An id that comes back is a new episode, as in joined files, unless rows look interleaved."""
-    lasts = np.flatnonzero(ends_of(ids))
     lengths = np.diff(lasts, prepend=-1)
     parts = [cells.shown(column[lasts]).reshape(len(lasts), -1).tolist() for column in ids.columns]
     latest: dict[object, int] = {}

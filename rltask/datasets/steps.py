@@ -86,7 +86,7 @@ def from_steps(
                 "row. Name the columns in the order of the observations, and sort the rows by "
                 "episode and step. If they are lone transitions, give each an id of its own.",
             )
-        runs.check(ids, others, index, ends)
+        runs.check(ids, others, index, lasts, ends)
         is_step = ~ends | terminals | bool(following)
         if (lost := np.count_nonzero(~is_step & np.roll(ends, 1))) > n // 2:
             raise InvalidData(
