@@ -48,9 +48,7 @@ class Plan:
                 own.append(_entry(runs, start))
                 yield NewPart([epoch], runs, own[-1])
         sizes = np.cumsum([unsaved[epoch]["steps"].sum() for epoch in packing], dtype=np.int64)
-        turns = (
-            sizes * snapshot.columns.schema.row_bytes // (listing.MERGED_AT_ONCE * listing.SMALL)
-        )
+        turns = sizes * self._row_bytes // (listing.MERGED_AT_ONCE * listing.SMALL)
         for _, group in itertools.groupby(zip(turns, packing, strict=True), lambda pair: pair[0]):
             epochs = [epoch for _, epoch in group]
             runs = tables.joined([unsaved[epoch] for epoch in epochs], tables.RUN)
