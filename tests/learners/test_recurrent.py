@@ -10,6 +10,7 @@ import rltask
 from rltask import RLTask, learners
 from rltask.learners import DQN, recurrent
 from tests.helpers import Counter
+from tests.learners.helpers import assert_resumes_exactly
 
 HIDDEN = "rltask.envs.cartpole:HiddenVelocityCartPole-v1"
 SIZE, LENGTH, N_STEP, GAMMA, ETA = 3, 4, 3, 0.9, 0.75
@@ -162,13 +163,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(tmp_path):
         agents[-1]._update = agents[0]._update  # It is pure, and slow to compile.
         return agents[-1]
 
-    runs = [
-        learners.train(tmp_path / name, learner=learner, n_epochs=n)
-        for name, n in zip("abb", (3, 2, 3), strict=True)
-    ]
-    for row in runs[0] + runs[2]:
-        del row["seconds"]
-    assert runs[0] == runs[2]
+    assert_resumes_exactly(learner, tmp_path)
     assert agents[0]._update._cache_size() == 1
     gin.parse_config("DQN.gru_size = None")
     with pytest.raises(rltask.Error, match="other shapes"):

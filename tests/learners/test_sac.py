@@ -8,6 +8,7 @@ from scipy import stats
 import rltask
 from rltask import RLTask, Trajectory, learners
 from rltask.learners import SAC, fitting
+from tests.learners.helpers import assert_resumes_exactly
 
 
 class Line(gymnasium.Env):
@@ -133,13 +134,7 @@ def test_with_every_option_a_resumed_run_repeats_an_unbroken_one(tmp_path):
         agents[-1]._update, agents[-1]._act = agents[0]._update, agents[0]._act  # Slow to compile.
         return agents[-1]
 
-    runs = [
-        learners.train(tmp_path / name, learner=learner, n_epochs=n)
-        for name, n in zip("abb", (3, 2, 3), strict=True)
-    ]
-    for row in runs[0] + runs[2]:
-        del row["seconds"]
-    assert runs[0] == runs[2]
+    assert_resumes_exactly(learner, tmp_path)
     assert agents[0]._update._cache_size() == 1
     assert agents[0].state.optimizer_state[1].count == 2 * (48 // 4 - 2)
 
