@@ -1,5 +1,9 @@
 """One small interface to environments, and an adapter for each API."""
 
+# All that it imports, it exports.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from rltask.envs import spaces
 from rltask.envs.adapters import Environment, Outcome
 from rltask.envs.dtypes import Observer
@@ -15,20 +19,3 @@ from rltask.envs.making import (
     time_limit_of,
     unadapted,
 )
-
-__all__ = [
-    "EnvSource",
-    "Environment",
-    "Observer",
-    "Options",
-    "Outcome",
-    "can_make",
-    "id_of",
-    "make",
-    "make_vector",
-    "name_of",
-    "spaces",
-    "spec_of",
-    "time_limit_of",
-    "unadapted",
-]
