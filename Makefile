@@ -4,6 +4,9 @@ VENV ?= .venv
 CONFIG ?= gin_configs/cartpole_awr.gin
 ARGS ?=
 
+# Containers often set this, and then each process that a test starts compiles JAX and Ray anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN = $(VENV)/bin
 install = $(if $(UV),$(UV) pip install --python $1,$1 -m pip install)  # uv is far quicker.
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/kernel/native/*)
