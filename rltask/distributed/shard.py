@@ -4,7 +4,7 @@ The ShardedStore decides what goes where and what leaves. Every call is harmless
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,20 +12,14 @@ from rltask.checkpoint import Access, File, blaming, loading, restoring, saving
 from rltask.checkpoint.format import manifest
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.distributed.register import Front
+from rltask.distributed.serving import Request as Request
+from rltask.distributed.serving import Serving
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Record
-from rltask.errors import Error, NotEnoughData
-from rltask.replay import ReplayStore, around, core_of
-from rltask.samplers import Passes
-from rltask.samplers.sampler import Sampler
-from rltask.store import Schema, Sharding, Store, Tier
+from rltask.replay import ReplayStore, core_of
+from rltask.store import Schema, Sharding, Tier
 from rltask.values.dtypes import Dtypes
 from rltask.values.fields import Array
-from rltask.views.streams import reader_of
-
-
-class Restarted(Error):
-    """The shard is a new actor, which has to be started."""
 
 
 class Origin(NamedTuple):
@@ -46,24 +40,7 @@ class Report(NamedTuple):
     schema: Schema
 
 
-class Request(NamedTuple):
-    """A stream, but for its batch size and seed."""
-
-    view: str  # "slices" or "transitions".
-    options: dict[str, Any]
-    sampler: Sampler
-
-
-class Shard:
-    def __init__(self) -> None:
-        self._held: Store | None = None
-
-    @property
-    def _own(self) -> Sharding:
-        if self._held is None:
-            raise Restarted
-        return Sharding(self._held)
-
+class Shard(Serving):
     def is_started(self) -> bool:
         return self._held is not None
 
@@ -118,41 +95,6 @@ class Shard:
         self._own.drop(dropped)
         self._own.add(epoch, records, ids)
         self._own.evict(*front)
-
-    def _stream(self, request: Request, n: int = 1, seed: int = 0) -> Any:
-        view = getattr(around(self._own.store), request.view)
-        return view(n, **request.options, sampler=request.sampler, seed=seed)
-
-    def mass(self, request: Request) -> tuple[float, float]:
-        """Returns the sum of its items' odds of being drawn, and the least that is not 0."""
-        index = self._index(request)
-        return index.tree.total, index.tree.least
-
-    def tiles(self, request: Request) -> tuple[Array, Array]:
-        """Returns the trajectory's ID and the first row of each item of a pass."""
-        tiles = self._index(request._replace(sampler=Passes())).tiles()
-        return tiles.ids, tiles.rows
-
-    def _index(self, request: Request) -> Any:
-        (index := reader_of(self._stream(request)).source.index).refresh()
-        return index
-
-    def draw(self, request: Request, n: int, seed: int) -> Any:
-        """Returns a batch, or the reason why there is none."""
-        try:
-            return next(self._stream(request, n, seed))
-        except NotEnoughData as error:
-            return str(error)
-
-    def highest(self) -> float:
-        return self._own.highest_priority()
-
-    def catch_up(self, highest: float) -> None:
-        """Gives its new steps the highest priority of all shards."""
-        self._own.prioritize_new_steps(highest)
-
-    def prioritize(self, keys: Array, values: Array) -> None:
-        self._own.store.update_priorities(keys.copy(), values.copy())
 
     def save(self, order: saving.Order, at: int) -> tuple[Manifest, set[str]]:
         return saving.write_shard(self._own.store, order, at)

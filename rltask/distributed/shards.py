@@ -11,7 +11,8 @@ from rltask.checkpoint.format.manifest import Manifest
 from rltask.checkpoint.saving import Order
 from rltask.distributed import cluster
 from rltask.distributed.register import ID, SHARD, STEPS, Register
-from rltask.distributed.shard import Origin, Report, Restarted, Shard
+from rltask.distributed.serving import Restarted
+from rltask.distributed.shard import Origin, Report, Shard
 from rltask.errors import CheckpointError, ClusterError
 from rltask.store import Sharding, Store
 

@@ -5,36 +5,31 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import gin
-import numpy as np
 
 from rltask import checkpoint
 from rltask.checkpoint import File, StrPath, loading
 from rltask.checkpoint.files import paths
 from rltask.checkpoint.format import manifest
 from rltask.distributed import cluster
-from rltask.distributed.drawing import ShardedStream
+from rltask.distributed.reading import Reads
 from rltask.distributed.register import EPOCH, SHARD
-from rltask.distributed.shard import Origin, Request
+from rltask.distributed.shard import Origin
 from rltask.distributed.shards import ShardLost, Shards
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Record, Trajectory
 from rltask.errors import ClusterError, TimedOut
-from rltask.replay import ReplayStore, Settings, core_of
-from rltask.samplers import Uniform
-from rltask.samplers.sampler import uses_draw
-from rltask.store import Sharding, Store, checked_for_shards, tier
+from rltask.replay import ReplayStore, core_of
+from rltask.store import Sharding, Store, tier
 from rltask.values import checks, settings
 from rltask.values import keys as row_keys
-from rltask.views.batches import SliceBatch, TransitionBatch
-from rltask.views.streams import reader_of
 
 _FROM_THE_TASK = ["gamma", "n_replay_epochs", "max_replay_steps", "stack", "seed", "dtypes"]
 
 
 @gin.configurable(module="rltask", denylist=_FROM_THE_TASK)
 @settings.fixed_arguments
-class ShardedStore(Settings):
+class ShardedStore(Reads):
     """A ReplayStore whose steps lie in `n_shards` actors. Limits and draws are over all of them.
 
     A shard that dies comes back from the last save or load, with a ShardLost warning.
@@ -74,16 +69,6 @@ class ShardedStore(Settings):
         except BaseException:
             self.close()
             raise
-
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[Shards]:
-        with self._core.transaction():
-            self._shards.actors.check_open()
-            try:
-                yield self._shards
-            finally:
-                self._shards.version += 1
-                self._shards.report_losses()
 
     @property
     def epochs(self) -> list[int]:
@@ -182,36 +167,6 @@ class ShardedStore(Settings):
             shards.register.remove(lambda line: line[EPOCH] == epoch)
             call: tuple[Any, ...] = 0, [], [], [epoch], shards.register.front
             shards.write_all(dict.fromkeys(range(shards.n), call))
-
-    def slices(self, batch_size: Any, length: int, **options: Any) -> Iterator[SliceBatch]:
-        """As `ReplayStore.slices`, with the odds and the weights that one store would give."""
-        return self._stream("slices", batch_size, options | {"length": length})
-
-    def transitions(self, batch_size: Any, **options: Any) -> Iterator[TransitionBatch]:
-        """As `ReplayStore.transitions`, with the odds and the weights that one store would give."""
-        return self._stream("transitions", batch_size, options)
-
-    def _stream(self, view: str, batch_size: int, options: dict[str, Any]) -> Iterator[Any]:
-        if (goals := options.get("goals")) is not None:
-            raise checks.refuse("goals", goals, "shards do not relabel. Use a ReplayStore.")
-        checked = getattr(self._head, view)(batch_size, **options)
-        if uses_draw(sampler := options.pop("sampler", None) or Uniform()):
-            remedy = "shards take only Uniform, Prioritized, Passes and Keys. Use a ReplayStore."
-            raise checks.refuse("sampler", sampler, remedy)
-        options.pop("seed", None)
-        options["fields"] = reader_of(checked).recipe.fields
-        request = Request(view, options, sampler)
-        return ShardedStream(self._shards, request, checked, self.update_priorities)
-
-    def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """As `ReplayStore.update_priorities`."""
-        keys, values = checked_for_shards(keys, priorities)
-        (homes, keys), values = row_keys.by_shard(keys), values.ravel()
-        with self._changing() as shards:
-            held = [at for at in np.unique(homes).tolist() if at < shards.n]
-            calls = {at: (keys[homes == at], values[homes == at]) for at in held}
-            shards.catch_up()
-            shards.ask("prioritize", calls)
 
     def save(
         self,
