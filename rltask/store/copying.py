@@ -12,7 +12,8 @@ from rltask.episodes.trajectory import Trajectory
 from rltask.store import reading
 from rltask.store.snapshots import Runs, Snapshot, TrajectoryTable
 from rltask.store.store import Store
-from rltask.values import fields, joining
+from rltask.store.tables.priorities import Priorities
+from rltask.values import fields, generators, joining
 from rltask.values.fields import Array
 
 
@@ -24,8 +25,11 @@ class WholeEpisodes:
 
     def __init__(self, store: Store) -> None:
         with store.entered():
-            self._reader = store.trajectories()  # While it lives, `annotate` spares the columns.
-            self._snapshot, self._plain = store.snapshot(), store.to_plain()
+            # While this lives, `annotate` leaves the snapshot's columns alone.
+            self._reader, self._snapshot = store.storage.trajectories(None), store.snapshot()
+            self._limits = store.n_replay_epochs, store.max_replay_steps
+            self._generator, self._metadata = store.generator, store.metadata
+            self._priorities = store.priorities and store.priorities.saved()
         table = self._snapshot.trajectories
         order = np.lexsort((table.id, table.start, table.episode))
         ids, starts, steps = table.episode[order], table.start[order], table.steps[order]
@@ -42,11 +46,8 @@ class WholeEpisodes:
         return (list(itertools.islice(pieces, count)) for count in self._counts.tolist())
 
     def __iter__(self) -> Iterator[Trajectory]:
-        columns, entries, gamma = (
-            self._snapshot.columns,
-            self._snapshot.entries,
-            self._snapshot.gamma,
-        )
+        snapshot = self._snapshot
+        columns, entries, gamma = snapshot.columns, snapshot.entries, snapshot.gamma
         for pieces in self._each():
             own = [reading.whole_record(columns, entries[i].tolist(), gamma, None) for i in pieces]
             whole, last = own[0], own[-1]
@@ -101,10 +102,13 @@ class WholeEpisodes:
         return self._store_of(snapshot._replace(trajectories=table))
 
     def _store_of(self, snapshot: Snapshot) -> Store:
-        """The rest goes as in a pickle, but for a task's counters and the writers."""
-        own = copy.deepcopy({name: self._plain[name] for name in ("metadata", "generator")})
-        alone = {"task": None, "writers": None}
-        return Store.from_plain(self._plain | snapshot.to_plain() | own | alone)
+        """Returns a store of these steps, with all else of the old one but its task and writers."""
+        generator = generators.copied(self._generator)
+        snapshot = snapshot._replace(kept=snapshot.kept.intersection(snapshot.epochs))
+        store = Store(snapshot.gamma, snapshot.stack, *self._limits, generator, snapshot)
+        store.metadata = copy.deepcopy(self._metadata)
+        store.priorities = self._priorities and Priorities(self._priorities)
+        return store
 
 
 def _copied(snapshot: Snapshot) -> Snapshot:

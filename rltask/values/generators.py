@@ -67,6 +67,10 @@ def restored(state: Any, root: int | None = None) -> Generator:
     return generator
 
 
+def copied(generator: Any) -> Generator:
+    return restored(generator.bit_generator.state, generator.root)
+
+
 def _sent_to_worker(sent: Sent) -> tuple[Any, ...]:
     sent.generator.n_workers += 1
     return tuple, ((sent.generator.state_of_last_worker(), sent.generator.root),)

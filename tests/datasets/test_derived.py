@@ -79,6 +79,18 @@ def test_the_chosen_episodes_keep_all_that_they_had(tmp_path_factory, seed, cap,
         )
 
 
+def test_an_annotation_that_comes_meanwhile_is_not_in_the_new_store():
+    store, _writer = played(0)
+    keys = steps(store).keys
+
+    def keep(_):
+        store.annotate(keys, label=keys[:, 0] * 3)
+        return True
+
+    chosen = steps(select(store, keep))
+    assert (chosen.extras["label"] == chosen.keys[:, 0] * 2).all()
+
+
 def test_the_two_stores_then_go_their_own_ways():
     store, writer = played(0)
     new, before = select(store, lambda _: True), pieces(store)
