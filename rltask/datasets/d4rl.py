@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import gin
+import numpy as np
 
 from rltask.checkpoint import StrPath
 from rltask.checkpoint.files import paths
 from rltask.datasets import array_files, boundaries, jumps, marks, minari_files, sizes
+from rltask.datasets.cutting import add_steps, check_steps
 from rltask.datasets.minari_in import from_minari
-from rltask.datasets.steps import add_steps, check_steps
 from rltask.errors import InvalidData
 from rltask.replay import ReplayStore
 from rltask.values import checks, fields, nest
@@ -117,13 +118,10 @@ def _steps(data: Mapping[str, Any]) -> dict[str, Field]:
         if missing == ["terminals"]:
             remedy = "Set it on each step that terminates, and timeouts on any other last step."
         raise InvalidData(f"The data lacks {missing}. It has {checks.brief(list(data))}. {remedy}")
-    rewards = fields.as_float32("rewards", data["rewards"])
+    rewards = np.atleast_1d(fields.as_array(data["rewards"], "rewards"))
     steps = {n: fields.required(n, data[n]) for n in _OF_STEPS if data.get(n) is not None}
-    n = len(rewards) if rewards.ndim else 0
-    if rewards.size != n:
-        raise InvalidData(f"rewards has shape {rewards.shape}, but it must be one to a row.")
-    steps["rewards"] = fields.plain(rewards.reshape(n))
-    check_steps(steps, n, "rewards")
+    steps["rewards"] = fields.plain(rewards)
+    check_steps(steps, len(rewards), "rewards")
     return steps
 
 
@@ -138,7 +136,7 @@ def _of_length(n: int, value: Any) -> Any:
 
 
 def _nested(flat: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    """A name such as "infos/qpos" becomes a dict within a dict."""
+    """Returns the entries with each name such as "infos/qpos" as a dict within a dict."""
     groups: dict[str, Any] = {}
     for name, value in flat.items():
         group, slash, rest = str(name).partition("/")

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rltask.datasets.minari_ids import KEY
+from rltask.datasets.minari_files import KEY
 from rltask.episodes.trajectory import Trajectory
 from rltask.errors import InvalidData, NotEnoughData
 from rltask.replay import ReplayStore, around, core_of

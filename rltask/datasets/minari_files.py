@@ -1,22 +1,50 @@
-"""A Minari data set's files: finding them by a path, and checking them before Minari reads them."""
+"""A Minari data set's files: finding them by id or path, and checking them before they are read."""
 
 import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from rltask.datasets import array_files, sizes
+from rltask.errors import MissingExtra
+from rltask.values import checks
 
 MAIN, ABOUT = "main_data.hdf5", "metadata.json"
 DISCOUNT = "rltask_step_discount"  # An info. One named "discount" may mean anything.
 LARGEST_ABOUT = 64 << 20  # It spells out each pixel's bounds.
-DISCOUNT = "rltask_step_discount"  # An info. One named "discount" may mean anything.
+KEY = "minari"  # In a store's metadata: all of a data set that its steps do not hold.
 _LEAST_ENTRY = 128  # An HDF5 array takes more bytes of a file than that. A link to one does not.
+
+
+def import_minari() -> Any:
+    try:
+        import h5py  # noqa: F401
+        import minari
+        import PIL  # noqa: F401  Minari's storage imports it, but does not declare it.
+    except ImportError:
+        raise MissingExtra.of("minari", "A Minari data set") from None
+    return minari
+
+
+def is_id(given: object) -> TypeGuard[str]:
+    pattern = r"([\w-]{2,}/([\w-]+/)*)?[\w-]+-v\d+"
+    return isinstance(given, str) and re.fullmatch(pattern, given) is not None
+
+
+def folder_of(name: str, dataset_id: object) -> Path:
+    """Returns where a data set lies, or would. `name` is the argument's."""
+    if not is_id(dataset_id):
+        remedy = (
+            "a Minari id looks like 'name-v0' or 'namespace/name-v0', with no one-letter namespace."
+        )
+        raise checks.refuse(name, dataset_id, remedy)
+    return Path(import_minari().storage.get_dataset_path(dataset_id))
 
 
 def data_folder(path: object) -> Path | None:

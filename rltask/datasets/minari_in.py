@@ -9,7 +9,7 @@ import gin
 import numpy as np
 
 from rltask.datasets import array_files, marks, minari_files, sizes
-from rltask.datasets.minari_ids import KEY, folder_of, import_minari, is_id
+from rltask.datasets.minari_files import KEY, folder_of, import_minari, is_id
 from rltask.episodes.trajectory import Trajectory
 from rltask.errors import InvalidData
 from rltask.replay import ReplayStore, core_of

@@ -15,8 +15,7 @@ from rltask import envs
 from rltask.checkpoint.files import file as files
 from rltask.datasets import minari_spaces
 from rltask.datasets.derived import store_of
-from rltask.datasets.minari_files import DISCOUNT
-from rltask.datasets.minari_ids import KEY, folder_of, import_minari
+from rltask.datasets.minari_files import DISCOUNT, KEY, folder_of, import_minari
 from rltask.datasets.minari_spaces import plain
 from rltask.episodes import trajectory
 from rltask.episodes.trajectory import Trajectory

@@ -127,6 +127,14 @@ def test_a_data_set_is_not_taken_for_a_save(arguments, capsys):
     assert f"{arguments.split()[-1]!r}, but" in capsys.readouterr().err
 
 
+def test_a_row_that_gives_only_a_final_observation_may_have_nan_for_the_rest():
+    data = flat(next_observations=None)
+    holed = {
+        name: np.where(data["timeouts"], np.nan, data[name]) for name in ("actions", "rewards")
+    }
+    assert told(from_d4rl(data | holed)) == told(from_d4rl(data))
+
+
 def test_a_file_that_needs_unpickling_is_refused(tmp_path):
     np.savez(tmp_path / "a.npz", **flat(), more=np.array([print], object))
     with pytest.raises(rltask.Error, match="a.npz cannot be read"):
@@ -144,6 +152,8 @@ def test_a_file_that_needs_unpickling_is_refused(tmp_path):
         ({"rewards": {"a": [0] * 7, "b": [1] * 7}}, "rewards is .* not numeric"),
         ({"rewards": np.zeros((7, 2))}, "one to a row"),
         ({"rewards": [np.nan] * 7}, "NaN"),
+        ({"observations": [0, 1, np.nan, 3, 4, 5, 6]}, "observations is null or NaN at row 2"),
+        ({"actions": [0, np.inf, 2, 3, 4, 5, 6]}, "actions is infinite at row 1"),
         ({"next_observations": np.zeros((7, 2))}, "next_observations has shape"),
         ({"next_observations": ["a"] * 7}, "next_observations is given text"),
     ],

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rltask
-from rltask.datasets import from_steps, steps
+from rltask.datasets import cutting, from_steps
 from tests.helpers import assert_same
 
 NAMES = {"episodes": "e", "observations": "o", "actions": "a"}
@@ -42,7 +42,7 @@ def test_episodes_equal_a_naive_loops(episodes, has_next):
         expected += [(seen, is_terminal)] * (len(seen) > 1)
     columns = dict(zip("eoarndx", zip(*rows, strict=True), strict=True))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(steps, "_EPISODES_AT_ONCE", 3)
+        patch.setattr(cutting, "_EPISODES_AT_ONCE", 3)
         options = {
             "rewards": "r",
             "terminated": "d",
