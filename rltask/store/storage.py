@@ -88,6 +88,14 @@ class Storage:
         return rows // len(self.lanes.array)
 
     @property
+    def final_lane_rows(self) -> int:
+        """About how many it may come to hold, or 0 if steps leave otherwise than by the cap."""
+        if self.cap:
+            return self.cap // len(self.lanes.array)
+        may_prune = len(self.epochs.ids) > 1
+        return 0 if may_prune or self.insertions.clock > self.n_rows else LANE_ROWS
+
+    @property
     def nbytes(self) -> int:
         return self.n_rows * self.columns.schema.row_bytes
 
@@ -106,9 +114,10 @@ class Storage:
         Finished rows first move to the tier, so a full disk refuses the write.
         """
         self._check_cap(self, columns)
+        lane_rows = self.lane_rows + more_rows
         if columns.tier:
-            return self._cooled(columns).reserving(ranges, self.lane_rows + more_rows)
-        return columns.reserving(ranges, self.lane_rows + more_rows, self.recycler.zeros)
+            return self._cooled(columns).reserving(ranges, lane_rows)
+        return columns.reserving(ranges, lane_rows, self.final_lane_rows, self.recycler.zeros)
 
     def cool(self) -> None:
         """Moves a large write's rows to the tier. If the disk is full, the next write says so."""

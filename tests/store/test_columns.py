@@ -25,7 +25,7 @@ def test_pruning_gives_memory_back():
 
 
 def test_a_trajectory_that_spans_many_blocks_is_drawn_whole(gather):
-    store = ReplayStore(seed=0)
+    store = ReplayStore(max_replay_steps=200, seed=0)
     store.add(frames(7, 200))
     assert len(store._core.storage.columns.blocks) > 10
     batch = next(store.slices(4, 150))  # Large enough to release the GIL.

@@ -16,6 +16,7 @@ from rltask.values.fields import Array
 _EXTENTS_PER_LANE = 20
 SMALLEST_BLOCK = 64 << 10
 _SHORTEST_EXTENT = 13  # In rows, unless fewer fill the smallest block.
+_FIRST_EXTENT = 64  # In rows, of a lane that may grow long.
 _LARGEST_EXTENT = 64 << 20
 _HUGE_FROM = HUGE_PAGE // 6  # A block of this size grows to a whole huge page.
 
@@ -80,9 +81,18 @@ def smallest_block(n_lanes: int) -> int:
     return SMALLEST_BLOCK * min(n_lanes, 8)
 
 
-def extent_rows(schema: Schema, lane_rows: int, n_lanes: int) -> int:
+def extent_rows(schema: Schema, lane_rows: int, n_lanes: int, final_rows: int = 0) -> int:
+    """Returns the length of new extents, in lanes that hold so many rows and may grow to more.
+
+    Slices straddle short extents, and many of them miss the cache. So a lane that is still filling
+    grows by a quarter, as long as that is little memory and no more than its final share.
+    """
     row_bytes = max(schema.row_bytes, 1)
-    size = max(min(lane_rows * row_bytes // _EXTENTS_PER_LANE, _LARGEST_EXTENT) * n_lanes, 1)
+    held, final = (rows * row_bytes * n_lanes for rows in (lane_rows, final_rows))
+    first = min(_FIRST_EXTENT * row_bytes, SMALLEST_BLOCK // 8) * min(n_lanes, 1024)
+    little = SMALLEST_BLOCK * max(2 * n_lanes, 32)
+    early = min(max(held // 4, first), little, final // _EXTENTS_PER_LANE)
+    size = max(min(held // _EXTENTS_PER_LANE, _LARGEST_EXTENT * n_lanes), early, 1)
     size -= size % (1 << max(size.bit_length() - 3, 0))  # Few sizes, so that blocks can be reused.
     if size >= _HUGE_FROM:
         size = max(size - size % HUGE_PAGE, HUGE_PAGE) - ALIGNMENT * len(schema.columns)

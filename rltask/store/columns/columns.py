@@ -196,9 +196,13 @@ class Columns:
         return Columns(schema, held, self.extents, self.unchecked, self.tier)
 
     def reserving(
-        self, ranges: Ranges, lane_rows: int, allocate: blocks.Allocate = memory.zeros
+        self,
+        ranges: Ranges,
+        lane_rows: int,
+        final_rows: int = 0,
+        allocate: blocks.Allocate = memory.zeros,
     ) -> "Columns":
-        """Returns columns that have these rows, in lanes that each hold about so many.
+        """Returns columns that have these rows, in lanes as `blocks.extent_rows` takes them.
 
         If any are lacking, all ranges that have little room after them get more, the empty ones
         too. So lanes that fill together share their blocks, and seldom need another.
@@ -206,7 +210,7 @@ class Columns:
         ranges = extents.as_array(ranges)
         lanes = ranges[:, 0] // LANE_ROWS
         n_lanes = 1 + int(np.count_nonzero(lanes[1:] != lanes[:-1]))
-        usual = blocks.extent_rows(self.schema, lane_rows, n_lanes)
+        usual = blocks.extent_rows(self.schema, lane_rows, n_lanes, final_rows)
         if self.tier:
             usual = min(usual, max(self._block_rows() // n_lanes, chunks.MOST_ROWS))
         return self._grown(ranges, usual, allocate, is_ahead=True)
