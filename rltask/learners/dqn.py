@@ -24,8 +24,9 @@ from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
 from rltask.learners.experience import Demonstrations, Experience
+from rltask.learners.exploring import Explorer, Rounds, Weights
 from rltask.learners.recurrent import Recurrent
-from rltask.learners.remote import MakeCollector, RunnerPolicy
+from rltask.learners.remote import MakeCollector
 from rltask.task import RLTask
 from rltask.values import checks
 from rltask.values.settings import fixed_arguments
@@ -57,12 +58,25 @@ def _choose(values: jax.Array, key: jax.Array | None, epsilon: Any) -> jax.Array
     )
 
 
-def _explore(
-    network: networks.Network, first_action: int, weights: Any, key: jax.Array, observations: Any
-) -> tuple[Any, jax.Array]:
-    """A runner's policy."""
-    (params, epsilon), (key, own) = weights, jax.random.split(key)
-    return (_choose(network.apply(params, observations), own, epsilon) + first_action, None), key
+class _Greedy(Explorer):
+    def __init__(
+        self, network: networks.Network, recurrent: Recurrent | None, actions: range, *epsilons: Any
+    ) -> None:
+        super().__init__(*epsilons)
+        self._network, self._recurrent, self._actions = network, recurrent, actions
+        self.has_memory = recurrent is not None
+
+    @functools.cached_property
+    def _best(self) -> Any:
+        return jax.jit(lambda *given: self._network.apply(*given).argmax(-1) + self._actions.start)
+
+    def chosen(self, params: Any, observations: Any, context: Any, _: Any) -> tuple[Any, Any]:
+        if self._recurrent:
+            return self._recurrent.act(params, observations, context)
+        return np.asarray(self._best(params, observations)).astype(np.int64), None
+
+    def random(self, generator: np.random.Generator, n: int) -> Any:
+        return generator.integers(self._actions.start, self._actions.stop, n)
 
 
 @gin.configurable(module="rltask", denylist=["task", "collector", "store"])
@@ -93,6 +107,8 @@ class DQN:
         eta: A sequence's priority is eta * its largest error + (1 - eta) * its mean error.
         collector: Makes a RayCollector of a policy, to play in place of the task.
         steps_per_round: The runners get new parameters after so many steps in all.
+        runner_epsilons: The first runner's `final_epsilon` and the last one's. Those between are
+            spaced geometrically.
         store: Holds the steps in place of the task's own store.
     """
 
@@ -125,15 +141,13 @@ class DQN:
         eta: float = 0.9,
         collector: MakeCollector | None = None,
         steps_per_round: int = 512,
+        runner_epsilons: tuple[float, float] | None = None,
         store: ShardedStore | None = None,
     ) -> None:
         if not envs.spaces.is_a(space := task.action_space, "Discrete"):
             problem = f"The environment's actions are {space}, but DQN needs a Discrete space."
             raise InvalidArgument(problem, "env")
         networks.refuse_converter(task, "DQN")
-        if gru_size is not None and (collector or store):
-            remedy = "a recurrent DQN cannot run on Ray. Leave train.collector and train.store out."
-            raise checks.refuse("gru_size", gru_size, remedy)
         if gru_size is not None and (hindsight or demonstrations is not None):
             remedy = "a recurrent DQN takes neither hindsight nor demonstrations."
             raise checks.refuse("gru_size", gru_size, remedy)
@@ -146,10 +160,10 @@ class DQN:
         self._task = task
         self._n_actions, self._first_action = int(space.n), int(getattr(space, "start", 0))
         self._optimizer = AnnealedAdam(learning_rate, annealing_steps, _MAX_GRADIENT_NORM)
-        self._steps_per_round = checks.integer("steps_per_round", steps_per_round)
-        self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch)
-        self._steps_per_update = checks.integer("steps_per_update", steps_per_update)
-        self._learning_starts = checks.integer("learning_starts", learning_starts, least=0)
+        steps_per_round = checks.integer("steps_per_round", steps_per_round)
+        steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch)
+        steps_per_update = checks.integer("steps_per_update", steps_per_update)
+        learning_starts = checks.integer("learning_starts", learning_starts, least=0)
         self._target_period = checks.integer("target_period", target_period, most=2**31 - 1)
         self._final_epsilon = checks.fraction("final_epsilon", final_epsilon)
         self._exploration_steps = checks.integer("exploration_steps", exploration_steps)
@@ -162,7 +176,7 @@ class DQN:
             self._recurrent = Recurrent(
                 task, self._network, gru_size, sequence_length, burn_in, n_step, eta
             )
-        view = functools.partial(self._recurrent.sequences, drawn) if self._recurrent else None
+        view = self._recurrent and self._recurrent.sequences
         self._experience = Experience(
             task, (drawn,), n_step, prioritized, alpha, beta, hindsight, demonstrations, store, view
         )
@@ -173,10 +187,21 @@ class DQN:
             params = self._network.init(key, self._experience.example, self._n_actions)
         memory = self._recurrent and jnp.asarray(self._recurrent.output)
         self.state = State(params, params, self._optimizer.init(params), jnp.int32(0), memory)
-        self._greedy = jax.jit(self.apply)
         self._update = jax.jit(self._update_steps if collector else self._update_step)
-        explore = functools.partial(_explore, self._network, self._first_action)
-        self._collector = collector and collector(RunnerPolicy(explore))
+        actions = range(self._first_action, self._first_action + self._n_actions)
+        self._explorer = _Greedy(
+            self._network, self._recurrent, actions, self._final_epsilon, runner_epsilons
+        )
+        self._rounds = Rounds(
+            task,
+            self._explorer,
+            collector,
+            steps_per_epoch=steps_per_epoch,
+            steps_per_round=steps_per_round if collector else 1,
+            steps_per_draw=steps_per_update * self._per_draw,
+            learning_starts=learning_starts,
+            whole_episodes=not collector,
+        )
 
     @property
     def params(self) -> networks.Params:
@@ -210,57 +235,28 @@ class DQN:
         """Takes the best action. Pass this method to `task.play` to evaluate."""
         if self._recurrent:
             return self._recurrent.policy(self.state.params, trajectory)
-        return self._best_actions(trajectory[-1:].to_np().observations)[0], None
-
-    def _best_actions(self, observations: Any) -> Any:
-        best = self._greedy(self.state.params, networks.numeric(observations))
-        return np.asarray(best).astype(np.int64)
+        observations = networks.numeric(trajectory[-1:].to_np().observations)
+        return self._explorer.chosen(self.state.params, observations, None, None)[0][0], None
 
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Plays into `epoch` and learns. Returns the episodes' total returns, and mean metrics."""
-        task, period = self._task, self._steps_per_epoch
+        task = self._task
         self._optimizer.check_not_spent(task.n_interactions())
         self._experience.begin(epoch)
         generator = np.random.default_rng([task.seed, epoch])
         if self._recurrent:
             self._recurrent.output = np.asarray(self.state.memory)
-
-        def explore(observations: Any, context: Any) -> tuple[Any, None, Any]:
-            actions = extras = None
-            if self._recurrent:  # It must see every step, also those with a random action.
-                actions, extras = self._recurrent.act(self.state.params, observations, context)
-            if generator.random() < self._epsilon():
-                actions = generator.integers(self._n_actions, size=1) + self._first_action
-            return self._best_actions(observations) if actions is None else actions, None, extras
-
-        # It ends with an episode, unless that lasts for another whole epoch. So a run resumes
-        # exactly even where an open episode cannot be played again.
-        goal = (task.n_interactions() // period + 1) * period
-        returns: list[float] = []
-        ended: list[float] = []
-        history: list[jax.Array] = []
-        interval = self._steps_per_update * self._per_draw
-        while (before := task.n_interactions()) < goal + (
-            0 if ended or self._collector else period
-        ):
-            if self._collector:
-                weights = self.state.params, np.float32(self._epsilon())
-                ended = self._collector.collect(weights, self._steps_per_round, epoch)
-            else:
-                ended = task.collect_steps(explore, 1, epoch)
-            returns += ended
-            since = max(before, self._learning_starts - 1)
-            for _ in range(task.n_interactions() // interval - since // interval):
-                history += self._learn()
+        returns, history = self._rounds.run(epoch, generator, self._weights, self._learn)
         self.state = self.state._replace(
             memory=self._recurrent and jnp.asarray(self._recurrent.output)
         )
         loss, q_value = np.mean(jax.device_get(history or [(np.nan,) * 2]), axis=0).tolist()
-        return returns, {"loss": loss, "q_value": q_value, "epsilon": self._epsilon()}
+        epsilon = self._rounds.epsilon(self._weights().left)
+        return returns, {"loss": loss, "q_value": q_value, "epsilon": epsilon}
 
-    def _epsilon(self) -> float:
+    def _weights(self) -> Weights:
         left = max(1 - self._task.n_interactions() / self._exploration_steps, 0)
-        return self._final_epsilon + (1 - self._final_epsilon) * left
+        return Weights(self.state.params, left)
 
     def _learn(self) -> list[jax.Array]:
         """Learns from one draw and returns its metrics, or none if no window is complete yet."""
@@ -274,11 +270,11 @@ class DQN:
         return [metrics]
 
     def _update_steps(
-        self, state: State, batch: TransitionBatch, learning_rate: jax.Array
+        self, state: State, batch: Any, learning_rate: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
         """Makes an update of each part of a large batch, whose rows are in random order."""
 
-        def update(state: State, part: TransitionBatch) -> tuple[State, Any]:
+        def update(state: State, part: Any) -> tuple[State, Any]:
             state, *results = self._update_step(state, part, learning_rate)
             return state, results
 

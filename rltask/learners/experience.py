@@ -40,7 +40,7 @@ class Experience:
 
     Args:
         store: Holds the steps in place of the task's own store.
-        view: Makes a stream, given a `sampler`, in place of the one of transitions.
+        view: Takes a store, the shape and a `sampler`, and makes a stream in place of transitions.
     """
 
     def __init__(
@@ -77,8 +77,8 @@ class Experience:
                 remedy = f"they lack observations/{'/'.join(min(lacking))}, which the task has."
                 raise checks.refuse("demonstrations", demonstrations, remedy)
             shape = *shape[:-1], shape[-1] - half
-        view = view or functools.partial(self._store.transitions, shape, **options)
-        self._own: Any = view(sampler=self._sampler)
+        view = view or functools.partial(type(self._store).transitions, **options)
+        self._own: Any = view(self._store, shape, sampler=self._sampler)
         self._batches = self._own
 
     def begin(self, epoch: int) -> None:

@@ -65,7 +65,7 @@ class Recurrent:
         n_step: int,
         eta: float,
     ) -> None:
-        self._store, self._gamma, self._torso = task.store, task.gamma, torso
+        self._gamma, self._torso = task.gamma, torso
         self._size = checks.integer("gru_size", gru_size, most=networks.LARGEST_LAYER)
         self._length = checks.integer("sequence_length", sequence_length)
         self._burn_in = checks.integer("burn_in", burn_in, least=0)
@@ -73,14 +73,19 @@ class Recurrent:
         self._actions = np.arange(task.action_space.n) + getattr(task.action_space, "start", 0)
         self.width = self._size + len(self._actions) + 1  # Of a state.
         self._blank = np.zeros((1, self.width), np.float32)
-        self.output = self._blank[:, : self._size]  # The GRU's last, in the episode in training.
-        self._step = jax.jit(self.step)
+        self.output = self._blank[:, : self._size]  # The GRU's last, in each open episode.
 
-    def sequences(self, batch_size: int, sampler: samplers.Sampler | None) -> Any:
+    @functools.cached_property
+    def _step(self) -> Any:
+        return jax.jit(self.step)
+
+    def sequences(
+        self, store: Any, shape: tuple[int, ...], sampler: samplers.Sampler | None
+    ) -> Any:
         """Returns a stream of sequences that overlap by half."""
         make = functools.partial(
-            self._store.slices,
-            batch_size,
+            store.slices,
+            shape,
             self._length,
             starts="any",
             stride=max(self._length // 2, 1),
@@ -127,13 +132,11 @@ class Recurrent:
         return self._q(params, output), output
 
     def act(self, params: Params, observations: Any, context: Any) -> tuple[Any, Any]:
-        """Follows one environment. Returns its best action and the extras to store, in batches."""
-        state = self._blank
-        if not context.first[0]:
-            state = self.state_after(
-                self.output, context.previous_actions, context.previous_rewards
-            )
-        q, self.output = map(np.asarray, self._step(params, state, networks.numeric(observations)))
+        """Follows some environments. Returns their best actions, and the extras to store."""
+        output = np.where(context.first[:, None], 0, self.output)
+        state = self.state_after(output, context.previous_actions, context.previous_rewards)
+        state[context.first] = 0
+        q, self.output = map(np.asarray, self._step(params, state, observations))
         return self._actions[q.argmax(axis=-1)], {"state": state}
 
     def policy(self, params: Params, trajectory: Trajectory) -> tuple[Any, None, Any]:

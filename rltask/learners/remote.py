@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +12,15 @@ import numpy as np
 from rltask import checkpoint
 from rltask.collection import task_state
 from rltask.distributed import RayCollector, ShardedStore, cluster
+from rltask.distributed.runner import Policy
 from rltask.errors import InvalidArgument
 from rltask.learners import networks
 from rltask.replay import ReplayStore, core_of
 from rltask.store import Store
 from rltask.task import RLTask, player_of
 from rltask.values import checks
+
+COLUMNS = "policy_version", "runner_restarts", "lost_steps"
 
 # (params, key, observations) -> (what a batched policy returns, the next key)
 Act = Callable[[Any, jax.Array, Any], tuple[Any, jax.Array]]
@@ -43,7 +47,23 @@ class RunnerPolicy:
         return decision
 
 
-MakeCollector = Callable[[RunnerPolicy], RayCollector]
+MakeCollector = Callable[[Policy], RayCollector]
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Starting Ray replaces the program's handler by one that raises SystemExit."""
+    handler, is_due = signal.getsignal(signal.SIGTERM), False
+    try:
+        yield
+    except SystemExit:
+        is_due = True
+        raise
+    finally:
+        if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler)
+            if is_due:
+                signal.raise_signal(signal.SIGTERM)
 
 
 class Team:
@@ -70,7 +90,7 @@ class Team:
         self._make_collector, self._make_store = collector, store
         self.collector: RayCollector | None = None
         self._shards: ShardedStore | None = None
-        self._n_losses = 0
+        self._before: dict[str, float] = dict.fromkeys(COLUMNS, 0)  # When the run resumed.
 
     @property
     def store(self) -> ReplayStore | ShardedStore:
@@ -87,7 +107,8 @@ class Team:
         if self._make_store and self._task.directory:
             remedy = "a ShardedStore has none. Use compression, or more nodes."
             raise checks.refuse("directory", self._task.directory, remedy)
-        self._held.enter_context(cluster.joined(self._address))
+        with _keeping_sigterm():
+            self._held.enter_context(cluster.joined(self._address))
         if self._make_store is None:
             return make(self._task, collector=self._start_runners)
         task, core = self._task, core_of(self._task.store)
@@ -104,24 +125,32 @@ class Team:
         )
         core_of(self._shards).keep_epochs(core.kept_epochs)
         core_of(self._shards).live_task = core.live_task
-        for epoch in task.store.epochs:
+        made = make(task, collector=self._start_runners, store=self._shards)
+        for epoch in task.store.epochs:  # Only now, since a learner checks what the task holds.
             self._shards.add(task.store.trajectories([epoch]), epoch)
             task.remove_epoch(epoch)
-        return make(task, collector=self._start_runners, store=self._shards)
+        return made
 
-    def _start_runners(self, policy: RunnerPolicy) -> RayCollector:
+    def _start_runners(self, policy: Policy) -> RayCollector:
         assert self._make_collector is not None
         made = self._make_collector(self._task, policy, store=self._shards)
         self.collector = self._held.enter_context(made)
         return made
 
-    def metrics(self, rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-        """Returns the columns that follow on those of the rows so far."""
-        row: dict[str, float] = {"policy_version": self.collector.version} if self.collector else {}
+    def resume(self, rows: Sequence[Mapping[str, float]]) -> None:
+        """Has the counts go on from those of a saved run."""
+        self._before = {name: max(row.get(name, 0) for row in rows) for name in COLUMNS}
+        if self.collector:
+            self.collector.version = int(self._before["policy_version"])
+
+    def metrics(self) -> dict[str, float]:
+        row: dict[str, float] = {}
+        if self.collector:
+            row["policy_version"] = self.collector.version
+            row["runner_restarts"] = self._before["runner_restarts"] + self.collector.restarts
         if self._shards:
-            losses, self._n_losses = self._shards.losses[self._n_losses :], len(self._shards.losses)
-            before = max((own.get("lost_steps", 0) for own in rows), default=0)
-            row["lost_steps"] = before + sum(loss.n_steps for loss in losses)
+            lost = sum(loss.n_steps for loss in self._shards.losses)
+            row["lost_steps"] = self._before["lost_steps"] + lost
         return row
 
     def save(self, path: checkpoint.File, compression: str | None) -> None:

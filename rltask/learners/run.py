@@ -19,7 +19,7 @@ from rltask.checkpoint.format import upgrade
 from rltask.distributed import RayCollector, ShardedStore
 from rltask.errors import InvalidArgument, InvalidData, InvalidFile, MissingFile
 from rltask.learners import leaves, report, setup
-from rltask.learners.remote import Team
+from rltask.learners.remote import COLUMNS, Team
 from rltask.replay import core_of
 from rltask.store import Store
 from rltask.system import urls
@@ -27,8 +27,7 @@ from rltask.task import RLTask
 from rltask.values import checks
 
 _RECENT_EPISODES, _CONFIG = 20, "operative_config.gin"
-_OWN_COLUMNS = {"epoch", "steps", "episodes", "mean_return", "seconds"}
-_OWN_COLUMNS |= {"policy_version", "lost_steps"}
+_OWN_COLUMNS = {"epoch", "steps", "episodes", "mean_return", "seconds", *COLUMNS}
 
 
 class Learner(Protocol):
@@ -184,7 +183,7 @@ class _Run:
             "episodes": self._task.n_trajectories(),
             "mean_return": float(np.mean(self._recent_returns or math.nan)),
             **metrics,
-            **self._team.metrics(self._rows),
+            **self._team.metrics(),
             "seconds": round(time.monotonic() - start, 3),
         }
         configs, config = self._configs, setup.config_text(self._inferred)
@@ -198,6 +197,9 @@ class _Run:
             "learner": leaves.saved(self._learner.state),
         }
         self._team.save(self._path, self._compression)
+        while not (counts := self._team.metrics()).items() <= row.items():
+            row |= counts  # The save has found a shard dead, and must tell what that lost.
+            self._team.save(self._path, self._compression)
         self._rows.append(row)
         if configs is not self._configs:
             self._configs = configs
@@ -210,10 +212,7 @@ class _Run:
         if limits != (core.n_replay_epochs, core.max_replay_steps):
             for name in ("n_replay_epochs", "max_replay_steps"):
                 self._inferred[f"RLTask.{name}"] = repr(getattr(core, name))
-        if self._team.collector:
-            self._team.collector.version = int(
-                max(row.get("policy_version", 0) for row in self._rows)
-            )
+        self._team.resume(self._rows)
         report.say(f"Resuming {self._folder} after epoch {len(self._rows)}.")
 
     def _take_record(self, loaded: Store) -> None:

@@ -17,12 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rltask.distributed import ShardedStore
 from rltask.episodes.trajectory import Trajectory
 from rltask.learners import networks
 from rltask.learners.descent import AnnealedAdam
 from rltask.learners.distributions import SquashedGaussian
 from rltask.learners.experience import Demonstrations, Experience
+from rltask.learners.exploring import Explorer, Rounds, Weights
 from rltask.learners.fitting import check_whole
+from rltask.learners.remote import MakeCollector
 from rltask.task import RLTask
 from rltask.values import checks
 from rltask.values.settings import fixed_arguments
@@ -40,7 +43,33 @@ class State(NamedTuple):
     optimizer_state: Any
 
 
-@gin.configurable(module="rltask", denylist=["task"])
+def _noise(generator: np.random.Generator, *shape: int) -> Any:
+    return generator.standard_normal(shape, np.float32)
+
+
+class _Actor(Explorer):
+    def __init__(self, task: RLTask, runner_epsilons: object) -> None:
+        super().__init__(0.0, runner_epsilons)
+        self.distribution = SquashedGaussian(task.action_space)
+        self.features = functools.partial(networks.features, task.observation_space, batch_axes=1)
+
+    def actions(self, params: networks.Params, observations: Any, noise: Any) -> Any:
+        inputs = networks.mlp(params, self.features(observations))
+        return self.distribution.actions(self.distribution.draw(inputs, noise)[0])
+
+    @functools.cached_property
+    def act(self) -> Any:
+        return jax.jit(self.actions)
+
+    def chosen(self, params: Any, observations: Any, context: Any, generator: Any) -> Any:
+        noise = _noise(generator, len(context.first), self.distribution.size)
+        return self.act(params, observations, noise), None
+
+    def random(self, generator: np.random.Generator, n: int) -> Any:
+        return self.distribution.actions(generator.uniform(-1, 1, (n, self.distribution.size)))
+
+
+@gin.configurable(module="rltask", denylist=["task", "collector", "store"])
 @fixed_arguments
 class SAC:
     """Learns a policy for bounded Box actions. `RLTask.max_replay_steps` sets its memory.
@@ -67,6 +96,10 @@ class SAC:
             are stored. It weighs the squared distance, in units of the mean |Q|.
         updates_per_epoch: Offline, in place of `updates_per_step`.
         evaluation_episodes: Offline, so many are played after each epoch, and not stored.
+        collector: Makes a RayCollector of a policy, to play each round in place of the task.
+        runner_epsilons: The shares of uniformly random actions that the first runner and the last
+            take after `learning_starts`. Those between are spaced geometrically.
+        store: Holds the steps in place of the task's own store.
     """
 
     policy_arguments: ClassVar = ("hidden_sizes",)
@@ -95,10 +128,13 @@ class SAC:
         cloning_weight: float = 0.0,
         updates_per_epoch: int = 1000,
         evaluation_episodes: int = 5,
+        collector: MakeCollector | None = None,
+        runner_epsilons: tuple[float, float] | None = None,
+        store: ShardedStore | None = None,
     ) -> None:
         networks.refuse_converter(task, "SAC")
-        self._task, self._distribution = task, SquashedGaussian(task.action_space)
-        self._features = functools.partial(networks.features, task.observation_space, batch_axes=1)
+        self._task, self._actor = task, _Actor(task, runner_epsilons)
+        self._distribution, self._features = self._actor.distribution, self._actor.features
         self._layer_norm = checks.flag("layer_norm", layer_norm)
         self._optimizer = AnnealedAdam(learning_rate, annealing_steps, np.inf)
         self._steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, least=0)
@@ -114,6 +150,9 @@ class SAC:
         updates = round(self._round * checks.positive("updates_per_step", updates_per_step), 6)
         if not self._steps_per_epoch:
             updates = np.gcd(self._offline_updates, 8)
+            if collector:
+                remedy = "offline, runners have nothing to play. Leave train.collector out."
+                raise checks.refuse("steps_per_epoch", steps_per_epoch, remedy)
             if not task.store.n_steps:
                 remedy = "there are no steps to learn from. Bind RLTask.initial_trajectories."
                 raise checks.refuse("steps_per_epoch", steps_per_epoch, remedy)
@@ -124,7 +163,7 @@ class SAC:
             raise checks.refuse("updates_per_step", updates_per_step, remedy)
         self._shape = int(updates), checks.integer("batch_size", batch_size)
         self._experience = Experience(
-            task, self._shape, n_step, prioritized, alpha, beta, hindsight, demonstrations
+            task, self._shape, n_step, prioritized, alpha, beta, hindsight, demonstrations, store
         )
 
         hidden, size = networks.checked_sizes(hidden_sizes), self._distribution.size
@@ -139,7 +178,16 @@ class SAC:
         }
         self.state = State(params, params["critics"], self._optimizer.init(params))
         self._generator = np.random.default_rng([task.seed, 0])  # For `policy`.
-        self._act, self._update = jax.jit(self._actions), jax.jit(self._update_steps)
+        self._update = jax.jit(self._update_steps)
+        self._rounds = Rounds(
+            task,
+            self._actor,
+            collector,
+            steps_per_epoch=self._steps_per_epoch,
+            steps_per_round=self._round,
+            steps_per_draw=self._round,
+            learning_starts=self._learning_starts,
+        )
 
     @property
     def params(self) -> networks.Params:
@@ -151,60 +199,40 @@ class SAC:
         """Returns a batch's median actions, or with a key samples."""
         shape = self._features(observations).shape[0], self._distribution.size
         noise = 0 if key is None else jax.random.normal(key, shape)
-        return self._actions(params, observations, noise)
-
-    def _actions(self, actor: networks.Params, observations: Any, noise: Any) -> Any:
-        inputs = networks.mlp(actor, self._features(observations))
-        return self._distribution.actions(self._distribution.draw(inputs, noise)[0])
-
-    def _noise(self, generator: np.random.Generator, *shape: int) -> Any:
-        return generator.standard_normal((*shape, self._distribution.size), np.float32)
+        return self._actor.actions(params, observations, noise)
 
     def policy(self, trajectory: Trajectory, greedy: bool = False) -> tuple[Any, None]:
         """Samples an action, or takes the median. Pass this method to `task.play`."""
         observations = networks.numeric(trajectory[-1:].to_np().observations)
-        noise = self._noise(self._generator, 1) * (not greedy)
-        return np.asarray(self._act(self.params, observations, noise))[0], None
+        noise = _noise(self._generator, 1, self._distribution.size) * (not greedy)
+        return np.asarray(self._actor.act(self.params, observations, noise))[0], None
 
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Plays into `epoch` and learns. Returns the episodes' total returns, and mean metrics."""
-        task, period = self._task, self._steps_per_epoch
+        task = self._task
         self._optimizer.check_not_spent(task.n_interactions())
         self._experience.begin(epoch)
         generator = np.random.default_rng([task.seed, epoch])
-
-        def explore(observations: Any, context: Any) -> tuple[Any, None]:
-            if task.n_interactions() < self._learning_starts:
-                units = generator.uniform(-1, 1, (task.n_envs, self._distribution.size))
-                return self._distribution.actions(units), None
-            noise = self._noise(generator, task.n_envs)
-            return self._act(self.params, networks.numeric(observations), noise), None
-
-        returns: list[float] = []
-        history: list[jax.Array] = []
-        if period:
-            goal = (task.n_interactions() // period + 1) * period
-            while task.n_interactions() < goal:
-                returns += task.collect_steps(explore, self._round, epoch)
-                if task.n_interactions() >= self._learning_starts:
-                    history += self._learn(generator)
+        learn = functools.partial(self._learn, generator)
+        if self._steps_per_epoch:
+            returns, history = self._rounds.run(epoch, generator, self._weights, learn)
         else:
-            for _ in range(self._offline_updates // self._shape[0]):
-                history += self._learn(generator)
+            history = [m for _ in range(self._offline_updates // self._shape[0]) for m in learn()]
             greedy = functools.partial(self.policy, greedy=True)
             returns = [task.play(greedy).total_return for _ in range(self._evaluations)]
         means = np.mean(jax.device_get(history or [(np.nan,) * len(_METRICS)]), axis=0).tolist()
         return returns, dict(zip(_METRICS, means, strict=True))
+
+    def _weights(self) -> Weights:
+        return Weights(self.params, float(self._task.n_interactions() < self._learning_starts))
 
     def _learn(self, generator: np.random.Generator) -> list[jax.Array]:
         """Learns from one draw and returns its metrics, or none if no window is complete yet."""
         steps, experience = self._task.n_interactions(), self._experience
         if (batches := experience.draw(self._optimizer.progress(steps))) is None:
             return []
-        noise, rate = (
-            self._noise(generator, self._shape[0], 2, self._shape[1]),
-            self._optimizer.rate(steps),
-        )
+        noise = _noise(generator, self._shape[0], 2, self._shape[1], self._distribution.size)
+        rate = self._optimizer.rate(steps)
         self.state, errors, metrics = self._update(self.state, batches, noise, rate)
         experience.prioritize(batches.keys, errors)
         return [metrics]

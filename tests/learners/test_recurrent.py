@@ -180,7 +180,6 @@ def test_the_hidden_cartpole_shows_the_position_and_the_angle():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"collector": pytest.fail}, "gru_size=3.*cannot run on Ray"),
         ({"gru_size": 0}, "gru_size=0"),
         ({"sequence_length": 0}, "sequence_length=0"),
         ({"burn_in": -1}, "burn_in=-1"),

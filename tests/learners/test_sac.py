@@ -131,7 +131,8 @@ def test_with_every_option_a_resumed_run_repeats_an_unbroken_one(tmp_path):
 
     def learner(task):
         agents.append(SAC(task))
-        agents[-1]._update, agents[-1]._act = agents[0]._update, agents[0]._act  # Slow to compile.
+        agents[-1]._update = agents[0]._update  # They are pure, and slow to compile.
+        agents[-1]._actor.act = agents[0]._actor.act
         return agents[-1]
 
     assert_resumes_exactly(learner, tmp_path)
