@@ -25,8 +25,8 @@ _OUTCOMES |= {"terminated", "truncated", "next_mask"}
 def mix(streams: Sequence[Stream[Item]]) -> "Mixed[Item]":
     """Returns a stream whose batches join one from each, along the last axis of `batch_size`.
 
-    The rows are interleaved, so that equal parts of a batch have the same mixture. A field that
-    some stream lacks is zeros in its rows. It ends when any of them does.
+    The rows are interleaved, so that equal parts of a batch have the same mixture. Extras and
+    dist_inputs that some stream lacks are zeros in its rows. It ends when any of them does.
     """
     if not isinstance(streams, list | tuple) or not streams:
         remedy = "it must be a list of streams, such as [store.transitions(128), ...]."
@@ -54,8 +54,8 @@ def mix(streams: Sequence[Stream[Item]]) -> "Mixed[Item]":
             raise checks.refuse(f"{name}'s gamma", facts["gamma"], remedy)
         if invented := sorted(_outcomes(stream) ^ _outcomes(streams[0])):
             raise InvalidArgument(
-                f"By their fields, only one of streams[0] and {name} has {invented}, so the "
-                "other's rows would have made-up values. Ask for those in both, or in neither.",
+                f"Only one of streams[0] and {name} has {invented}, so the other's rows would "
+                "have made-up values. Give both the same fields, next_step and stack.",
                 "fields",
             )
         if not (shape := facts["batch_size"]) or shape[:-1] != first["batch_size"][:-1]:
@@ -65,11 +65,12 @@ def mix(streams: Sequence[Stream[Item]]) -> "Mixed[Item]":
 
 
 def _outcomes(stream: Any) -> set[str]:
-    """Returns those that a stream's `fields` ask for."""
+    """Returns the names of the rewards, discounts and endings that a stream's batches have."""
     if isinstance(stream, Mixed):
         return _outcomes(stream._streams[0])
-    asked = stream._reader.recipe.fields
-    return _OUTCOMES.intersection(stream._batch_type._fields if asked is None else asked)
+    recipe = stream._reader.recipe
+    made = {name for name in _OUTCOMES if recipe.members.get(name)}
+    return made if recipe.fields is None else made.intersection(recipe.fields)
 
 
 def _with_discounts(batch: Any) -> Any:

@@ -217,3 +217,15 @@ def test_fields_that_would_make_up_rewards_or_endings_are_refused(view, more, as
         with pytest.raises(InvalidArgument, match=made_up):
             mix(pair)
     assert next(mix([stream(asked), stream([*asked, "actions"])])).terminated is None
+
+
+@pytest.mark.parametrize(
+    ("options", "made_up"),
+    [
+        ({"next_step": True}, "next_mask"),
+        ({"stack": rltask.Stack(2, fields=["rewards"])}, "stacked"),
+    ],
+)
+def test_options_that_would_make_up_rewards_or_endings_are_refused(options, made_up):
+    with pytest.raises(InvalidArgument, match=made_up):
+        mix([numbered(0).transitions(2, **options), numbered(1).transitions(2)])
