@@ -1,5 +1,6 @@
 """Binding a config that may be a stranger's, apart from the program's own bindings."""
 
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -8,6 +9,7 @@ import os
 import re
 import shlex
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,12 +26,24 @@ _OUR_ENVS = ["rltask.envs"]  # Importing one of these only registers an environm
 _ENV_ID = re.compile(r"[\w./-]*:[A-Za-z][\w./-]*")
 
 
+class _EmptyHere(collections.UserDict[Any, Any]):
+    """Stands in for a dict, but in the thread that made it for an empty one of its own."""
+
+    def __init__(self, shared: dict[Any, Any]) -> None:
+        self._shared, self._by_thread = shared, {threading.get_ident(): dict[Any, Any]()}
+
+    @property
+    def data(self) -> dict[Any, Any]:  # type: ignore[override]
+        return self._by_thread.get(threading.get_ident(), self._shared)
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Gives gin an empty config, and then its own again. Gin has no public way to do that."""
-    empty: dict[str, Any] = {"_CONFIG": {}, "_OPERATIVE_CONFIG": {}, "_SINGLETONS": {}}
-    empty |= {"_IMPORTS": set(), "_CONFIG_IS_LOCKED": False}
+    """Gives this thread an empty gin config for a while. Gin has no public way to do that."""
     with in_force.LOCK, gin.config_scope(None):
+        names = "_CONFIG", "_OPERATIVE_CONFIG", "_SINGLETONS"
+        empty: dict[str, Any] = {name: _EmptyHere(getattr(gin.config, name)) for name in names}
+        empty |= {"_IMPORTS": set(), "_CONFIG_IS_LOCKED": False}
         before = {name: getattr(gin.config, name) for name in empty}
         try:
             vars(gin.config).update(empty)

@@ -1,5 +1,6 @@
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gin
@@ -92,6 +93,20 @@ def test_the_callers_bindings_neither_apply_nor_change():
         assert gin.current_scope() == ["mine"]
     assert (gin.config_str(), gin.operative_config_str()) == before
     assert gin.config_is_locked()
+
+
+def test_another_thread_keeps_the_programs_bindings_during_a_load():
+    gin.parse_config("RLTask.env = 'Pendulum-v1'")
+    seen = []
+
+    def make(task):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(gin.query_parameter, "RLTask.env").result())
+            pool.submit(gin.bind_parameter, "RLTask.gamma", 0.5).result()
+        return learners.DQN(task)
+
+    assert learners.load(TRAINED / "DQN", learner=make).task.env_name == "CartPole-v1"
+    assert (seen, gin.query_parameter("RLTask.gamma")) == (["Pendulum-v1"], 0.5)
 
 
 def test_a_save_in_the_middle_of_a_load_is_waited_out(tmp_path, monkeypatch):
