@@ -15,6 +15,10 @@ ALIGNMENT = 64  # JAX on CPU takes an array so aligned without a copy.
 HUGE_PAGE = 2 << 20
 SURELY_FITS = 256 << 20
 _MAPPED_FROM = 32 << 10
+_HOLD_LESS = (
+    ". Give the store a lower max_replay_steps or n_replay_epochs, compression='zstd' for images, "
+    "or a directory to keep its steps on a disk"
+)
 # For versions 2 and 1: the mount, the files of the limit and of the use, and the stats' prefix.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
@@ -39,12 +43,12 @@ def _rounded(size: int) -> int:
     return size + (rest if 4 * (rest := -size % HUGE_PAGE) <= size else -size % mmap.PAGESIZE)
 
 
-def _mapped(size: int) -> mmap.mmap:
+def _mapped(size: int, remedy: str = "") -> mmap.mmap:
     slack = HUGE_PAGE if size >= HUGE_PAGE else 0
     try:
         mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
-        raise MemoryError(f"Cannot allocate {size:,} bytes: {error}") from error
+        raise MemoryError(f"Cannot allocate {size:,} bytes: {error.strerror}{remedy}") from error
     if slack and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # Only a hint: random reads then miss the TLB less.
             start = -np.frombuffer(mapping, np.uint8).ctypes.data % HUGE_PAGE
@@ -87,7 +91,7 @@ class Recycler:
         while self.spare_blocks and mapping is None:  # One of another size is of no more use.
             spare = self.spare_blocks.pop()
             mapping = spare if size <= _size_of(spare) <= wanted + wanted // 8 else None
-        is_used, mapping = mapping is not None, mapping or _mapped(wanted)
+        is_used, mapping = mapping is not None, mapping or _mapped(wanted, _HOLD_LESS)
         buffer = _bytes_of(mapping)[:size]
         if is_used:
             buffer.fill(0)

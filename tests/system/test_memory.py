@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,12 @@ SIZE = 1 << 16
 
 def page_of(array):
     return array.ctypes.data // 4096
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="There NumPy allocates.")
+def test_steps_that_find_no_memory_are_told_the_remedy():
+    with pytest.raises(MemoryError, match="lower max_replay_steps"):
+        memory.Recycler().zeros(2**62)
 
 
 def test_bytes_are_given_again_as_zeros_once_their_last_view_is_gone():
