@@ -8,7 +8,7 @@ from rltask.checkpoint.format import metadata
 from rltask.collection import collect
 from rltask.collection.player import Player
 from rltask.envs.normalizers import Statistics
-from rltask.episodes.stacks import Stack
+from rltask.episodes import stacks
 from rltask.errors import Unfit
 from rltask.replay import ReplayStore, around
 from rltask.store import Store, TaskState
@@ -75,7 +75,7 @@ def fitted(loaded: Store, path: object, player: Player) -> Resumed:
             or player.time_limit,
             "generators": generators.Playing(*map(generators.restored, state["generators"])),
             "info_keys": collect.checked_info_keys(info_keys),
-            "stack": player.stack if given.stack else _for_policy(loaded.stack),
+            "stack": player.stack if given.stack else stacks.covering(loaded.stack, "observations"),
         }
     if difference:
         raise Unfit(
@@ -111,10 +111,6 @@ def read(player: Player, path: checkpoint.StrPath | checkpoint.File) -> ReplaySt
     with checkpoint.blaming(path):
         trax.apply_time_limits(core, time_limits(player))
     return around(core)
-
-
-def _for_policy(stack: Stack | None) -> Stack | None:
-    return stack if stack and "observations" in stack.fields else None
 
 
 def _difference(state: TaskState, statistics: Statistics | None, player: Player) -> str:

@@ -10,7 +10,7 @@ from rltask.datasets.derived import store_of
 from rltask.episodes import trajectory
 from rltask.errors import InvalidData, NotEnoughData
 from rltask.replay import ReplayStore, core_of
-from rltask.store import merged_ranges
+from rltask.store import WholeEpisodes, merged_ranges
 from rltask.task import RLTask
 from rltask.values import checks, fields, nest, selection
 from rltask.values.fields import Array
@@ -36,25 +36,21 @@ def statistics(store: ReplayStore | RLTask, path: str = "observations") -> Stati
     and so are the zeros of steps that lack their extras, `dist_inputs` or an absent part.
     """
     [path] = selection.checked([path], _MEMBERS, "path") or ()
-    member, core = path.partition("/")[0], core_of(store_of(store))
-    with core.entered():
-        held, snapshot = core.trajectories(), core.snapshot()  # `annotate` spares what is held.
+    member, episodes = path.partition("/")[0], WholeEpisodes(core_of(store_of(store)))
+    held, snapshot = episodes.trajectories, episodes.snapshot
     schema, table = snapshot.columns.schema, snapshot.trajectories
     steps = snapshot.columns.held_of(merged_ranges(table.row, table.row + table.steps))
     names = [n for n in (member, "annotations" * (member == "extras")) if n in schema.fields]
     if not (steps.n_rows and names):
         raise NotEnoughData(f"The store has no step with {member}. Add some first.")
-    structures = {name: schema.fields[name].structure for name in names}
-    selection.chosen([path], member, structures, "path")
-    numbered = [structures[name].build(iter(schema.spans[name])) for name in names]
+    numbered = [schema.fields[name].structure.build(iter(schema.spans[name])) for name in names]
     part, indexes = nest.flatten(numbered[0] | numbered[1] if names[1:] else numbered[0], path)
     leaves = dict(zip(part.addresses(), indexes, strict=True))
-    prefixes = (address[:depth] for address in leaves for depth in range(len(address) + 1))
-    top = next(own for own in prefixes if "/".join(map(str, (member, *own))) == path)
+    [top] = selection.addresses_of([path], member, leaves, "path", path)
     for key in top:
         part = part.children[part.keys.index(key)]
 
-    def of_leaf(address: tuple[Any, ...]) -> Statistics | None:
+    def of_leaf(address: nest.Address) -> Statistics | None:
         if (column := schema.columns[leaves[address]]).dtype.hasobject:
             return None
         if column.dtype.kind == "c":

@@ -49,6 +49,11 @@ def checked(stack: object) -> Stack | None:
     return Stack(checks.integer("stack", stack, most=MAX_FRAMES))
 
 
+def covering(stack: Stack | None, field: str) -> Stack | None:
+    """Returns the stack if it stacks this field, and otherwise None."""
+    return stack if stack and field in stack.fields else None
+
+
 def history(stack: Stack | None) -> int:
     """Returns how many frames before a step its stack reaches."""
     return stack.k - 1 if stack and stack.fields else 0

@@ -13,6 +13,7 @@ from rltask.checkpoint import File, StrPath, loading
 from rltask.checkpoint.format import manifest, metadata, upgrade
 from rltask.collection import task_state
 from rltask.envs import layers
+from rltask.episodes import stacks
 from rltask.errors import InvalidArgument, InvalidFile, MissingFile, Unfit
 from rltask.gin_files import guarded
 from rltask.learners import leaves, setup
@@ -100,7 +101,7 @@ def _head(source: File) -> Store:
 
 def _task(head: Store, env: envs.EnvSource, seed: int) -> RLTask:
     """Makes the one environment now, while the run's bindings are in force."""
-    bound, saved, stack = gin.get_bindings("RLTask"), head.saved_task or {}, head.stack
+    bound, saved = gin.get_bindings("RLTask"), head.saved_task or {}
     if (source := bound.get("env") if env is None else env) is None:
         raise InvalidArgument("The run's config names no environment. Pass one as env.", "env")
     options = envs.Options(bound.get("dm_suite", False), bound.get("random_starts", True))
@@ -109,7 +110,7 @@ def _task(head: Store, env: envs.EnvSource, seed: int) -> RLTask:
         [],
         head.gamma,
         options.dm_suite and not isinstance(source, str),
-        num_stacked_frames=stack if stack and "observations" in stack.fields else 1,  # type: ignore[arg-type]
+        num_stacked_frames=stacks.covering(head.stack, "observations") or 1,  # type: ignore[arg-type]
         time_limit=saved["time_limit"] or saved["max_steps"],
         seed=seed,
     )

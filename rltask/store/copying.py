@@ -25,12 +25,12 @@ class WholeEpisodes:
 
     def __init__(self, store: Store) -> None:
         with store.entered():
-            # While this lives, `annotate` leaves the snapshot's columns alone.
-            self._reader, self._snapshot = store.storage.trajectories(None), store.snapshot()
+            # While these trajectories live, `annotate` leaves the snapshot's columns alone.
+            self.trajectories, self.snapshot = store.storage.trajectories(None), store.snapshot()
             self._limits = store.n_replay_epochs, store.max_replay_steps
             self._generator, self._metadata = store.generator, store.metadata
             self._priorities = store.priorities and store.priorities.saved()
-        table = self._snapshot.trajectories
+        table = self.snapshot.trajectories
         order = np.lexsort((table.id, table.start, table.episode))
         ids, starts, steps = table.episode[order], table.start[order], table.steps[order]
         is_first = (np.diff(ids, prepend=-1) != 0) | (starts != np.roll(starts + steps, 1))
@@ -46,7 +46,7 @@ class WholeEpisodes:
         return (list(itertools.islice(pieces, count)) for count in self._counts.tolist())
 
     def __iter__(self) -> Iterator[Trajectory]:
-        snapshot = self._snapshot
+        snapshot = self.snapshot
         columns, entries, gamma = snapshot.columns, snapshot.entries, snapshot.gamma
         for pieces in self._each():
             own = [reading.whole_record(columns, entries[i].tolist(), gamma, None) for i in pieces]
@@ -65,7 +65,7 @@ class WholeEpisodes:
 
     def chosen(self, is_kept: Array) -> Store:
         """Returns a new store of some episodes, on the same rows. Shape: bool[episodes]."""
-        whole, at = self._snapshot, np.sort(self._pieces[is_kept.repeat(self._counts)])
+        whole, at = self.snapshot, np.sort(self._pieces[is_kept.repeat(self._counts)])
         table = TrajectoryTable(*(column[at] for column in whole.trajectories))
         is_own = np.isin(whole.runs.id, table.id)
         runs = Runs(*(column[is_own] for column in whole.runs))
@@ -74,7 +74,7 @@ class WholeEpisodes:
 
     def relabelled(self, rewards: Iterable[Array] | None, gamma: float) -> Store:
         """Returns a copy with new returns, and perhaps new rewards: float32[T] for each episode."""
-        snapshot = _copied(self._snapshot._replace(gamma=gamma))
+        snapshot = _copied(self.snapshot._replace(gamma=gamma))
         table, spans, ranges = (
             snapshot.trajectories,
             snapshot.columns.schema.spans,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from rltask.errors import InvalidData
 
 MAX_DEPTH, MAX_LEAVES = 32, 2**16
+Address = tuple[Any, ...]  # The keys that lead to a part of a nest.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class Structure:
         own = [getattr(self.make, "dataclass", self.make)] * (self.kind == "namedtuple")
         return own + [cls for child in self.children for cls in child.classes()]
 
-    def addresses(self) -> list[tuple[Any, ...]]:
+    def addresses(self) -> list[Address]:
         """Returns the keys that lead to each leaf."""
         if self.kind == "leaf":
             return [()]

@@ -33,24 +33,33 @@ def chosen(
     addresses = {name: structure.addresses() for name, structure in structures.items()}
     if paths is None or member in paths:
         return {name: [True] * len(own) for name, own in addresses.items()}
-    parts: dict[str, set[tuple[object, ...]]] = {}  # A key may hold a slash, so a path may fit two.
-    for address in (address for own in addresses.values() for address in own):
-        for depth in range(1, len(address) + 1):
-            parts.setdefault("/".join(map(str, (member, *address[:depth]))), set()).add(
-                address[:depth]
-            )
-    wanted = set()
-    for path in paths:
-        if path.startswith(f"{member}/"):
-            if len(found := parts.get(path, set())) != 1:
-                problem = (
-                    f"{path!r} fits {len(found)} parts. Rename one."
-                    if found
-                    else f"the store has no {path!r}.{checks.did_you_mean(path, parts)}"
-                )
-                raise checks.refuse(argument, list(paths), problem)
-            wanted |= found
+    leaves = [address for own in addresses.values() for address in own]
+    own_paths = [path for path in paths if path.startswith(f"{member}/")]
+    wanted = addresses_of(own_paths, member, leaves, argument, list(paths))
     return {
         name: [any(a[: len(w)] == w for w in wanted) for a in own]
         for name, own in addresses.items()
     }
+
+
+def addresses_of(
+    paths: Iterable[str], member: str, leaves: Iterable[nest.Address], argument: str, given: object
+) -> list[nest.Address]:
+    """Returns the keys that lead to the part of a member which each path names.
+
+    Args:
+        leaves: The addresses of all of the member's leaves.
+        argument, given: The name and value by which a path that fits no part, or two, is refused.
+    """
+    parts: dict[str, set[nest.Address]] = {}  # A key may hold a slash, so a path may fit two.
+    for part in {leaf[:depth] for leaf in leaves for depth in range(len(leaf) + 1)}:
+        parts.setdefault("/".join(map(str, (member, *part))), set()).add(part)
+    addresses: list[nest.Address] = []
+    for path in paths:
+        if path not in parts:
+            hint = checks.did_you_mean(path, parts.keys() - {member})
+            raise checks.refuse(argument, given, f"the store has no {path!r}.{hint}")
+        if (n := len(parts[path])) > 1:
+            raise checks.refuse(argument, given, f"{path!r} fits {n} parts. Rename one.")
+        addresses += parts[path]
+    return addresses

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.store import Kind, Member, Window
 from rltask.values import summaries
@@ -147,7 +148,7 @@ def transition(next_step: bool, stack: Stack | None) -> Members:
         "next_extras": Member(Kind.COLUMN, Window.NEXT_STEP, "extras"),
         "next_mask": Member(Kind.MASK, Window.NEXT_STEP),
     }
-    stacks_rewards = stack is not None and "rewards" in stack.fields
+    stacks_rewards = stacks.covering(stack, "rewards")
     return {
         **_columns(Window.FIRST, "observations", "actions", "dist_inputs"),
         "mask": Member(Kind.MASK, Window.FIRST),

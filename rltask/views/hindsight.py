@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
-from rltask.errors import InvalidArgument, InvalidData
+from rltask.errors import InvalidData
 from rltask.store import (
     Kind,
     Member,
@@ -26,12 +27,12 @@ from rltask.store import (
 )
 from rltask.values import absent, cells, checks, dtypes, fields, nest, selection
 from rltask.values.fields import Array
+from rltask.values.nest import Address
 from rltask.views.batches import TransitionBatch
 from rltask.views.states import Facts
 from rltask.views.streams import Stream
 
 Judge = Callable[[Any, Any, Any], Any]
-Address = tuple[Any, ...]  # The keys that lead into a nest.
 
 _LARGEST = np.float32(fields.FLOAT32_MAX)
 _IN_ROBOTICS = " In its place, say where compute_reward has its value for success, or leave it out."
@@ -92,13 +93,9 @@ class _Goal(NamedTuple):
     def of(cls, schema: Schema, name: str, given: str) -> "_Goal":
         structure, columns = schema.fields["observations"]
         path = f"observations/{given.removeprefix('observations/')}"
-        try:
-            [chosen] = selection.chosen([path], "observations", {"": structure}).values()
-        except InvalidArgument as error:
-            raise checks.refuse(name, given, str(error).partition("], but ")[2]) from None
-        address = structure.addresses()[chosen.index(True)]
-        while "/".join(map(str, ("observations", *address))) != path:
-            address = address[:-1]
+        [address] = selection.addresses_of(
+            [path], "observations", structure.addresses(), name, given
+        )
         whole = structure.build(iter(columns))
         own, examples = nest.flatten(_part(whole, address), name)
         if address[-1] in absent.flags_of(nest.flatten(_part(whole, address[:-1]), name)[0]):
@@ -133,8 +130,8 @@ class Relabelling(Wrapping):
     def __init__(self, store: Store, source: Source, goals: Hindsight, stack: Stack | None) -> None:
         super().__init__(source)
         self._store, self.goals, self._schema = store, goals, None
-        self._stack = stack if stack and "observations" in stack.fields else None
-        self._reward_stack = stack if stack and "rewards" in stack.fields else None
+        self._stack = stacks.covering(stack, "observations")
+        self._reward_stack = stacks.covering(stack, "rewards")
         self._others = StepReader(store, Recipe(_OF_STEPS))
         if store.schema.fields:
             self._find_goals(store.schema)

@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 
 import rltask
 from rltask import Ragged, ReplayStore, Stack, Trajectory
-from rltask.datasets import from_minari, from_steps, relabel, select, split, statistics, to_minari
+from rltask.datasets import (
+    from_minari,
+    from_steps,
+    moments,
+    relabel,
+    select,
+    split,
+    statistics,
+    to_minari,
+)
 from rltask.samplers import Passes, Prioritized
 from tests.helpers import assert_same
 
@@ -89,6 +98,19 @@ def test_an_annotation_that_comes_meanwhile_is_not_in_the_new_store():
 
     chosen = steps(select(store, keep))
     assert (chosen.extras["label"] == chosen.keys[:, 0] * 2).all()
+
+
+def test_an_annotation_that_comes_meanwhile_is_not_in_the_statistics(monkeypatch):
+    store, _writer = played(0)
+    before, merge = statistics(store, "extras/label"), moments._of_rows
+
+    def interrupted(*arguments):
+        keys = steps(store).keys
+        store.annotate(keys, label=keys[:, 0] * 3)
+        return merge(*arguments)
+
+    monkeypatch.setattr(moments, "_of_rows", interrupted)
+    assert statistics(store, "extras/label") == before
 
 
 def test_the_two_stores_then_go_their_own_ways():
