@@ -56,8 +56,12 @@ class QueueClosed(Error, RuntimeError):
     """A write to a store whose queue has been closed."""
 
 
+class Deadlock(Error, RuntimeError):
+    """A write would wait for draws under `limit_ratio`, and no other thread draws."""
+
+
 class TimedOut(Error, TimeoutError):
-    """A queue, a writer to it, or a call to an actor has waited for as long as it may."""
+    """A draw, a write or a call to an actor has waited for as long as it may."""
 
 
 class ClusterError(Error, RuntimeError):

@@ -54,6 +54,23 @@ class Settings:
     def n_replay_epochs(self, value: int | None) -> None:
         self._core.set_n_replay_epochs(checks.optional_integer("n_replay_epochs", value))
 
+    def limit_ratio(
+        self, ratio: float, *, min_steps: int, slack: float, timeout: float | None = None
+    ) -> Any:
+        """Has draws and writes wait for each other, until the returned limit is closed.
+
+        Let d be the items drawn, less `ratio` times the steps written beyond `min_steps`. A draw
+        waits while d >= `slack`, and a write while d <= -`slack`. A stream with nothing to draw
+        waits too, and lets the writers go on. Calling it again changes the limit's terms.
+
+        Args:
+            ratio: The items to draw for each step. An item is a row of a batch.
+            min_steps: Draws wait until the store has had so many steps.
+            slack: In items.
+            timeout: The seconds after which a draw or a write stops waiting, and raises.
+        """
+        return self._core.limit_ratio(ratio, min_steps, slack, timeout)
+
 
 class ReplayStore(Settings, Shared):
     """Trajectories grouped by epoch, and batches drawn from them. Threads may share one.

@@ -326,6 +326,8 @@ class RLTask(Shared):
         """Plays n trajectories into an epoch, all or none. Returns their mean total return."""
         collect.check_policy(policy)
         n, epoch_id = checks.integer("n", n), self._core.checked_epoch("epoch_id", epoch_id)
+        if self._core.ratio_limit:  # So that a wait which fails has wasted no play.
+            self._core.admit_write()
         played = [self._player.play_on(self._player.game, policy) for _ in range(n)]
         self._player.keep(played, epoch_id)
         return sum(trajectory.total_return for trajectory in played) / n
@@ -351,6 +353,8 @@ class RLTask(Shared):
         try:
             step = self._player.stepper().step
             for _ in range(-(-n_steps // self._player.vector.n)):
+                if self._core.ratio_limit:  # A save can keep the episodes only between two steps.
+                    self._core.admit_write()
                 stored, ended = step(batched_policy, epoch_id)
                 self._player.n_interactions += stored
                 if ended:

@@ -37,6 +37,7 @@ class Capture(NamedTuple):
                 "kept_epochs": sorted(snapshot.kept),
             },
             "generator": state.generator,
+            "balance": state.balance,
             "lanes": snapshot.lane_ends,
             "next_id": snapshot.next_id,
             "stamps": (snapshot.oldest, snapshot.clock),

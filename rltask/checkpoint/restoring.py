@@ -68,12 +68,17 @@ def without_steps(
         next_id=checks.integer("next_id", contents["next_id"], most=2**56),
         kept=frozenset(checks.epochs(settings["kept_epochs"]) or ()),
     )
+    written, excess = contents.get("balance", (0, 0))
     return snapshot, StoreState(
         contents["generator"],
         checks.optional_integer("n_replay_epochs", settings["n_replay_epochs"]),
         checks.optional_integer("max_replay_steps", settings["max_replay_steps"]),
         contents["task"] and dict(contents["task"]),
         _read_value(source, contents, "metadata"),
+        balance=(
+            checks.integer("written", written, least=0),
+            checks.integer("excess", excess, least=None, most=2**128),
+        ),
     )
 
 

@@ -89,6 +89,7 @@ class _Stage:
         self.has_room, self.has_news = _Bell(), _Bell()
         self.has_failed = False  # A store's stream may work again, but not before it is asked.
         self.is_awaited = False  # Whether the consumer is waiting.
+        self._consumer: threading.Thread | None = None
         self.is_drawing = True  # False only while the thread waits for room.
         # A queue must be woken, and the user's own iterator may rely on its thread.
         self._is_shared = self._placer.is_cpu and isinstance(stream, Stream) and not self.queue
@@ -101,6 +102,8 @@ class _Stage:
 
     def _run(self) -> None:
         ahead.thread.is_asked = lambda: self.is_stopped or (self.is_awaited and not self.ready)
+        ahead.thread.is_stopped = lambda: self.is_stopped
+        ahead.thread.consumer = lambda: self._consumer
         while not self.is_stopped:
             self.is_drawing = True  # Before it looks, so that the two never both draw.
             if len(self.ready) >= self._size or self.has_failed or self.is_hurried:
@@ -122,6 +125,7 @@ class _Stage:
         return self._haste >= _HURRIED
 
     def note_request(self) -> None:
+        self._consumer = ahead.caller()
         is_soon = self._is_shared and time.perf_counter() - self.taken_at < _PAUSE_SECONDS
         # One pause alone, such as a garbage collection's, does not end a long hurry.
         self._haste = min(max(self._haste + (1 if is_soon else -_HURRIED), 0), 2 * _HURRIED)

@@ -1,4 +1,4 @@
-"""What a queue shares with the store's writers: when they must wait, and when it may go on."""
+"""What makes a store's writers wait, and how a queue does that."""
 
 import threading
 from collections.abc import Callable
@@ -8,11 +8,42 @@ import numpy as np
 from rltask.errors import QueueClosed, TimedOut
 from rltask.kernel.layout import FLAGS, GONE, LIVE, STEPS, Count
 from rltask.store.storage import Storage
+from rltask.values import checks
 
 _STEPS, _TRAJECTORIES = int(Count.STEPS), int(Count.TRAJECTORIES)
 
 
-class RateLimiter:
+def checked_timeout(timeout: object) -> float | None:
+    seconds = None if timeout is None else checks.number("timeout", timeout)
+    if seconds is not None and not 0 <= seconds <= threading.TIMEOUT_MAX:
+        raise checks.refuse("timeout", timeout, "it must be 0 or more seconds, or None.")
+    return seconds
+
+
+class Limiter:
+    """Has writers and streams wait for each other, on the store's lock. A store has at most one."""
+
+    def __init__(self, lock: "threading.RLock") -> None:
+        self._lock, self.changed = lock, threading.Condition(lock)
+        self.is_closed = False
+        self.waits_from = 0  # With fewer steps in the store, a writer need not ask.
+        self.is_awaited = False  # Whether a thread may have begun to wait since the last `wake`.
+
+    def wait_for_room(self, storage: Callable[[], Storage]) -> None:
+        """Returns once a write may begin."""
+        raise NotImplementedError
+
+    def may_have_batch(self, storage: Storage) -> bool:
+        """Says whether a write is worth waking a stream for."""
+        raise NotImplementedError
+
+    def wake(self) -> None:
+        with self._lock:
+            self.changed.notify_all()
+            self.is_awaited = False
+
+
+class QueueLimiter(Limiter):
     """Makes writers wait while a queue is full, and the queue while it has no whole batch."""
 
     def __init__(
@@ -23,12 +54,10 @@ class RateLimiter:
         max_steps: int,
         timeout: float | None,
     ) -> None:
-        self._lock, self.changed = lock, threading.Condition(lock)
+        super().__init__(lock)
         self.batch_size, self.length = batch_size, length
         self._max_steps, self._timeout = max_steps, timeout
-        self.is_closed = False
-        self.waits_from = max_steps  # With fewer steps in the store, a writer need not ask.
-        self.is_awaited = False  # Whether a thread may have begun to wait since the last `wake`.
+        self.waits_from = max_steps
 
     def _is_full(self, storage: Storage) -> bool:
         """Half-written slices do not count, so a full queue always has a batch to give."""
@@ -56,11 +85,6 @@ class RateLimiter:
     def may_have_batch(self, storage: Storage) -> bool:
         counters = storage.counters  # A step asks this, and attributes would take as long as it.
         return counters[_STEPS] // self.length + counters[_TRAJECTORIES] >= self.batch_size
-
-    def wake(self) -> None:
-        with self._lock:
-            self.changed.notify_all()
-            self.is_awaited = False
 
     def close(self) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ from rltask.kernel.layout import EPOCH, FLAGS, ID, LIVE, ROW, STEPS
 from rltask.store.columns.columns import Columns
 from rltask.store.store import Store
 from rltask.store.writing import adding
+from rltask.system.atomic import at_once
 from rltask.values import keys
 from rltask.values.fields import Array, expand
 
@@ -22,6 +23,7 @@ def merge(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
 
     Each keeps its ID, and so its place in the order of arrival. Its steps get new keys.
     """
+    counts = target.balance.saved()
     tables = [source.storage.table.held() for source in sources]
     homes = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
     order = np.argsort((entries := np.concatenate(tables))[:, ID], kind="stable")
@@ -47,6 +49,7 @@ def merge(target: Store, sources: Sequence[Store], at: int, of: int) -> None:
         target.kernel, target.storage, {epoch: [] for epoch in sorted(empty)}, ()
     ).commit()
     target.storage.next_id = next_id
+    at_once(target.balance.resuming(counts))  # These steps were counted when they were written.
     if any(source.priorities for source in sources):
         added = target.storage.table.held()
         highest = max(e.priorities.highest(e.kernel, e.storage) for e in sources if e.priorities)

@@ -15,11 +15,12 @@ from rltask.store.store import Store, TaskState
 from rltask.store.tables import priorities
 from rltask.store.tables.epochs import new_edition
 from rltask.store.writing import progress
+from rltask.system.atomic import at_once
 from rltask.values import generators
 
 
 class StoreState(NamedTuple):
-    """What a store has besides its steps. docs/format.md describes the last three."""
+    """What a store has besides its steps. docs/format.md describes the last five."""
 
     generator: Any  # The state of its bit generator.
     n_replay_epochs: int | None = None
@@ -27,6 +28,7 @@ class StoreState(NamedTuple):
     task: TaskState | None = None
     metadata: Any = None
     writers: Any = None
+    balance: tuple[int, int] = (0, 0)
     priorities: Loaded | None = None  # Only in a load. A save has them by `freeze`.
 
 
@@ -53,7 +55,7 @@ def capture(store: Store, encode: Callable[[Any], Any]) -> tuple[Snapshot, Store
         given = store.metadata, progress.all_saved(store.storage, snapshot.columns)
         values = (encode(v) if v else None for v in given)
         state = StoreState(store.generator.bit_generator.state, *limits, store.task, *values)
-        return snapshot, state, Lineage.of(store)
+        return snapshot, state._replace(balance=store.balance.saved()), Lineage.of(store)
 
 
 def marks(store: Store) -> dict[str, Mark]:
@@ -82,6 +84,7 @@ def restored(snapshot: Snapshot, state: StoreState) -> Store:
     generator = generators.restored(state.generator)
     store = Store(snapshot.gamma, snapshot.stack, *limits, generator, snapshot)
     store.metadata, store.saved_task = dict(state.metadata or {}), state.task
+    at_once(store.balance.resuming(state.balance))
     if state.priorities:
         store.priorities = priorities.restored(state.priorities, store.storage)
     return store

@@ -1,5 +1,6 @@
 """Store: the one owner of the steps and their tables, and of the lock that guards them."""
 
+import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,11 +14,13 @@ from rltask.episodes.trajectory import Record, Trajectory
 from rltask.errors import InvalidArgument, Unfit
 from rltask.kernel.layout import Count, Status
 from rltask.store import annotations, locks, removal
+from rltask.store.balance import Balance
 from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import Schema
 from rltask.store.columns.tier import Choice, Tier, for_load
 from rltask.store.finishing import atomically
-from rltask.store.limiter import RateLimiter
+from rltask.store.limiter import Limiter, QueueLimiter, checked_timeout
+from rltask.store.ratio import RatioLimit, Terms
 from rltask.store.reading import Trajectories
 from rltask.store.snapshots import Change, Snapshot
 from rltask.store.storage import Storage
@@ -57,7 +60,7 @@ class _Unfinished(NamedTuple):
 class Store:
     """What a ReplayStore, its streams and its task share. Each method takes the lock itself.
 
-    `storage`, `lock`, `kernel`, `priorities` and `limiter` are for this package alone.
+    `storage`, `lock`, `kernel`, `priorities`, `balance` and `limiter` are for this package alone.
     """
 
     def __init__(
@@ -82,7 +85,10 @@ class Store:
         self.live_task: weakref.WeakMethod[Callable[[], TaskState]] | None = None
         self._unfinished: _Unfinished | None = None
         self.kernel = kernel.select()
-        self.limiter: RateLimiter | None = None  # Of the store's last queue.
+        self.limiter: Limiter | None = None  # Of the store's last queue, or else `ratio_limit`.
+        self.ratio_limit: RatioLimit | None = None
+        self.balance = Balance(self.storage.counters)
+        self._older_threads = threading.enumerate()
         self.indexes: dict[Any, Any] = {}  # The samplers' recently used indexes.
 
     @property
@@ -160,7 +166,7 @@ class Store:
     def set_n_replay_epochs(self, n: int | None) -> None:
         """Sets the limit, for the kept epochs too, from the next write on."""
         with self.entered():
-            if n is not None and self.limiter and not self.limiter.is_closed:
+            if n is not None and self._has_queue():
                 remedy = "the store has a queue. Close that first."
                 raise checks.refuse("n_replay_epochs", n, remedy)
             self.n_replay_epochs, self.storage.epochs.kept = n, frozenset()
@@ -194,21 +200,65 @@ class Store:
         """Takes a live set of the columns that may narrow. See `joining.joint_dtypes`."""
         self.storage.narrowed = paths
 
+    def _has_queue(self) -> bool:
+        return isinstance(self.limiter, QueueLimiter) and not self.limiter.is_closed
+
     def open_queue(
-        self, batch_size: int, length: int, max_steps: int, timeout: float | None
-    ) -> RateLimiter:
+        self, batch_size: int, length: int, max_steps: int, timeout: object
+    ) -> QueueLimiter:
         """Has writers wait while so many steps are ready for a queue."""
+        seconds = checked_timeout(timeout)
         with self.lock:
             for name in ("n_replay_epochs", "max_replay_steps"):
                 if (limit := getattr(self, name)) is not None:
                     problem = f"The store has {name}={limit}, and so could evict steps unread."
                     raise InvalidArgument(f"{problem} A queue needs {name}=None.", name)
-            if self.limiter and not self.limiter.is_closed:
+            if self._has_queue():
                 raise InvalidArgument("The store has a queue already. Close that one first.")
-            self.limiter = RateLimiter(self.lock, batch_size, length, max_steps, timeout)
+            if self.ratio_limit:
+                problem = "A queue gives each step once, but the store has a limit_ratio."
+                raise InvalidArgument(f"{problem} Close that first.")
+            self.limiter = QueueLimiter(self.lock, batch_size, length, max_steps, seconds)
             return self.limiter
 
-    def may_fill_queue(self, limiter: RateLimiter) -> bool:
+    def limit_ratio(
+        self, ratio: object, min_steps: object, slack: object, timeout: object
+    ) -> RatioLimit:
+        """Has draws and writes wait for each other. A limit that holds gets the new terms."""
+        terms = Terms.checked(ratio, min_steps, slack, timeout)
+        known = weakref.ref(self)  # A cycle would keep the steps in memory.
+
+        def detach() -> None:
+            if (store := known()) and store.ratio_limit and store.ratio_limit.is_closed:
+                at_once(setting(store, limiter=None, ratio_limit=None))
+
+        with self.entered():
+            if isinstance(self.limiter, QueueLimiter):
+                problem = "The store is a queue's, which gives each step once."
+                raise InvalidArgument(f"{problem} Use its max_steps, or another store.")
+            detach()
+            limit = self.ratio_limit
+            limit = limit or RatioLimit(self.lock, self.balance, self._older_threads, detach)
+            limit.set_terms(terms)
+            at_once(setting(self, limiter=limit, ratio_limit=limit))
+            return limit
+
+    def lift_ratio(self) -> None:
+        if limit := self.ratio_limit:
+            limit.close()
+
+    def admit_write(self) -> None:
+        """Waits for a queue or a ratio, before a write that does not wait by itself."""
+        with self.entered():
+            self.wait_for_room()
+
+    def count_steps(self, n: int) -> None:
+        """Has steps that went to shards count as written."""
+        with self.lock:
+            self.balance.elsewhere += n
+            self.wake()
+
+    def may_fill_queue(self, limiter: QueueLimiter) -> bool:
         """Says whether it is the store's last queue, and there may be steps for a batch of it."""
         return limiter is self.limiter and (
             limiter.is_closed or limiter.may_have_batch(self.storage)
@@ -315,10 +365,10 @@ class Store:
         storage.cool()
 
     def follow_write(self) -> None:
-        """Evicts what no longer fits, and wakes a queue that may have a batch."""
+        """Evicts what no longer fits, and wakes a stream that may have a batch."""
         if self.max_replay_steps is not None:
             atomically(lambda: removal.evict(self.kernel, self.storage, self.max_replay_steps))
-        elif self.limiter and self.limiter.is_awaited and self.limiter.may_have_batch(self.storage):
+        if self.limiter and self.limiter.is_awaited and self.limiter.may_have_batch(self.storage):
             self.wake()
 
     def wait_for_room(self) -> None:
@@ -327,14 +377,14 @@ class Store:
             self.limiter.wait_for_room(lambda: self.storage)
 
     def wake(self) -> None:
-        """Tells those who wait on a queue that the store has changed."""
+        """Tells those who wait on a queue or a ratio that the store has changed."""
         if self.limiter:
             self.limiter.wake()
 
     def write(self, epoch: int | None, records: list[Record], replace: bool = False) -> None:
         """Adds to an epoch (None is the newest) or replaces it, and prunes what is then too old."""
         with self.lock:
-            if self.limiter:
+            if self.limiter and (records or not self.ratio_limit):
                 self.wait_for_room()
             storage, keep, columns = self.storage, self.n_replay_epochs, self.storage.columns
             lowest, _, newest, _ = storage.epochs.ends
@@ -379,6 +429,7 @@ class Store:
             other.storage.narrowed = self.storage.narrowed
             names = ("n_replay_epochs", "max_replay_steps", "generator", "priorities", "storage")
             own = setting(self, **{name: getattr(other, name) for name in (*names, "saved_task")})
+            own += self.balance.resuming(other.balance.saved(), other.storage.counters)
             old = dict(self.metadata)  # Freeing it may run bytecode.
             at_once([*own, (self.metadata.clear,), (self.metadata.update, other.metadata), *along])
             del old
@@ -394,6 +445,7 @@ class Store:
                 "generator": generators.Sent(self.generator),
                 "priorities": self.priorities and self.priorities.saved()._asdict(),
                 "task": self.task,
+                "balance": self.balance.saved(),
                 "writers": progress.all_saved(self.storage, self.columns),
             }
 
@@ -404,6 +456,7 @@ class Store:
         store = cls(plain["gamma"], plain["stack"], *limits, generator, Snapshot.from_plain(plain))
         store.metadata, store.saved_task = plain["metadata"], plain["task"]
         store.priorities = plain["priorities"] and Priorities(Saved(**plain["priorities"]))
+        at_once(store.balance.resuming(plain.get("balance", (0, 0))))
         progress.reopen_all(store.storage, plain.get("writers"))
         store.follow_write()
         return store

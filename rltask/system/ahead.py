@@ -10,9 +10,17 @@ _POLL_SECONDS = 0.005
 class _Thread(threading.local):
     # In a thread that draws ahead: whether its consumer is waiting for this very batch.
     is_asked: Callable[[], bool] | None = None
+    is_stopped: Callable[[], bool] = bool
+    # Whom it works for. None until a batch has been asked for.
+    consumer: Callable[[], threading.Thread | None] | None = None
 
 
 thread = _Thread()
+
+
+def caller() -> threading.Thread | None:
+    """Returns this thread, or else the one for which it draws ahead."""
+    return thread.consumer() if thread.consumer else threading.current_thread()
 
 
 def wait_until_asked(lock: Any) -> bool:

@@ -1,6 +1,5 @@
 """The queue: slices, first in and first out, between actor threads and a learner."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -122,16 +121,13 @@ class Queue(Stream[Any]):
         if (most := checks.integer("max_steps", max_steps)) < n * width:
             remedy = f"one batch can take {n * width} steps. Raise it to that or more."
             raise checks.refuse("max_steps", max_steps, remedy)
-        seconds = None if timeout is None else checks.number("timeout", timeout)
-        if seconds is not None and not 0 <= seconds <= threading.TIMEOUT_MAX:
-            raise checks.refuse("timeout", timeout, "it must be 0 or more seconds, or None.")
         query = Query.of_slices(None, width - is_packed, 1, 0, stacks.history(store.stack))
         self._store, self._oldest = store, Oldest(store, query)
         self._source = _Packed(store, self._oldest, width) if is_packed else _Found(self._oldest)
         members, kind = (batches.PACKED, PackedBatch) if is_packed else (batches.SLICE, SliceBatch)
         reader = Reader(store, query, self._source, Recipe(members, (n,), store.stack), width)
         super().__init__(reader, self._source, kind)
-        self._limiter = store.open_queue(n, query.length, most, seconds)
+        self._limiter = store.open_queue(n, query.length, most, timeout)
         weakref.finalize(self, self._limiter.close)  # Or its writers would wait for ever.
 
     def __next__(self) -> Any:

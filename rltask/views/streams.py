@@ -73,6 +73,8 @@ class Stream(Iterator[Item]):
         """Takes its last draw back."""
         with self._reader.store.transaction():
             self._reader.source.undo(self._reader.generator, self._reader.n)
+            if limit := self._reader.store.ratio_limit:
+                limit.undo(self._reader.n)
 
     def _prioritize(self, keys: Array, values: Array) -> None:
         self._reader.store.update_priorities(keys, values)
