@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
@@ -32,9 +32,12 @@ class Order(NamedTuple):
     number: int  # For the names of its new ones.
 
 
+Share = tuple[Manifest, set[str]]  # What a shard has saved, and the names of its files.
+
+
 class Shards(Protocol):
-    def save(self, order: Order) -> Sequence[tuple[Manifest, set[str]]]:
-        """Has each shard call `write_shard`, and returns what they do."""
+    def save(self, order: Order, wait: bool) -> Callable[[], Sequence[Share]]:
+        """Has each shard do its `shard_save`. Returns a function that awaits their shares."""
 
     def committed(self, path: File, contents: Manifest) -> None: ...
 
@@ -57,7 +60,7 @@ def save(
     wait, overwrite = checks.flag("wait", wait), checks.flag("overwrite", overwrite)
 
     def prepare() -> saver.Action:
-        written = _Written(shards, target, compression, store) if shards else None
+        written = _Written(shards, target, compression, store, wait) if shards else None
         taken = capture or Capture.of(store)
         return functools.partial(_save, taken, target, compression, overwrite, written)
 
@@ -76,12 +79,14 @@ def _reporting(path: File) -> Iterator[None]:
 
 
 class _Written:
-    """The shards' files. They are written first, in the caller's thread.
+    """The shards' files. They are written first, and the saver's thread leaves Ray alone.
 
     A signal handler may have interrupted Ray, whose locks no other thread could then get.
     """
 
-    def __init__(self, shards: Shards, path: File, compression: str | None, store: Store) -> None:
+    def __init__(
+        self, shards: Shards, path: File, compression: str | None, store: Store, wait: bool
+    ) -> None:
         with _reporting(path):
             claim = Lineage.of(store).saves.get(str(path))
             may_reuse = path.has_locks or bool(claim and claim.has(_read_old(path)))
@@ -90,8 +95,15 @@ class _Written:
             )
         self.shards, self._error = shards, None
         try:
-            self._answers = shards.save(self.order)
+            self._awaited = shards.save(self.order, wait)
         except Exception as error:  # The saver raises it, and gives back what the others wrote.
+            self._error = error
+
+    def wait(self) -> None:
+        """Returns once no shard is writing any more."""
+        try:
+            self._answers = () if self._error else self._awaited()
+        except Exception as error:
             self._error = error
 
     def checked(self, present: set[str], may_reuse: bool) -> tuple[list[Manifest], set[str]]:
@@ -121,6 +133,8 @@ def _save(
     with contextlib.ExitStack() as stack:
         for frozen in capture.frozen.values():  # A failure's traceback may keep the capture.
             stack.callback(frozen.release)
+        if written:
+            written.wait()
         stack.enter_context(_reporting(path))
         stack.enter_context(path.locked())
         before, path = _read_old(path), path.as_private_as(path)
@@ -167,15 +181,22 @@ def _save(
                 _delete(path, outdated)
 
 
-def write_shard(store: Store, order: Order, shard: int) -> tuple[Manifest, set[str]]:
-    """Writes one shard's files during a `save`. Returns its contents, and their names."""
-    with _reporting(order.path):
-        capture = Capture.of(store)
-        claim = ownership.claim_on(capture.saves, order.path)
-        old = claim.listing if order.may_reuse else Listing()
-        draft = Draft(order.path, capture, old, order.compression, shard, order.number)
-        contents, claim.listing = draft.write(), draft.listing
-        return contents, draft.listing.names()
+def shard_save(store: Store, order: Order, shard: int) -> Callable[[], Share]:
+    """Takes one shard as it is now, during a `save`. Returns a function that writes its files."""
+    capture = Capture.of(store)
+
+    def write() -> Share:
+        with contextlib.ExitStack() as stack:
+            for frozen in capture.frozen.values():
+                stack.callback(frozen.release)
+            stack.enter_context(_reporting(order.path))
+            claim = ownership.claim_on(capture.saves, order.path)
+            old = claim.listing if order.may_reuse else Listing()
+            draft = Draft(order.path, capture, old, order.compression, shard, order.number)
+            contents, claim.listing = draft.write(), draft.listing
+            return contents, draft.listing.names()
+
+    return write
 
 
 def _read_old(path: File) -> bytes | None:

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from concurrent.futures import Future
+from typing import Any, Literal, Self
 
 import gin
 
@@ -11,16 +12,14 @@ from rltask.checkpoint import File, StrPath, loading
 from rltask.checkpoint.files import paths
 from rltask.checkpoint.format import manifest
 from rltask.distributed import cluster
+from rltask.distributed.parcels import Shipment
 from rltask.distributed.reading import Reads
-from rltask.distributed.register import EPOCH, SHARD
 from rltask.distributed.shard import Origin
 from rltask.distributed.shards import ShardLost, Shards
-from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
-from rltask.episodes.trajectory import Record, Trajectory
-from rltask.errors import ClusterError, TimedOut
+from rltask.episodes.trajectory import Trajectory
 from rltask.replay import ReplayStore, core_of
-from rltask.store import Sharding, Store, tier
+from rltask.store import Piece, Sharding, Store, tier
 from rltask.values import checks, settings
 from rltask.values import keys as row_keys
 
@@ -59,6 +58,7 @@ class ShardedStore(Reads):
         self._core = core_of(self._head)
         self._core.set_tier(tier.checked(compression))
         self._shards = Shards(self._core, n_shards, actor_options, timeout)
+        self._core.allow_narrowing(self._shards.narrowed)
         with self._closed_on_error():
             self._shards.start(self._shards.origin)
 
@@ -75,6 +75,10 @@ class ShardedStore(Reads):
         return self._head.epochs
 
     @property
+    def n_shards(self) -> int:
+        return self._shards.n
+
+    @property
     def shard_steps(self) -> list[int]:
         """How many steps each shard holds."""
         with self._core.transaction():
@@ -87,7 +91,7 @@ class ShardedStore(Reads):
     @property
     def nbytes(self) -> int:
         with self._core.transaction():
-            rows = self.n_steps + len(self._shards.register)
+            rows = self.n_steps + self._shards.register.n_trajectories
             return rows * self._core.schema.row_bytes
 
     @property
@@ -114,59 +118,38 @@ class ShardedStore(Reads):
         epoch = checks.optional_integer("epoch", epoch, least=0)
         if shard is not None:
             shard = checks.integer("shard", shard, least=0, most=self._shards.n - 1)
-        if records := self._core.records(trajectories):
-            self.write(epoch, Sharding(self._core).completed(records), shard)
-
-    def write(self, epoch: int | None, records: list[Record], shard: int | None = None) -> None:
-        """Adds records whose episode ids are this store's already, as a collector has them."""
+        head = Sharding(self._core)
+        if not (records := head.completed(self._core.records(trajectories))):
+            return
+        self._core.admit_write()
         with self._changing() as shards:
-            head, register, held = self._core, shards.register, self._core.epochs()
-            epoch = max(held, default=0) if epoch is None else epoch
-            dropped = [old.id for old in head.outdated_by(epoch)]
-            self._fit(records)
-            if dropped or epoch not in held:
-                head.write(epoch, [])
-            if dropped:
-                register.remove(lambda line: line[EPOCH] in dropped)
-            first_id = head.new_episode_id(len(records))
-            sent: dict[int, list[int]] = {at: [] for at in range(shards.n) if dropped}
-            for number, record in enumerate(records):
-                at = register.steps.index(min(register.steps)) if shard is None else shard
-                register.add([first_id + number, at, epoch, record.steps])
-                shards.rows[at] += record.steps + 1 + stacks.history(head.stack)
-                sent.setdefault(at, []).append(number)
-            for line in register.evict(head.max_replay_steps):
-                sent.setdefault(line[SHARD], [])
-                if line[EPOCH] not in register.epochs:
-                    head.remove_epoch(line[EPOCH])
-            rest = dropped, register.front
-            calls = {
-                at: (epoch, [records[i] for i in own], [first_id + i for i in own], *rest)
-                for at, own in sent.items()
-            }
-            try:
-                shards.write_all(calls, sent_from=first_id)
-            except (ClusterError, TimedOut):
-                raise
-            except Exception:  # Such as a shard with no memory left.
-                shards.recount(shards.ask_all("report"))
-                raise
+            loads, homes = list(shards.register.steps), []
+            for record in records:
+                homes.append(home := loads.index(min(loads)) if shard is None else shard)
+                loads[home] += record.steps
+            schema = head.schema_for(records)
+            shards.write(
+                max(self._core.epochs([-1]), default=0) if epoch is None else epoch,
+                [Shipment.of([Piece(record) for record in records], homes)],
+                None if schema is self._core.schema else schema,
+            )
 
-    def _fit(self, records: Sequence[Record]) -> None:
-        """Refuses what one store would, and keeps one schema on all shards."""
-        if (schema := Sharding(self._core).schema_for(records)) is not self._core.schema:
-            self._shards.ask_all("fit", schema, False)
-            Sharding(self._core).fit(schema)
-            self._shards.ask_all("fit", schema, True)
+    def receive(self, epoch: int, shipments: Sequence[Shipment], narrowed: set[str]) -> list[int]:
+        """Stores a collector's rounds, all or none, but for the lost ones, which it returns."""
+        with self._changing() as shards:
+            shards.narrowed |= narrowed
+            return shards.write(epoch, shipments)
+
+    def leave(self, sources: Iterable[str]) -> None:
+        """Truncates the open episodes of a collector's runners that will send no more."""
+        with self._changing() as shards:
+            shards.leave(sources)
 
     def remove_epoch(self, epoch: int) -> None:
         """Removes an epoch from every shard, if it is held."""
         epoch = checks.integer("epoch", epoch, least=0)
         with self._core.entered(), self._changing() as shards:
-            self._core.remove_epoch(epoch)
-            shards.register.remove(lambda line: line[EPOCH] == epoch)
-            call: tuple[Any, ...] = 0, [], [], [epoch], shards.register.front
-            shards.write_all(dict.fromkeys(range(shards.n), call))
+            shards.remove_epoch(epoch)
 
     def save(
         self,
@@ -175,17 +158,15 @@ class ShardedStore(Reads):
         wait: bool = True,
         compression: str | None = None,
         overwrite: bool = False,
-    ) -> None:
-        """The shards write side by side, and then one manifest commits them all.
+    ) -> Future[None] | None:
+        """As `ReplayStore.save`. The shards write side by side, and one manifest commits them all.
 
         Every node must reach `path`: give a shared folder, or a URL.
         """
-        if not checks.flag("wait", wait):
-            raise checks.refuse("wait", wait, "a ShardedStore cannot save in the background.")
+        options: Any = {"wait": wait, "compression": compression, "overwrite": overwrite}
         with self._changing() as shards:
-            checkpoint.save(
-                self._core, path, compression=compression, overwrite=overwrite, shards=shards
-            )
+            shards.finish_saves()
+            return checkpoint.save(self._core, path, shards=shards, **options)
 
     @classmethod
     def load(
@@ -193,21 +174,25 @@ class ShardedStore(Reads):
         path: StrPath,
         n_shards: int | None = None,
         *,
+        compression: str | Literal[False] | None = None,
         actor_options: Mapping[str, Any] | None = None,
         timeout: float | None = cluster.TIMEOUT,
     ) -> Self:
         """Returns what a ShardedStore or a ReplayStore saved, with the saved settings.
 
         On another number of shards than it was saved from, the steps get new keys.
+
+        Args:
+            compression: By default that of the store which was saved. False is none.
         """
-        source = paths.resolve(path)
+        source, choice = paths.resolve(path), tier.for_load(compression)
         contents = manifest.parse(source, manifest.read(source))
         with checkpoint.blaming(source):
             n_saved = len(manifest.stores_of(contents))
         n_shards = n_saved if n_shards is None else n_shards
         store = cls(n_shards, seed=0, actor_options=actor_options, timeout=timeout)
         with store._closed_on_error():
-            store.take_up(source)
+            store.take_up(source, lambda head: head.set_tier(choice(head.compression)))
         return store
 
     def take_up(self, source: File, fit: Callable[[Store], object] = lambda _: None) -> None:
@@ -222,13 +207,17 @@ class ShardedStore(Reads):
             saved = head.gamma, head.stack, head.schema.dtypes, head.tier
             shards.start(Origin(*saved, shards.n, source, contents))
 
-        checkpoint.wait(self._core)
         with self._changing() as shards:
+            shards.finish_saves()
             loading.consistently(source, read)
 
     def close(self) -> None:
-        """Ends the shards, and so drops whatever has not been saved."""
-        self._shards.actors.close()
+        """Ends the shards, after any background save. Whatever has not been saved is dropped."""
+        self._core.lift_ratio()
+        try:
+            self._shards.finish_saves()
+        finally:
+            self._shards.actors.close()
 
     def __enter__(self) -> Self:
         return self

@@ -37,6 +37,7 @@ from rltask.store.drawing.steps import Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
 from rltask.store.merging import merge
 from rltask.store.observations import Observed, observed
+from rltask.store.ratio import RatioLimit
 from rltask.store.saves import (
     Lineage,
     StoreState,
@@ -47,7 +48,7 @@ from rltask.store.saves import (
     restored,
     truncate_at,
 )
-from rltask.store.sharding import Sharding
+from rltask.store.sharding import Sharding, ShardWriter
 from rltask.store.snapshots import Runs, Snapshot, TrajectoryTable
 from rltask.store.store import Store, TaskState
 from rltask.store.tables.lanes import MAX_LANES
@@ -55,4 +56,5 @@ from rltask.store.tables.priorities import checked_for_shards
 from rltask.store.tables.table import merged as merged_ranges
 from rltask.store.usage import memory_usage
 from rltask.store.writing.admitting import as_rows, checked_signals
+from rltask.store.writing.pieces import Joiner, Piece, pieces_of
 from rltask.store.writing.writer import Writer, episodes_of

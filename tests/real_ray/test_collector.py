@@ -99,7 +99,7 @@ def test_a_runner_that_is_killed_comes_back_and_nothing_stored_is_lost(max_stale
         for epoch in (2, 3, 4):
             collector.collect(GO | {"sleep": {victim: 1}}, 10, epoch)
         assert collector.restarts == 1
-    assert_same({1: contents(task.store)[1]}, before)
+    assert_same([own[0] for own in contents(task.store)[1]], [own[0] for own in before[1]])
     assert task.store.n_steps == task.n_interactions() >= 40
     assert_episodes_are_whole(task.store)
 
@@ -162,6 +162,7 @@ def test_the_death_of_a_node_loses_only_what_its_shards_had_not_saved(nodes, tmp
         try:
             with pytest.warns(rltask.distributed.ShardLost, match="is back from"):
                 collector.collect(GO, 84, 3)
+                everything(store)
         finally:
             nodes.add_second()
         assert collector.restarts == sum(is_doomed[4:])

@@ -30,6 +30,7 @@ class Lanes:
         self.array = self._room = np.zeros((max(len(ends), 1), LANE_SIZE), np.int64)
         self.array[:, LANE_END] = ends or 1  # Row 0 is padding's key.
         self._takers = bytearray(len(self.array))  # 0, or its writer's lanes, up to 255.
+        self.first_row = 1  # Where in its range a new lane begins.
         self.writers: dict[str, Any] = {}  # Each named writer's `Progress`.
 
     @property
@@ -53,7 +54,7 @@ class Lanes:
         # Writers that come one by one find theirs ready, with its first rows.
         new = range(new.start, min(new.stop + new.start // 8 * (16 * n < new.start), MAX_LANES))
         lines = np.zeros((len(new), LANE_SIZE), np.int64)
-        lines[:, LANE_END] = np.array(new) * LANE_ROWS + 1
+        lines[:, LANE_END] = np.array(new) * LANE_ROWS + self.first_row
         if new.stop > len(self._room):
             room = np.concatenate([self.array, lines, self.array])
             at_once(setting(self, _room=room, array=room[: new.start]))
