@@ -43,9 +43,8 @@ class Options(NamedTuple):
         paths = selection.checked(self.fields, (name for name, own in members.items() if own))
         ragged_size = checks.optional_integer("ragged_size", self.ragged_size)
         shape, sampler = checks.shape("batch_size", self.batch_size), self.checked_sampler()
-        recipe = Recipe(
-            members, shape, self.stack, ragged_size, None if paths is None else paths + once, once
-        )
+        paths = None if paths is None else paths + once
+        recipe = Recipe(members, shape, self.stack, ragged_size, paths, once, batch_type)
         seed = None if self.seed is None else checks.seed(self.seed)
         source, width = (
             source or source_of(sampler, store, query),

@@ -22,7 +22,9 @@ class Stream(Iterator[Item]):
         self._reader, self._sampler, self._batch_type = reader, sampler, batch_type
 
     def __next__(self) -> Item:
-        return tuple.__new__(self._batch_type, self._reader.batch())  # type: ignore[no-any-return]
+        store = self._reader.store
+        with store.entered() if store.is_held() else store.lock:
+            return self._reader.gather()  # type: ignore[no-any-return]
 
     def get_state(self) -> dict[str, Any]:
         """Returns where it stands, in a small dict that `store.metadata` and JSON take."""

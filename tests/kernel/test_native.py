@@ -71,11 +71,13 @@ def arguments_of(name, kernel):
     counts.assign(np.arange(2), np.array([3.0, 1]))
     guide = np.zeros(24, int)
     if name == "choose":  # So that a guide is there to be followed.
-        kernel.choose(*draw[:4], np.zeros((20, 8), int), giving(0), counts.nodes, 2, guide, False)
+        kernel.choose(
+            *draw[:4], np.zeros((20, 8), int), giving(0), counts.nodes, 2, guide, False, 1
+        )
     return {
         "weigh": [table(), 0 * spans, rule, np.array([0, 4]), np.array([1, 0]), np.zeros(2)],
         "place": [*draw, np.array([[0, -1, 1], [2, 0, 0]])],
-        "choose": [*draw, giving(0.5), counts.nodes, 2, guide, False],
+        "choose": [*draw, giving(0.5), counts.nodes, 2, guide, False, 1],
         "assign": [tree(kernel), 20, np.array([9, 2, 9]), np.array([5, 0.5, 0])],
         "pack": [given, 2, 4, int(variant == "whole"), 0 * given],
         "discount": [np.float32([1, 2, 4]), np.zeros(3, np.float32), 0.5],
@@ -129,7 +131,7 @@ def gather_arguments(shift=0):
         *(Output(Kind(k), Window(1 + (4 < k < 8)), 1, 192 + 64 * k) for k in range(1, 10)),
     ]
     layouts = (((768,), np.dtype("u1"), 0), None, ((2, 4), np.dtype("f4"), 768))
-    return [np.array([3, 4]), np.array(outputs), layouts, 2, 4, 800, False, positions]
+    return [np.array([3, 4]), np.array(outputs), layouts, 2, 4, 800, False, tuple, positions]
 
 
 def packed_arguments():
@@ -144,19 +146,31 @@ def packed_arguments():
     ]
     sizes = 24, 64, 32, 32, 64, 8, 32, 32, 8
     layouts = tuple(((size,), np.dtype("u1"), 64 * i) for i, size in enumerate(sizes))
-    return [np.array([3, 4]), np.array(outputs), layouts, 2, 4, 800, False, np.array(positions)]
+    return [
+        np.array([3, 4]),
+        np.array(outputs),
+        layouts,
+        2,
+        4,
+        800,
+        False,
+        tuple,
+        np.array(positions),
+    ]
 
 
 def gathered(kernel, arguments, columns=None):
     """Fills a buffer of nines, in which no byte beyond the plan's may change."""
     *planned, positions = arguments
-    plan, buffers = kernel.plan(*planned), [np.full(864, 9, "u1")]
-    arrays = kernel.gather(
-        plan, columns or kernel.attach(*attach_arguments()), positions, 0.5, buffers
-    )
-    if kernel is native and planned[5] == 800:
-        shift = -buffers[0].ctypes.data % 64
-        assert (np.delete(buffers[0], slice(shift, shift + 800)) == 9).all()
+    plan, spares = kernel.plan(*planned), [None]
+    given = plan, columns or kernel.attach(*attach_arguments()), positions, 0.5, spares
+    if kernel is not native or planned[5] != 800:
+        return kernel.gather(*given)
+    kernel.gather(*given)
+    spares[0][0][:] = 9
+    address, arrays = spares[0][0].ctypes.data, kernel.gather(*given)
+    assert spares[0][0].ctypes.data == address
+    assert (np.delete(spares[0][0], slice(-address % 64, -address % 64 + 800)) == 9).all()
     return arrays
 
 
@@ -238,7 +252,7 @@ def picked(kernel, masses, uniform):
     (sums := SumTree(kernel, n)).assign(np.arange(n), np.array(masses, float))
     index = np.array([[1, n, *[0] * 8]]), np.array([[1, n, 0]]), rule_of(1)
     slots = 0, np.arange(n) + 1, np.zeros(n, SLOT), np.zeros(2, "i4")
-    kernel.pick(*index, 1, positions, giving(uniform), *slots, sums.nodes, 0.5, weights)
+    kernel.pick(*index, 1, positions, giving(uniform), *slots, sums.nodes, 0.5, weights, 1)
     return positions[0, 0] - 1, weights[0]
 
 
@@ -278,9 +292,9 @@ def test_a_number_gives_the_same_item_whichever_level_the_guide_has_reached(entr
     held[:, 0], held[:, 1] = counts.cumsum() - counts, counts  # So a unit's number is its row.
     sums.assign(np.arange(entries), counts.astype(float))
     index, guide = (held, held[:0, :3], rule, 1), np.zeros(2 * entries + 32, int)
-    for n in (1, 5, 30, 200, 2000, 1):
+    for n in (1, 5, 30, 200, 2000, 9000, 1):
         positions = np.zeros((n, 8), int)
-        native.choose(*index, positions, np.random.default_rng(n), sums.nodes, entries, guide, 0)
+        native.choose(*index, positions, np.random.default_rng(n), sums.nodes, entries, guide, 0, 2)
         units = np.random.default_rng(n).random(n) * counts.sum()
         assert positions[:, 0].tolist() == units.astype(int).tolist()
     assert guide[1] == 0
@@ -442,13 +456,13 @@ def priority_arguments(name, kernel, stride=0):
         "enrol": [*own, np.ones(8), table(), runs, 4, 9.0, 0],
         "reweigh": [*index, np.array([0]), np.array([0, 0]), *own, nodes, 1.0],
         "prioritize": [*own, np.ones(8), table(), keys, given, spans, stride, nodes],
-        "pick": [*index, 2, np.zeros((3, 8), int), giving(0.5), *own, nodes, 1.0, given[:3]],
+        "pick": [*index, 2, np.zeros((3, 8), int), giving(0.5), *own, nodes, 1.0, given[:3], 1],
     }[name]
 
 
 def with_priorities(kernel, name, arguments):
     if name == "prioritize":
-        return kernel.prioritize(*arguments[:-3], ((*arguments[-3:], 1.0),))
+        return kernel.prioritize(*arguments[:-3], {0: (*arguments[-3:], 1.0)}, 1)
     return getattr(kernel, name)(*arguments)
 
 
@@ -493,7 +507,7 @@ def test_wild_input_to_priorities_stays_inside_the_buffers(name, data, stride):
 )
 def test_a_view_that_is_not_of_numbers_inside_the_buffer_is_refused(layout):
     with pytest.raises(ValueError, match="layout"):
-        native.plan(np.zeros(0, int), np.zeros(0, int), (layout,), 1, 1, 12, False)
+        native.plan(np.zeros(0, int), np.zeros(0, int), (layout,), 1, 1, 12, False, tuple)
 
 
 @given(st.lists(st.sampled_from([1, 2, 70, 2**20, 2**40]), min_size=1, max_size=70), st.data())
@@ -504,5 +518,5 @@ def test_a_row_is_found_however_its_blocks_lie(gaps, data):
     rows = firsts + data.draw(st.integers(0, 1))
     positions = np.array([[row, 1, 1, 0, 0, 1, 0, 0] for row in rows])
     outputs, n = np.array([Output(Kind.COLUMN, Window.FIRST, 0, 0)]), len(rows)
-    plan = native.plan(sizes, outputs, (((n,), rows.dtype, 0),), n, 1, 8 * n, False)
+    plan = native.plan(sizes, outputs, (((n,), rows.dtype, 0),), n, 1, 8 * n, False, tuple)
     assert native.gather(plan, columns, positions, 1.0, [])[0].tolist() == rows.tolist()

@@ -64,6 +64,7 @@ def plan(
     width: int,
     size: int,
     is_shared: bool,
+    batch_type: type[tuple[Any, ...]],
     /,
 ) -> Any:
     """Returns a handle on some Outputs for n positions, which lie in a buffer of `size` bytes.
@@ -71,15 +72,15 @@ def plan(
     A layout is an array's (shape, dtype, offset), or None. If the batch `is_shared`, the C
     extension has a second thread fill some of it.
     """
-    return list(map(Output._make, outputs.tolist())), layouts, n, width, size
+    return list(map(Output._make, outputs.tolist())), layouts, n, width, size, batch_type
 
 
-def gather(plan: Any, columns: Any, positions: Array, gamma: float, buffers: list[Any], /) -> Any:
-    """Writes each Output into a buffer, and returns a tuple with an array or None for each layout.
+def gather(plan: Any, columns: Any, positions: Array, gamma: float, spares: list[Any], /) -> Any:
+    """Writes each Output into a buffer, and returns a batch: an array or None for each layout.
 
-    The C extension keeps its last buffers in the list, and takes one that nothing else refers to.
+    The C extension keeps its last batches in the list, and refills one that nothing else refers to.
     """
-    outputs, layouts, n, width, size = plan
+    outputs, layouts, n, width, size, batch_type = plan
     is_packed = any(output.kind >= Kind.SEGMENT for output in outputs)
     if is_shifted := size and (is_packed or positions[:, layout.POSITION_SHIFT].any()):
         singles = _singles(positions, n, width)
@@ -91,7 +92,8 @@ def gather(plan: Any, columns: Any, positions: Array, gamma: float, buffers: lis
         )
         values = np.ascontiguousarray(_values(columns, own, wide, gamma, output))
         buffer[shift + output.offset :][: values.nbytes] = values.reshape(-1).view(np.uint8)
-    return tuple(at and np.ndarray(at[0], at[1], buffer, shift + at[2]) for at in layouts)
+    arrays = (at and np.ndarray(at[0], at[1], buffer, shift + at[2]) for at in layouts)
+    return tuple.__new__(batch_type, arrays)
 
 
 def _singles(positions: Array, n: int, width: int) -> Array:

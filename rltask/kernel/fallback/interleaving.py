@@ -14,14 +14,14 @@ def interleave(
     shape: tuple[int, ...],
     rank: int,
     left: list[int],
-    buffers: list[Any],
+    spares: list[Any],
     /,
 ) -> tuple[Any, ...]:
     """Returns each member of some parts as one aligned array, which begins with `shape`.
 
     A part's first `rank` axes go to its flat int64 `rows`, and None stands for zeros. A member
     is None if it is so in all parts, or if they are not contiguous arrays of numbers with one dtype
-    and one shape of row. Then its index is added to `left`. `buffers` is as for `gather`.
+    and one shape of row. Then its index is added to `left`. `spares` is as for `gather`.
     """
     joined: list[Any] = [None] * len(parts[0])
     for i, members in enumerate(zip(*parts, strict=True)):

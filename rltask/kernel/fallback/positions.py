@@ -114,12 +114,14 @@ def choose(
     leaves: int,
     guide: Array,
     by_trajectory: bool,
+    threads: int,
     /,
 ) -> Placed | None:
     """Draws units of a sum tree whose leaves are the entries' counts, or returns None if all are 0.
 
     If it is `by_trajectory`, a second number chooses among the entry's items. `guide` is int64
-    memory for the C extension. Its first number is set to 0 whenever the tree changes.
+    memory for the C extension, which shares a large draw among `threads`. The guide's first number
+    is set to 0 whenever the tree changes.
     """
     if not (total := tree.total_of(nodes, leaves)):
         return None

@@ -195,7 +195,8 @@ def prioritize(
     table: Array,
     keys: Array,
     given: Array,
-    watchers: tuple[Any, ...],
+    watchers: dict[Any, Any],
+    threads: int,
     /,
 ) -> bool:
     """Gives the steps that are held their priorities, or returns False if one is not valid.
@@ -208,7 +209,7 @@ def prioritize(
     held = np.flatnonzero((at := slots_of(bits, pages, cells, rows)) >= 0)
     held = held[_is_held(table[slots["owner"][at[held]]], rows[held])]
     _set_values(bits, slots, bounds, at := at[held], given[held])
-    for spans, stride, nodes, alpha in watchers:
+    for spans, stride, nodes, alpha in watchers.copy().values():  # The collector may remove one.
         owners = slots["owner"][at]
         where = at[starts_at(stride, table[owners], spans[owners], rows[held])]
         tree.assign(nodes, max(len(slots), 1), where, power(slots["value"][where], alpha))
@@ -229,6 +230,7 @@ def pick(
     nodes: Array,
     beta: float,
     weights: Array,
+    threads: int,
     /,
 ) -> Placed | None:
     """Draws from such a tree, or returns None if all its masses are 0.

@@ -51,6 +51,10 @@ static inline int fail(const char *message) {
     return -1;
 }
 
+/* Why a step that may run without the GIL has failed, or null. */
+typedef const char *Fault;
+static inline int raised(Fault fault) { return fault ? fail(fault) : 0; }
+
 /* Returns how many records of this size a buffer of 8-byte numbers holds, or -1. */
 static inline int64_t count_of(const View *buffer, size_t size) {
     if ((size_t)buffer->len % size || (buffer->len && (uintptr_t)buffer->buf % 8))

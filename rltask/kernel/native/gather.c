@@ -1,17 +1,17 @@
 /* The gather: copies the rows at the drawn positions into a batch.
  *
- * It goes through the positions in parts. For each output in turn it asks memory for the next
- * part's rows, and then copies this part's, in a loop that has no choice left to make.
+ * It goes through the positions in parts. For each output in turn it copies this part's rows, and
+ * meanwhile asks memory for the next part's, in a loop that has no choice left to make.
  */
 #include "helper.h"
 #include "columns.h"
 #include "plan.h"
 
 /* A batch that two threads fill is cut into shares of about this size. */
-#define SHARE_BYTES (128 * 1024)
-/* A part has so many positions, or fewer if they would have more bytes than a first-level cache. */
-#define PART 32
-#define PART_BYTES (32 * 1024)
+#define SHARE_BYTES (64 * 1024)
+/* A part has so many positions, or fewer if they would fill over half a first-level cache. */
+#define PART 64
+#define PART_BYTES (16 * 1024)
 /* Beyond so many bytes of a slice, the hardware asks for the rest by itself. */
 #define ASKED_BYTES 8192
 
@@ -35,6 +35,7 @@ typedef struct {
     int32_t rows[N_WINDOWS][PART]; /* How many each window covers. */
     int32_t is_whole[PART];        /* Whether its steps fill the width, and lie in one extent. */
     int32_t ending[PART], number[PART];
+    int is_usual;                  /* Whether all are whole, and have a further step after them. */
     const Extent *extent[PART];    /* Of `row`. It means nothing for padding. */
     Row first[PART], after[PART];
 } Part;
@@ -74,10 +75,38 @@ static inline int find_begins(const Batch *batch, Part *restrict part, int64_t n
     for (int64_t i = 0; i < n; i++) {
         const uint64_t next = begin_of(batch, part->start + i + 1);
         is_valid &= (next <= end) & (next >= at + (uint64_t)part->rows[POSITIONS][i]);
-        part->is_whole[i] &= next - at == (uint64_t)batch->plan->width;
+        if (next - at != (uint64_t)batch->plan->width) part->is_whole[i] = part->is_usual = 0;
         part->at[i + 1] = (int64_t)(at = next);
     }
     return is_valid;
+}
+
+/* Takes a position of any kind, whose extent has been guessed. Says whether it is valid. */
+static int take_unusual(const Batch *batch, Position p, Part *restrict part, int64_t i) {
+    const Columns *columns = batch->columns;
+    if ((uint64_t)p.count > (uint64_t)batch->plan->width ||
+        (uint64_t)p.count - (uint64_t)p.steps > 1 ||
+        (uint64_t)(p.row | p.number | p.steps) >= MAX_ROW)
+        return 0;
+    part->is_whole[i] = p.steps == batch->plan->width;
+    part->first[i] = part->after[i] = (Row){columns->bases, 0};
+    if (p.count) {
+        const Extent *e = part->extent[i] = extent_from(columns, part->extent[i], p.row);
+        const Extent *last = e ? extent_near(columns, e, p.row + p.steps) : NULL;
+        if (!last) return 0;
+        part->first[i] = row_in(columns, e, p.row);
+        part->after[i] = row_in(columns, last, p.row + p.steps);
+        part->is_whole[i] &= e == last;
+    }
+    part->rows[POSITIONS][i] = (int32_t)p.count;
+    part->rows[STEPS][i] = (int32_t)p.steps;
+    part->rows[FIRST][i] = p.steps > 0;
+    part->rows[AFTER][i] = p.count > 0;
+    part->rows[NEXT_STEP][i] = p.count > 0 && p.left > p.steps;
+    part->ending[i] = (int32_t)p.ending;
+    part->number[i] = (int32_t)least(p.number, INT32_MAX);
+    part->is_usual = 0;
+    return 1;
 }
 
 /* Takes the positions from `start` on, up to `stop`. If one is not valid, it takes none. */
@@ -86,44 +115,39 @@ static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict 
     const Position *positions = batch->positions + start;
     const int64_t n = least(stop - start, batch->part_size), width = batch->plan->width;
     part->n = 0;
+    if (n < 1) return;
     for (int64_t i = 0; i < n; i++) { /* By itself, so that these waits for memory overlap. */
-        PREFETCH(part->extent[i] = guess_extent(&columns, positions[i].row));
+        PREFETCH(part->extent[i] = guess_extent(&columns, part->row[i] = positions[i].row));
         PREFETCH(part->extent[i] + 1);
     }
-    for (int64_t i = 0; i < n; i++) {
-        const Position p = positions[i];
-        if ((uint64_t)p.count > (uint64_t)width || (uint64_t)p.count - (uint64_t)p.steps > 1 ||
-            (uint64_t)(p.row | p.number | p.steps) >= MAX_ROW)
-            goto failed;
-        part->is_whole[i] = p.steps == width;
-        if (p.count) {
-            const Extent *e = part->extent[i] = extent_from(&columns, part->extent[i], p.row);
-            if (!e) goto failed;
-            const Row first = part->first[i] = row_in(&columns, e, p.row);
-            part->after[i] = (Row){first.bases, first.at + (size_t)p.steps};
-            if (p.row + p.steps >= e->first + e->rows) {
-                if (!(e = extent_of(&columns, p.row + p.steps))) goto failed;
-                part->after[i] = row_in(&columns, e, p.row + p.steps);
-                part->is_whole[i] = 0;
-            }
-        } else {
-            part->first[i] = part->after[i] = (Row){columns.bases, 0};
+    if (!part->is_usual) /* Else it has these from its last turn, which was at least as long. */
+        for (int64_t i = 0; i < n; i++) {
+            part->rows[POSITIONS][i] = part->rows[STEPS][i] = (int32_t)width;
+            part->rows[FIRST][i] = part->rows[AFTER][i] = part->rows[NEXT_STEP][i] = 1;
+            part->is_whole[i] = 1;
+            part->ending[i] = 0;
         }
-        part->row[i] = p.row;
-        part->rows[POSITIONS][i] = (int32_t)p.count;
-        part->rows[STEPS][i] = (int32_t)p.steps;
-        part->rows[NEXT_STEP][i] = p.left > p.steps;
-        part->ending[i] = (int32_t)p.ending;
-        part->number[i] = (int32_t)least(p.number, INT32_MAX);
-    }
+    part->is_usual = 1;
     for (int64_t i = 0; i < n; i++) {
-        part->rows[FIRST][i] = part->rows[STEPS][i] > 0;
-        part->rows[AFTER][i] = part->rows[POSITIONS][i] > 0;
-        part->rows[NEXT_STEP][i] &= part->rows[AFTER][i];
+        for (; i < n; i++) { /* With no call, so all in registers. */
+            const Position *p = positions + i;
+            const int64_t row = part->row[i], number = p->number;
+            const Extent *e = part->extent[i] + (part->extent[i][1].first <= row);
+            if ((p->count ^ width) | (p->steps ^ width) | p->ending | number >> 31 ||
+                p->left <= width || !has_row(e, row) || row - e->first + width >= e->rows)
+                break;
+            const Row first = part->first[i] = row_in(&columns, part->extent[i] = e, row);
+            part->after[i] = (Row){first.bases, first.at + (size_t)width};
+            part->number[i] = (int32_t)number;
+        }
+        if (i == n) break;
+        Position p = positions[i];
+        p.row = part->row[i];
+        if (!take_unusual(batch, p, part, i)) goto failed;
     }
     part->start = start;
-    if (n > 0 && width > 1 && !find_begins(batch, part, n)) goto failed;
-    part->n = most(n, 0);
+    if (width > 1 && !find_begins(batch, part, n)) goto failed;
+    part->n = n;
     return;
 failed:
     batch->has_failed = 1;
@@ -178,19 +202,26 @@ static void ask_for_slice(const Batch *batch, const Part *part, const Output *o,
     }
 }
 
-/* Asks memory for what an output will read of a part. */
-static void ask_for_rows(const Batch *batch, const Part *part, const Output *o) {
+static inline const Row *rows_of(const Part *part, const Output *o) {
+    return o->window >= AFTER ? part->after : part->first;
+}
+
+/* Asks memory for what an output will read of a part: of all its positions, or the unusual. */
+static void ask_for_rows(const Batch *batch, const Part *part, const Output *o, int is_all) {
     const int32_t *is_plain = are_plain(part, o);
-    const Row *from = o->window >= AFTER ? part->after : part->first;
+    const Row *from = rows_of(part, o);
     const size_t size = o->size, asked = o->stride < ASKED_BYTES ? o->stride : ASKED_BYTES;
-    const int64_t n = part->n, column = o->column;
-    if (o->frames == 1 && o->width == 1 && size <= 8 && batch->columns->n_blocks) {
+    const int64_t n = part->n, column = o->column, is_stack = o->frames > 1;
+    if (part->is_usual && !is_stack && asked <= 8) {
         for (int64_t i = 0; i < n; i++) PREFETCH(address(from[i], column, size));
         return;
     }
-    for (int64_t i = 0, is_stack = o->frames > 1; i < n; i++)
-        if (is_plain[i] && !is_stack) ask_for(address(from[i], column, size), asked);
-        else if (part->rows[o->window][i]) ask_for_slice(batch, part, o, i);
+    for (int64_t i = 0; i < n; i++)
+        if (!is_plain[i] || is_stack) {
+            if (part->rows[o->window][i]) ask_for_slice(batch, part, o, i);
+        } else if (is_all) {
+            ask_for(address(from[i], column, size), asked);
+        }
 }
 
 /* Copies one position's rows through however many extents, and returns the end of their padding. */
@@ -210,34 +241,46 @@ static char *copy_slice(Batch *batch, const Part *part, const Output *o, int64_t
     return end;
 }
 
-/* Copies from `unit` to twice so many bytes for each position: two moves, for a constant unit. */
-static ALWAYS_INLINE void copy_each(Batch *batch, const Part *part, const Output *o, size_t stride,
-                                    size_t unit, char *out) {
+/* Copies from `unit` to twice so many bytes for each position: two moves, for a constant unit.
+ * With each it asks for as many of a position `ahead`, so that memory is never left idle. */
+static ALWAYS_INLINE void copy_each(Batch *batch, const Part *part, const Row *ahead,
+                                    const Output *o, size_t size, size_t stride, size_t unit,
+                                    char *out) {
     const int32_t *is_plain = are_plain(part, o);
-    const Row *from = o->window >= AFTER ? part->after : part->first;
-    const size_t size = o->size;
+    const Row *from = rows_of(part, o);
     for (int64_t i = 0, n = part->n, column = o->column; i < n; i++) {
-        for (; i < n && is_plain[i]; i++, out += stride) { /* With no call, so all in registers. */
+        int64_t stop = part->is_usual ? n : i;
+        while (stop < n && is_plain[stop]) stop++;
+        for (; i < stop; i++, out += stride) { /* With no call, so all in registers. */
             const char *rows = address(from[i], column, size);
+            const char *later = address(ahead[i], column, size);
+            if (unit > 64) ask_for(later, stride < ASKED_BYTES ? stride : ASKED_BYTES);
+            if (unit <= 64) PREFETCH(later);
+            if (unit == 64) PREFETCH(later + 64);
+            if (unit >= 8 && unit <= 64) PREFETCH(later + stride - 1);
             memcpy(out, rows, unit);
             if (stride != unit) memcpy(out + stride - unit, rows + stride - unit, unit);
         }
         if (i == n) break;
+        if (batch->columns->n_blocks)
+            ask_for(address(ahead[i], column, size), stride < ASKED_BYTES ? stride : ASKED_BYTES);
         out = copy_slice(batch, part, o, i, out);
     }
 }
 
-static void copy_rows(Batch *batch, const Part *part, const Output *o, char *out) {
-    const size_t stride = o->stride;
-    if (stride == 1) copy_each(batch, part, o, 1, 1, out);
-    else if (stride < 4) copy_each(batch, part, o, stride, 2, out);
-    else if (stride == 4) copy_each(batch, part, o, 4, 4, out);
-    else if (stride <= 8) copy_each(batch, part, o, stride, 4, out);
-    else if (stride <= 16) copy_each(batch, part, o, stride, 8, out);
-    else if (stride <= 32) copy_each(batch, part, o, stride, 16, out);
-    else if (stride <= 64) copy_each(batch, part, o, stride, 32, out);
-    else if (stride <= 128) copy_each(batch, part, o, stride, 64, out);
-    else copy_each(batch, part, o, stride, stride, out);
+static void copy_rows(Batch *batch, const Part *part, const Row *ahead, const Output *o,
+                      char *out) {
+    const size_t size = o->size, stride = o->stride;
+    if (stride == 1) copy_each(batch, part, ahead, o, 1, 1, 1, out);
+    else if (stride < 4) copy_each(batch, part, ahead, o, size, stride, 2, out);
+    else if (stride == 4 && size == 4) copy_each(batch, part, ahead, o, 4, 4, 4, out);
+    else if (stride == 8 && size == 8) copy_each(batch, part, ahead, o, 8, 8, 8, out);
+    else if (stride <= 8) copy_each(batch, part, ahead, o, size, stride, 4, out);
+    else if (stride <= 16) copy_each(batch, part, ahead, o, size, stride, 8, out);
+    else if (stride <= 32) copy_each(batch, part, ahead, o, size, stride, 16, out);
+    else if (stride <= 64) copy_each(batch, part, ahead, o, size, stride, 32, out);
+    else if (stride <= 128) copy_each(batch, part, ahead, o, size, stride, 64, out);
+    else copy_each(batch, part, ahead, o, size, stride, stride, out);
 }
 
 /* Written apart so that the compiler turns it into vector shuffles: it is Atari's case. */
@@ -393,13 +436,6 @@ static inline void make_sums(Batch *batch, const Part *part, const Output *o,
                              float *restrict sums) {
     const int32_t *steps = part->rows[STEPS];
     const double gamma = batch->gamma;
-    if (batch->plan->width == 1 && o->gaps < 0) {
-        for (int64_t i = 0; i < part->n; i++) {
-            const char *reward = steps[i] ? address(part->first[i], o->column, 4) : NULL;
-            sums[i] = steps[i] ? (float)discounted(reward, gamma, NULL, 0) : 0;
-        }
-        return;
-    }
     for (int64_t i = 0; i < part->n; i++) {
         double sum = 0;
         for (int64_t t = steps[i]; t-- > 0;)
@@ -435,10 +471,12 @@ static void make_step_discounts(Batch *batch, const Part *part, const Output *o,
 
 /* ---- the batch ---- */
 
-static inline void fill_output(Batch *batch, const Part *part, const Output *o, void *out) {
+static inline void fill_output(Batch *batch, const Part *part, const Row *ahead, const Output *o,
+                               void *out) {
     switch (o->kind) {
     case COLUMN:
-        (o->frames == 1 ? copy_rows : copy_stacks)(batch, part, o, out);
+        if (o->frames == 1) copy_rows(batch, part, ahead, o, out);
+        else copy_stacks(batch, part, o, out);
         break;
     case MASK: make_mask(part, o, out); break;
     case KEYS: make_keys(part, o, out); break;
@@ -453,23 +491,26 @@ static inline void fill_output(Batch *batch, const Part *part, const Output *o, 
     }
 }
 
-static void fill_share(void *whole, int64_t number) {
+static void fill_share(void *whole, int64_t number, int Py_UNUSED(thread)) {
     Batch *batch = whole;
     const Output *outputs = batch->plan->outputs, *end = outputs + batch->plan->n_outputs;
     int64_t start = number * batch->share_size;
     const int64_t stop = least(start + batch->share_size, batch->n);
     Part parts[2], *part = parts, *next = parts + 1;
-    part->n = 0;
+    part->n = part->is_usual = next->is_usual = 0;
     do {
         take_part(batch, start + part->n, stop, next);
         for (const Output *o = outputs; o < end; o++) {
             if (!o->size) continue;
-            if (next->n && reads_column(o)) ask_for_rows(batch, next, o);
+            const int asks_itself = o->kind == COLUMN && o->frames == 1 && next->n == part->n;
+            if (next->n && reads_column(o) && !(asks_itself && next->is_usual))
+                ask_for_rows(batch, next, o, !asks_itself);
             if (!part->n) continue;
             const int64_t at = o->width == 1 ? start : part->at[0];
             const size_t before = (size_t)(at * o->frames) * o->size;
             if (!start && before) memset(batch->out + o->offset, 0, before);
-            fill_output(batch, part, o, batch->out + o->offset + before);
+            const Row *ahead = rows_of(asks_itself ? next : part, o);
+            fill_output(batch, part, ahead, o, batch->out + o->offset + before);
         }
         start += part->n;
         Part *done = part;
@@ -494,11 +535,11 @@ static int check_columns(const Plan *plan, const Columns *c, int64_t n) {
 static int fill(Batch *batch) {
     const Plan *plan = batch->plan;
     const int64_t each = most(plan->size / batch->n, 1);
-    batch->part_size = each <= PART_BYTES / PART ? PART : most(PART_BYTES / each, 1);
-    batch->share_size = plan->is_shared ? least(SHARE_BYTES / each + 1, 8 * PART) : batch->n;
+    batch->part_size = least(PART, most(PART_BYTES / each, 1));
+    batch->share_size = plan->is_shared ? least(SHARE_BYTES / each + 1, 4 * PART) : batch->n;
     PyThreadState *thread = plan->size >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    if (plan->is_shared) share(fill_share, batch, (batch->n - 1) / batch->share_size + 1);
-    else fill_share(batch, 0);
+    do_parts(fill_share, batch, (batch->n - 1) / batch->share_size + 1, plan->is_shared);
+    rest();
     if (thread) PyEval_RestoreThread(thread);
     return batch->has_failed ? fail("a slice is outside the columns or the batch") : 0;
 }
@@ -511,14 +552,11 @@ FUNCTION(gather) {
     const Columns *columns = next_columns(&a);
     const View positions = READ(&a);
     const double gamma = next_number(&a);
-    PyObject *buffers = next_of_type(&a, &PyList_Type);
+    PyObject *spares = next_of_type(&a, &PyList_Type);
     const int64_t n = a.has_failed ? -1 : count_of(&positions, sizeof(Position));
     if (n < 0 || check_columns(plan, columns, n) < 0) return NULL;
-    PyObject *buffer = buffer_for(plan, buffers);
-    if (!buffer) return NULL;
-    Batch batch = {plan, columns, positions.buf, gamma, bytes_of(buffer), n, 0, 0, 0};
-    const int status = plan->size && plan->n_outputs ? fill(&batch) : 0;
-    PyObject *arrays = status < 0 ? NULL : arrays_of(plan, buffer);
-    Py_DECREF(buffer);
-    return arrays;
+    PyObject *pair = pair_for(plan, spares);
+    if (!pair) return NULL;
+    Batch batch = {plan, columns, positions.buf, gamma, bytes_of(pair), n, 0, 0, 0};
+    return batch_of(pair, plan->size && plan->n_outputs ? fill(&batch) : 0);
 }

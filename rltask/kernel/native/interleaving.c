@@ -97,7 +97,7 @@ static int fill(const Joining *j, Py_ssize_t i, size_t size, char *out) {
 }
 
 static PyObject *joined(const Joining *j, Plan *plan, int64_t *sizes, PyObject *left,
-                        PyObject *buffers) {
+                        PyObject *spares) {
     for (Py_ssize_t i = 0; i < plan->n_layouts; i++) {
         Layout *layout = plan->layouts + i;
         if ((sizes[i] = lay_out(j, i, layout)) < 0) {
@@ -113,13 +113,12 @@ static PyObject *joined(const Joining *j, Plan *plan, int64_t *sizes, PyObject *
         layout->offset = plan->size;
         plan->size += (sizes[i] * j->n + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     }
-    PyObject *buffer = buffer_for(plan, buffers), *arrays = buffer ? arrays_of(plan, buffer) : NULL;
-    for (Py_ssize_t i = 0; arrays && i < plan->n_layouts; i++)
-        if (sizes[i] > 0 &&
-            fill(j, i, (size_t)sizes[i], bytes_of(buffer) + plan->layouts[i].offset) < 0)
-            Py_CLEAR(arrays);
-    Py_XDECREF(buffer);
-    return arrays;
+    PyObject *pair = pair_for(plan, spares);
+    int status = 0;
+    for (Py_ssize_t i = 0; pair && !status && i < plan->n_layouts; i++)
+        if (sizes[i] > 0)
+            status = fill(j, i, (size_t)sizes[i], bytes_of(pair) + plan->layouts[i].offset);
+    return pair ? batch_of(pair, status) : NULL;
 }
 
 FUNCTION(interleave) {
@@ -128,13 +127,13 @@ FUNCTION(interleave) {
     j.rows = next_of_type(&a, &PyTuple_Type);
     PyObject *shape = next_of_type(&a, &PyTuple_Type);
     j.rank = next_integer(&a);
-    PyObject *left = next_of_type(&a, &PyList_Type), *buffers = next_of_type(&a, &PyList_Type);
+    PyObject *left = next_of_type(&a, &PyList_Type), *spares = next_of_type(&a, &PyList_Type);
     PyObject *first = a.has_failed ? NULL : PyTuple_GetItem(j.parts, 0);
-    Plan plan = {.n_layouts = first ? PyTuple_Size(first) : -1};
+    Plan plan = {.n_layouts = first ? PyTuple_Size(first) : -1, .type = &PyTuple_Type};
     if (!first || check(&j, shape, (Py_ssize_t)plan.n_layouts) < 0) return NULL;
     plan.layouts = malloc((size_t)plan.n_layouts * (sizeof(Layout) + 8) + 1);
     if (!plan.layouts) return PyErr_NoMemory();
-    PyObject *arrays = joined(&j, &plan, (int64_t *)(plan.layouts + plan.n_layouts), left, buffers);
+    PyObject *arrays = joined(&j, &plan, (int64_t *)(plan.layouts + plan.n_layouts), left, spares);
     free(plan.layouts);
     return arrays;
 }

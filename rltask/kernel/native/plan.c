@@ -47,6 +47,7 @@ static int read_layout(const Plan *plan, PyObject *given, Layout *layout) {
 
 static void free_plan(Plan *plan) {
     for (int64_t i = 0; i < plan->n_layouts; i++) Py_XDECREF((PyObject *)plan->layouts[i].dtype);
+    Py_DECREF((PyObject *)plan->type);
     free(plan);
 }
 
@@ -58,7 +59,10 @@ FUNCTION(plan) {
     PyObject *layouts = next_of_type(&a, &PyTuple_Type);
     const int64_t n = next_integer(&a), width = next_integer(&a), size = next_integer(&a);
     const int is_shared = next_integer(&a) != 0;
+    PyTypeObject *type = (PyTypeObject *)next_of_type(&a, &PyType_Type);
     if (a.has_failed) return NULL;
+    if (!PyType_IsSubtype(type, &PyTuple_Type))
+        return none_unless_failed(fail("a batch must be a tuple"));
     const int64_t n_columns = count_of(&row_bytes, 8), n_outputs = count_of(&outputs, GIVEN);
     const int64_t n_layouts = PyTuple_Size(layouts);
     if (n_columns < 0 || n_outputs < 0) return NULL;
@@ -70,7 +74,8 @@ FUNCTION(plan) {
     if (!plan) return PyErr_NoMemory();
     Output *own = (Output *)(plan + 1);
     *plan = (Plan){n, width, size, n_outputs, n_layouts, is_shared, own,
-                   (Layout *)(own + n_outputs)};
+                   (Layout *)(own + n_outputs), type};
+    Py_INCREF((PyObject *)type);
     int status = 0;
     for (int64_t i = 0; !status && i < n_outputs; i++) {
         memcpy(own + i, (const char *)outputs.buf + i * GIVEN, GIVEN);
@@ -85,40 +90,81 @@ FUNCTION(plan) {
     return capsule;
 }
 
-PyObject *buffer_for(const Plan *plan, PyObject *buffers) {
-    const npy_intp size = (npy_intp)plan->size + ALIGNMENT;
-    const Py_ssize_t n = PyList_Size(buffers);
-    for (Py_ssize_t i = 0; i < n; i++) {
-        PyObject *spare = PyList_GetItem(buffers, i);
-        PyArrayObject *array = (PyArrayObject *)spare;
-        if (Py_REFCNT(spare) == 1 && PyArray_CheckExact(spare) && PyArray_NDIM(array) == 1 &&
-            PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY | NPY_ARRAY_OWNDATA) &&
-            PyArray_TYPE(array) == NPY_UINT8 && PyArray_DIM(array, 0) == size)
-            return Py_NewRef(spare);
+/* Says whether an array is still as it was made, and only its batch refers to it. */
+static inline int is_untouched(PyObject *member, const Layout *layout, PyObject *buffer,
+                               const char *bytes) {
+    PyArrayObject *array = (PyArrayObject *)member;
+    if (Py_REFCNT(member) != 1 || !PyArray_CheckExact(member) || PyArray_BASE(array) != buffer ||
+        ((PyArrayObject_fields *)array)->weakreflist || PyArray_DESCR(array) != layout->dtype ||
+        !PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY) || PyArray_NDIM(array) != layout->rank ||
+        PyArray_BYTES(array) != bytes + layout->offset)
+        return 0;
+    for (int d = 0; d < layout->rank; d++)
+        if (PyArray_DIM(array, d) != layout->shape[d]) return 0;
+    return 1;
+}
+
+static int is_spare(const Plan *plan, PyObject *pair) {
+    if (!PyTuple_CheckExact(pair) || PyTuple_Size(pair) != 2) return 0;
+    PyObject *buffer = PyTuple_GetItem(pair, 0), *batch = PyTuple_GetItem(pair, 1);
+    PyArrayObject *array = (PyArrayObject *)buffer;
+    if (Py_REFCNT(pair) != 1 || Py_REFCNT(batch) != 1 || !Py_IS_TYPE(batch, plan->type) ||
+        PyTuple_Size(batch) != plan->n_layouts || !PyArray_CheckExact(buffer) ||
+        !PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY | NPY_ARRAY_OWNDATA) ||
+        PyArray_TYPE(array) != NPY_UINT8 || PyArray_NDIM(array) != 1 ||
+        PyArray_DIM(array, 0) != plan->size + ALIGNMENT)
+        return 0;
+    const char *bytes = bytes_of(pair);
+    Py_ssize_t holders = 1;
+    for (Py_ssize_t i = 0; i < plan->n_layouts; i++) {
+        PyObject *member = PyTuple_GetItem(batch, i);
+        const Layout *layout = plan->layouts + i;
+        if (layout->dtype ? !is_untouched(member, layout, buffer, bytes) : member != Py_None)
+            return 0;
+        holders += layout->dtype != NULL;
     }
-    PyObject *buffer = PyArray_SimpleNew(1, &size, NPY_UINT8);
-    if (buffer && (PyList_Append(buffers, buffer) < 0 || PyList_SetSlice(buffers, 0, 1, NULL) < 0))
-        Py_CLEAR(buffer);
-    return buffer;
+    return Py_REFCNT(buffer) == holders;
 }
 
 static PyObject *array_of(const Layout *layout, PyObject *buffer) {
     if (!layout->dtype) return Py_NewRef(Py_None);
+    char *bytes = PyArray_DATA((PyArrayObject *)buffer);
+    bytes += -(uintptr_t)bytes % ALIGNMENT + (size_t)layout->offset;
     Py_INCREF((PyObject *)layout->dtype);
-    PyObject *array =
-        PyArray_NewFromDescr(&PyArray_Type, layout->dtype, layout->rank, layout->shape, NULL,
-                             bytes_of(buffer) + layout->offset, NPY_ARRAY_CARRAY, NULL);
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, layout->dtype, layout->rank,
+                                           layout->shape, NULL, bytes, NPY_ARRAY_CARRAY, NULL);
     if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(buffer)) < 0)
         Py_CLEAR(array);
     return array;
 }
 
-PyObject *arrays_of(const Plan *plan, PyObject *buffer) {
-    PyObject *arrays = PyTuple_New((Py_ssize_t)plan->n_layouts);
+static PyObject *new_pair(const Plan *plan) {
+    const npy_intp size = (npy_intp)plan->size + ALIGNMENT;
+    PyObject *buffer = PyArray_SimpleNew(1, &size, NPY_UINT8);
+    PyObject *arrays = buffer ? PyTuple_New((Py_ssize_t)plan->n_layouts) : NULL;
     for (Py_ssize_t i = 0; arrays && i < plan->n_layouts; i++) {
         PyObject *array = array_of(plan->layouts + i, buffer);
         if (array) PyTuple_SetItem(arrays, i, array);
         else Py_CLEAR(arrays);
     }
-    return arrays;
+    const union { void *slot; newfunc new; } tuple = {PyType_GetSlot(&PyTuple_Type, Py_tp_new)};
+    PyObject *given = arrays ? PyTuple_Pack(1, arrays) : NULL;
+    PyObject *batch = given ? tuple.new(plan->type, given, NULL) : NULL;
+    PyObject *pair = batch ? PyTuple_Pack(2, buffer, batch) : NULL;
+    Py_XDECREF(buffer);
+    Py_XDECREF(arrays);
+    Py_XDECREF(given);
+    Py_XDECREF(batch);
+    return pair;
+}
+
+PyObject *pair_for(const Plan *plan, PyObject *spares) {
+    for (Py_ssize_t i = 0, n = PyList_Size(spares); i < n; i++) {
+        PyObject *pair = PyList_GetItem(spares, i);
+        if (is_spare(plan, pair)) return Py_NewRef(pair);
+    }
+    PyObject *pair = new_pair(plan);
+    if (pair && (PyList_Append(spares, pair) < 0 || PyList_SetSlice(spares, 0, 1, NULL) < 0))
+        Py_CLEAR(pair);
+    return pair;
 }

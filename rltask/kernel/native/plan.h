@@ -30,19 +30,25 @@ typedef struct {
     int is_shared;
     Output *outputs;
     Layout *layouts;
+    PyTypeObject *type; /* Of a batch: tuple, or a named one. */
 } Plan;
 
 static inline int reads_column(const Output *o) { return o->kind == COLUMN || o->kind == SUM; }
 
-/* Returns one of a list's buffers that nothing else refers to, or else a new one, which takes the
- * oldest one's place. Fresh pages would cost more to fault in than to fill. */
-PyObject *buffer_for(const Plan *plan, PyObject *buffers);
+/* Returns a pair of a buffer, and a batch of arrays in it. That is one from the list if nothing
+ * else refers to any of it, or else a new one, which takes the oldest one's place. Fresh pages cost
+ * more to fault in than to fill, and new arrays more than a small draw. */
+PyObject *pair_for(const Plan *plan, PyObject *spares);
 
-/* Returns where in such a buffer the offsets count from. */
-static inline char *bytes_of(PyObject *buffer) {
-    char *bytes = PyArray_DATA((PyArrayObject *)buffer);
+/* Returns where in a pair's buffer the offsets count from. */
+static inline char *bytes_of(PyObject *pair) {
+    char *bytes = PyArray_DATA((PyArrayObject *)PyTuple_GetItem(pair, 0));
     return bytes + -(uintptr_t)bytes % ALIGNMENT;
 }
 
-/* Returns a tuple of the batch's arrays. */
-PyObject *arrays_of(const Plan *plan, PyObject *buffer);
+/* Lets go of a pair, and returns its batch unless the status is negative. */
+static inline PyObject *batch_of(PyObject *pair, int status) {
+    PyObject *batch = status < 0 ? NULL : Py_NewRef(PyTuple_GetItem(pair, 1));
+    Py_DECREF(pair);
+    return batch;
+}

@@ -1,5 +1,7 @@
 /* Which items each trajectory has, and the positions of those that are drawn. */
+#include "helper.h"
 #include "positions.h"
+#include "tree.h"
 
 Index next_index(Arguments *a) {
     const View table = READ(a), spans = WRITTEN_TO(a), rule = READ(a);
@@ -96,24 +98,28 @@ static inline int64_t count_from(const Rule *rule, const Entry *e, int64_t numbe
     return floor_of(last, rule->stride) - lowest_of(rule, number) + 1;
 }
 
-int weigh(const Index *index, int64_t at, const View *epochs, Span *span) {
-    const int64_t n_epochs = count_of(epochs, 8);
-    if (n_epochs < 0) return -1;
-    if (at < 0 || at >= index->entries) return fail("an entry is outside the table");
+Fault span_of(const Index *index, int64_t at, Span *span) {
+    if (at < 0 || at >= index->entries) return "an entry is outside the table";
     const Entry *e = index->table + at;
     const Rule *rule = &index->rule;
     const int64_t first = first_of(index, e, at);
-    if (first < 0) return fail("a trajectory is not valid");
+    if (first < 0) return "a trajectory is not valid";
     const int64_t steps = e->row + e->steps - first, usable = steps + rule->margin;
     const int64_t since = index->spans ? index->spans[at].since : 0;
-    int64_t count = count_from(rule, e, first - e->row + e->start);
+    *span = (Span){first, count_from(rule, e, first - e->row + e->start), since};
     if (e->flags & GONE || usable < rule->min_length || (since && steps < 1) ||
-        (rule->whole && (e->flags & HEADLESS || first > e->row)) ||
-        (n_epochs && !contains(epochs->buf, n_epochs, e->epoch)))
-        count = 0;
-    *span = (Span){first, count, since};
+        (rule->whole && (e->flags & HEADLESS || first > e->row)))
+        span->count = 0;
+    return NULL;
+}
+
+Fault weigh(const Index *index, int64_t at, const View *epochs, Span *span) {
+    const Fault fault = span_of(index, at, span);
+    if (fault) return fault;
+    if (epochs->len && !contains(epochs->buf, epochs->len / 8, index->table[at].epoch))
+        span->count = 0;
     if (index->spans) index->spans[at] = *span;
-    return 0;
+    return NULL;
 }
 
 FUNCTION(weigh) {
@@ -122,85 +128,95 @@ FUNCTION(weigh) {
     const View epochs = READ(&a), where = READ(&a), counts = WRITTEN_TO(&a);
     if (a.has_failed) return NULL;
     const int64_t n = count_of(&where, 8);
-    if (n < 0 || count_of(&counts, 8) != n)
+    if (n < 0 || count_of(&epochs, 8) < 0 || count_of(&counts, 8) != n)
         return none_unless_failed(fail("a size does not match"));
     for (int64_t i = 0; i < n; i++) {
         Span span;
-        if (weigh(&index, ((const int64_t *)where.buf)[i], &epochs, &span) < 0) return NULL;
+        if (raised(weigh(&index, ((const int64_t *)where.buf)[i], &epochs, &span))) return NULL;
         ((double *)counts.buf)[i] = (double)span.count;
     }
     Py_RETURN_NONE;
 }
 
-/* With constant flags, the compiler leaves out what they rule out. */
-static ALWAYS_INLINE int place_as(Draw *draw, int64_t start, int64_t n, const int64_t *entries,
-                                  const int64_t *items, int are_rows, int is_plain) {
-    Index index = draw->index;
-    if (is_plain) index.spans = NULL, index.rule.history = 0;
-    const int64_t length = draw->length, margin = index.rule.margin;
-    int64_t shortest = draw->shortest, longest = draw->longest, is_stale = draw->is_stale;
+/* Places an item of any kind. */
+static Fault place_one(Draw *draw, Position *p, int64_t at, int64_t item, int is_row) {
+    const Index *index = &draw->index;
+    const Rule *rule = &index->rule;
+    if ((uint64_t)at >= (uint64_t)index->entries) {
+        *p = (Position){.entry = -1};
+        draw->shortest = 0;
+        return at == -1 ? NULL : "an entry is outside the table";
+    }
+    const Entry *e = index->table + at;
+    const int64_t first = first_of(index, e, at);
+    if (first < 0 || (uint64_t)item >= MAX_ROW) return "an item is not valid";
+    int64_t row = is_row ? item : first + item, reach = draw->length;
+    if (!is_row && (rule->stride > 1 || rule->lead)) {
+        row = start_of(rule, e, first, item);
+        reach -= most(first - row, 0);
+        row = most(row, first);
+    }
+    const int64_t end = e->row + e->steps, left = end - row;
+    const int64_t width = least(left + rule->margin, reach);
+    if (row < first || width < 1) return "an item is outside its trajectory";
+    const int64_t before = least(rule->burn_in, row - earliest_of(rule, e));
+    *p = (Position){row - before, most(least(left + 1, width), 0) + before,
+                    most(least(left, width), 0) + before, e->flags & (left <= width ? ENDING : 0),
+                    e->start + (row - e->row) - before, left + before, at, rule->burn_in - before};
+    draw->is_stale |= e->fresh != end ? e->flags & LAZY : 0;
+    draw->shortest = least(draw->shortest, width);
+    draw->longest = most(draw->longest, width);
+    return NULL;
+}
+
+/* Places items from i on, for as long as they lie well inside trajectories that have all their
+ * frames, and returns where it stopped. It is what `place_one` comes to for most. */
+static ALWAYS_INLINE int64_t place_usual(Draw *draw, Position *restrict positions, int64_t i,
+                                         int64_t n, const int64_t *entries, const int64_t *items,
+                                         int are_rows) {
+    const Entry *table = draw->index.table;
+    const int64_t length = draw->length, history = draw->index.rule.history, from = i;
+    int64_t flags = 0;
+    for (; i < n && (uint64_t)entries[i] < (uint64_t)draw->index.entries; i++) {
+        const Entry *e = table + entries[i]; /* Its numbers are not checked, so may wrap. */
+        const uint64_t first = (uint64_t)e->row, steps = (uint64_t)e->steps;
+        const uint64_t skip = (uint64_t)items[i] - (are_rows ? first : 0), left = steps - skip;
+        if (skip >= steps || left <= (uint64_t)length ||
+            (history && (uint64_t)e->floor + (uint64_t)e->start > first))
+            break;
+        flags |= (uint64_t)e->fresh != first + steps ? e->flags : 0;
+        positions[i] = (Position){(int64_t)(first + skip), length, length, 0,
+                                  (int64_t)((uint64_t)e->start + skip), (int64_t)left, entries[i], 0};
+    }
+    draw->is_stale |= flags & LAZY;
+    if (i > from) draw->longest = length;
+    return i;
+}
+
+Fault place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
+            int are_rows) {
+    const Index *index = &draw->index;
+    const int is_plain = !index->rule.burn_in &&
+                         (are_rows || (index->rule.stride < 2 && !index->rule.lead && !index->spans));
     for (int64_t i = 0; i < n; i++) { /* As integers, since they have not been checked yet. */
-        const uintptr_t entry = (uintptr_t)index.table + (size_t)entries[i] * sizeof(Entry);
+        const uintptr_t entry = (uintptr_t)index->table + (size_t)entries[i] * sizeof(Entry);
         PREFETCH((const char *)entry);
         PREFETCH((const char *)(entry + offsetof(Entry, fresh)));
     }
-    Position *p = draw->positions + start;
-    for (int64_t i = 0; i < n; i++, p++) {
-        const int64_t at = entries[i];
-        if ((uint64_t)at >= (uint64_t)index.entries) {
-            if (at != -1) return fail("an entry is outside the table");
-            *p = (Position){.entry = -1};
-            shortest = 0;
-            continue;
-        }
-        const Entry *e = index.table + at;
-        const int64_t first = first_of(&index, e, at);
-        if (first < 0 || (uint64_t)items[i] >= MAX_ROW) return fail("an item is not valid");
-        int64_t row = are_rows ? items[i] : first + items[i], reach = length;
-        if (!is_plain && !are_rows && (index.rule.stride > 1 || index.rule.lead)) {
-            row = start_of(&index.rule, e, first, items[i]);
-            reach -= most(first - row, 0);
-            row = most(row, first);
-        }
-        const int64_t end = e->row + e->steps, left = end - row;
-        is_stale |= e->fresh != end ? e->flags : 0;
-        if (is_plain && row >= first && left > length) { /* Most lie well inside. */
-            *p = (Position){row, length, length, 0, e->start + (row - e->row), left, at, 0};
-            longest = length;
-            continue;
-        }
-        const int64_t width = least(left + margin, reach), flags = e->flags;
-        if (row < first || width < 1) return fail("an item is outside its trajectory");
-        const int64_t count = most(least(left + 1, width), 0);
-        *p = (Position){row, count, most(least(left, width), 0),
-                        flags & (left <= width ? ENDING : 0), e->start + (row - e->row),
-                        left, at, 0};
-        if (!is_plain && index.rule.burn_in) {
-            const int64_t before = least(index.rule.burn_in, row - earliest_of(&index.rule, e));
-            *p = (Position){row - before, count + before, p->steps + before, p->ending,
-                            p->number - before, left + before, at, index.rule.burn_in - before};
-        }
-        shortest = least(shortest, width);
-        longest = most(longest, width);
+    Position *positions = draw->positions + start;
+    Fault fault = NULL;
+    for (int64_t i = 0; i < n && !fault; i++) {
+        if (is_plain)
+            i = are_rows ? place_usual(draw, positions, i, n, entries, items, 1)
+                         : place_usual(draw, positions, i, n, entries, items, 0);
+        if (i < n) fault = place_one(draw, positions + i, entries[i], items[i], are_rows);
     }
-    draw->shortest = least(shortest, longest);
-    draw->longest = longest;
-    draw->is_stale = is_stale & LAZY;
-    return 0;
+    return fault;
 }
 
-int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
-          int are_rows) {
-    const Rule *rule = &draw->index.rule;
-    if (rule->stride > 1 || rule->lead || rule->burn_in || rule->history ||
-        (draw->index.spans && !are_rows))
-        return place_as(draw, start, n, entries, items, are_rows, 0);
-    return are_rows ? place_as(draw, start, n, entries, items, 1, 1)
-                    : place_as(draw, start, n, entries, items, 0, 1);
-}
-
-PyObject *placed(const Draw *draw) {
-    PyObject *shortest = PyLong_FromLongLong(draw->shortest);
+static PyObject *placed(const Draw *draw) {
+    if (raised(draw->fault)) return NULL;
+    PyObject *shortest = PyLong_FromLongLong(least(draw->shortest, draw->longest));
     PyObject *longest = shortest ? PyLong_FromLongLong(draw->longest) : NULL;
     PyObject *result =
         longest ? PyTuple_Pack(3, shortest, longest, draw->is_stale ? Py_True : Py_False) : NULL;
@@ -217,5 +233,43 @@ FUNCTION(place) {
     if (count_of(&found, 16) != draw.n)
         return none_unless_failed(fail("the draw has the wrong size"));
     const int64_t *entries = found.buf;
-    return place(&draw, 0, draw.n, entries, entries + draw.n, 0) < 0 ? NULL : placed(&draw);
+    draw.fault = place(&draw, 0, draw.n, entries, entries + draw.n, 0);
+    return placed(&draw);
+}
+
+/* Some of a draw's items, whose numbers have been generated. Each thread has a copy of the draw. */
+typedef struct {
+    Draw draws[2];
+    Chooser chooser;
+    const void *odds;
+    int64_t start, n, each, part_size;
+    double uniforms[STRETCH];
+} Stretch;
+
+static void choose_part(void *whole, int64_t part, int thread) {
+    Stretch *s = whole;
+    const int64_t at = part * s->part_size;
+    Draw *draw = s->draws + thread;
+    const Fault fault = s->chooser(draw, s->odds, s->start + at, least(s->n - at, s->part_size),
+                                   s->uniforms + at * s->each);
+    if (fault) draw->fault = fault;
+}
+
+PyObject *draw_all(Draw *draw, bitgen_t *bits, int each, Chooser chooser, const void *odds,
+                   int is_shared) {
+    Stretch s;
+    s.draws[0] = s.draws[1] = *draw;
+    s.chooser = chooser, s.odds = odds, s.each = each, s.part_size = GROUP >> is_shared;
+    if (is_shared) rouse();
+    for (s.start = 0; s.start < draw->n; s.start += s.n) {
+        s.n = least(draw->n - s.start, STRETCH / each);
+        for (int64_t i = 0; i < s.n * each; i++) s.uniforms[i] = bits->next_double(bits->state);
+        do_parts(choose_part, &s, (s.n - 1) / s.part_size + 1, is_shared);
+    }
+    const Draw *own = s.draws, *other = s.draws + 1;
+    draw->shortest = least(own->shortest, other->shortest);
+    draw->longest = most(own->longest, other->longest);
+    draw->is_stale = own->is_stale | other->is_stale;
+    draw->fault = own->fault ? own->fault : other->fault;
+    return placed(draw);
 }

@@ -32,6 +32,7 @@ typedef struct {
     Index index;
     Position *positions;
     int64_t length, n, shortest, longest, is_stale;
+    Fault fault;
 } Draw;
 
 Index next_index(Arguments *a);
@@ -42,12 +43,18 @@ bitgen_t *next_generator(Arguments *a);
 /* Returns the row at which an entry's k-th item starts. With a lead, that may be before `first`. */
 int64_t start_of(const Rule *rule, const Entry *e, int64_t first, int64_t k);
 
-/* Works out an entry's span, and keeps it if the index has spans. Returns 0, or -1. */
-int weigh(const Index *index, int64_t at, const View *epochs, Span *span);
+/* Works out an entry's span, and keeps it if the index has spans. `epochs` are int64. */
+Fault weigh(const Index *index, int64_t at, const View *epochs, Span *span);
+/* Works it out alone, whatever the entry's epoch. */
+Fault span_of(const Index *index, int64_t at, Span *span);
 
-/* Writes n positions from `start` on. `items` are rows if they `are_rows`. Returns 0, or -1. */
-int place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
-          int are_rows);
+/* Writes n positions from `start` on. `items` are rows if they `are_rows`. */
+Fault place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
+            int are_rows);
 
-/* Returns what a function that has placed all of a draw returns. */
-PyObject *placed(const Draw *draw);
+/* Places the n <= GROUP items from `start` on, by uniform numbers that it may overwrite. */
+typedef Fault (*Chooser)(Draw *draw, const void *odds, int64_t start, int64_t n, double *uniforms);
+
+/* Places all of a draw, with one or two numbers for `each` item, and returns what `place` does. */
+PyObject *draw_all(Draw *draw, bitgen_t *bits, int each, Chooser chooser, const void *odds,
+                   int is_shared);

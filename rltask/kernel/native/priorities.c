@@ -1,8 +1,10 @@
 /* Between steps' rows, their priorities' slots, and the items that start at them. */
+#include "helper.h"
 #include "positions.h"
 #include "tree.h"
 
 enum { FREE = -1 };
+enum { SHARED_FROM = 512 }; /* Fewer items are done before a second thread has woken. */
 
 /* Side by side, so that a draw brings into the cache what the update then writes. */
 typedef struct { double value; int64_t owner; } Slot;
@@ -62,10 +64,12 @@ static double *next_bounds(Arguments *a, const Slots *s) {
     return bounds.buf;
 }
 
-static inline void set_value(const Slots *s, double *bounds, int64_t slot, double value) {
-    s->slots[slot].value = value;
-    for (int64_t at = (s->n_slots + slot) >> s->bits; at && bounds[at] < value; at /= 2)
-        bounds[at] = value;
+static inline int64_t bound_of(const Slots *s, int64_t slot) {
+    return (s->n_slots + slot) >> s->bits;
+}
+
+static inline void raise_bounds(const Slots *s, double *bounds, int64_t slot, double value) {
+    for (int64_t at = bound_of(s, slot); at && bounds[at] < value; at /= 2) bounds[at] = value;
 }
 
 static inline int is_held(const Slots *s, const Entry *table, int64_t n, int64_t slot,
@@ -131,8 +135,9 @@ FUNCTION(enrol) {
             const int64_t first = (int64_t)*cell << s.bits;
             do {
                 s.slots[first | (row & within)].owner = e - (const Entry *)table.buf;
-                if (value >= 0) set_value(&s, bounds, first | (row & within), value);
+                if (value >= 0) s.slots[first | (row & within)].value = value;
             } while (++row & within && row < run->row + run->count);
+            if (value >= 0) raise_bounds(&s, bounds, first, value);
         }
     }
     return PyLong_FromLongLong(taken);
@@ -193,25 +198,24 @@ static void raise_all(const double *values, double exponent, double *powers, int
     else raise_each(values, exponent, powers, n);
 }
 
-/* One index's tree over the slots, and a group of leaves that wait to be set. */
-typedef struct {
-    Tree tree;
-    double alpha, values[GROUP];
-    int64_t n, slots[GROUP];
-} Masses;
+/* One index's tree over the slots. Its levels from `top` on are summed at the end. */
+typedef struct { Tree tree; double alpha; int top; } Masses;
 
-static void next_masses(Arguments *a, const Slots *s, Masses *masses) {
+/* A group of slots, and the priorities that their leaves wait to be given. */
+typedef struct { int64_t n, slots[GROUP]; double values[GROUP]; } Waiting;
+
+static void next_masses(Arguments *a, const Slots *s, int64_t changes, Masses *masses) {
     const View nodes = WRITTEN_TO(a);
     masses->alpha = next_number(a);
-    masses->n = 0;
     if (!a->has_failed) a->has_failed = tree_from(&masses->tree, &nodes, most(s->n_slots, 1));
+    if (!a->has_failed) masses->top = top_for(&masses->tree, changes);
 }
 
-static void set_masses(Masses *masses) {
+static void set_masses(const Masses *masses, Waiting *group) {
     double powers[GROUP];
-    raise_all(masses->values, masses->alpha, powers, masses->n);
-    set_leaves(&masses->tree, masses->slots, powers, masses->n);
-    masses->n = 0;
+    raise_all(group->values, masses->alpha, powers, group->n);
+    set_leaves(&masses->tree, masses->top, group->slots, powers, group->n);
+    group->n = 0;
 }
 
 /* An entry's items, and the rows from the first of them up to the last. */
@@ -224,155 +228,228 @@ static Items items_of(const Index *index, int64_t at, Span span) {
     return (Items){span, index->rule.stride, e->row - e->start, last + 1};
 }
 
+typedef struct { Slots s; Masses masses; Waiting group; } Reweighing;
+
 /* Gives the slots of some rows their masses where an item starts, or else 0. */
-static int set_rows(const Slots *s, Masses *masses, const Items *items, int64_t row, int64_t stop) {
+static int set_rows(Reweighing *r, const Items *items, int64_t row, int64_t stop) {
     for (int64_t slot = -1; row < stop; row++) {
-        slot = slot >= 0 && row & ((1 << s->bits) - 1) ? slot + 1 : slot_of(s, row);
+        slot = slot >= 0 && row & ((1 << r->s.bits) - 1) ? slot + 1 : slot_of(&r->s, row);
         if (slot < 0) return fail("a step has no slot");
         const int is_item = starts_at(items->span, items->stride, items->origin, row);
-        masses->values[masses->n] = is_item ? s->slots[slot].value : 0;
-        masses->slots[masses->n++] = slot;
-        if (masses->n == GROUP) set_masses(masses);
+        r->group.values[r->group.n] = is_item ? r->s.slots[slot].value : 0;
+        r->group.slots[r->group.n++] = slot;
+        if (r->group.n == GROUP) set_masses(&r->masses, &r->group);
     }
     return 0;
 }
 
 /* Does so for the rows of some items that others lack, with those that there are `now`. */
-static int set_outside(const Slots *s, Masses *masses, const Items *now, const Items *own,
-                       const Items *other) {
+static int set_outside(Reweighing *r, const Items *now, const Items *own, const Items *other) {
     /* With a stride, the row that becomes the first becomes an item. */
     const int64_t first = own->span.first, is_new = own == now && now->stride > 1;
     const int64_t stop = least(own->end, most(other->span.first, first + is_new));
-    return set_rows(s, masses, now, first, stop) ||
-           set_rows(s, masses, now, most(first, other->end), own->end);
+    return set_rows(r, now, first, stop) || set_rows(r, now, most(first, other->end), own->end);
 }
 
 FUNCTION(reweigh) {
     Arguments a = {args, n_args, 0};
     const Index index = next_index(&a);
     const View epochs = READ(&a), where = READ(&a);
-    const Slots s = next_slots(&a);
-    Masses masses;
-    next_masses(&a, &s, &masses);
+    Reweighing r;
+    r.s = next_slots(&a), r.group.n = 0;
+    next_masses(&a, &r.s, where.len / 8, &r.masses);
     const int64_t n = a.has_failed ? -1 : count_of(&where, 8);
-    if (n < 0) return NULL;
+    if (n < 0 || count_of(&epochs, 8) < 0) return NULL;
     for (int64_t i = 0; i < n; i++) {
         const int64_t at = ((const int64_t *)where.buf)[i];
         if (!index.spans || at < 0 || at >= index.entries || !is_row(index.spans[at].first) ||
             !is_row(index.spans[at].count))
             return none_unless_failed(fail("a span is not valid"));
         Span before = index.spans[at], span;
-        if (weigh(&index, at, &epochs, &span)) return NULL;
+        if (raised(weigh(&index, at, &epochs, &span))) return NULL;
         const Items old = items_of(&index, at, before), new = items_of(&index, at, span);
-        if (set_outside(&s, &masses, &new, &old, &new) ||
-            set_outside(&s, &masses, &new, &new, &old))
-            return NULL;
+        if (set_outside(&r, &new, &old, &new) || set_outside(&r, &new, &new, &old)) return NULL;
     }
-    set_masses(&masses);
+    set_masses(&r.masses, &r.group);
+    sum_from(&r.masses.tree, r.masses.top);
     Py_RETURN_NONE;
 }
 
-/* Passes a group of new priorities on to a watcher: (spans, stride, nodes, alpha). */
-static int reprice(const Slots *s, PyObject *watcher, const Entry *table, const int64_t *rows,
-                   const int64_t *slots, int64_t n) {
-    PyObject *items[4];
-    Arguments whole = {&watcher, 1, 0}, a = open_group(&whole, items, 4);
-    const View spans = READ(&a);
-    const int64_t stride = next_integer(&a);
-    Masses masses;
-    next_masses(&a, s, &masses);
-    const int64_t n_spans = a.has_failed ? -1 : count_of(&spans, sizeof(Span));
-    if (n_spans < 0) return -1;
-    for (int64_t i = 0; i < n; i++) {
-        const Slot slot = s->slots[slots[i]];
-        if (slot.owner < 0 || slot.owner >= n_spans) return fail("a slot is not valid");
-        const Span *span = (const Span *)spans.buf + slot.owner;
-        PREFETCH(masses.tree.sums[0] + slots[i]);
-        PREFETCH(masses.tree.least[1] + slots[i] / FAN);
-        masses.slots[masses.n] = slots[i];
-        masses.values[masses.n] = slot.value;
-        const Entry *e = table + slot.owner;
-        if (stride > 1 && (!is_valid(e) || !is_row(span->first) || !is_row(rows[i])))
-            return fail("a span is not valid");
-        masses.n += starts_at(*span, stride, stride > 1 ? e->row - e->start : 0, rows[i]);
-    }
-    set_masses(&masses);
-    return 0;
+/* ---- an update ---- */
+
+/* A stretch of keys and their priorities. First their slots are found, which changes nothing. Then
+ * the slots are set, and each watcher's tree. Threads share that by subtree, so that a repeated key
+ * stays with one of them. */
+typedef struct {
+    Slots s;
+    const Entry *table;
+    const double *bounds;
+    const char *keys, *given;
+    int64_t entries, n, is_single;
+    const Masses *masses; /* Of the watcher at hand, if there is one, as are the next three. */
+    const Span *spans;
+    int64_t n_spans, stride;
+    int64_t shift, mask; /* A slot's part is slot >> shift & mask. */
+    volatile int has_failed;
+    int64_t slots[STRETCH]; /* -1 for a step that is not held. */
+    char rises[STRETCH];    /* Whether the priority is above its page's bound. */
+} Update;
+
+static inline double given_at(const Update *u, int64_t i) {
+    return u->is_single ? ((const float *)u->given)[i] : ((const double *)u->given)[i];
 }
 
-static inline double given_at(const View *given, int is_single, int64_t i) {
-    return is_single ? ((const float *)given->buf)[i] : ((const double *)given->buf)[i];
+static inline int64_t key_at(const Update *u, int64_t i) {
+    int64_t row;
+    memcpy(&row, u->keys + 8 * i, 8);
+    return row;
+}
+
+static void find_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
+    Update *restrict u = update;
+    const Slots s = u->s;
+    const int64_t start = part * GROUP, stop = least(start + GROUP, u->n);
+    for (int64_t i = start; i < stop; i++) PREFETCH(s.cells + home_of(&s, key_at(u, i) >> s.bits));
+    for (int64_t i = start; i < stop; i++) {
+        const int64_t slot = u->slots[i] = slot_of(&s, key_at(u, i));
+        if (slot < 0) continue;
+        PREFETCH(s.slots + slot);
+        PREFETCH(u->bounds + bound_of(&s, slot));
+    }
+    for (int64_t i = start; i < stop; i++) {
+        const int64_t slot = u->slots[i];
+        const int holds = slot >= 0 && is_held(&s, u->table, u->entries, slot, key_at(u, i));
+        u->rises[i] = holds && u->bounds[bound_of(&s, slot)] < given_at(u, i);
+        if (!holds) u->slots[i] = -1;
+    }
+}
+
+static void set_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
+    Update *u = update;
+    const int64_t n = u->n, shift = u->shift, mask = u->mask, stride = u->stride;
+    const Masses *masses = u->masses;
+    Waiting group;
+    for (int64_t i = 0; i < n;) {
+        int64_t own[GROUP], size = 0, items = 0;
+        for (; i < n && size < GROUP; i++) {
+            own[size] = i;
+            size += (u->slots[i] >= 0) & ((u->slots[i] >> shift & mask) == part);
+        }
+        for (int64_t k = 0; k < size; k++) {
+            const int64_t at = u->slots[own[k]], row = key_at(u, own[k]);
+            Slot *slot = u->s.slots + at;
+            group.values[items] = slot->value = given_at(u, own[k]);
+            if (!masses) continue;
+            PREFETCH(masses->tree.sums[0] + (group.slots[items] = at));
+            PREFETCH(masses->tree.least[1] + (at >> 3));
+            const Entry *e = u->table + slot->owner;
+            const Span *span = u->spans + slot->owner;
+            if (slot->owner >= u->n_spans ||
+                (stride > 1 && (!is_valid(e) || !is_row(span->first) || !is_row(row))))
+                u->has_failed = 1;
+            else items += starts_at(*span, stride, stride > 1 ? e->row - e->start : 0, row);
+        }
+        if ((group.n = items)) set_masses(masses, &group);
+    }
+}
+
+/* Sets a stretch's slots, and the tree of a watcher: (spans, stride, nodes, alpha), or null. */
+static int reprice(Update *u, PyObject *watcher, int is_shared) {
+    Masses masses;
+    u->masses = watcher ? &masses : NULL;
+    u->shift = u->stride = 0;
+    if (watcher) {
+        PyObject *items[4];
+        Arguments whole = {&watcher, 1, 0}, a = open_group(&whole, items, 4);
+        const View spans = READ(&a);
+        u->spans = spans.buf, u->stride = next_integer(&a);
+        next_masses(&a, &u->s, u->n, &masses);
+        if (a.has_failed || (u->n_spans = count_of(&spans, sizeof(Span))) < 0) return -1;
+        u->shift = 3 * most(masses.top, masses.tree.depth - 2);
+    }
+    u->mask = is_shared && watcher;
+    do_parts(set_slots, u, u->mask + 1, (int)u->mask);
+    if (watcher) sum_from(&masses.tree, masses.top);
+    return u->has_failed ? fail("a span is not valid") : 0;
 }
 
 FUNCTION(prioritize) {
     Arguments a = {args, n_args, 0};
-    const Slots s = next_slots(&a);
-    double *bounds = next_bounds(&a, &s);
+    Update u;
+    u.s = next_slots(&a);
+    double *bounds = next_bounds(&a, &u.s);
     const View table = READ(&a), keys = READ(&a), given = READ(&a);
-    PyObject *watchers = next_of_type(&a, &PyTuple_Type);
+    PyObject *watchers = next_of_type(&a, &PyDict_Type);
+    const int64_t total = keys.len / 8;
+    const int is_shared = next_integer(&a) > 1 && total >= SHARED_FROM;
     if (a.has_failed) return NULL;
-    const int64_t entries = count_of(&table, sizeof(Entry)), total = keys.len / 8;
-    const int is_single = given.len == 4 * total && (uintptr_t)given.buf % 4 == 0;
-    if (entries < 0 || keys.len % 8 || (!is_single && count_of(&given, 8) != total))
+    u.table = table.buf, u.entries = count_of(&table, sizeof(Entry)), u.bounds = bounds;
+    u.keys = keys.buf, u.given = given.buf, u.has_failed = 0;
+    u.is_single = given.len == 4 * total && (uintptr_t)given.buf % 4 == 0;
+    if (u.entries < 0 || keys.len % 8 || (!u.is_single && count_of(&given, 8) != total))
         return none_unless_failed(fail("a size does not match"));
+    if (is_shared) rouse();
+    int is_valid = 1, status = 0;
     for (int64_t i = 0; i < total; i++)
-        if (!(given_at(&given, is_single, i) >= 0 && given_at(&given, is_single, i) <= FLT_MAX))
-            Py_RETURN_FALSE;
-    for (int64_t start = 0; start < total; start += GROUP) {
-        int64_t rows[GROUP], slots[GROUP], n = least(total - start, GROUP), held = 0;
-        memcpy(rows, (const char *)keys.buf + 8 * start, (size_t)n * 8);
-        for (int64_t i = 0; i < n; i++) PREFETCH(s.cells + home_of(&s, rows[i] >> s.bits));
-        for (int64_t i = 0; i < n; i++)
-            if ((slots[i] = slot_of(&s, rows[i])) >= 0) PREFETCH(s.slots + slots[i]);
-        for (int64_t i = 0; i < n; i++) {
-            if (slots[i] < 0 || !is_held(&s, table.buf, entries, slots[i], rows[i])) continue;
-            set_value(&s, bounds, slots[i], given_at(&given, is_single, start + i));
-            rows[held] = rows[i];
-            slots[held++] = slots[i];
-        }
-        for (Py_ssize_t w = 0; w < PyTuple_Size(watchers); w++)
-            if (reprice(&s, PyTuple_GetItem(watchers, w), table.buf, rows, slots, held) < 0)
-                return NULL;
+        is_valid &= (given_at(&u, i) >= 0) & (given_at(&u, i) <= FLT_MAX);
+    for (int64_t left = total; is_valid && !status && left; left -= u.n) {
+        u.n = least(left, STRETCH);
+        do_parts(find_slots, &u, (u.n - 1) / GROUP + 1, is_shared);
+        for (int64_t i = 0; i < u.n; i++)
+            if (u.rises[i]) raise_bounds(&u.s, bounds, u.slots[i], given_at(&u, i));
+        PyObject *watcher = NULL;
+        for (Py_ssize_t at = 0; !status && PyDict_Next(watchers, &at, NULL, &watcher);)
+            status = reprice(&u, watcher, is_shared);
+        if (!watcher) status = reprice(&u, NULL, is_shared);
+        u.keys += 8 * u.n, u.given += (u.is_single ? 4 : 8) * u.n;
     }
-    Py_RETURN_TRUE;
+    rest();
+    return status ? NULL : PyBool_FromLong(is_valid);
+}
+
+/* ---- a draw ---- */
+
+typedef struct { Slots s; Tree tree; double beta; float *weights; } Picking;
+
+static Fault pick_group(Draw *draw, const void *odds, int64_t start, int64_t n, double *numbers) {
+    const Picking *p = odds;
+    const Slots s = p->s;
+    const Tree *tree = &p->tree;
+    const double total = tree->sums[tree->depth][0], lowest = tree->least[tree->depth][0];
+    int64_t slots[GROUP], entries[GROUP], rows[GROUP];
+    double powers[GROUP];
+    for (int64_t i = 0; i < n; i++) numbers[i] *= total, slots[i] = 0;
+    const Fault fault = descend(tree, tree->depth, slots, numbers, n);
+    if (fault) return fault;
+    for (int64_t i = 0; i < n; i++) {
+        if (slots[i] >= s.n_slots) return "the tree is not valid";
+        PREFETCH(s.slots + slots[i]);
+        PREFETCH(s.pages + (slots[i] >> s.bits));
+        const double ratio = lowest / tree->sums[0][slots[i]];
+        numbers[i] = ratio > DBL_MIN ? ratio : DBL_MIN;
+    }
+    raise_all(numbers, p->beta, powers, n);
+    for (int64_t i = 0; i < n; i++) {
+        p->weights[start + i] = (float)powers[i];
+        entries[i] = s.slots[slots[i]].owner;
+        rows[i] = row_of(&s, slots[i]);
+    }
+    return place(draw, start, n, entries, rows, 1);
 }
 
 FUNCTION(pick) {
     Arguments a = {args, n_args, 0};
     Draw draw = next_draw(&a);
     bitgen_t *bits = next_generator(&a);
-    const Slots s = next_slots(&a);
+    Picking p;
+    p.s = next_slots(&a);
     const View nodes = READ(&a);
-    const double beta = next_number(&a);
+    p.beta = next_number(&a);
     const View weights = WRITTEN_TO(&a);
-    Tree tree;
-    if (a.has_failed || tree_from(&tree, &nodes, most(s.n_slots, 1)) < 0) return NULL;
-    if (weights.len != 4 * draw.n || (uintptr_t)weights.buf % 4)
+    const int is_shared = next_integer(&a) > 1 && draw.n >= SHARED_FROM;
+    if (a.has_failed || tree_from(&p.tree, &nodes, most(p.s.n_slots, 1)) < 0) return NULL;
+    if (weights.len != 4 * draw.n || (uintptr_t)(p.weights = weights.buf) % 4)
         return none_unless_failed(fail("the draw has the wrong size"));
-    const double total = tree.sums[tree.depth][0], lowest = tree.least[tree.depth][0];
-    if (!(total > 0)) Py_RETURN_NONE;
-    for (int64_t start = 0; start < draw.n; start += GROUP) {
-        int64_t slots[GROUP], entries[GROUP], rows[GROUP], n = least(draw.n - start, GROUP);
-        double numbers[GROUP], powers[GROUP];
-        for (int64_t i = 0; i < n; i++) {
-            numbers[i] = bits->next_double(bits->state) * total;
-            slots[i] = 0;
-        }
-        if (descend(&tree, tree.depth, slots, numbers, n) < 0) return NULL;
-        for (int64_t i = 0; i < n; i++) {
-            if (slots[i] >= s.n_slots) return none_unless_failed(fail("the tree is not valid"));
-            PREFETCH(s.slots + slots[i]);
-            PREFETCH(s.pages + (slots[i] >> s.bits));
-            const double ratio = lowest / tree.sums[0][slots[i]];
-            numbers[i] = ratio > DBL_MIN ? ratio : DBL_MIN;
-        }
-        raise_all(numbers, beta, powers, n);
-        for (int64_t i = 0; i < n; i++) {
-            ((float *)weights.buf)[start + i] = (float)powers[i];
-            entries[i] = s.slots[slots[i]].owner;
-            rows[i] = row_of(&s, slots[i]);
-        }
-        if (place(&draw, start, n, entries, rows, 1) < 0) return NULL;
-    }
-    return placed(&draw);
+    if (!(p.tree.sums[p.tree.depth][0] > 0)) Py_RETURN_NONE;
+    return draw_all(&draw, bits, 1, pick_group, &p, is_shared);
 }

@@ -62,34 +62,45 @@ static inline int64_t go_up(int64_t *nodes, int64_t n) {
     return parents;
 }
 
-void set_leaves(const Tree *tree, const int64_t *leaves, const double *values, int64_t n) {
-    int64_t nodes[GROUP], changed[GROUP];
-    int64_t left = 0;
+int top_for(const Tree *tree, int64_t leaves) {
+    int top = tree->depth + 1;
+    while (top > 1 && 2 * (tree->sizes[top - 2] / FAN) <= leaves) top--;
+    return top;
+}
+
+void set_leaves(const Tree *tree, int top, const int64_t *leaves, const double *values, int64_t n) {
+    int64_t nodes[GROUP], changed[GROUP], left = 0;
+    double *const masses = tree->sums[0];
+    if (top == 1) {
+        for (int64_t i = 0; i < n; i++) masses[leaves[i]] = values[i];
+        return;
+    }
     for (int64_t i = 0; i < n; i++) {
-        PREFETCH(tree->sums[1] + (leaves[i] >> 3));
-        const uint64_t low = rank_of(tree->least[1] + (changed[left] = leaves[i] >> 3));
-        left += (rank_of(values + i) < low) | (rank_of(tree->sums[0] + leaves[i]) == low);
-        tree->sums[0][nodes[i] = leaves[i]] = values[i];
+        const int64_t leaf = nodes[i] = leaves[i];
+        PREFETCH(tree->sums[1] + (leaf >> 3));
+        const uint64_t low = rank_of(tree->least[1] + (changed[left] = leaf >> 3));
+        left += (rank_of(values + i) < low) | (rank_of(masses + leaf) == low);
+        masses[leaf] = values[i];
     }
     const int64_t given = n;
     n = go_up(nodes, n);
     const int is_sorted = 4 * n < 3 * given; /* Then it pays to look for repeats further up. */
-    /* The least is followed for as long as it changes, which is seldom far. */
-    for (int64_t d = 1; left && d <= tree->depth; d++) {
-        int64_t kept = 0;
+    for (int d = 1; d < top; d++) {
+        int64_t kept = 0; /* The least is followed for as long as it changes: seldom far. */
         for (int64_t i = 0; i < left; i++) kept += find_least(tree, d, changed[kept] = changed[i]);
         left = go_up(changed, kept);
-    }
-    for (int d = 1; d <= tree->depth; d++) {
-        const int64_t parents = tree->sizes[d - 1] / FAN;
-        if (parents <= n) {
-            for (int64_t node = 0; node < parents; node++) sum_up(tree, d, node);
-            continue;
-        }
         for (int64_t i = 0; i < n; i++) sum_up(tree, d, nodes[i]);
         if (is_sorted) n = go_up(nodes, n);
         else for (int64_t i = 0; i < n; i++) nodes[i] >>= 3;
     }
+}
+
+void sum_from(const Tree *tree, int top) {
+    for (int d = top; d <= tree->depth; d++)
+        for (int64_t node = 0, n = tree->sizes[d - 1] / FAN; node < n; node++) {
+            sum_up(tree, d, node);
+            find_least(tree, d, node);
+        }
 }
 
 FUNCTION(assign) {
@@ -102,13 +113,15 @@ FUNCTION(assign) {
     const int64_t n = count_of(&where, 8), *at = where.buf;
     if (n < 0 || count_of(&values, 8) != n)
         return none_unless_failed(fail("every leaf needs one value"));
+    const int top = top_for(&tree, n);
     for (int64_t start = 0; start < n; start += GROUP) {
         int64_t own[GROUP], size = least(n - start, GROUP);
         for (int64_t i = 0; i < size; i++)
             if ((uint64_t)(own[i] = at[start + i]) >= (uint64_t)leaves)
                 return none_unless_failed(fail("a leaf is outside the tree"));
-        set_leaves(&tree, own, (const double *)values.buf + start, size);
+        set_leaves(&tree, top, own, (const double *)values.buf + start, size);
     }
+    sum_from(&tree, top);
     Py_RETURN_NONE;
 }
 
@@ -177,12 +190,12 @@ __attribute__((target("avx2"))) static void choose_fours(const double *level, co
 #endif
 
 /* A group goes down one level at a time, so that its cache misses overlap. */
-int descend(const Tree *tree, int level, int64_t *node, double *target, int64_t n) {
+Fault descend(const Tree *tree, int level, int64_t *node, double *target, int64_t n) {
     for (int d = level - 1; d >= 0; d--) {
         int64_t slack = 0; /* Negative if any node is beyond the level. */
         for (int64_t i = 0, last = tree->sizes[d] / FAN - 1; i < n; i++) slack |= last - node[i];
-        if (slack < 0) return fail("the tree is not valid");
+        if (slack < 0) return "the tree is not valid";
         CHOOSE_ALL(tree->sums[d], d ? tree->sums[d - 1] : NULL, node, target, n);
     }
-    return 0;
+    return NULL;
 }

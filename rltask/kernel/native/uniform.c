@@ -8,6 +8,8 @@
 #include "positions.h"
 #include "tree.h"
 
+enum { SHARED_FROM = 1536 }; /* Fewer items are drawn before a second thread has woken. */
+
 /* As it lies in its array. The buckets follow the starts: four of 16 bits for each node. */
 typedef struct {
     int64_t drawn; /* The items drawn since the tree changed. Whoever changes it sets this to 0. */
@@ -76,43 +78,46 @@ static inline int64_t below(double uniform, int64_t n) {
     return least((int64_t)(uniform * (double)n), n - 1);
 }
 
+typedef struct { Tree tree; Guide *guide; int64_t total; int level, by_trajectory; } Counts;
+
+static Fault choose_group(Draw *draw, const void *odds, int64_t start, int64_t n,
+                          double *uniforms) {
+    const Counts *c = odds;
+    const int64_t total = c->total, each = 1 + c->by_trajectory;
+    int64_t entry[GROUP], item[GROUP];
+    Fault fault = NULL;
+    for (int64_t i = 0; i < n; i++) item[i] = below(uniforms[i * each], total);
+    follow_guide(c->guide, c->tree.sizes[c->level], entry, item, n);
+    if (c->level) {
+        double target[GROUP];
+        for (int64_t i = 0; i < n; i++) target[i] = (double)item[i];
+        if ((fault = descend(&c->tree, c->level, entry, target, n))) return fault;
+        for (int64_t i = 0; i < n; i++)
+            item[i] = target[i] >= 0 && target[i] <= 0x1p53 ? (int64_t)target[i] : -1;
+    }
+    for (int64_t i = 0; c->by_trajectory && i < n; i++) {
+        Span span;
+        if ((fault = span_of(&draw->index, entry[i], &span))) return fault;
+        item[i] = below(uniforms[2 * i + 1], span.count);
+    }
+    return place(draw, start, n, entry, item, 0);
+}
+
 FUNCTION(choose) {
     Arguments a = {args, n_args, 0};
     Draw draw = next_draw(&a);
     bitgen_t *bits = next_generator(&a);
     const View nodes = READ(&a);
     const int64_t leaves = next_integer(&a);
-    const View guide = WRITTEN_TO(&a), all_epochs = {NULL, 0};
-    const int by_trajectory = next_integer(&a) != 0;
-    Tree tree;
-    if (a.has_failed || tree_from(&tree, &nodes, leaves) < 0) return NULL;
-    const double sum = tree.sums[tree.depth][0];
+    const View guide = WRITTEN_TO(&a);
+    Counts c;
+    c.guide = guide.buf, c.by_trajectory = next_integer(&a) != 0;
+    const int is_shared = next_integer(&a) > 1 && draw.n >= SHARED_FROM;
+    if (a.has_failed || tree_from(&c.tree, &nodes, leaves) < 0) return NULL;
+    const double sum = c.tree.sums[c.tree.depth][0];
     if (sum == 0) Py_RETURN_NONE;
     if (!(sum >= 1 && sum <= 0x1p53)) return none_unless_failed(fail("the tree is not valid"));
-    const int64_t total = (int64_t)sum;
-    const int level = update_guide(&guide, &tree, total, draw.n);
-    if (level < 0) return NULL;
-    for (int64_t start = 0; start < draw.n; start += GROUP) {
-        const int64_t n = least(draw.n - start, GROUP);
-        int64_t entry[GROUP], item[GROUP];
-        double target[GROUP], second[GROUP];
-        for (int64_t i = 0; i < n; i++) {
-            item[i] = below(bits->next_double(bits->state), total);
-            if (by_trajectory) second[i] = bits->next_double(bits->state);
-        }
-        follow_guide(guide.buf, tree.sizes[level], entry, item, n);
-        if (level) {
-            for (int64_t i = 0; i < n; i++) target[i] = (double)item[i];
-            if (descend(&tree, level, entry, target, n) < 0) return NULL;
-            for (int64_t i = 0; i < n; i++)
-                item[i] = target[i] >= 0 && target[i] <= 0x1p53 ? (int64_t)target[i] : -1;
-        }
-        for (int64_t i = 0; by_trajectory && i < n; i++) {
-            Span span;
-            if (weigh(&draw.index, entry[i], &all_epochs, &span) < 0) return NULL;
-            item[i] = below(second[i], span.count);
-        }
-        if (place(&draw, start, n, entry, item, 0) < 0) return NULL;
-    }
-    return placed(&draw);
+    c.total = (int64_t)sum;
+    if ((c.level = update_guide(&guide, &c.tree, c.total, draw.n)) < 0) return NULL;
+    return draw_all(&draw, bits, 1 + c.by_trajectory, choose_group, &c, is_shared);
 }

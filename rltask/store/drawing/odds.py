@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rltask.kernel import threads
 from rltask.store.drawing.index import Index, Placed, Query
 from rltask.store.store import Store
 from rltask.store.tables.tree import SumTree
@@ -16,6 +17,7 @@ class Counts(Index):
     def __init__(self, store: Store, query: Query, by_trajectory: bool = False) -> None:
         super().__init__(store, query)
         self.by_trajectory, self.keeps_spans = by_trajectory, bool(query.newest)
+        self._threads = threads()
 
     def _start(self, store: Store) -> None:
         self.tree = SumTree(self._kernel, leaves := len(store.storage.table.array))
@@ -42,6 +44,7 @@ class Counts(Index):
             self.tree.leaves,
             self._guide,
             self.by_trajectory,
+            self._threads,
         )
 
 
@@ -50,7 +53,7 @@ class Masses(Index):
 
     def __init__(self, store: Store, query: Query, alpha: float) -> None:
         super().__init__(store, query)
-        self._alpha = alpha
+        self._alpha, self._threads = alpha, threads()
 
     def _is_outdated(self, store: Store) -> bool:
         (priorities := store.ensure_priorities()).catch_up(self._kernel, store.storage)
@@ -91,4 +94,5 @@ class Masses(Index):
             self.tree.nodes,
             beta,
             weights,
+            self._threads,
         )

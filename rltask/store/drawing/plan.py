@@ -1,5 +1,6 @@
 """Lays a batch out in one buffer, and has the gather fill it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,6 +40,7 @@ class Recipe(NamedTuple):
     ragged_size: int | None = None
     fields: tuple[str, ...] | None = None  # The paths to gather, if not all.
     once: tuple[str, ...] = ()  # The paths to read at a row's first step alone.
+    batch_type: type[tuple[Any, ...]] = tuple  # Or a named tuple of the members.
 
     @property
     def has_returns(self) -> bool:
@@ -69,7 +71,7 @@ _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
     Kind.BEGINS: (np.bool_, ()),
     Kind.WEIGHT: (np.float32, ()),
 }
-_SHARED_FROM = 3 << 19  # A smaller batch is copied before a second thread has woken.
+_SHARED_FROM = 1 << 19  # A smaller batch is copied before a second thread has woken.
 _BYTES_PER_ITEM = 384  # Finding an item's rows takes about as long as copying so many.
 
 
@@ -124,6 +126,7 @@ class Plan:
             self._width,
             self.size,
             self.size + self._batch_size * _BYTES_PER_ITEM >= _SHARED_FROM and threads() > 1,
+            recipe.batch_type if self._is_flat else tuple,
         )
 
     def _structure_of(self, name: str, member: Member | None) -> nest.Structure | _Merged:
@@ -166,6 +169,8 @@ class Plan:
         if kind != Kind.COLUMN:
             at, gaps = spans[field][0] if field else 0, spans.get(GAPS, [-1])[0]
             output = Output(kind, window, at, self.size, gaps=gaps)
+            if kind == Kind.SUM and self._width == 1:  # The sum of one reward is a copy.
+                output = Output(Kind.COLUMN, window, at, self.size)
             self._add(output, axes + _MADE[kind][1], np.dtype(_MADE[kind][0]))
             return nest.LEAF
         stack = self._recipe.stack
@@ -196,25 +201,25 @@ class Plan:
         self.size += aligned(size)
 
     def gather(
-        self, columns: Columns, positions: Array, gamma: float, buffers: list[Any] | None = None
+        self, columns: Columns, positions: Array, gamma: float, spares: list[Any] | None = None
     ) -> Sequence[Any]:
         """Returns the recipe's members. Their numbers share a buffer that no other array is in.
 
-        `buffers` is where the kernel keeps the last few, to use again once they are let go.
+        `spares` is where the kernel keeps the last few batches, to use again once they are let go.
         """
         if self._peak > memory.SURELY_FITS:
             check_fits(self._peak, self._batch_size, self._width)
-            buffers = None
+            spares = None
         if columns.unchecked:
             columns.check(positions, self._reads.history)
         if columns.tier:
             with unpacking.handle(self._kernel, columns, positions, self._reads) as own:
                 gathered: Sequence[Any] = self._kernel.gather(
-                    self._checked, own, positions, gamma, buffers or []
+                    self._checked, own, positions, gamma, spares or []
                 )
         else:
             own = columns.attached or columns.handle(self._kernel)
-            gathered = self._kernel.gather(self._checked, own, positions, gamma, buffers or [])
+            gathered = self._kernel.gather(self._checked, own, positions, gamma, spares or [])
         if self._is_flat:
             return gathered
         arrays = list(gathered)
@@ -226,4 +231,15 @@ class Plan:
             path = self.schema.columns[column].path
             arrays[i] = cells.batched(taken, path, self._recipe.ragged_size)
         leaves = iter(arrays)
-        return [structure.build(leaves) for structure in self._structures]
+        members = [structure.build(leaves) for structure in self._structures]
+        return tuple.__new__(self._recipe.batch_type, members)
+
+
+def plan_of(kernel: ModuleType, schema: Schema, recipe: Recipe, width: int | None) -> Plan:
+    """Returns a recent plan if there is one, since making one takes as long as many draws."""
+    return _plan_of(kernel, schema, width, tuple(recipe.members.items()), *recipe[1:])
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_of(kernel: Any, schema: Any, width: Any, members: tuple[Any, ...], *rest: Any) -> Plan:
+    return Plan(kernel, schema, Recipe(dict(members), *rest), width)

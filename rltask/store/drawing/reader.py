@@ -14,7 +14,7 @@ from rltask.store import reading
 from rltask.store.columns.columns import Columns
 from rltask.store.drawing.derived import Derived
 from rltask.store.drawing.index import Index, Placed, Query
-from rltask.store.drawing.plan import Plan, Recipe, check_fits
+from rltask.store.drawing.plan import Plan, Recipe, check_fits, plan_of
 from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.store import Store
 from rltask.system import ahead
@@ -117,7 +117,7 @@ class Reader:
         self._weights_at = names.index("weights") if "weights" in names else None
         check_fits(self.n * _SCRATCH_BYTES, self.n, self.fixed_width or 1)
         self._room = source.positions = np.empty((self.n, layout.POSITION_SIZE), np.int64)
-        self._buffers = [None, None]  # A learner still holds one batch while it draws the next.
+        self._spares = [None, None]  # A learner still holds one batch while it draws the next.
         self.plan()
 
     @property
@@ -129,28 +129,27 @@ class Reader:
         with self.store.lock:
             return self._plan(self._columns(), self.fixed_width or 1)
 
-    def batch(self) -> Sequence[Any]:
-        """Draws, and returns the recipe's members."""
-        store = self.store
-        with store.entered() if store.is_held() else store.lock:
-            return self.gather()
-
-    def gather(self) -> Sequence[Any]:
-        """As `batch`, for a view that does more within the same `store.entered()`."""
+    def gather(self, is_counted: bool = False) -> Any:
+        """Draws, and returns a tuple of the recipe's members. Call it within `store.entered()`."""
         store, source = self.store, self.source
-        shortest, longest, _ = self._draw(self._has_returns)
+        if store.ratio_limit and not is_counted:
+            return store.ratio_limit.draw(self.n, self.gather, True)
+        shortest, longest, is_stale = self._place()
         try:
-            columns = self._columns() if self._derived else store.storage.columns
+            storage = store.storage
+            if is_stale and self._has_returns:
+                reading.refresh_returns(store.kernel, storage, source.positions)
+            columns = self._columns() if self._derived else storage.columns
             width = self.fixed_width or self._width(shortest, longest)  # type: ignore[operator]
             plan = self._plans.get(width)
             if plan is None or plan.schema is not columns.schema:
                 plan = self._plan(columns, width)
-            members = plan.gather(columns, source.positions, store.storage.gamma, self._buffers)
+            members = plan.gather(columns, source.positions, storage.gamma, self._spares)
         except BaseException:
             source.undo(self.generator, self.n)
             raise
         if source.weights is not None and self._weights_at is not None:
-            members[self._weights_at].ravel()[:] = source.weights
+            members[self._weights_at].ravel()[...] = source.weights
         return members
 
     def positions(self) -> Positions:
@@ -160,14 +159,21 @@ class Reader:
     def more(self, recipe: Recipe, width: int) -> Sequence[Any]:
         """Returns other members of the batch that it has just gathered."""
         columns, store = self.store.storage.columns, self.store
-        plan = Plan(store.kernel, columns.schema, recipe, width)
+        plan = plan_of(store.kernel, columns.schema, recipe, width)
         return plan.gather(columns, self.source.positions, store.gamma)
 
     def trajectory(self, is_whole: bool = False) -> Trajectory:
         """Draws one item, and returns it or all of its trajectory, read-only."""
         with self.store.entered():
-            self._draw(True)
+            limit = self.store.ratio_limit
+            *_, is_stale = limit.draw(1, self._place) if limit else self._place()
             [position], storage = self.source.positions.tolist(), self.store.storage
+            try:
+                if is_stale:
+                    reading.refresh_returns(self.store.kernel, storage, self.source.positions)
+            except BaseException:
+                self.source.undo(self.generator, self.n)
+                raise
             entry = storage.table.array[position[layout.POSITION_ENTRY]].tolist()
             row, steps = position[layout.POSITION_ROW], position[layout.POSITION_STEPS]
             held = storage.columns, entry, storage.gamma, storage.stack
@@ -176,24 +182,18 @@ class Reader:
             )
         return trajectory.from_record(record, None if is_whole else position[layout.POSITION_COUNT])
 
-    def _draw(self, needs_returns: bool) -> Placed:
+    def _place(self) -> Placed:
         """Fills the source's positions."""
         store, source = self.store, self.source
         source.index.refresh()
         generator = self._own_generator or store.generator
-        if not (placed := source.place(store.storage.table.array, generator, self._room)):
-            if ahead.wait_until_asked(store.lock):
-                return self._draw(needs_returns)
-            query = self.query._replace(newest=source.index.query.newest)
-            reason = source.why_not() or explain_shortage(store, query, self._min_length_name)
-            raise NotEnoughData(reason)
-        if needs_returns and placed[-1]:
-            try:
-                reading.refresh_returns(store.kernel, store.storage, self.source.positions)
-            except BaseException:
-                source.undo(generator, self.n)
-                raise
-        return placed
+        if placed := source.place(store.storage.table.array, generator, self._room):
+            return placed
+        if ahead.wait_until_asked(store.lock):
+            return self._place()
+        query = self.query._replace(newest=source.index.query.newest)
+        reason = source.why_not() or explain_shortage(store, query, self._min_length_name)
+        raise NotEnoughData(reason)
 
     def _columns(self) -> Columns:
         return (self._derived and self._derived.columns()) or self.store.storage.columns
@@ -203,5 +203,5 @@ class Reader:
             self._plans.clear()
         is_derived = columns is not self.store.storage.columns  # From stacks, so stacked already.
         recipe = self.recipe._replace(stack=None) if is_derived else self.recipe
-        plan = self._plans[width] = Plan(self.store.kernel, columns.schema, recipe, width)
+        plan = self._plans[width] = plan_of(self.store.kernel, columns.schema, recipe, width)
         return plan

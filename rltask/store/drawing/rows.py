@@ -1,6 +1,5 @@
 """The general gather: any rows, by number. Use all of it within one `store.entered()`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from rltask.episodes.trajectory import TERMINATED
 from rltask.kernel import layout
 from rltask.store import reading
-from rltask.store.drawing.plan import Plan, Recipe
+from rltask.store.drawing.plan import Plan, Recipe, plan_of
 from rltask.store.store import Store
 from rltask.values.fields import Array
 
@@ -52,7 +51,7 @@ def gather_rows(
         positions[: len(rows), column] = values * is_read
     if storage.has_lazy_returns and recipe.has_returns:
         reading.refresh_returns(store.kernel, storage, positions)
-    plan = _plan(store.kernel, storage.columns.schema, tuple(recipe.members.items()), *recipe[1:])
+    plan = plan_of(store.kernel, storage.columns.schema, recipe, None)
     return plan.gather(storage.columns, positions, storage.gamma)
 
 
@@ -69,7 +68,7 @@ class StepReader:
             if len(self._ready) == _CACHED_PLANS:
                 self._ready.clear()
             recipe = self._recipe._replace(shape=(n,))
-            plan = Plan(self._store.kernel, storage.columns.schema, recipe, None)
+            plan = plan_of(self._store.kernel, storage.columns.schema, recipe, None)
             positions = np.zeros((n, layout.POSITION_SIZE), np.int64)
             positions[:, layout.POSITION_COUNT] = positions[:, layout.POSITION_STEPS] = 1
             ready = self._ready[n] = plan, positions, positions[:, layout.POSITION_ROW]
@@ -108,8 +107,3 @@ class Windows:
         if steps is not None:
             self.steps[ended] = own = steps[ended]
             lines[layout.POSITION_COUNT][at] = lines[layout.POSITION_STEPS][at] = own
-
-
-@functools.lru_cache(maxsize=64)
-def _plan(kernel: Any, schema: Any, members: tuple[Any, ...], *rest: Any) -> Plan:
-    return Plan(kernel, schema, Recipe(dict(members), *rest), None)

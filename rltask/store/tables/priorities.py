@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltask.errors import InvalidArgument
+from rltask.kernel import threads
 from rltask.kernel.fallback.priorities import FREE, insert, slots_of
 from rltask.kernel.layout import ID, ROW, RUN_COUNT, RUN_ROW, SLOT, STEPS, Count
 from rltask.store import changes
@@ -55,6 +56,7 @@ class Priorities:
         self._hold(saved.pages.copy(), _slots(saved.values, len(saved.values)))
         self._clock = saved.clock  # Steps with lower sequence numbers have their slots.
         self._table_generation: object = None
+        self._threads = threads()
         self.changes = changes.Changes()  # Only the updates. New steps are told by the clock.
 
     def _hold(self, pages: Array, slots: Array) -> None:
@@ -138,8 +140,19 @@ class Priorities:
     def update(self, kernel: ModuleType, storage: Storage, keys: Array, given: Array) -> None:
         """Sets the priorities of the steps that are held. A repeated key takes its last value."""
         self.catch_up(kernel, storage)
-        watchers = tuple(self._watchers.copy().values())  # The collector may remove one meanwhile.
-        own = *self.for_kernel, self._bounds, storage.table.array, keys, given, watchers
+        (bits, pages, slots, cells), table = self.for_kernel, storage.table.array
+        own = (
+            bits,
+            pages,
+            slots,
+            cells,
+            self._bounds,
+            table,
+            keys,
+            given,
+            self._watchers,
+            self._threads,
+        )
         (log := self.changes).pending = keys
         if log.log:
             log.note(keys, 2 * len(self.values))
