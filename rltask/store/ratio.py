@@ -144,17 +144,14 @@ class RatioLimit(Limiter):
         return drawn.pop()
 
     def _counted(self, n: int, draw: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-        units, thread = 0 if self.is_closed else n * ITEM, ahead.thread
-        is_asked = thread.is_asked
+        is_asked = (thread := ahead.thread).is_asked
         try:
             thread.is_asked = None  # Or a stream with nothing to draw would wait, unknown to this.
-            self._balance.drawn += units
-            return draw(*arguments)
-        except BaseException:
-            self._balance.drawn -= units
-            raise
+            batch = draw(*arguments)
         finally:
             thread.is_asked = is_asked
+        self._balance.drawn += 0 if self.is_closed else n * ITEM
+        return batch
 
     def undo(self, n: int) -> None:
         """Takes back the count of a draw whose batch was not handed over."""

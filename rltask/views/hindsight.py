@@ -311,7 +311,7 @@ class Relabelled(Stream[TransitionBatch]):
             try:
                 reader.source.patch(batch)
             except BaseException:
-                reader.source.undo(reader.generator, reader.n)
+                self._undo()
                 raise
         return batch
 
