@@ -108,7 +108,7 @@ class RatioLimit(Limiter):
         return self.is_closed or self._process != os.getpid()
 
     def may_have_batch(self, storage: Storage) -> bool:
-        return self._may_draw()
+        return self._drawers.is_awaited and self._may_draw()
 
     def wait_for_room(self, storage: Callable[[], Storage]) -> None:
         self._writers.join()
@@ -139,7 +139,7 @@ class RatioLimit(Limiter):
         self._drawers.join()
         if not attempt():
             self._wait(self._drawers, attempt, lambda: shortage)
-        if self.is_awaited and self._may_write():
+        if self._writers.is_awaited and self._may_write():
             self.wake()
         return drawn.pop()
 
@@ -159,7 +159,7 @@ class RatioLimit(Limiter):
         self.wake()
 
     def _wait(self, side: Side, is_over: Callable[[], bool], why: Callable[[], str] = str) -> None:
-        began = helped = time.monotonic()
+        began = helped = judge_at = time.monotonic()
         has_warned = False
         while not is_over():
             now, timeout, is_asked = time.monotonic(), self._terms.timeout, ahead.thread.is_asked
@@ -167,30 +167,34 @@ class RatioLimit(Limiter):
                 raise NotEnoughData("The prefetch has been closed.")
             if is_asked and not is_asked():  # Its consumer is busy, and perhaps writing.
                 began = helped = now
-                self._pause(_POLL_SECONDS)
+                self._pause(side, _POLL_SECONDS)
                 continue
-            side.join()
-            outlook = side.outlook(self._older)
-            helped = now if outlook is Outlook.HELPED else helped
-            is_long = timeout is None and (side.is_given_up or now - helped >= PATIENCE)
-            if outlook is Outlook.HOPELESS or (outlook is Outlook.DOUBTFUL and is_long):
-                side.is_given_up = True
-                raise self._stuck(side, why(), outlook)
-            if outlook is Outlook.EARLY and is_long and not has_warned:
-                has_warned, problem = True, self._problem(side, why())
-                logging.getLogger("rltask").warning("%s No thread has done so yet.", problem)
+            if now >= judge_at:
+                side.join()
+                outlook, judge_at = side.outlook(self._older), now + _POLL_SECONDS
+                helped = now if outlook is Outlook.HELPED else helped
+                is_long = timeout is None and (side.is_given_up or now - helped >= PATIENCE)
+                if outlook is Outlook.HOPELESS or (outlook is Outlook.DOUBTFUL and is_long):
+                    side.is_given_up = True
+                    raise self._stuck(side, why(), outlook)
+                if outlook is Outlook.EARLY and is_long and not has_warned:
+                    has_warned, problem = True, self._problem(side, why())
+                    logging.getLogger("rltask").warning("%s No thread has done so yet.", problem)
             if (left := began - now + (math.inf if timeout is None else timeout)) <= 0:
-                problem = self._problem(side, why())
-                raise TimedOut(
-                    f"{problem} That has lasted {timeout:g} s. Raise timeout to wait on."
-                )
+                waited = f"That has lasted {timeout:g} s. Raise timeout to wait longer."
+                raise TimedOut(f"{self._problem(side, why())} {waited}")
             with side.waiting():
-                self._pause(min(left, _POLL_SECONDS))
+                self._pause(side, min(left, judge_at - now))
         side.is_given_up = False
 
-    def _pause(self, seconds: float) -> None:
-        self.is_awaited = True
+    def _pause(self, side: Side, seconds: float) -> None:
+        self.is_awaited = side.is_awaited = True
         self.changed.wait(seconds)
+
+    def wake(self) -> None:
+        with self._lock:
+            super().wake()
+            self._writers.is_awaited = self._drawers.is_awaited = False
 
     def _problem(self, side: Side, shortage: str) -> str:
         ratio, min_steps, slack, _ = self._terms

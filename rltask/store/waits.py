@@ -24,6 +24,7 @@ class Side:
     def __init__(self, may_go_on: Callable[[], bool]) -> None:
         self.may_go_on = may_go_on
         self.threads: frozenset[Thread] = frozenset()  # Those who wait on other stores read it too.
+        self.is_awaited = False  # Whether one of them may be asleep.
         self.is_given_up = False  # Whether its last wait has ended for want of the other side.
 
     def join(self) -> None:

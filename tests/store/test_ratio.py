@@ -215,7 +215,7 @@ def test_what_is_not_a_delivered_batch_does_not_count():
 
 def test_a_task_collects_and_draws_under_it():
     task = RLTask("CartPole-v1", initial_trajectories=0, max_steps=4, seed=0)
-    limit = task.store.limit_ratio(2, min_steps=4, slack=3, timeout=0)
+    limit = task.store.limit_ratio(2, min_steps=8, slack=3, timeout=0)  # It has 4.
     assert not attempt(task.trajectory_stream().__next__)
     task.collect_trajectories(zero_policy, 2)
     assert not attempt(lambda: task.collect_trajectories(pytest.fail, 1))
@@ -341,9 +341,8 @@ for _ in range(2):
     threading.Thread(target=forever, args=(store.add, step)).start()
 raise SystemExit
 """,
-        timeout=WAIT,
     )
-    lines = result.stdout.splitlines()
+    lines = result.splitlines()
     assert [line.split()[0] for line in lines] == [
         *["NotEnoughData", "Deadlock", "NotEnoughData"],
         *["Deadlock"] * 2,
@@ -394,7 +393,9 @@ def test_a_learner_waits_for_a_slow_actor_until_that_dies():
 @pytest.mark.usefixtures("impatient")
 def test_two_threads_that_wait_for_each_other_on_two_stores_get_an_error():
     stores = ReplayStore(), ReplayStore()
-    limits = [store.limit_ratio(k, min_steps=0, slack=4) for store, k in zip(stores, (1, 2))]
+    limits = [
+        store.limit_ratio(k, min_steps=0, slack=4) for store, k in zip(stores, (1, 2), strict=True)
+    ]
     stream = rltask.mix([store.transitions(1) for store in stores])
     actor = started(lambda: [store.add(steps(1)) for _ in range(99) for store in stores])
     learner = started(list, stream)
@@ -407,7 +408,7 @@ def test_two_threads_that_wait_for_each_other_on_two_stores_get_an_error():
 def test_prefetch_times_out_only_for_a_batch_that_is_wanted_and_closes():
     store = ReplayStore()
     limit = store.limit_ratio(1, min_steps=1, slack=1, timeout=0.02)
-    with prefetch(store.transitions(2)) as stream:
+    with bystander(), prefetch(store.transitions(2)) as stream:
         time.sleep(0.06)
         store.add(steps(1))
         until(lambda: limit.excess == 2)
