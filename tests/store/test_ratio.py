@@ -459,7 +459,8 @@ def test_a_fork_is_not_held():
 def test_it_holds_with_no_handle_and_does_not_keep_the_store():
     (store := ReplayStore()).limit_ratio(1, min_steps=1, slack=1, timeout=0)
     store.add(steps(2))
-    assert not attempt(lambda: store.add(steps(2)))
+    with pytest.raises((Deadlock, TimeoutError)):
+        store.add(steps(2))
     limit, core = store.limit_ratio(1, min_steps=1, slack=1), weakref.ref(core_of(store))
     gc.disable()
     try:
