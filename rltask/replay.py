@@ -11,7 +11,7 @@ from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
 from rltask.samplers import Sampler
-from rltask.store import MAX_LANES, Store, Writer, memory_usage, tier
+from rltask.store import MAX_LANES, RatioLimit, Store, Writer, memory_usage, tier
 from rltask.values import checks, generators, summaries
 from rltask.values import dtypes as fixed_dtypes
 from rltask.values import keys as row_keys
@@ -56,7 +56,7 @@ class Settings:
 
     def limit_ratio(
         self, ratio: float, *, min_steps: int, slack: float, timeout: float | None = None
-    ) -> Any:
+    ) -> RatioLimit:
         """Has draws and writes wait for each other, until the returned limit is closed.
 
         Let d be the items drawn, less `ratio` times the steps written beyond `min_steps`. A draw

@@ -307,7 +307,7 @@ class Relabelled(Stream[TransitionBatch]):
     def __next__(self) -> TransitionBatch:
         reader: Any = self._reader
         with reader.store.entered():
-            batch = tuple.__new__(TransitionBatch, reader.gather())
+            batch: TransitionBatch = reader.gather()
             try:
                 reader.source.patch(batch)
             except BaseException:
