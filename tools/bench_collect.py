@@ -6,6 +6,7 @@ import time
 import gymnasium
 import jax
 import numpy as np
+import report
 
 import rltask
 
@@ -40,8 +41,9 @@ def bare_loop(env, policy, state: list) -> None:
 
 
 def main() -> None:
-    print("| Vector | Bare loop, µs | `collect_steps`, µs | Speed over the loop's | Quartiles |")
-    print("|---|---|---|---|---|")
+    report.begin(
+        "Vector", "Bare loop, µs", "`collect_steps`, µs", "Speed over the loop's", "Quartiles"
+    )
     for name, mode in (("sync", "sync"), ("native", "vector_entry_point")):
         make = functools.partial(gymnasium.make_vec, "CartPole-v1", N_ENVS, mode)
         env, task, policy = make(), rltask.RLTask(make(), [], seed=0), Policy()
@@ -55,8 +57,8 @@ def main() -> None:
             assert task.store.n_steps > 0.9 * N_ENVS * VECTOR_STEPS
         bare, ours = np.array(times[1:]).T / VECTOR_STEPS * 1e6
         low, ratio, high = np.quantile(bare / ours, [0.25, 0.5, 0.75])
-        medians = f"{np.median(bare):.0f} | {np.median(ours):.0f}"
-        print(f"| {name} | {medians} | {ratio:.2f} | {low:.2f} to {high:.2f} |")
+        medians = f"{np.median(bare):.0f}", f"{np.median(ours):.0f}"
+        report.row(name, *medians, f"{ratio:.2f}", f"{low:.2f} to {high:.2f}")
 
 
 if __name__ == "__main__":

@@ -30,21 +30,13 @@ def filled(width):
     return store
 
 
-def row(*cells):
-    print(report.line(cells), flush=True)
-
-
-def head(*cells):
-    print("\n" + report.head(*cells))
-
-
 def megabytes(batch):
     return f"{sum(x.nbytes for x in jax.tree_util.tree_leaves(batch)) / 1e6:.3g} MB"
 
 
 def prefetch(sharding=None):
     """A loop that does nothing but take batches, which is the worst case for a thread."""
-    head("Transitions", "Batch", "Draw and `device_put`", "`prefetch`", "Ratio")
+    report.begin("Transitions", "Batch", "Draw and `device_put`", "`prefetch`", "Ratio")
     for width, n in SIZES:
         store = filled(width)
         stream = store.transitions(n)
@@ -56,7 +48,7 @@ def prefetch(sharding=None):
                 "ours": batches.__next__,
             }
             plain, ours = medians(calls, ROUNDS, 0.04).values()
-        row(n, megabytes(next(stream)), shown(plain), shown(ours), f"{ours / plain:.2f}")
+        report.row(n, megabytes(next(stream)), shown(plain), shown(ours), f"{ours / plain:.2f}")
 
 
 def sharded():
@@ -66,7 +58,7 @@ def sharded():
 
 def hidden():
     """A loop that waits for each update, as one that sets priorities does."""
-    head("Batch", "Update alone", "With a draw", "With `prefetch`")
+    report.begin("Batch", "Update alone", "With a draw", "With `prefetch`")
 
     @jax.jit
     def update(batch):
@@ -85,7 +77,7 @@ def hidden():
             ROUNDS,
             turn=0.1,
         )
-    row(megabytes(batch), *map(shown, times.values()))
+    report.row(megabytes(batch), *map(shown, times.values()))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def main() -> None:
         ),
         "256 transitions": (store.transitions, peer_flashbax.items(pairs, BATCH), list(pairs)),
     }
-    print("| µs per update | Updates per call | rltask | Flashbax | Lead |\n|---|---|---|---|---|")
+    report.begin("µs per update", "Updates per call", "rltask", "Flashbax", "Lead")
     for name, (stream_of, held, names) in cases.items():
         for n in (1, SCANNED):
             calls = {"ours": handed_over(stream_of, names, n), "theirs": fused(held, n)}
@@ -88,9 +88,7 @@ def main() -> None:
                 assert np.isfinite(weights).all()
                 assert weights.any()
             own, other = (time / n for time in timing.medians(calls, 21, 0.04).values())
-            print(
-                report.line([name, n, timing.shown(own), timing.shown(other), f"{other / own:.1f}"])
-            )
+            report.row(name, n, timing.shown(own), timing.shown(other), f"{other / own:.1f}")
 
 
 if __name__ == "__main__":

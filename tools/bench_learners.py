@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import gin
+import report
 
 from rltask import ReplayStore, gin_files, learners
 from rltask.learners.remote import Team
@@ -61,11 +62,11 @@ def measure(config: str, bindings: list[str]) -> tuple[float, int, collections.C
 
 
 def main() -> None:
-    print(f"| Learner | Steps | Seconds | {' | '.join(DOORS)} | In all |\n{'|---' * 7}|")
+    report.begin("Learner", "Steps", "Seconds", *DOORS, "In all")
     for name, run in RUNS.items():
         total, steps, seconds = measure(*run)
         shares = [f"{part / total:.1%}" for part in (*(seconds[k] for k in DOORS), seconds.total())]
-        print(f"| {name} | {steps:,} | {total:.0f} | {' | '.join(shares)} |")
+        report.row(name, f"{steps:,}", f"{total:.0f}", *shares)
 
 
 if __name__ == "__main__":

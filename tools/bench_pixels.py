@@ -31,14 +31,6 @@ RUNS = Path(__file__).resolve().parent.parent / "runs"
 RECORDED, EPISODE, BATCH, FRAME = 2000, 1000, 32, 84 * 84
 
 
-def row(*cells):
-    print(report.line(cells), flush=True)
-
-
-def head(*cells):
-    print("\n" + report.head(*cells))
-
-
 def player(game):
     """Returns a function that plays one step, and gives its frame."""
     env = rltask.RLTask(f"ALE/{game}-v5", [], seed=0).env
@@ -98,7 +90,7 @@ def _resident(game, steps, n_envs=None):
 
 def games():
     columns = "Smaller by", "µs a draw", "Uncompressed", "Ratio", "µs a write", "Uncompressed"
-    head("Frames", *columns)
+    report.begin("Frames", *columns)
     for game in (*GAMES, "Noise"):
         frames, stores, writes = frames_of(game), {}, []
         size, raw = resident.fresh(_resident, game, 50_000 if game == "Noise" else 200_000)
@@ -107,16 +99,16 @@ def games():
             writes.append(seconds(lambda s=store, f=frames: fill(s, f, 20_000)) / 20_000 * 1e6)
         calls = {name: store.transitions(BATCH).__next__ for name, store in stores.items()}
         ours, plain = medians(calls, 7, 0.02).values()
-        row(game, *map(shown, [raw / size, ours, plain, ours / plain, *writes]))
+        report.row(game, *map(shown, [raw / size, ours, plain, ours / plain, *writes]))
     print(f"\nPlaying a step of Pong takes {seconds(player('Pong'), 500) * 1e6:.0f} µs.")
 
 
 def envs():
-    head("A million steps of", "Environments", "Resident MB", "Smaller by")
+    report.begin("A million steps of", "Environments", "Resident MB", "Smaller by")
     chosen = "Pong", "Qbert", "SpaceInvaders", "Enduro"  # The best, the middle two and the worst.
     for game, n_envs in [*((game, 64) for game in chosen), ("Pong", 1000)]:
         size, raw = resident.fresh(_resident, game, 1_000_000, n_envs)
-        row(game, f"{n_envs:,}", shown(size / 1e6), shown(raw / size))
+        report.row(game, f"{n_envs:,}", shown(size / 1e6), shown(raw / size))
 
 
 def _ours(frames, steps, compression):
@@ -174,11 +166,11 @@ def _peers():
             size, calls[name] = growth(functools.partial(make, frames, steps))
             costs[name] = size / steps, (time.perf_counter() - start) / steps * 1e6
         for name, draw in medians(calls, 7, 0.02).items():
-            row(game, name, shown(costs[name][0]), shown(draw), shown(costs[name][1]))
+            report.row(game, name, shown(costs[name][0]), shown(draw), shown(costs[name][1]))
 
 
 def peers():
-    head("Frames", "Store", "Bytes a step", "µs a draw", "µs a write")
+    report.begin("Frames", "Store", "Bytes a step", "µs a draw", "µs a write")
     resident.fresh(_peers)
 
 
@@ -186,7 +178,7 @@ def hidden():
     """A loop that waits for each update, as one that sets priorities does."""
     import jax
 
-    head("Frames", "µs an update", "With a compressed draw", "With `prefetch`")
+    report.begin("Frames", "µs an update", "With a compressed draw", "With `prefetch`")
 
     @jax.jit
     def update(batch):
@@ -201,7 +193,7 @@ def hidden():
                 "drawn": lambda stream=stream: update(next(stream)).block_until_ready(),
                 "ahead": lambda batches=batches: update(next(batches)).block_until_ready(),
             }
-            row(game, *map(shown, medians(calls, 7, 0.06).values()))
+            report.row(game, *map(shown, medians(calls, 7, 0.06).values()))
 
 
 def _large():
@@ -215,7 +207,7 @@ def _large():
     def stage(name, call):
         peak[0], start = 0, time.perf_counter()
         result = call()
-        row(name, shown(time.perf_counter() - start), shown(peak[0] / 1e6))
+        report.row(name, shown(time.perf_counter() - start), shown(peak[0] / 1e6))
         return result
 
     threading.Thread(target=watch, daemon=True).start()
@@ -231,7 +223,7 @@ def _large():
 
 
 def large():
-    head("8 GB from 64 environments", "Seconds", "Peak anonymous MB")
+    report.begin("8 GB from 64 environments", "Seconds", "Peak anonymous MB")
     resident.fresh(_large)
 
 

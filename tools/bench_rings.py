@@ -10,6 +10,7 @@ import flashbax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import report
 
 from rltask.device import RingBuffer, Rollout, TrajectoryRing
 
@@ -96,8 +97,8 @@ def keys(seed: int) -> jax.Array:
 
 
 def main() -> None:
-    print("| Ring | Capacity | Insert, µs | Flashbax | Ratio | Sample, µs | Flashbax | Ratio |")
-    print("|---|---|---|---|---|---|---|---|")
+    theirs_too = "Flashbax", "Ratio"
+    report.begin("Ring", "Capacity", "Insert, µs", *theirs_too, "Sample, µs", *theirs_too)
     for kind in ("rows", "slices", "priorities"):
         sides = [[Contender(make, kind, size) for make in (ours, theirs)] for size in CAPACITIES]
         times = np.zeros((ROUNDS, 2, len(CAPACITIES), 2))
@@ -113,7 +114,7 @@ def main() -> None:
                 f"{np.median(our):.1f} | {np.median(their):.1f} | {np.median(their / our):.2f}"
                 for our, their in times[:, :, size].transpose(1, 2, 0)
             ]
-            print(f"| {kind} | {capacity:,} | {' | '.join(cells)} |", flush=True)
+            report.row(kind, f"{capacity:,}", *cells)
 
 
 if __name__ == "__main__":

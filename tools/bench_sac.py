@@ -14,6 +14,8 @@ import tempfile
 import time
 from typing import Any
 
+import report
+
 TARGET, EPISODE = -200, 200
 ZOO = {"learning_rate": 1e-3}  # All that RL Baselines3 Zoo's hyperparams/sac.yml sets for Pendulum.
 LIKE_OURS = {"learning_rate": 3e-3, "batch_size": 128, "tau": 0.02, "gamma": 0.98}
@@ -65,7 +67,7 @@ def main() -> None:
         "SB3, with the same settings": (theirs, LIKE_OURS, options.seconds),
         "SB3, with its Zoo's settings": (theirs, ZOO, options.seconds),
     }
-    print(f"| SAC on Pendulum | Steps to the target | Seconds | Time, over ours |\n{'|---' * 4}|")
+    report.begin("SAC on Pendulum", "Steps to the target", "Seconds", "Time, over ours")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name, (run, *settings) in sides.items():
             runs = [pool.apply(run, (seed, *settings)) for seed in options.seeds]
@@ -77,7 +79,7 @@ def main() -> None:
                 for numbers in (steps, seconds)
             ]
             ratio = f"{max(overs)}{sum(seconds) / first:.1f}"
-            print(f"| {name} | {' | '.join(cells)} | {ratio} |", flush=True)
+            report.row(name, *cells, ratio)
 
 
 if __name__ == "__main__":

@@ -212,12 +212,10 @@ def changes(folder: Path, saves: int) -> None:
 
 
 def main(folder: Path, gigabytes: float) -> None:
-    print(
-        "| Store | MB | Write, ms | Save | Ratio | Read, ms | Load | Ratio |\n" + "|---" * 8 + "|"
-    )
+    report.begin("Store", "MB", "Write, ms", "Save", "Ratio", "Read, ms", "Load", "Ratio")
     for workload in (MUJOCO, ATARI):
         print(fresh(speeds, workload, folder / "speeds"), flush=True)
-    print("\n| Peak extra memory | Save | Load |\n|---|---|---|")
+    report.begin("Peak extra memory", "Save", "Load")
     for workload, has_priorities in ((MUJOCO, False), (MUJOCO, True), (ATARI, False)):
         path = folder / f"{workload.name}{has_priorities}" / "task.pkl"
         saving, size = fresh(saving_peak, workload, has_priorities, path)
@@ -243,5 +241,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=arguments.dir) as name:
         changes(Path(name), arguments.saves)
         if not arguments.only_changes:
-            print()
             main(Path(name), arguments.gigabytes)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import report
 from timing import seconds
 from trax_setup import agent, own_task, trax
 from workloads import MUJOCO, episodes
@@ -58,14 +59,12 @@ def report_batches() -> None:
         assert (np.diff(rewards) == 1).all()
     for _, (name, draw) in itertools.product(range(ROUNDS), draws.items()):
         times.setdefault(name, []).append(seconds(draw, 2 if name == "Trax" else 200))
-    print(
-        "| 256 slices of 32 | Median µs | Over rltask.compat's | Over rltask's |\n|---|---|---|---|"
-    )
+    report.begin("256 slices of 32", "Median µs", "Over rltask.compat's", "Over rltask's")
     medians = {name: np.median(rounds) * 1e6 for name, rounds in times.items()}
     for name, median in medians.items():
-        ratios = " | ".join(f"{median / medians[ours]:,.1f}" for ours in list(tasks)[1:])
+        ratios = [f"{median / medians[ours]:,.1f}" for ours in list(tasks)[1:]]
         label = "Trax, with every trajectory converted" if name == "Trax" else name
-        print(f"| {label} | {median:,.0f} | {ratios} |")
+        report.row(label, f"{median:,.0f}", *ratios)
 
 
 def agent_seconds(make_task: Callable[..., Any]) -> float:
@@ -87,12 +86,11 @@ def report_agent() -> None:
     }
     agent_seconds(makers["rltask.compat"])  # JAX keeps some of what it compiles.
     rounds = [[agent_seconds(make) for make in makers.values()] for _ in range(3)]
-    print("| Trax's AWR on the task of | Median s of 3 runs |\n|---|---|")
+    report.begin("Trax's AWR on the task of", "Median s of 3 runs")
     for name, own in zip(makers, np.transpose(rounds), strict=True):
-        print(f"| {name} | {np.median(own):.1f} |")
+        report.row(name, f"{np.median(own):.1f}")
 
 
 if __name__ == "__main__":
     report_agent()
-    print()
     report_batches()

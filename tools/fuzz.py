@@ -35,22 +35,8 @@ SAVES = ["format_1/task", "format_2/task", "format_3/task", "format_4/plain", "f
 SAVES += ["format_5/task", "format_5/store", "format_4/shards"]
 SAVES += ["trax/t2020_cartpole/trajectories", "trax/t141_cartpole/trajectories"]
 ODD = [0, 1, -1, 2, 63, 255, 2**31, 2**40, 2**56, 2**63, -(2**63), 0.5, float("nan"), None, True]
-ODD += [
-    "",
-    "zstd",
-    "text",
-    "ids",
-    "<f8",
-    "|b1",
-    ">i4",
-    "<c16",
-    "bfloat16",
-    b"",
-    (),
-    [],
-    {},
-    (2**30,),
-]
+ODD += ["", "zstd", "text", "ids", "<f8", "|b1", ">i4", "<c16", "bfloat16"]
+ODD += [b"", (), [], {}, (2**30,)]
 LOAD, MAP, RECOVER, RECOVER_FROM_PARTS, CHANGE_A_VALUE = ACTIONS = range(5)
 
 

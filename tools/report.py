@@ -16,6 +16,15 @@ def head(*cells: str) -> str:
     return f"{line(cells)}\n{'|---' * len(cells)}|"
 
 
+def begin(*cells: str) -> None:
+    """Prints the head of a table, after an empty line."""
+    print("\n" + head(*cells))
+
+
+def row(*cells: object) -> None:
+    print(line(cells), flush=True)
+
+
 def is_chosen(name: str, words: Sequence[str]) -> bool:
     return not words or any(word.lower() in name.lower() for word in words)
 
