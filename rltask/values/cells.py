@@ -66,13 +66,23 @@ def column_of(value: Any) -> NDArray[Any] | None:
         kind, held = "ids" if pairs[0][1] == ragged.ID else "scored_ids", [p[0] for p in pairs]
     else:
         return None
-    column = np.zeros(objects.shape, DTYPES[kind])
-    column[kind] = _objects(held, objects.shape)
+    return of_contents(held, kind).reshape(objects.shape)
+
+
+def of_contents(items: list[Any], kind: str) -> NDArray[Any]:
+    """Returns a flat column of cells that hold these. The inverse of `contents`."""
+    column = np.zeros(len(items), DTYPES[kind])
+    column[kind] = _objects(items)
     return column
 
 
-def _objects(items: list[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.fromiter(items, object, len(items)).reshape(shape)
+def unit_of(kind: str) -> int:
+    """Returns the bytes of one item of a cell: of an id, with any score, or else 1."""
+    return ITEMS[kind].itemsize if kind in ITEMS else 1
+
+
+def _objects(items: list[Any]) -> NDArray[Any]:
+    return np.fromiter(items, object, len(items))
 
 
 def contents(column: NDArray[Any]) -> list[Any]:
@@ -89,7 +99,7 @@ def shown(array: Any) -> Any:
     items = contents(np.asarray(array))
     if kind in ITEMS:
         items = [ragged.unpacked(item, ITEMS[kind]) for item in items]
-    return _objects(items, array.shape)[()]
+    return _objects(items).reshape(array.shape)[()]
 
 
 def batched(column: NDArray[Any], path: str, size: int | None) -> Any:

@@ -257,5 +257,4 @@ def to_nests(given: Fields) -> dict[str, Any]:
 
 def from_nests(nests: Mapping[str, Any]) -> Fields:
     """The inverse of `to_nests`."""
-    pairs = {name: nest.flatten(value, name) for name, value in nests.items()}
-    return {name: Field(structure, tuple(leaves)) for name, (structure, leaves) in pairs.items()}
+    return {name: from_leaves(name, value) for name, value in nests.items()}

@@ -38,14 +38,28 @@ def compressed(chunks: Iterable[Any]) -> Iterator[bytes]:
         yield frame()
 
 
+def unpacking() -> Callable[[bytes, int], bytes]:
+    """Returns a function that unpacks a frame of at most so many bytes, or raises ValueError."""
+    import zstandard
+
+    decompressor = zstandard.ZstdDecompressor(max_window_size=8 * CHUNK)
+
+    def unpack(frame: bytes, most: int) -> bytes:
+        try:
+            if not 0 < zstandard.frame_content_size(frame) <= most:
+                raise ValueError("a frame of it has the wrong size")
+            return decompressor.decompress(frame)
+        except zstandard.ZstdError as error:
+            raise ValueError(f"it cannot be decompressed ({error})") from None
+
+    return unpack
+
+
 class Unpacker:
     """Reads what `compressed` wrote. Raises ValueError for anything else."""
 
     def __init__(self, read: Callable[[int], bytes], row_bytes: int = 0) -> None:
-        import zstandard
-
-        self._read, self._zstandard, self._most = read, zstandard, max(CHUNK, row_bytes)
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=8 * CHUNK)
+        self._read, self._most, self._unpack = read, max(CHUNK, row_bytes), unpacking()
         self._left = memoryview(b"")
 
     def read_into(self, target: memoryview) -> None:
@@ -59,10 +73,4 @@ class Unpacker:
         size = int.from_bytes((head := self._read(FRAME_AT))[1:], "little")
         if head[:1] != pickle.BINBYTES or size > 2 * self._most:
             raise ValueError("a compressed column of it is not valid")
-        frame = self._read(size + 1)[:-1]
-        try:
-            if not 0 < self._zstandard.frame_content_size(frame) <= self._most:
-                raise ValueError("a frame of it has the wrong size")
-            return self._decompressor.decompress(frame)
-        except self._zstandard.ZstdError as error:
-            raise ValueError(f"it cannot be decompressed ({error})") from None
+        return self._unpack(self._read(size + 1)[:-1], self._most)

@@ -78,9 +78,7 @@ def decode(value: Any) -> Any:
 
 
 def _cells(items: list[Any], kind: str) -> fields.Array:
-    unit = cells.ITEMS[kind].itemsize if kind in cells.ITEMS else 1
+    unit = cells.unit_of(kind)
     if any(type(i) is not (str if kind == "text" else bytes) or len(i) % unit for i in items):
         raise ValueError("its text or lists are not valid")
-    column = np.zeros(len(items), cells.DTYPES[kind])
-    column[kind] = np.fromiter(items, object, len(items))
-    return column
+    return cells.of_contents(items, kind)

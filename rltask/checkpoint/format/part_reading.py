@@ -170,7 +170,7 @@ def read_column(
 def _read_cells(read_into: ReadInto, dtype: np.dtype[Any], shape: Any, room: int) -> Array:
     column, kind = np.zeros(shape, dtype), cells.kind_of(dtype)
     sizes = filled(read_into, np.empty(column.size, tables.DTYPE))
-    unit = cells.ITEMS[kind].itemsize if kind in cells.ITEMS else 1
+    unit = cells.unit_of(kind)
     if sizes.min(initial=0) < 0 or sizes.sum(dtype=float) > room or (sizes % unit).any():
         raise ValueError("the sizes of its text or lists are not valid")
     for start in range(0, len(sizes), CELLS_AT_ONCE):
@@ -182,8 +182,8 @@ def _read_cells(read_into: ReadInto, dtype: np.dtype[Any], shape: Any, room: int
         values = {
             i: i.decode("utf-8", "surrogatepass") if kind == "text" else i for i in set(items)
         }
-        shared = np.fromiter(map(values.get, items), object, len(items))
-        column.reshape(-1)[kind][start : start + len(items)] = shared
+        shared = cells.of_contents([values[item] for item in items], kind)
+        column.reshape(-1)[start : start + len(items)] = shared
     return column
 
 

@@ -26,7 +26,7 @@ def name_for(owner: str, label: str, number: int) -> str:
 def pattern_for(owner: str) -> re.Pattern[str]:
     """Matches the names that a save to the manifest with this file name may give."""
     stem, suffix = re.escape(PurePath(owner).stem), re.escape(PurePath(owner).suffix)
-    values = "metadata|priorities|annotations|writers"
+    values = "|".join(manifest.VALUE_FILES)
     labels = rf"epoch(?P<epoch>\d+)(to(?P<last>\d+))?|catalog\d+|{values}"
     return re.compile(rf"{stem}_(shard(?P<shard>\d+)_)?({labels})(\.\d+)?{suffix}")
 

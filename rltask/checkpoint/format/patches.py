@@ -119,25 +119,14 @@ def read(path: File, entry: Entry, examples: Sequence[Array], take: Take) -> Non
             digest.update(data := file.read(size))
             return data
 
+        unpack = compression.unpacking() if compression.checked(entry["compression"]) else None
         next_bytes(entry["start"])
         for head in itertools.takewhile(_END.__ne__, map(next_bytes, itertools.repeat(9))):
             data = next_bytes(int.from_bytes(head[1:], "little"))
             next_bytes(1)
-            is_packed = compression.checked(entry["compression"])
-            take(*_parsed(_unpacked(data, most) if is_packed else data, examples))
+            take(*_parsed(unpack(data, most) if unpack else data, examples))
         if digest.hexdigest() != entry["checksum"]:
             raise ValueError("its checksum is wrong")
-
-
-def _unpacked(frame: bytes, most: int) -> bytes:
-    import zstandard
-
-    try:
-        if not 0 < zstandard.frame_content_size(frame) <= most:
-            raise ValueError("a frame of it has the wrong size")
-        return zstandard.decompress(frame)
-    except zstandard.ZstdError as error:
-        raise ValueError(f"it cannot be decompressed ({error})") from None
 
 
 def _parsed(data: bytes, examples: Sequence[Array]) -> Group:

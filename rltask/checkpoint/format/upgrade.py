@@ -24,7 +24,7 @@ _STORE |= {"writers": None, "packs": [], "history": None}
 _SETTINGS: Plain = {"max_replay_steps": None, "stack": None, "kept_epochs": [], "dtypes": None}
 _SETTINGS["compression"] = None
 _ENTRY = {"compression": None, "chunks": None, "frames": None, "first_stamp": 0, "steps": 0}
-_TASK = dict.fromkeys(["time_limit", "info_keys", "spaces", "statistics"]) | {"guessed_below": 0}
+TASK = dict.fromkeys(["time_limit", "info_keys", "spaces", "statistics"]) | {"guessed_below": 0}
 _REGISTERED_ID = re.compile(r"(?:[\w.]+:)?([\w./-]+-v\d+)")
 
 
@@ -34,7 +34,7 @@ def manifest(old: Plain) -> Plain:
         new["shards"] = [_store(own) for own in old["shards"]]
     if task := old["task"]:
         registered = _REGISTERED_ID.fullmatch(str(task["env_name"]))
-        new["task"] = _TASK | {"env_id": registered and registered[1]} | task
+        new["task"] = TASK | {"env_id": registered and registered[1]} | task
     return new
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltask.checkpoint.files import file as files
-from rltask.checkpoint.format import manifest, parts
+from rltask.checkpoint.format import manifest, parts, upgrade
 from rltask.checkpoint.trax import unpickling
 from rltask.checkpoint.trax.unpickling import Budget, Call, Refused
 from rltask.checkpoint.trax.values import built
@@ -47,8 +47,9 @@ def load(path: files.File, seed: int = 0) -> Store:
             raise ValueError("it lists no epochs")
         gamma = checks.fraction("gamma", header["gamma"])
         state: dict[str, Any] = {
+            **upgrade.TASK,
             "env_name": "an environment of Trax's",
-            **dict.fromkeys(["env_id", "time_limit", "info_keys", "spaces", "statistics"]),
+            "env_id": None,
             "max_steps": checks.optional_integer("max_steps", header["max_steps"]),
             "seed": seed,
             **{k: checks.integer(k, header[k], 0) for k in ("n_trajectories", "n_interactions")},
@@ -62,7 +63,7 @@ def load(path: files.File, seed: int = 0) -> Store:
         with _opened(path.beside(f"{stem}_epoch{epoch}{suffix}"), "is damaged") as file:
             if records := [episodes.placed(*read) for read in _read_epoch(file, gamma)]:
                 store.write(epoch, records)
-    store.saved_task = state | {"guessed_below": store.snapshot().next_id}
+    store.saved_task = state | {"guessed_below": store.new_episode_id(0)}
     return store
 
 
