@@ -107,13 +107,12 @@ def _read(folder: str) -> _Run:
             "Repeat the run's `rltask train`, which writes it again."
         ) from None
     spelt = config.read(2**20).decode(errors="replace") if config.exists() else ""
-    written = in_force.written(spelt.replace("# From Python: ", ""))
-    bound = {_short(key): value for key, value in written.items()}
+    bound = {_short(key): value for key, value in in_force.written(spelt).items()}
     values = (bound.get(key, "-") for key in ("train.learner", "RLTask.env", "train.target_return"))
     learner, env, target = (bound.get(own.removeprefix("%"), own).strip("@'") for own in values)
     keys = (key for key in bound if "." in key and not _MAY_DIFFER.fullmatch(key))
     settings = {key: bound[key] for key in in_force.reached(bound, keys) & bound.keys()}
-    for key, value in re.findall(r"(?m)^#     (\S+) = (.*)", spelt):  # In earlier epochs.
+    for key, value in re.findall(rf"(?m)^{in_force.EARLIER}(\S+) = (.*)", spelt):
         if (key := _short(key)) in settings:
             settings[key] += f" (earlier {value})"
     is_at_target = False
@@ -144,13 +143,9 @@ def _row(name: str, runs: list[_Run]) -> dict[str, Any]:
 
 
 def _draw(groups: dict[str, list[_Run]], target: File, suffix: str) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
     # An offline run takes no steps.
     axis = "steps" if all(run.steps[-1] for own in groups.values() for run in own) else "epoch"
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = Figure(figsize=(8, 4.5 + 0.25 * len(groups)), layout="constrained")
+    with picture.drawing(target, suffix, (8, 4.5 + 0.25 * len(groups)), dpi=120) as figure:
         axes, lines = figure.subplots(), list[Any]()
         for runs in groups.values():
             each = [(getattr(run, axis), run.mean_return) for run in runs]
@@ -170,9 +165,6 @@ def _draw(groups: dict[str, list[_Run]], target: File, suffix: str) -> None:
         )
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
-        figure.savefig(image := io.BytesIO(), format=suffix, dpi=120)
-    target.make_folder()
-    target.publish([image.getvalue()])
 
 
 def _aligned(curves: list[tuple[Array, Array]], at_target: list[bool]) -> tuple[Array, Array]:

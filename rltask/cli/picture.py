@@ -1,7 +1,9 @@
 """`rltask inspect --plot`: a saved task at a glance."""
 
+import contextlib
 import io
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,22 +48,28 @@ def target_of(path: str) -> tuple[File, str]:
     return paths.resolve(path), suffix
 
 
-def draw(store: Store, episodes: Episodes, title: str, target: File, suffix: str) -> None:
+@contextlib.contextmanager
+def drawing(target: File, suffix: str, inches: tuple[float, float], dpi: int) -> Iterator[Any]:
+    """Gives an empty figure, and then writes it to a file in the format of this suffix."""
     import matplotlib
     from matplotlib.figure import Figure
 
     # A file's text is not TeX, whatever dollar signs it has.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = Figure(figsize=(13, 8.5), layout="constrained")
+        yield (figure := Figure(figsize=inches, layout="constrained"))
+        figure.savefig(image := io.BytesIO(), format=suffix, dpi=dpi)
+    target.make_folder()
+    target.as_private_as(target).publish([image.getvalue()])
+
+
+def draw(store: Store, episodes: Episodes, title: str, target: File, suffix: str) -> None:
+    with drawing(target, suffix, (13, 8.5), dpi=110) as figure:
         figure.suptitle(f"{text.cell(urls.masked(title))}\n{text.holding(store)}")
         (returns, lengths), (endings, ranges) = figure.subplots(2, 2)
         _draw_returns(returns, episodes)
         _draw_lengths(lengths, episodes)
         _draw_endings(endings, episodes)
         _draw_ranges(ranges, ranges_of(store.snapshot()))
-        figure.savefig(image := io.BytesIO(), format=suffix, dpi=110)
-    target.make_folder()
-    target.as_private_as(target).publish([image.getvalue()])
 
 
 def _by_epoch(axes: Any, title: str, label: str) -> None:

@@ -2,11 +2,14 @@
 
 import shlex
 
+import numpy as np
+
 from rltask import checkpoint
 from rltask.checkpoint import salvage
 from rltask.checkpoint.files import paths
 from rltask.cli import convert, text
 from rltask.errors import InvalidFile
+from rltask.store import ranges_of
 
 
 def verify(path: str) -> str:
@@ -44,9 +47,6 @@ def _losses(survey: salvage.Survey) -> list[str]:
 
 
 def _ranges(epochs: list[int]) -> str:
-    runs: list[list[int]] = []
-    for epoch in epochs:
-        runs += [] if runs and runs[-1][-1] == epoch - 1 else [[]]
-        runs[-1].append(epoch)
+    runs = [range(*own) for own in ranges_of(np.array(epochs, np.int64)).tolist()]
     parts = (f"{r[0]} to {r[-1]}" if len(r) > 4 else ", ".join(map(str, r)) for r in runs)
     return f"epoch{'s' * (len(epochs) > 1)} {', '.join(parts)}" if epochs else "no epoch"

@@ -15,6 +15,8 @@ from rltask.gin_files import registry
 
 LOCK = threading.RLock()  # Held while a loaded run's bindings take the place of the program's.
 DYNAMIC = "from __gin__ import dynamic_registration\n"
+# In a run's config these come before a binding that a gin file cannot hold, and one of the past.
+FROM_PYTHON, EARLIER = "# From Python: ", "#     "
 _MOST_SHOWN = 16  # Of a list's or an array's items. More are told by a checksum.
 _SECTION = re.compile(r"^# Parameters for (\S+):$", re.MULTILINE)
 _BINDING = re.compile(r"^([\w./]+) = (?:\\\n)?(.*(?:\n .*)*)", re.MULTILINE)
@@ -50,8 +52,9 @@ def owner(key: str) -> str:
 
 
 def written(config: str) -> dict[str, str]:
-    """Returns the bindings and macros in one of gin's texts, each value on one line."""
-    return {key: re.sub(r"\n +", " ", value).strip() for key, value in _BINDING.findall(config)}
+    """Returns the bindings and macros in gin's text or a run's config, each value on one line."""
+    found = _BINDING.findall(config.replace(FROM_PYTHON, ""))
+    return {key: re.sub(r"\n +", " ", value).strip() for key, value in found}
 
 
 def without(config: str, keys: Iterable[str]) -> str:

@@ -23,7 +23,6 @@ from rltask.values import nest
 Facts = dict[str, Any]
 
 _DATA = "initial_trajectories"
-_UNSPELT = "# From Python: "  # Before a binding that a gin file cannot hold.
 _NOT_DYNAMICS = ("render_mode", "num_envs", "vectorization_mode", "wrappers")
 
 
@@ -181,7 +180,7 @@ def config_text(also: Mapping[str, str]) -> str:
         also = {_as_spelt(key, called): _as_spelt(value, called) for key, value in also.items()}
     spelt = in_force.written(text).keys() | also.keys()
     lines = [f"{key} = {value}" for key, value in also.items()]
-    lines += [f"{_UNSPELT}{k} = {value}" for k, value in used.items() if k not in spelt]
+    lines += [f"{in_force.FROM_PYTHON}{k} = {value}" for k, value in used.items() if k not in spelt]
     more = "".join(f"{line}\n" for line in ["", "# Also in force:", *lines]) if lines else ""
     return urls.masked(in_force.without(text, also) + more)
 
@@ -193,7 +192,7 @@ def spelt_out(text: str) -> str:
         is_literal = _literal(found[2]) != found[2]
         return f"{found[1]} = {found[2] if is_literal else '@from_python'}"
 
-    return re.sub(rf"(?m)^{_UNSPELT}(\S+) = (.*)", binding, text)
+    return re.sub(rf"(?m)^{in_force.FROM_PYTHON}(\S+) = (.*)", binding, text)
 
 
 def given_in_python(make: Any, learner: Any) -> dict[str, str]:
@@ -212,7 +211,7 @@ def given_in_python(make: Any, learner: Any) -> dict[str, str]:
 
 def differences(text: str, other: str) -> list[str]:
     """Returns a line for each binding of a config that another has otherwise."""
-    ours, theirs = (in_force.written(own.replace(_UNSPELT, "")) for own in (text, other))
+    ours, theirs = in_force.written(text), in_force.written(other)
     return [
         f"{key} = {ours[key]}" if key in ours else f"{key} was not bound"
         for key in sorted(ours.keys() | theirs.keys())
@@ -225,9 +224,7 @@ def config_file(configs: list[tuple[int, str]]) -> str:
     (start, text), lines = configs[-1], []
     for (first, own), (stop, _) in itertools.pairwise(configs):
         epochs = f"Epochs {first} to {stop - 1} were" if stop - first > 1 else f"Epoch {first} was"
-        lines += [
-            f"# {epochs} trained with:",
-            *(f"#     {line}" for line in differences(own, text)),
-        ]
+        lines.append(f"# {epochs} trained with:")
+        lines += [in_force.EARLIER + line for line in differences(own, text)]
     lines += [f"# From epoch {start} on, with the bindings below.", ""] * bool(lines)
     return "\n".join([*lines, text])
