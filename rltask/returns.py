@@ -32,9 +32,13 @@ def discounted_returns(
         if step_discounts is None
         else fields.as_gaps("step_discounts", step_discounts, values.shape)
     )
-    return fields.as_float32(
-        "returns", np.array(backward_sums(values.tolist(), (gamma * (1 - gaps)).tolist())[:-1])
-    )
+    return returns_under(values, gamma * (1 - gaps))
+
+
+def returns_under(rewards: NDArray[Any], factors: NDArray[Any]) -> NDArray[np.float32]:
+    """Returns `backward_sums` from 0 in float32, unless they overflow it. Shapes: [T] -> [T]."""
+    sums = backward_sums(rewards.tolist(), factors.tolist())
+    return fields.as_float32("returns", np.array(sums[:-1]))
 
 
 def td_lambda(

@@ -82,7 +82,7 @@ def next_seed(generator: np.random.Generator, action_space: Any) -> int:
 
 
 def begin(game: Game, seed: int | None) -> Trajectory:
-    trajectory = Trajectory(game.observer(envs.spaces.first_observation(game.environment, seed)))
+    trajectory = Trajectory(game.observer(game.environment.begin(seed)))
     show_stacks(trajectory, game.stack)
     return trajectory
 

@@ -9,9 +9,9 @@ from rltask.collection.replaying import ActionLog, in_classes_of
 from rltask.envs.normalizers import Normalizers
 from rltask.envs.vectors import Serial
 from rltask.episodes import cuts, trajectory
-from rltask.episodes.trajectory import OPEN, Record, Trajectory
+from rltask.episodes.trajectory import Trajectory
 from rltask.store import Store, observed
-from rltask.values import checks, fields, plain_fields
+from rltask.values import checks, plain_fields
 from rltask.values.pickling import Plain
 
 
@@ -48,9 +48,5 @@ class Rest(NamedTuple):
         held = [lambda t: last if t == steps else stored(t)]
         seen = log.play(Serial([game.environment]), normalizers, held, np.zeros(1, bool))
         lead = {name: in_classes_of(seen, own) for name, own in plain["lead"].items()}
-        first = {
-            "observations": in_classes_of(seen, plain["observation"]),
-            "rewards": fields.plain(np.zeros(0, np.float32)),
-        }
-        origin = steps, episode, game.stack, lead.get("observations"), lead
-        return cls(trajectory.writable(Record(first, 0, OPEN, None, *origin)), log)
+        observation = in_classes_of(seen, plain["observation"])
+        return cls(cuts.starting_at(observation, steps, episode, game.stack, lead), log)

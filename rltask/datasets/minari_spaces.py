@@ -65,11 +65,7 @@ def _space_of(value: Any) -> Any:
         return spaces.Tuple(map(_space_of, value))
     if isinstance(value, list):
         return spaces.Text(2**16, min_length=0, charset=string.printable)
-    kind, shape = value.dtype.kind, value.shape[1:]
-    low, high = (0, 1) if kind == "b" else (-np.inf, np.inf)
-    if kind in "iu":
-        low, high = np.iinfo(value.dtype).min, np.iinfo(value.dtype).max
-    return spaces.Box(low, high, shape, value.dtype)
+    return spaces.Box(*envs.spaces.widest_bounds(value.dtype), value.shape[1:], value.dtype)
 
 
 def holding(name: str, space: Any, values: Sequence[Any]) -> Any:

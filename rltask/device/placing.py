@@ -10,12 +10,12 @@ import jax.experimental
 import numpy as np
 
 from rltask.device import hosts, leaves
+from rltask.system.memory import ALIGNMENT
 from rltask.values import nest
 
 _SMALL_BYTES = 1 << 16  # Copying so many costs a fraction of what `device_put` does for an array.
 _GROUP = 8  # XLA hands more copies than this to other threads, which costs more than they do.
 _MAX_PLANS = 4  # One takes as long to compile as a hundred batches take to place.
-_ALIGNMENT = 64  # A CPU device shares the memory of an array that is aligned to this.
 _enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 
@@ -126,7 +126,7 @@ def _copy(array: Any) -> Any:
     """Returns a copy. A large one is aligned, so that a CPU device need not copy it again."""
     if array.nbytes <= _SMALL_BYTES or type(array) is not np.ndarray or leaves.is_text(array):
         return array.copy()
-    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % ALIGNMENT)
     copy[...] = array
     return copy

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltask.envs import dtypes
+from rltask.envs.spaces import widest_bounds, with_declared_parts
 from rltask.errors import InvalidData
 from rltask.values import checks, fields, nest
 
@@ -38,6 +39,13 @@ class Environment(abc.ABC):
 
     @abc.abstractmethod
     def step(self, action: Any) -> Outcome: ...
+
+    def begin(self, seed: int | None) -> Any:
+        """Resets, and returns the first observation in the structure that later ones will have."""
+        observation = self.reset(seed)
+        if not isinstance(observation, Mapping):
+            return observation
+        return with_declared_parts(self.observation_space, observation)
 
     def act(self, action: Any) -> Outcome:
         """Takes a step. Give it a copy of the action, since some environments clip it in place."""
@@ -219,9 +227,7 @@ def _space_of(spec: Any) -> Any:
     if hasattr(spec, "num_values"):
         return spaces.Discrete(int(spec.num_values))
     dtype = np.dtype(spec.dtype)
-    widest: tuple[Any, Any] = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
-    if dtype.kind in "iu":
-        widest = (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    widest = widest_bounds(dtype)
     low = np.full(spec.shape, getattr(spec, "minimum", widest[0]), dtype)
     high = np.full(spec.shape, getattr(spec, "maximum", widest[1]), dtype)
     return spaces.Box(low, high, spec.shape, dtype.type)

@@ -5,22 +5,36 @@ from typing import Any
 
 import numpy as np
 
-from rltask.envs.adapters import Environment
 from rltask.episodes.stacks import Stack
 from rltask.values import fields, joining
 
 
-def is_a(space: Any, name: str) -> bool:
-    """Goes by name, since gym's spaces are not instances of Gymnasium's."""
-    return any(cls.__name__ == name for cls in type(space).__mro__)
+def is_a(space: Any, *names: str) -> bool:
+    """Says whether a space is of any of these classes: by name, so Gymnasium's or gym's."""
+    return any(cls.__name__ in names for cls in type(space).__mro__)
 
 
-def first_observation(environment: Environment, seed: int | None) -> Any:
-    """Resets. A declared part that is None becomes zeros, so the policy sees one structure."""
-    observation = environment.reset(seed)
-    if not isinstance(observation, Mapping):
-        return observation
-    declared = _filled(environment.observation_space, observation)
+def choices_of(space: Any) -> tuple[Any, Any]:
+    """Returns how many choices a Discrete or a MultiDiscrete space has, and where they start."""
+    return space.nvec if hasattr(space, "nvec") else space.n, getattr(space, "start", 0)
+
+
+def parts_of(space: Any) -> Mapping[Any, Any]:
+    """Returns a Dict's spaces by key, or a Tuple's by index. Any other has none."""
+    parts = getattr(space, "spaces", None) or ()
+    return parts if isinstance(parts, Mapping) else dict(enumerate(parts))
+
+
+def widest_bounds(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Returns those of a Box that takes every value of a dtype."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def with_declared_parts(space: Any, observation: Any) -> Any:
+    """Returns a dict in which each declared part that is None has become flagged zeros."""
+    declared = _filled(space, observation)
     given, whole = (fields.required("observations", o).as_row() for o in (observation, declared))
     return joining.completed(given, whole).copy_out(0)
 
@@ -56,9 +70,9 @@ def outline(space: Any) -> str | None:
         return f"Dict({', '.join(f'{k}={outline(parts[k])}' for k in sorted(parts, key=str))})"
     if isinstance(parts, list | tuple):
         return f"Tuple({', '.join(str(outline(part)) for part in parts)})"
-    if is_a(space, "Discrete") or is_a(space, "MultiDiscrete"):
-        sizes = np.array(space.nvec if hasattr(space, "nvec") else space.n).tolist()
-        start = np.array(getattr(space, "start", 0))
+    if is_a(space, "Discrete", "MultiDiscrete"):
+        counts, start = map(np.array, choices_of(space))
+        sizes = counts.tolist()
         return f"Discrete({sizes}, start={start.tolist()})" if start.any() else f"Discrete({sizes})"
     shape = getattr(space, "shape", None)
     return None if shape is None else f"Box{np.ravel(shape).tolist()}"
@@ -76,9 +90,8 @@ def stacked(space: Any, stack: Stack) -> Any:
     if is_a(space, "Box"):
         low, high = (np.stack([bound] * k, axis) for bound in (space.low, space.high))
         return type(space)(low, high, dtype=space.dtype)
-    if is_a(space, "Discrete") or is_a(space, "MultiDiscrete"):
-        sizes = space.nvec if hasattr(space, "nvec") else space.n
-        sizes, starts = np.broadcast_arrays(sizes, getattr(space, "start", 0))
+    if is_a(space, "Discrete", "MultiDiscrete"):
+        sizes, starts = np.broadcast_arrays(*choices_of(space))
         return gymnasium.spaces.MultiDiscrete(
             np.stack([sizes] * k, axis), start=np.stack([starts] * k, axis)
         )

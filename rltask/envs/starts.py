@@ -1,7 +1,9 @@
 """The random states from which episodes begin, where no seed is given."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
+
+from rltask.envs.spaces import parts_of
 
 
 class Members:
@@ -44,6 +46,5 @@ def generators_of(space: Any) -> Iterator[Any]:
     """Yields the bit generators that a space and its parts sample with."""
     if generator := getattr(getattr(space, "np_random", None), "bit_generator", None):
         yield generator
-    parts = getattr(space, "spaces", ())
-    for part in parts.values() if isinstance(parts, Mapping) else parts:
+    for part in parts_of(space).values():
         yield from generators_of(part)

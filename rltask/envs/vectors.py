@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask.envs import atari, dtypes, spaces
+from rltask.envs import atari, dtypes, layers, spaces
 from rltask.envs.adapters import Environment, Outcome
 from rltask.envs.starts import Members
 from rltask.errors import InvalidData
@@ -87,7 +87,7 @@ class Serial(Vector):
             is_played, done = is_open & (began <= t), np.zeros(self.n, bool)
             for i in np.flatnonzero(is_played).tolist():
                 if t == began[i]:
-                    latest = spaces.first_observation(self._environments[i], starts[i])
+                    latest = self._environments[i].begin(starts[i])
                 else:
                     action = fields.required("actions", actions[t - 1]).copy_out(i)
                     latest, _, terminated, truncated, *_ = self._environments[i].act(action)
@@ -112,7 +112,7 @@ class Serial(Vector):
     ) -> tuple[Any, Array]:
         for i in np.flatnonzero(ended).tolist():
             self.starts[i] = seed = next_seed()
-            self._observations[i] = spaces.first_observation(self._environments[i], seed)
+            self._observations[i] = self._environments[i].begin(seed)
         return _rows("observations", self._observations), ended
 
     def step(self, actions: Any) -> tuple[Any, ...]:
@@ -182,14 +182,13 @@ class Ready(Vector):
         kinds = (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv)
         # Others may take a reset_mask, and then reset every environment.
         self._has_members = isinstance(env.unwrapped, kinds) and mode is not None
-        layers = [env]
-        while isinstance(layers[-1], gymnasium.vector.VectorWrapper):
-            layers.append(layers[-1].env)
         # The wrappers that no reset_mask can pass, outermost first.
-        self._maskless: list[Any] = layers
-        while layers and not spaces.is_a(layers[-1], "NormalizeObservation"):
-            layers.pop()
-        self.can_reset_some = self._has_members and not layers
+        self._maskless: list[Any] = [
+            own for own in layers.of(env) if isinstance(own, gymnasium.vector.VectorWrapper)
+        ]
+        while self._maskless and not spaces.is_a(self._maskless[-1], "NormalizeObservation"):
+            self._maskless.pop()
+        self.can_reset_some = self._has_members and not self._maskless
         self._members: Members | None = None
         self.starts = [None] * self.n
         # In the mode SameStep a reset comes unannounced. Each is taken to go by the random state

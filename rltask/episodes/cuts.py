@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rltask.episodes import stacks, trajectory
+from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import OPEN, Record, Trajectory
 from rltask.values import fields, joining
 from rltask.values.fields import Field, Fields
@@ -14,12 +15,22 @@ def following(cut: Trajectory) -> Trajectory:
     """Returns a trajectory of no steps that starts where one was cut, and shows the same stack."""
     record = trajectory.record_of(cut)
     lead, end = _tail(record, stacks.history(record.stack)), record.steps
-    first = {
-        "observations": record.fields["observations"].rows(end, end + 1).copy(),
-        "rewards": fields.plain(np.zeros(0, np.float32)),
-    }
-    origin = (record.first_step + record.steps, record.episode_id, record.stack)
-    return trajectory.writable(Record(first, 0, OPEN, None, *origin, lead["observations"], lead))
+    observation = record.fields["observations"].rows(end, end + 1).copy()
+    return starting_at(observation, record.first_step + end, record.episode_id, record.stack, lead)
+
+
+def starting_at(
+    observation: Field, step: int, episode_id: int | None, stack: Stack | None, lead: Fields
+) -> Trajectory:
+    """Returns a trajectory of no steps that begins after so many of its episode.
+
+    Args:
+        observation: Its first, as one row.
+        lead: The last of those steps, as far as the stack reaches.
+    """
+    first = {"observations": observation, "rewards": fields.plain(np.zeros(0, np.float32))}
+    origin = step, episode_id, stack, lead.get("observations"), lead
+    return trajectory.writable(Record(first, 0, OPEN, None, *origin))
 
 
 def _tail(record: Record, n: int) -> Fields:

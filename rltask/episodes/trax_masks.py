@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask.returns import backward_sums
+from rltask.returns import returns_under
 from rltask.values import fields
 from rltask.values.fields import Array
 
@@ -33,6 +33,4 @@ def discounted_returns(
     """
     is_spared = (extras or {}).get("undiscounted", np.zeros(len(rewards))) == 1
     factors = np.where(is_spared, 1, gamma) * (1 if discounts is None else discounts)
-    return fields.as_float32(
-        "returns", np.array(backward_sums(rewards.tolist(), factors.tolist())[:-1])
-    )
+    return returns_under(rewards, factors)

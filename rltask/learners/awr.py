@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 from rltask import returns
-from rltask.envs.spaces import is_a
+from rltask.envs.spaces import choices_of, is_a
 from rltask.episodes.trajectory import Trajectory, TrajectoryNp
 from rltask.errors import InvalidArgument
 from rltask.learners import networks
@@ -40,7 +40,7 @@ class State(NamedTuple):
 
 def _distribution_for(space: Any, std: float) -> Categorical | FixedGaussian:
     if is_a(space, "Discrete"):
-        return Categorical(space.n, getattr(space, "start", 0))
+        return Categorical(*choices_of(space))
     if is_a(space, "Box") and space.dtype.kind == "f":
         return FixedGaussian(space, std)
     problem = f"The environment's actions are {space}, but this learner needs"
@@ -230,10 +230,7 @@ class AWR:
         x = self._features(batch.observations, 2)
         values = networks.mlp(params["critic"], x)[..., 0] * scale
         mask = batch.mask[:, :-1]  # The last position only lends its value.
-
-        def mean(quantity: jax.Array) -> jax.Array:
-            return jnp.sum(quantity * mask) / jnp.maximum(mask.sum(), 1)
-
+        mean = functools.partial(networks.masked_mean, mask)
         last_values = jnp.take_along_axis(values, mask.sum(1, keepdims=True).astype(int), 1)[:, 0]
         targets = returns.td_lambda(
             batch.rewards[:, :-1],

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask.envs.spaces import is_a
+from rltask.envs.spaces import choices_of, is_a
 from rltask.errors import InvalidArgument
 
 
@@ -155,10 +155,8 @@ def _leaves_of(space: Any) -> Any:
         return {key: _leaves_of(part) for key, part in space.spaces.items()}
     if is_a(space, "Tuple"):
         return tuple(map(_leaves_of, space.spaces))
-    if is_a(space, "Discrete") or is_a(space, "MultiDiscrete"):
-        return Categorical(
-            space.nvec if hasattr(space, "nvec") else space.n, getattr(space, "start", 0)
-        )
+    if is_a(space, "Discrete", "MultiDiscrete"):
+        return Categorical(*choices_of(space))
     if is_a(space, "MultiBinary") or (is_a(space, "Box") and space.dtype == bool):
         return Bernoulli(space)
     if is_a(space, "Box") and space.dtype.kind == "f":

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rltask.envs.spaces import is_a
+from rltask.envs.spaces import choices_of, is_a, parts_of
 from rltask.episodes.trajectory import record_of
 from rltask.errors import InvalidData
 from rltask.learners import networks
@@ -87,10 +87,8 @@ class DataCheck:
         if is_a(space, "Discrete") or (
             is_a(space, "MultiDiscrete") and values.shape[-space.nvec.ndim :] == space.shape
         ):
-            low = getattr(space, "start", 0)
-            is_bad = (values < low) | (
-                values >= low + (space.nvec if hasattr(space, "nvec") else space.n)
-            )
+            counts, low = choices_of(space)
+            is_bad = (values < low) | (values >= low + counts)
             is_bad |= values.dtype.kind == "f" and values % 1 != 0
             remedy = "Correct the data, or declare the space that it has."
         elif networks.is_pixels(space, values) and not joining.holds(np.dtype(np.uint8), values):
@@ -123,20 +121,15 @@ def _parts(path: str, space: Any, values: Any, own: Any = None) -> Iterator[tupl
     if nest.is_dataclass(values):
         values = networks.numeric(values)
     if not isinstance(values, Mapping | tuple):
-        yield from [(path, space, values, own if hasattr(own, "shape") else None)] * (
-            values is not None
-        )
+        if values is not None:
+            yield path, space, values, own if hasattr(own, "shape") else None
         return
-    spaces, others = _by_key(getattr(space, "spaces", None)), _by_key(own)
+    spaces, others = parts_of(space), _by_key(own)
     for key, part in _by_key(values).items():
         yield from _parts(f"{path}/{key}", spaces.get(key), part, others.get(key))
 
 
 def _by_key(parts: Any) -> Mapping[Any, Any]:
-    return (
-        parts
-        if isinstance(parts, Mapping)
-        else dict(enumerate(parts))
-        if isinstance(parts, tuple | list)
-        else {}
-    )
+    if isinstance(parts, tuple):
+        return dict(enumerate(parts))
+    return parts if isinstance(parts, Mapping) else {}

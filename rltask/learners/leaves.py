@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from rltask.checkpoint.format import metadata
-from rltask.device.leaves import spelt
+from rltask.device.leaves import is_key, spelt
 from rltask.errors import InvalidArgument
 
 Name = tuple[str, ...]  # The path to a leaf.
@@ -25,7 +25,7 @@ def shown(name: Name) -> str:
 def _kind_of(leaf: Any) -> str:
     if not isinstance(leaf, jax.Array):
         return "plain"
-    if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf):
         return f"key:{_generator_of(leaf)}"
     return "weak" if leaf.weak_type and not leaf.ndim else "jax"
 
@@ -35,10 +35,9 @@ def _generator_of(key: jax.Array) -> str:
 
 
 def saved(state: Any) -> Saved:
-    kinds = {name: (_kind_of(leaf), leaf) for name, leaf in named(state).items()}
     return {
-        name: {"kind": kind, "value": jax.random.key_data(leaf) if "key" in kind else leaf}
-        for name, (kind, leaf) in kinds.items()
+        name: {"kind": _kind_of(leaf), "value": jax.random.key_data(leaf) if is_key(leaf) else leaf}
+        for name, leaf in named(state).items()
     }
 
 
@@ -88,8 +87,7 @@ def _loaded(name: Name, held: dict[str, Any], fresh: Any) -> Any:
 
 def infinite(state: Any) -> dict[Name, Any]:
     """Returns a copy of each leaf that is not finite."""
-    numbers = {name: leaf for name, leaf in named(state).items() if "key" not in _kind_of(leaf)}
-    arrays = {name: np.asarray(leaf) for name, leaf in numbers.items()}
+    arrays = {name: np.asarray(leaf) for name, leaf in named(state).items() if not is_key(leaf)}
     inexact = (n for n, array in arrays.items() if jax.numpy.issubdtype(array.dtype, np.inexact))
     return {name: arrays[name].copy() for name in inexact if not np.isfinite(arrays[name]).all()}
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltask.envs.spaces import is_a
+from rltask.envs.spaces import is_a, parts_of
 from rltask.errors import InvalidArgument
 from rltask.task import RLTask
 from rltask.values import checks, nest
@@ -43,10 +43,8 @@ def features(space: Any, observations: Any, batch_axes: int) -> jax.Array:
         keys = (
             sorted(observations) if isinstance(observations, Mapping) else range(len(observations))
         )
-        parts = getattr(space, "spaces", None) or {}
-        by_key = parts if isinstance(parts, Mapping) else dict(enumerate(parts))
         pieces = [
-            features(by_key.get(key), observations[key], batch_axes)
+            features(parts_of(space).get(key), observations[key], batch_axes)
             for key in keys
             if jax.tree_util.tree_leaves(observations[key])
         ]
@@ -59,14 +57,16 @@ def features(space: Any, observations: Any, batch_axes: int) -> jax.Array:
     return x.reshape(*x.shape[:batch_axes], -1).astype(jnp.float32)
 
 
+def masked_mean(mask: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns the mean of x where the mask is 1, or 0 if that is nowhere."""
+    return jnp.sum(jnp.where(mask > 0, x, 0)) / jnp.maximum(mask.sum(), 1)
+
+
 def standardized(x: jax.Array, mask: jax.Array) -> jax.Array:
     """Returns (x - mean) / deviation, over the mask. One value alone stays as it is."""
-
-    def mean(quantity: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.where(mask > 0, quantity, 0)) / jnp.maximum(mask.sum(), 1)
-
-    centred = x - mean(x)
-    return jnp.where(mask.sum() > 1, centred / (jnp.sqrt(mean(jnp.square(centred))) + 1e-8), x)
+    centred = x - masked_mean(mask, x)
+    deviation = jnp.sqrt(masked_mean(mask, jnp.square(centred)))
+    return jnp.where(mask.sum() > 1, centred / (deviation + 1e-8), x)
 
 
 def is_pixels(space: Any, values: Any) -> bool:

@@ -7,6 +7,7 @@ minibatches of them
     critic:  minimise (V(s) - G)^2, where G is the TD(lambda) return
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -279,10 +280,7 @@ class PPO:
             self._actor.features(state.moments, batch.observations, 1),
             self._distribution,
         )
-
-        def mean(quantity: jax.Array) -> jax.Array:
-            return jnp.sum(jnp.where(batch.mask > 0, quantity, 0)) / jnp.sum(batch.mask)
-
+        mean = functools.partial(networks.masked_mean, batch.mask)
         advantages = networks.standardized(batch.extras["advantages"], batch.mask)
 
         def loss_of(params: networks.Params) -> tuple[jax.Array, jax.Array]:
