@@ -1,93 +1,230 @@
-"""Streams over all shards. The shards' masses decide how many rows of a batch each one draws."""
+"""Streams over all shards. Each shard gives some rows of a batch, and these streams join them."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltask.distributed.shard import Request
+from rltask.distributed.serving import Part, Request, Tiled
 from rltask.distributed.shards import Shards
+from rltask.distributed.updating import Updates, call, check_open
 from rltask.errors import NotEnoughData
 from rltask.samplers import Keys, Passes, Prioritized, Uniform
-from rltask.samplers.passes import Passing
+from rltask.samplers.passes import Pass
 from rltask.store import explain_shortage
 from rltask.system import ahead
 from rltask.values import keys as row_keys
 from rltask.values.fields import Array
+from rltask.views.hindsight import Relabelled
 from rltask.views.interleaving import Interleaver
+from rltask.views.states import Facts
 from rltask.views.streams import Stream
 
-Drawn = dict[int, tuple[Any, Array]]  # Each shard's batch, and which rows of the whole it is.
+_LONGEST_STRIDE = 64  # Of the numbers that a generator gives between two of one stream's seeds.
+_UNPICKLING_SECONDS = 60  # After which an answer that is there counts as failed.
+
+
+def joined(interleaver: Interleaver, parts: Iterable[Part], n: int) -> Any:
+    """Returns a batch of n rows, of which those that no part has are padding."""
+    rows, batches = zip(*parts, strict=True)
+    kind = type(batches[0])
+    if sum(map(len, rows)) < n:
+        rows += (np.setdiff1d(np.arange(n), np.concatenate(rows), assume_unique=True),)
+        batches += ((None,) * len(kind._fields),)
+    interleaver.rows = rows
+    return tuple.__new__(kind, interleaver.members(batches, kind._fields))
+
+
+def rows_by_shard(homes: Array) -> dict[int, Array]:
+    return {at: np.flatnonzero(homes == at) for at in np.unique(homes).tolist()}
+
+
+def routed(shards: Shards, keys: Array) -> tuple[dict[int, Array], Array]:
+    """Returns which of the keys [N, 2] go to each shard, and the keys as it knows them."""
+    sizes, (homes, keys) = np.array(shards.register.steps), row_keys.by_shard(keys)
+    # Any shard that has steps can make the padding for a key that names none.
+    is_stray = ~np.isin(homes, np.flatnonzero(sizes))
+    homes[is_stray], keys[is_stray] = sizes.argmax(), 0
+    return rows_by_shard(homes), keys
 
 
 class ShardedStream(Stream[Any]):
     """`checked` is the same stream of the head, which has refused any bad argument.
 
-    Its reader's source draws nothing, but keeps the place among the keys or in a pass.
+    Its reader draws nothing, but has the generator, and the place among the keys or in a pass.
     """
 
     def __init__(
-        self,
-        shards: Shards,
-        request: Request,
-        checked: Stream[Any],
-        prioritize: Callable[[Array, Array], None],
+        self, shards: Shards, updates: Updates, request: Request, checked: Stream[Any]
     ) -> None:
-        vars(self).update(vars(checked), _prioritize=prioritize)
-        self._shards, self._request, self._checked = shards, request, checked
-        self._n = self._reader.n
-        self._masses: tuple[int, dict[int, Request], Array] | None = None  # As at a version.
+        vars(self).update(vars(checked))
+        self._shards, self._updates, self._request = shards, updates, request
+        self._checked, self._n = checked, self._reader.n
+        self._interleaver = Interleaver((), self._reader.recipe.shape, 1)
 
     def __next__(self) -> Any:
-        with (lock := self._shards.head.transaction()):
-            self._before = self._place()
+        with (lock := (head := self._shards.head).entered()):
+            if limit := head.ratio_limit:
+                return limit.draw(self._n, self._take)
+            while True:
+                try:
+                    return self._take()
+                except NotEnoughData:
+                    if not ahead.wait_until_asked(lock):
+                        raise
+
+    def _take(self) -> Any:
+        check_open(self._shards)
+        self._before = self._place()
+        try:
             try:
-                return self._next()
-            except BaseException as error:  # A failed draw changes nothing.
-                self._undo()
-                if isinstance(error, NotEnoughData) and ahead.wait_until_asked(lock):
-                    return next(self)
-                raise
+                return joined(self._interleaver, self._parts(), self._n)
+            finally:
+                self._shards.report_losses()
+        except BaseException:  # A failed draw changes nothing.
+            self._go_to(self._before)
+            raise
+
+    def _parts(self) -> list[Part]:
+        """Returns the shards' parts of the next batch, and moves on."""
+        raise NotImplementedError
 
     def _undo(self) -> None:
-        self._go_to(self._before)
+        with (head := self._shards.head).transaction():
+            self._go_to(self._before)
+            if limit := head.ratio_limit:
+                limit.undo(self._n)
 
-    def _next(self) -> Any:
-        shards, is_listed = self._shards, isinstance(self._request.sampler, Keys | Passes)
-        try:
-            version, listed = None, self._take_listed() if is_listed else None
-            while version != shards.version:  # A shard that died has changed the odds.
-                version = shards.version
-                drawn = self._next_random() if listed is None else self._next_listed(listed)
-        finally:
-            shards.report_losses()
-        batches = [b._replace(keys=row_keys.on_shard(b.keys, at)) for at, (b, _) in drawn.items()]
-        rows, names = [own for _, own in drawn.values()], batches[0]._fields
-        padding = np.setdiff1d(np.arange(self._n), np.concatenate(rows), assume_unique=True)
-        whole = Interleaver([*rows, padding], self._reader.recipe.shape, 1)
-        return batches[0]._make(whole.members((*batches, (None,) * len(names)), names))
+    def _facts(self) -> Facts:
+        return self._checked._facts()  # noqa: SLF001  It stands in for that stream.
+
+    def _prioritize(self, keys: Array, values: Array) -> None:
+        with self._shards.head.entered():
+            self._updates.add(keys, values)
 
     def __repr__(self) -> str:
         return repr(self._checked)
+
+    def _seed(self) -> int:
+        return int(self._reader.generator.bit_generator.random_raw())
 
     def _now(self) -> Request:
         """Returns the request with the ids that its epochs stand for now."""
         head, query = self._shards.head, self._reader.query
         if not (chosen := head.epochs(query.epochs)):
             raise NotEnoughData(explain_shortage(head, query))
-        options = self._request.options | {"epochs": query.epochs and chosen}
-        return self._request._replace(options=options)
+        return self._request._replace(epochs=None if query.epochs is None else chosen)
 
-    def _nothing(self, request: Request) -> NotEnoughData:
-        at = self._shards.register.home_of_longest(request.options["epochs"])
-        reason = self._shards.ask("draw", {at: (request, 1, 0)})[at]
-        return NotEnoughData(reason if isinstance(reason, str) else "No item is complete.")
+    def _nothing(self) -> NotEnoughData:
+        at = self._shards.register.home_of_longest((request := self._now()).epochs)
+        return NotEnoughData(self._shards.ask("shortage", {at: (request,)})[at])
 
-    def _weigh(self) -> tuple[dict[int, Request], Array]:
-        shards = self._shards
-        if self._masses is None or self._masses[0] != shards.version:
-            version, request = shards.version, self._now()
+
+class _Coming(NamedTuple):
+    """A batch in flight."""
+
+    seed: int
+    answers: dict[Any, Future[Any]]  # To its request, by reference.
+    batches: list[Any]  # The parts of each of that request's, once they have come.
+    number: int  # Among those.
+
+
+class RandomStream(ShardedStream):
+    """Draws by `Uniform` or `Prioritized`, with up to `most` batches in flight.
+
+    A batch follows from the steps and from one number of the generator, its seed. A request is for
+    the seeds that are to come, and leaves the generator alone. So what is in flight is only a
+    cache. It is no part of a state or a save, and a batch that fails there is drawn anew.
+    """
+
+    def __init__(
+        self, shards: Shards, updates: Updates, request: Request, checked: Stream[Any], most: int
+    ) -> None:
+        super().__init__(shards, updates, request, checked)
+        self._most, self._bits = most, np.random.PCG64(0)
+        self._era: object = None
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._drop()
+        self._last: Any = None  # The generator's state before the last seed.
+        self._stride = 1  # It is more if other streams take turns with this one.
+
+    def _drop(self) -> None:
+        self._flight = collections.deque[_Coming]()
+        self._weighed: tuple[object, dict[int, Request], list[Any]] = None, {}, []
+
+    def _go_to(self, place: Any) -> None:
+        with self._shards.head.transaction():
+            self._start_anew()
+            super()._go_to(place)
+
+    def _parts(self) -> list[Part]:
+        if not self._most:
+            return self._drawn_now(self._seed())
+        if self._era != (era := (self._updates.era, len(self._shards.losses))):
+            self._start_anew()
+            self._era = era
+        seed, last, self._last, is_steady = self._seed(), self._last, self._before[0], True
+        if not (parts := self._landed(seed)):
+            self._drop()
+            parts = self._drawn_now(seed)
+            # Nothing is requested for a stream that is used once, or that takes turns irregularly.
+            seeds = self._numbers(last, _LONGEST_STRIDE) if last else []
+            stride = seeds.index(seed) + 1 if seed in seeds else 0
+            is_steady, self._stride = stride == self._stride, stride or 1
+        if is_steady and len(self._flight) <= self._most // 2:
+            self._request_more()
+        return parts
+
+    def _numbers(self, state: Any, n: int) -> list[int]:
+        """Returns the n numbers that follow the one which a generator in this state gives."""
+        self._bits.state = state
+        return self._bits.random_raw(n + 1)[1:].tolist()  # type: ignore[no-any-return]
+
+    def _drawn_now(self, seed: int) -> list[Part]:
+        n_losses = None
+        while n_losses != len(self._shards.losses):  # A shard that died has changed the odds.
+            n_losses, answers = len(self._shards.losses), self._draw([seed], wait=True)
+        if parts := [part for [part] in answers if part]:
+            return parts
+        raise self._nothing()
+
+    def _request_more(self) -> None:
+        seeds = self._numbers(self._last, self._most * self._stride)
+        seeds = seeds[self._stride - 1 :: self._stride][len(self._flight) :]
+        try:
+            # A future fetches its answer from another node, and unpickles it, in Ray's thread.
+            answers = {answer: answer.future() for answer in self._draw(seeds, wait=False)}
+        except NotEnoughData:
+            return
+        batches: list[Any] = []
+        self._flight += [
+            _Coming(seed, answers, batches, number) for number, seed in enumerate(seeds)
+        ]
+
+    def _landed(self, seed: int) -> list[Part]:
+        """Returns the parts of the first batch in flight, or none if it is not this seed's."""
+        if not self._flight or (coming := self._flight.popleft()).seed != seed:
+            return []
+        if not coming.batches:
+            if late := [own for own, answer in coming.answers.items() if not answer.done()]:
+                self._shards.actors.wait(late)
+            try:
+                answers = [own.result(_UNPICKLING_SECONDS) for own in coming.answers.values()]
+            except Exception:  # The draw that takes its place revives a shard, or raises this.
+                return []
+            coming.batches.extend(zip(*answers, strict=True))
+        return [part for part in coming.batches[coming.number] if part]
+
+    def _draw(self, seeds: list[int], wait: bool) -> list[Any]:
+        """Has the shards weigh their items and draw, with no other call to them in between."""
+        shards, request = self._shards, self._now()
+        is_prioritized = isinstance(request.sampler, Prioritized)
+        if self._weighed[0] != (now := (shards.version, is_prioritized and self._updates.count)):
             requests = dict.fromkeys(range(shards.n), request)
             if isinstance(sampler := request.sampler, Uniform) and sampler.newest:
                 requests = {
@@ -95,79 +232,60 @@ class ShardedStream(Stream[Any]):
                     for at, n in enumerate(shards.register.newest(sampler.newest))
                     if n
                 }
-            if isinstance(sampler, Prioritized):
-                shards.catch_up()
-            masses = np.zeros((shards.n, 2))
-            for at, own in shards.ask("mass", {at: (r,) for at, r in requests.items()}).items():
-                masses[at] = own
-            self._masses = version, requests, masses.T
-        return self._masses[1:]
+            if is_prioritized:
+                masses = self._updates.weigh(requests, wait)
+            else:
+                asked = {at: (requests.get(at), None) for at in range(shards.n)}
+                masses = [*call(shards, "weigh", asked, wait).values()]
+            self._weighed = now, requests, masses
+        _, requests, masses = self._weighed
+        calls = {at: (at, requests.get(at), self._n, seeds, *masses) for at in range(shards.n)}
+        return [*call(shards, "draw", calls, wait).values()]
 
-    def _next_random(self) -> Drawn:
-        requests, (totals, least) = self._weigh()
-        if not totals.any():
-            raise self._nothing(self._now())
-        generator, sampler = self._reader.generator, self._request.sampler
-        homes = generator.choice(len(totals), self._n, p=totals / totals.sum())
-        rows = _rows_by_shard(homes)
+
+class ListedStream(ShardedStream):
+    """Draws by `Keys` or `Passes`."""
+
+    def _parts(self) -> list[Part]:
+        rows, samplers = self._keys() if isinstance(self._sampler, Keys) else self._tiles()
+        request, n_losses = self._now(), len(self._shards.losses)
+        seed = self._seed() if isinstance(self._checked, Relabelled) else 0
         calls = {
-            at: (requests[at], len(own), int(generator.integers(2**63))) for at, own in rows.items()
+            at: (at, request._replace(sampler=samplers[at]), len(own), seed + at)
+            for at, own in rows.items()
         }
-        drawn = self._draw(calls, rows)
-        if isinstance(sampler, Prioritized):  # Each shard has gone by its own least mass.
-            for at, (batch, own) in drawn.items():
-                scale = (least[totals > 0].min() / least[at]) ** sampler.beta
-                drawn[at] = batch._replace(weights=(batch.weights * scale).astype(np.float32)), own
-        return drawn
+        batches = self._shards.ask("batch", calls).items()
+        if parts := [(rows[at], batch) for at, batch in batches if batch]:
+            return parts
+        if n_losses == len(self._shards.losses):
+            raise self._nothing()
+        self._go_to(self._before)  # Their shards have died, and others must make the padding.
+        return self._parts()
 
-    def _draw(self, calls: dict[int, tuple[Any, ...]], rows: dict[int, Array]) -> Drawn:
-        batches = self._shards.ask("draw", calls).items()
-        return {at: (batch, rows[at]) for at, batch in batches if not isinstance(batch, str)}
+    def _keys(self) -> tuple[dict[int, Array], dict[int, Any]]:
+        source, listed = self._reader.source, self._sampler.rows  # type: ignore[attr-defined]
+        if (done := source.get_state()) >= len(listed):
+            raise StopIteration
+        source.set_state(done + self._n)
+        rows, keys = routed(self._shards, listed[done : done + self._n].view(row_keys.DTYPE))
+        return rows, {at: Keys(keys[own]) for at, own in rows.items()}
 
-    def _take_listed(self) -> Array:
-        """Returns the next batch's keys as int64, and moves on."""
-        sampler, source = self._request.sampler, self._reader.source
-        if isinstance(sampler, Keys):
-            source.set_state((done := source.get_state()) + self._n)
-            if done >= len(sampler.rows):
+    def _tiles(self) -> tuple[dict[int, Array], dict[int, Any]]:
+        shards, sampler, (now, done) = self._shards, self._sampler, self._reader.source.get_state()
+        assert isinstance(sampler, Passes)
+        while now is None or done >= len(now.order):
+            if not (left := now.left - 1 if now else sampler.n):
                 raise StopIteration
-            return sampler.rows[done : done + self._n]
-        assert isinstance(source, Passing)
-        while (now := source.current) is None or source.done >= len(now.order):
-            if source.is_last:
-                raise StopIteration
-            source.begin_pass(self._tiles(self._now()), self._reader.generator)
-        source.done += self._n
-        return np.asarray(now.covered[1, now.order[source.done - self._n : source.done]])
+            request = self._now()
+            listed = shards.ask("tiles", {at: (at, request) for at in range(shards.n)})
+            if not (tiles := np.hstack([*listed.values()])).size:
+                raise self._nothing()
+            tiles = tiles[:, tiles[0].argsort(kind="stable")]
+            now, done = Pass(sampler, tiles, self._reader.generator, left), 0
+        self._reader.source.set_state((now, done + self._n))
+        tiles = now.covered[:, now.order[done : done + self._n]]
+        rows = rows_by_shard(tiles[2])
+        return rows, {at: Tiled(tiles[:, own]) for at, own in rows.items()}
 
-    def _next_listed(self, listed: Array) -> Drawn:
-        request, sizes = self._now(), np.array(self._shards.register.steps)
-        if not sizes.any():
-            raise self._nothing(request)
-        homes, keys = row_keys.by_shard(listed.view(row_keys.DTYPE))
-        # Any shard that has steps can make the padding for a key that names none.
-        is_stray = ~np.isin(homes, np.flatnonzero(sizes))
-        homes[is_stray], keys[is_stray] = sizes.argmax(), 0
-        rows = _rows_by_shard(homes)
-        calls = {
-            at: (request._replace(sampler=Keys(keys[own])), len(own), 0) for at, own in rows.items()
-        }
-        return self._draw(calls, rows)
-
-    def _tiles(self, request: Request) -> Array:
-        """Returns the IDs and the keys of a pass's items, oldest first."""
-        tiles = self._shards.ask_all("tiles", request)
-        ids = np.concatenate([own for own, _ in tiles.values()])
-        keys = [
-            row_keys.on_shard(rows.view(row_keys.DTYPE).reshape(-1, 2), at)
-            for at, (_, rows) in tiles.items()
-        ]
-        if not len(ids):
-            raise self._nothing(request)
-        return np.array([ids, row_keys.rows_of(np.concatenate(keys))])[
-            :, ids.argsort(kind="stable")
-        ]
-
-
-def _rows_by_shard(homes: Array) -> dict[int, Array]:
-    return {at: np.flatnonzero(homes == at) for at in np.unique(homes).tolist()}
+    def _facts(self) -> Facts:
+        return super()._facts() | {"n_shards": self._shards.n}  # On others, the keys are new.

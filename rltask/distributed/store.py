@@ -34,6 +34,8 @@ class ShardedStore(Reads):
     A shard that dies comes back from the last save or load, with a ShardLost warning.
 
     Args:
+        draw_ahead: A stream by `Uniform` or `Prioritized` keeps up to so many batches in flight,
+            and so a batch may miss what has changed during as many earlier ones.
         actor_options: Ray's, for each shard, such as `{"memory": 2**33}`.
         timeout: The seconds after which waiting for a shard raises. None waits for ever.
     """
@@ -49,10 +51,12 @@ class ShardedStore(Reads):
         seed: int | None = None,
         dtypes: Mapping[str, Any] | None = None,
         compression: str | None = None,
+        draw_ahead: int = 0,
         actor_options: Mapping[str, Any] | None = None,
         timeout: float | None = cluster.TIMEOUT,
     ) -> None:
         n_shards = checks.integer("n_shards", n_shards, most=row_keys.MAX_SHARDS)
+        self.draw_ahead = draw_ahead
         limits: Any = {"n_replay_epochs": n_replay_epochs, "max_replay_steps": max_replay_steps}
         self._head = ReplayStore(gamma=gamma, stack=stack, seed=seed, dtypes=dtypes, **limits)
         self._core = core_of(self._head)
@@ -164,7 +168,7 @@ class ShardedStore(Reads):
         Every node must reach `path`: give a shared folder, or a URL.
         """
         options: Any = {"wait": wait, "compression": compression, "overwrite": overwrite}
-        with self._changing() as shards:
+        with self._changing(afresh=True) as shards:
             shards.finish_saves()
             return checkpoint.save(self._core, path, shards=shards, **options)
 
@@ -175,6 +179,7 @@ class ShardedStore(Reads):
         n_shards: int | None = None,
         *,
         compression: str | Literal[False] | None = None,
+        draw_ahead: int = 0,
         actor_options: Mapping[str, Any] | None = None,
         timeout: float | None = cluster.TIMEOUT,
     ) -> Self:
@@ -190,7 +195,9 @@ class ShardedStore(Reads):
         with checkpoint.blaming(source):
             n_saved = len(manifest.stores_of(contents))
         n_shards = n_saved if n_shards is None else n_shards
-        store = cls(n_shards, seed=0, actor_options=actor_options, timeout=timeout)
+        store = cls(
+            n_shards, seed=0, draw_ahead=draw_ahead, actor_options=actor_options, timeout=timeout
+        )
         with store._closed_on_error():
             store.take_up(source, lambda head: head.set_tier(choice(head.compression)))
         return store
@@ -207,7 +214,7 @@ class ShardedStore(Reads):
             saved = head.gamma, head.stack, head.schema.dtypes, head.tier
             shards.start(Origin(*saved, shards.n, source, contents))
 
-        with self._changing() as shards:
+        with self._changing(afresh=True) as shards:
             shards.finish_saves()
             loading.consistently(source, read)
 

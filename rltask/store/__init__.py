@@ -5,6 +5,8 @@
 # ruff: noqa: F401
 
 from rltask.kernel.layout import Kind, Rule, Window
+from rltask.store.annotations import annotated_schema, annotations_at
+from rltask.store.annotations import checked as checked_annotations
 from rltask.store.changes import (
     NO_RANGES,
     Frozen,

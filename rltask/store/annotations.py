@@ -6,7 +6,7 @@ that the extras have is overwritten in place.
 
 import functools
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from rltask.errors import InvalidData
 from rltask.kernel.layout import LANE_ROWS
 from rltask.store import changes
 from rltask.store.columns.columns import Columns
+from rltask.store.columns.schema import Schema
 from rltask.store.snapshots import Snapshot
 from rltask.store.storage import Storage
 from rltask.system.atomic import Call, at_once, setting
@@ -52,25 +53,44 @@ def _by_name(columns: Columns, field: str) -> dict[str, Any]:
     return dict(held.structure.build(iter(held.columns))) if held else {}
 
 
-def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
-    """Annotates the steps that are held. A repeated row takes its last value."""
-    columns, extras = storage.columns, _by_name(storage.columns, "extras")
+def annotations_at(given: Mapping[str, Field], chosen: Array) -> dict[str, Any]:
+    """Returns some rows of what `checked` has returned, as nests."""
+    return {n: f.structure.build(leaf[chosen] for leaf in f.columns) for n, f in given.items()}
+
+
+def _admitting(
+    columns: Columns, held: Callable[[], Any], given: Mapping[str, Field], is_held: Array
+) -> tuple[Columns, dict[str, Any], dict[str, Any]]:
+    """Returns columns that take the held rows, the values among the extras, and the others."""
+    extras = _by_name(columns, "extras")
     if taken := sorted(given.keys() & _OWN_NAMES - extras.keys()):
         raise InvalidData(
             f"{taken[0]!r} names a step's own field, which annotate cannot change. "
             f"Choose another name, such as 'new_{taken[0]}', and read it from the extras."
         )
-    is_held = storage.locate(rows) >= 0
     if not is_held.any():
-        return
-    values = {n: f.structure.build(leaf[is_held] for leaf in f.columns) for n, f in given.items()}
+        return columns, {}, {}
+    values = annotations_at(given, is_held)
     overwritten = {name: values.pop(name) for name in given if name in extras}
     incoming = {}
     if overwritten:
         incoming["extras"] = fields.from_leaves("extras", extras | overwritten)
     if values:
         incoming["annotations"] = fields.from_leaves("extras", values)
-    columns, _ = columns.admitting([incoming], storage.ranges)
+    return columns.admitting([incoming], held)[0], overwritten, values
+
+
+def annotated_schema(schema: Schema, given: Mapping[str, Field], is_held: Array) -> Schema:
+    """Returns the schema that all shards need for these annotations. Or it refuses them."""
+    return _admitting(Columns(schema), list, given, is_held)[0].schema
+
+
+def write(storage: Storage, rows: Array, given: Mapping[str, Field]) -> None:
+    """Annotates the steps that are held. A repeated row takes its last value."""
+    is_held = storage.locate(rows) >= 0
+    columns, overwritten, values = _admitting(storage.columns, storage.ranges, given, is_held)
+    if not is_held.any():
+        return
     names = storage.overwritten.union(overwritten)
     # A save that is under way gets the old values of what was annotated before. A reader does not.
     if (

@@ -20,11 +20,12 @@ class Interleaver:
 
     Args:
         rows: For each part, the flat indexes that its rows go to. Together they have each once.
+            A tuple of others may be assigned for the next batch.
         rank: How many axes a part's rows lie on.
     """
 
     def __init__(self, rows: Sequence[Array], shape: tuple[int, ...], rank: int) -> None:
-        self._rows, self._shape, self._rank = tuple(rows), shape, rank
+        self.rows, self._shape, self._rank = tuple(rows), shape, rank
         self._interleave, self._buffers = kernel.select().interleave, dict[str, list[Any]]()
 
     def members(
@@ -33,7 +34,7 @@ class Interleaver:
         """Joins each member of some tuples. Errors call it by the prefix and its name."""
         left: list[int] = []
         buffers = self._buffers.get(prefix) or self._buffers.setdefault(prefix, [None, None])
-        joined: Any = self._interleave(parts, self._rows, self._shape, self._rank, left, buffers)
+        joined: Any = self._interleave(parts, self.rows, self._shape, self._rank, left, buffers)
         if left:
             joined = list(joined)
             for i in left:
@@ -87,7 +88,7 @@ class Interleaver:
         own = given[0].shape[self._rank :]
         if given[0].dtype.hasobject:
             whole = np.full(self._shape + own, type(given[0].flat[0])(), object)
-            for part, rows in zip(parts, self._rows, strict=True):
+            for part, rows in zip(parts, self.rows, strict=True):
                 if part is not None:
                     whole.reshape(-1, *own)[rows] = part.reshape(-1, *own)
             return whole

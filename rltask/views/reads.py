@@ -38,7 +38,7 @@ def read(
     chosen = selection.checked(paths, PositionBatch._fields)
     is_edge = checks.choice("fill", fill, ("zeros", "edge")) == "edge"
     size = checks.optional_integer("ragged_size", ragged_size)
-    rows, offsets = _broadcast(keys.checked(row_keys), offsets)
+    rows, offsets = broadcast(keys.checked(row_keys), offsets)
     shape, members = rows.shape, dict[str, Any]()
     with store.entered():
         at = locate(store, rows.ravel())
@@ -69,7 +69,8 @@ def read(
     return PositionBatch(**members, keys=(rows * is_step).view(keys.DTYPE).reshape(*shape, 2))
 
 
-def _broadcast(rows: Array, offsets: Any) -> list[Array]:
+def broadcast(rows: Array, offsets: Any) -> list[Array]:
+    """Returns row numbers and a user's offsets, as int64 of one shape."""
     given = fields.as_array(offsets, "offsets")
     if given.dtype.kind == "b" or not joining.holds(np.dtype(np.int64), given):
         raise checks.refuse("offsets", offsets, "they must be integers.")

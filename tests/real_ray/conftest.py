@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from rltask import ReplayStore
+from rltask.checkpoint.files import paths
+from rltask.distributed import ShardedStore
 from tools.quiet_ray import quieten
 
 NODE = {"num_cpus": 1, "object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1"}
@@ -41,3 +44,22 @@ def nodes():
         finally:
             ray.shutdown()
             nodes.cluster.shutdown()
+
+
+@pytest.fixture(scope="session")
+def actors(nodes):
+    with ShardedStore(2) as store:
+        yield store
+
+
+@pytest.fixture
+def fresh(actors, tmp_path):
+    """Gives an empty store with some settings, on actors that are running already."""
+
+    def make(draw_ahead=0, **options):
+        ReplayStore(seed=0, **options).save(tmp_path / "empty.pkl", overwrite=True)
+        actors.take_up(paths.resolve(tmp_path / "empty.pkl"))
+        actors.draw_ahead = draw_ahead
+        return actors
+
+    return make

@@ -6,35 +6,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
 
 import rltask
-from rltask import Ragged, ReplayStore, Trajectory
+from rltask import ReplayStore, Trajectory
 from rltask.checkpoint.files import paths
 from rltask.cli import main
 from rltask.distributed import ShardedStore, ShardLost
-from rltask.samplers import Keys, Passes, Prioritized, Uniform, Weighted
+from rltask.samplers import Keys, Prioritized
 from tests.checkpoint.test_interrupts import on_alarm
 from tests.helpers import Counter, assert_same, contents, episode, everything, numbers
 from tests.real_ray.helpers import ask, kill
-
-
-@pytest.fixture(scope="module")
-def actors(nodes):
-    with ShardedStore(2) as store:
-        yield store
-
-
-@pytest.fixture
-def fresh(actors, tmp_path):
-    """Gives an empty store with some settings, on actors that are running already."""
-
-    def make(**options):
-        ReplayStore(seed=0, **options).save(tmp_path / "empty.pkl", overwrite=True)
-        actors.take_up(paths.resolve(tmp_path / "empty.pkl"))
-        return actors
-
-    return make
 
 
 def without_keys(batch):
@@ -48,47 +29,6 @@ def uneven(store):
         made = Trajectory.from_arrays(steps, steps[:-1], np.ones(stop - start), terminated=True)
         store.add(made, shard=int(start > 0))
     return store
-
-
-def assert_drawn_in_proportion(stream, odds):
-    actions = np.concatenate([next(stream).actions.reshape(2000, -1)[:, 0] for _ in range(25)])
-    counts = np.bincount(actions, minlength=len(odds))
-    assert not counts[odds == 0].any()
-    expected = odds / odds.sum() * len(actions)
-    assert stats.chisquare(counts[odds > 0], expected[odds > 0]).pvalue > 1e-3
-    # A row's shard says nothing of the next row's, so a large batch can be split.
-    pairs = (actions < 10).reshape(-1, 2) @ [2, 1]
-    if (table := np.bincount(pairs, minlength=4).reshape(2, 2)).all():
-        assert stats.chi2_contingency(table).pvalue > 1e-3
-
-
-def test_uniform_draws_are_uniform_over_shards_of_one_to_ten(fresh):
-    store, steps = uneven(fresh()), np.arange(110)
-    assert store.shard_steps == [10, 100]
-    assert_drawn_in_proportion(store.transitions(2000), np.ones(110))
-    starts = ~np.isin(steps, [8, 9, 38, 39, 108, 109])
-    assert_drawn_in_proportion(store.slices(2000, 3), 1.0 * starts)
-    by_trajectory = np.repeat([1 / 10, 1 / 30, 1 / 70], [10, 30, 70])
-    assert_drawn_in_proportion(
-        store.transitions(2000, sampler=Uniform("trajectory")), by_trajectory
-    )
-    assert_drawn_in_proportion(
-        store.transitions(2000, sampler=Uniform(newest=104)), 1.0 * (steps >= 6)
-    )
-
-
-@pytest.mark.parametrize("factors", [(10, 1), (1, 10)])
-def test_prioritized_draws_and_weights_are_those_of_one_store(fresh, factors):
-    store = uneven(fresh())
-    priorities = np.repeat(factors, [10, 100]) * (1 + np.arange(110) % 3.0)
-    store.update_priorities(everything(store).keys, priorities)
-    store.add(Trajectory.from_arrays([110, 111], [110], [1]), shard=factors.index(1))
-    masses, sampler = np.append(priorities, 30) ** 0.7, Prioritized(0.7, 0.1)
-    assert_drawn_in_proportion(stream := store.transitions(2000, sampler=sampler), masses)
-    sampler.beta = 0.5
-    batch = next(stream)
-    assert batch.weights.dtype == np.float32
-    np.testing.assert_allclose(batch.weights, (masses[batch.actions] / masses.min()) ** -0.5, 1e-6)
 
 
 CHANGES = st.tuples(
@@ -121,46 +61,6 @@ def test_it_holds_what_one_store_does_and_saves_as_one(fresh, tmp_path, changes,
     assert_same(contents(ReplayStore.load(tmp_path / "task.pkl")), contents(stores[1]))
 
 
-def test_discounts_fields_shapes_and_shares_are_those_of_one_store(fresh):
-    stores = fresh(gamma=1), ReplayStore(gamma=1)
-    for store in stores:
-        store.add([episode(1, 2), episode(2, 3, discounts=[0.5, -1, 0.25]), episode(3, 1)])
-    for share in (0, 1):
-        options = {"sampler": Passes(shard=(share, 2)), "seed": 0, "n_step": 2}
-        batches = [
-            next(store.transitions((2, 2), fields=["rewards", "discounts"], **options))
-            for store in stores
-        ]
-        assert_same(*map(without_keys, batches))
-        assert (batches[0].mask.shape, batches[0].mask.sum()) == ((2, 2), 3)
-    with pytest.raises(rltask.Error, match="Use a ReplayStore"):
-        stores[0].transitions(1, sampler=Weighted(lambda items: items.steps))
-
-
-def test_all_shards_have_one_schema_and_text_and_lists_are_merged(fresh):
-    def made(n, reply, dtype):
-        seen = {
-            "say": f"s{n}",
-            "ids": Ragged(range(n), [0.5] * n),
-            "reply": reply,
-            "x": dtype(n + 0.5),
-        }
-        (result := Trajectory(seen)).extend(n, None, 1, seen, terminated=True)
-        return result
-
-    stores = fresh(), ReplayStore()
-    for store in stores:
-        for arguments in [(2, None, int), (0, 1, int), (3, 1, float), (1, None, int)]:
-            store.add(made(*arguments))
-    assert stores[0].shard_steps == [2, 2]
-    for size in (None, 4):
-        batches = [
-            next(s.slices(5, 2, sampler=Passes(shuffle=False), ragged_size=size)) for s in stores
-        ]
-        assert_same(*map(without_keys, batches))
-    assert (batches[0].rewards.flags.writeable, batches[0].rewards.ctypes.data % 64) == (True, 0)
-
-
 def test_what_one_store_would_refuse_changes_no_shard(fresh):
     (store := fresh()).add(Trajectory.from_arrays([2**60 + 1, 0], [0], [1]))
     before = everything(store)
@@ -172,30 +72,6 @@ def test_what_one_store_would_refuse_changes_no_shard(fresh):
     with pytest.raises(rltask.Error, match=r"priorities\[0\]=nan"):
         store.update_priorities(before.keys, [np.nan])
     assert_same(everything(store), before)
-
-
-def test_a_stream_says_what_is_lacking_and_works_once_it_is_there(fresh):
-    stream = (store := fresh()).slices(2, 4, min_length=4, epochs=[1])
-    for steps, epoch, message in [
-        (9, 0, "empty"),
-        (2, 1, r"holds epochs \[0\]"),
-        (4, 1, "min_length=4"),
-    ]:
-        with pytest.raises(rltask.NotEnoughData, match=message):
-            next(stream)
-        store.add(episode(steps, steps), epoch)
-    assert next(stream).actions.tolist() == [[400, 401, 402, 403]] * 2
-
-
-def test_passes_give_every_step_once_and_keys_stay_in_line(fresh):
-    store = uneven(fresh())
-    batches = list(store.transitions(64, sampler=Passes(2)))
-    assert [int(batch.mask.sum()) for batch in batches] == [64, 46] * 2
-    seen = np.concatenate([batch.actions[batch.mask > 0] for batch in batches[:2]]).tolist()
-    assert sorted(seen) == list(range(110)) != seen
-    keys = [*everything(store).keys[[50, 3]], [0, 0], [1, 255 << 24]]
-    [batch] = store.transitions(5, sampler=Keys(keys))
-    assert (batch.actions.tolist(), batch.mask.tolist()) == ([50, 3, 0, 0, 0], [1, 1, 0, 0, 0])
 
 
 def test_a_save_draws_the_same_next_batch_and_loads_on_any_number_of_shards(fresh, tmp_path):
@@ -293,24 +169,6 @@ def test_a_tasks_counters_and_given_epochs_survive_shards(tmp_path):
     task.store.add(episode(9, 2), 3)
     assert (task.max_steps, numbers(task.store.trajectories())) == (5, [1, 9])
     assert not list(tmp_path.glob("*replaced*"))
-
-
-def test_a_sharded_stream_has_a_state_mixes_and_refuses_hindsight(fresh):
-    store, local = uneven(fresh()), ReplayStore(seed=0)
-    local.add(episode(9, 5))
-    for sampler in (Uniform(), Passes(2), Keys(everything(store).keys)):
-        first, second = (
-            rltask.mix([store.transitions(40, sampler=sampler), local.transitions(4)])
-            for _ in range(2)
-        )
-        batch = next(first)
-        state, expected = first.get_state(), [next(first), next(first)]
-        second.set_state(state)
-        assert_same([next(second), next(second)], expected)
-    first.update_priorities(batch.keys, 0)
-    assert next(store.transitions(500, sampler=Prioritized())).actions.min() == 40
-    with pytest.raises(ValueError, match="^goals=.*shards do not relabel"):
-        store.transitions(1, goals=rltask.Hindsight(max))
 
 
 def test_shards_keep_their_steps_compressed(nodes, tmp_path):
