@@ -1,4 +1,4 @@
-"""Getting batches onto devices: ahead of time, and split among several."""
+"""`prefetch`: drawing batches and putting them on devices ahead of time, in a thread."""
 
 import atexit
 import collections
@@ -13,16 +13,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from rltask.device import hosts, leaves
+from rltask.device import hosts
 from rltask.device.placing import Placer
-from rltask.errors import InvalidArgument, InvalidData
+from rltask.errors import InvalidArgument
 from rltask.system import ahead
 from rltask.system.atomic import at_once, setting
 from rltask.values import checks
-from rltask.values.ragged import RaggedBatch
 from rltask.views import states
 from rltask.views.queue import Offer, Queue
 from rltask.views.streams import Stream
@@ -186,7 +183,7 @@ _stages = weakref.WeakSet[_Stage]()
 
 @atexit.register
 def _end_threads() -> None:
-    """A thread that is still inside JAX when Python ends would abort the process."""
+    """Stops every prefetching thread, since one inside JAX would abort the process at exit."""
     for stage in (stages := list(_stages)):
         stage.stop()
     deadline = time.monotonic() + _JOIN_SECONDS
@@ -223,7 +220,10 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
             del error  # Its traceback has this frame, and the cycle would keep the thread alive.
 
     def _take(self) -> _Drawn:
-        """It goes by the stage's state alone, so wherever it is interrupted, the next goes on."""
+        """Returns the next batch or error, and waits for it if need be.
+
+        It goes by the stage's state alone, so wherever it is interrupted, the next goes on.
+        """
         stage = self._stage
         while not stage.is_stopped:
             drawn = None
@@ -281,37 +281,3 @@ class Prefetched(Iterator[Batch], Generic[Batch]):
 
     def __exit__(self, *_: Any) -> None:
         self.close()
-
-
-def shard(batch: Batch, n: int, remainder: str = "raise") -> Batch:
-    """Splits every leaf into n contiguous shards, for `pmap`. Shapes: [B, ...] -> [n, B / n, ...].
-
-    Args:
-        remainder: If n does not divide B: "raise", "drop" the last rows, or "pad" with zeros.
-    """
-    n, remainder = (
-        checks.integer("n", n, most=2**16),
-        checks.choice("remainder", remainder, ("raise", "drop", "pad")),
-    )
-    if any(
-        isinstance(x, RaggedBatch)
-        for x in jax.tree_util.tree_leaves(batch, lambda x: isinstance(x, RaggedBatch))
-    ):
-        raise InvalidData("The batch has lists laid end to end. Draw it with a ragged_size.")
-    [size] = leaves.leading_shape(batch, "batch", 1)
-    rows = -(-size // n) if remainder == "pad" else size // n
-    if not rows or (size % n and remainder == "raise"):
-        remedy = (
-            'Use a multiple of it, or pass remainder="drop" or "pad".' if rows else "Draw more."
-        )
-        raise checks.refuse("n", n, f"the batch has {size} rows. {remedy}")
-
-    def split(leaf: Any) -> Any:
-        if n * rows > size:
-            padding = [(0, n * rows - size)] + [(0, 0)] * (leaf.ndim - 1)
-            blank = type(leaf.flat[0])() if leaves.is_text(leaf) and leaf.size else 0
-            pad: Any = jnp.pad if isinstance(leaf, jax.Array) else np.pad
-            leaf = pad(leaf, padding, constant_values=blank)
-        return leaf[: n * rows].reshape(n, rows, *leaf.shape[1:])
-
-    return jax.tree_util.tree_map(split, batch)  # type: ignore[no-any-return]
