@@ -10,6 +10,7 @@ from rltask.compat.converter import Converter, TimestepToNp
 from rltask.compat.timesteps import TimeStepBatch
 from rltask.episodes import trajectory as plain
 from rltask.episodes import trax_masks
+from rltask.episodes.timestep import TimeSteps
 from rltask.episodes.trajectory import OPEN, TERMINATED, Record
 from rltask.errors import InvalidData, ReadOnly
 from rltask.store import Schema, check_fits
@@ -41,7 +42,7 @@ class Trajectory(Pickled):
         return {"trajectory": self._plain, "given_returns": list(self._given_returns)}
 
     def _from_plain(self, plain: Plain) -> None:
-        """A copy is in no store, and may be changed."""
+        """Fills in a copy, which is in no store and may be changed."""
         self._plain, self._given_returns = plain["trajectory"], plain["given_returns"]
         self._is_stored, self._is_shared = False, True
 
@@ -52,7 +53,13 @@ class Trajectory(Pickled):
     @property
     def timesteps(self) -> Sequence[TimeStepBatch]:
         """The steps, as a read-only sequence."""
-        return _TimeSteps(self)
+        return TimeSteps(self._n_steps, self._step_at)
+
+    def _n_steps(self) -> int:
+        return len(self) - 1
+
+    def _step_at(self, t: int) -> TimeStepBatch:
+        return timesteps.step_at(self._with_returns(), range(self._n_steps())[t])
 
     @property
     def total_return(self) -> float:
@@ -192,18 +199,3 @@ def piece_of(given: Trajectory, start: int, width: int, converter: TimestepToNp 
     shown = fields.required("observations", plain.from_record(record).last_observation).as_row()
     held = record.fields | {"observations": shown}
     return Record({name: field.rows(0, 0) for name, field in held.items()}, 0, OPEN)
-
-
-class _TimeSteps(Sequence[TimeStepBatch]):
-    """Makes a step only when asked, so that `timesteps[0]` is cheap in a long episode."""
-
-    def __init__(self, trajectory: Trajectory) -> None:
-        self._trajectory = trajectory
-
-    def __len__(self) -> int:
-        return len(self._trajectory) - 1
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice):
-            return [self[t] for t in range(len(self))[key]]
-        return timesteps.step_at(self._trajectory._with_returns(), range(len(self))[key])

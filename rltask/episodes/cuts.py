@@ -65,10 +65,8 @@ def rejoined(records: Sequence[Record], new_id: Callable[[], int], history: int)
 
 
 def _meet(before: Record, after: Record) -> bool:
-    last, first = (
-        before.fields["observations"].row(before.steps),
-        after.fields["observations"].row(0),
-    )
+    last = before.fields["observations"].row(before.steps)
+    first = after.fields["observations"].row(0)
     return last.structure == first.structure and all(
         np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
         for a, b in zip(last.columns, first.columns, strict=True)

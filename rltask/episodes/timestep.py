@@ -1,8 +1,8 @@
 """TimeStep, and running a user's `timestep_to_np` over a trajectory."""
 
 import abc
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,7 +21,23 @@ class TimeStep(NamedTuple):
     discounted_return: Any = None
 
 
+Step = TypeVar("Step")
 TimestepToNp = Callable[[TimeStep], tuple[Any, Any, Any, Any, Any]]
+
+
+class TimeSteps(Sequence[Step]):
+    """A read-only sequence that makes an item only when asked, which is cheap in a long episode."""
+
+    def __init__(self, length: Callable[[], int], at: Callable[[int], Step]) -> None:
+        self._length, self._at = length, at
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return list(map(self._at, range(len(self))[key]))
+        return self._at(key)
 
 
 class WholeConverter(abc.ABC):
@@ -87,6 +103,6 @@ def _five(result: Any) -> list[Any]:
 
 
 def unboxed(value: Any) -> Any:
-    """Converters in Trax's style call np.array on every value, None included."""
+    """Returns what np.array has boxed as an object, as converters in Trax's style do to None."""
     is_boxed = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 0
     return value.item() if is_boxed else value

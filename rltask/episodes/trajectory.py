@@ -8,7 +8,7 @@ import numpy as np
 
 from rltask.episodes import stacks
 from rltask.episodes.stacks import Stack
-from rltask.episodes.timestep import TimeStep, TimestepToNp, converted
+from rltask.episodes.timestep import TimeStep, TimeSteps, TimestepToNp, converted
 from rltask.errors import InvalidData, ReadOnly
 from rltask.returns import discounted_returns
 from rltask.values import checks, fields, joining, summaries
@@ -249,7 +249,7 @@ class Trajectory(Pickled):
     @property
     def timesteps(self) -> Sequence[TimeStep]:
         """Every position, as a read-only sequence."""
-        return _TimeSteps(self)
+        return TimeSteps(self.__len__, self.__getitem__)
 
     def __len__(self) -> int:
         """The number of positions: T + 1 for a whole trajectory."""
@@ -316,21 +316,6 @@ class Trajectory(Pickled):
     def __repr__(self) -> str:
         ending = ("open", "terminated", "truncated")[self._ending]
         return f"<Trajectory of {self._steps} steps, {ending}, return {self.total_return:g}>"
-
-
-class _TimeSteps(Sequence[TimeStep]):
-    """Makes a TimeStep only when asked, so that `timesteps[-1]` is cheap in a long episode."""
-
-    def __init__(self, trajectory: Trajectory) -> None:
-        self._trajectory = trajectory
-
-    def __len__(self) -> int:
-        return len(self._trajectory)
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice):
-            return [self._trajectory[t] for t in range(len(self))[key]]
-        return self._trajectory[key]
 
 
 def add_step(
@@ -436,7 +421,7 @@ def split_step(
 
 
 def ending_of(terminated: Any, truncated: Any) -> int:
-    """A step that is terminal ends its episode whether or not a limit fell on it too."""
+    """Returns TERMINATED, TRUNCATED or OPEN. A terminal step is that even at a time limit."""
     is_terminated = fields.as_flag("terminated", terminated)
     is_truncated = fields.as_flag("truncated", truncated)
     return TERMINATED if is_terminated else TRUNCATED if is_truncated else OPEN
