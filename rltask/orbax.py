@@ -65,7 +65,7 @@ class ReplayRestore(ocp.args.CheckpointArgs):  # type: ignore[misc]
 
 
 def _manifest_in(folder: StrPath) -> File:
-    """Each of several hosts has a store of its own, and so a save of its own."""
+    """Returns this host's save in an item's folder. Each of several has a store of its own."""
     n = jax.process_count()
     return linking.inside(folder, f"task-{jax.process_index()}-of-{n}.pkl" if n > 1 else "task.pkl")
 

@@ -345,10 +345,8 @@ class RLTask(Shared):
                 or those and a dict of extras. Every array has a first axis of `n_envs`.
         """
         stepper.check_policy(batched_policy)
-        n_steps, epoch_id = (
-            checks.integer("n_steps", n_steps),
-            self._core.checked_epoch("epoch_id", epoch_id),
-        )
+        n_steps = checks.integer("n_steps", n_steps)
+        epoch_id = self._core.checked_epoch("epoch_id", epoch_id)
         returns = []
         try:
             step = self._player.stepper().step

@@ -173,6 +173,6 @@ class Draft:
         return lambda: self._path.beside(entry["file"]).publish(parts.measured(chunks, entry))
 
     def _is_free(self, name: str) -> bool:
-        """What a killed save left under a temporary name may yet have to be set aside."""
+        """Says whether no file has a name, nor a killed save's temporary one, which may be kept."""
         file = self._path.beside(name)
         return not (name in self._taken or file.exists() or file.temporary.exists())

@@ -27,7 +27,7 @@ def is_local(part: Part) -> bool:
 
 
 def can_map(part: Part, tier: Tier | None) -> bool:
-    """A compressed part is for a compressed store, which has no other use for its chunks."""
+    """Says whether a part is on a local disk, and compressed only if the store is too."""
     return is_local(part) and (not part.entry["compression"] or bool(tier and tier.compression))
 
 

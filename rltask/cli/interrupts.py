@@ -26,7 +26,10 @@ def _unwind(number: int, *_: Any) -> NoReturn:
 
 
 def leave_at_once() -> None:
-    """For start-up: there is nothing to tidy, and an import may swallow a KeyboardInterrupt."""
+    """Has both signals end the process on the spot.
+
+    For start-up: there is nothing to tidy, and an import may swallow a KeyboardInterrupt.
+    """
     for number, default in _DEFAULTS.items():
         if signal.getsignal(number) is default:  # Or whoever started the command has it ignored.
             signal.signal(number, leave)
@@ -34,13 +37,13 @@ def leave_at_once() -> None:
 
 
 def _as_worker() -> None:
-    """A vector environment ends its workers with SIGTERM."""
+    """Gives a forked child the default SIGTERM, with which a vector environment ends it."""
     if signal.getsignal(signal.SIGTERM) in (leave, _unwind):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def unwind_first() -> None:
-    """For training: lets `finally` blocks finish a save, draw the curve and close environments."""
+    """Has both signals raise, so `finally` blocks finish a save and close environments."""
     if not (ours := [number for number in _DEFAULTS if signal.getsignal(number) is leave]):
         return
     report = sys.unraisablehook

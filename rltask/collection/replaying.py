@@ -18,7 +18,7 @@ _ARRAY_BYTES, _SHORTEST = 128, 256
 
 
 class CannotResume(Exception):
-    """Its text says why not, as a clause."""
+    """Open episodes cannot go on after a load. Its text says why not, as a clause."""
 
 
 class ActionLog:
@@ -44,7 +44,10 @@ class ActionLog:
             self._trim_at = len(self._actions) * 9 // 8 + _SHORTEST
 
     def to_plain(self) -> Plain:
-        """Each action keeps its own dtype, since an environment's numbers may depend on that."""
+        """Returns the log in built-in types and arrays, or raises CannotResume if it is too long.
+
+        Each action keeps its own dtype, since an environment's numbers may depend on that.
+        """
         if (first := min(self._began)) < self._dropped:
             raise CannotResume(f"their actions take more than {MOST_BYTES >> 20} MiB")
         steps = (fields.required("actions", a) for a in self._actions[first - self._dropped :])

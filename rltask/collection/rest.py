@@ -40,10 +40,8 @@ class Rest(NamedTuple):
     def resumed(cls, plain: Plain, game: Game, normalizers: Normalizers, store: Store) -> "Rest":
         """Brings the environment back to the cut, or raises."""
         steps, episode = (checks.integer(name, plain[name]) for name in ("first_step", "episode"))
-        log, last = (
-            ActionLog.from_plain(plain["log"]),
-            plain_fields.from_plain(plain["observation"]),
-        )
+        log = ActionLog.from_plain(plain["log"])
+        last = plain_fields.from_plain(plain["observation"])
         stored = observed(store, episode)
         held = [lambda t: last if t == steps else stored(t)]
         seen = log.play(Serial([game.environment]), normalizers, held, np.zeros(1, bool))

@@ -118,7 +118,10 @@ def _images(space: Any, prefix: str = "") -> Iterator[tuple[str, tuple[int, ...]
 
 
 def _check_frames(name: str, item: Any, shape: tuple[int, ...]) -> None:
-    """Minari would decode any format and size, and Pillow hands some formats to other programs."""
+    """Refuses frames that are not JPEGs of their space's size.
+
+    Minari would decode any format and size, and Pillow hands some formats to other programs.
+    """
     from PIL import JpegImagePlugin
 
     for frame in item[()]:

@@ -57,7 +57,7 @@ def from_minari(
 
 
 def _data_folder(given: Any) -> Path:
-    """An id that Minari has comes before a relative path of the same spelling."""
+    """Returns the `data` folder of the data set with this id, or else at this path."""
     if is_id(given) and (folder := folder_of("dataset", given) / "data").is_dir():
         return folder
     if found := minari_files.data_folder(given):
@@ -134,7 +134,7 @@ def _first_row(leaf: Any) -> Any:
 
 
 def _as_text(leaf: Any) -> Any:
-    """HDF5 gives an info's text back as bytes."""
+    """Returns an info's array with str in place of bytes, which is how HDF5 gives text back."""
     if leaf.dtype.kind not in "OS" or not all(isinstance(item, bytes) for item in leaf.flat):
         return leaf
     return np.array([item.decode() for item in leaf.flat], object).reshape(leaf.shape)

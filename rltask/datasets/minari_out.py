@@ -175,7 +175,7 @@ def _buffer(
 
 
 def _with_first_info(extras: Field, rest: dict[str, Any]) -> Any:
-    """Minari has an info for the reset too: zero, unless a data set had one or left it out."""
+    """Returns the extras after a row for the reset: the data set's own, if any, or else zeros."""
     firsts = [cells.shown(np.zeros((1, *c.shape[1:]), c.dtype)) for c in extras.columns]
     if rest:  # None stands for a leaf that had no such row, or for all of them.
         firsts = rest["first_info"] or [None] * len(firsts)

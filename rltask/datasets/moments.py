@@ -20,7 +20,7 @@ _AT_ONCE = 1 << 16  # Values, which then stay in the cache.
 
 
 class Statistics(NamedTuple):
-    """Each of the first four is float64 in the shape of one step's value, or a nest of such."""
+    """What `statistics` returns. All but the count are float64, shaped as one step's value."""
 
     mean: Any
     std: Any  # Of the population: sqrt(mean((x - mean) ** 2)).

@@ -29,7 +29,7 @@ def ends_of(ids: Field) -> Array:
 
 
 def check_ending(name: str, flags: Array, ends: Array) -> None:
-    """A flag may stay set over an episode's last rows, as some recorders leave it."""
+    """Refuses an ending's flag that is set and then cleared again within one episode."""
     _refuse_any(
         name,
         flags[:-1] & ~flags[1:] & ~ends[:-1],
@@ -84,7 +84,10 @@ def _check_clock(
 
 
 def _check_returning(ids: Field, lasts: Array, counters: list[Array]) -> None:
-    """An id that comes back is a new episode, as in joined files, unless rows look interleaved."""
+    """Refuses the rows of an episode that goes on after rows of another.
+
+    An id that comes back is a new episode, as in joined files, unless rows look interleaved.
+    """
     lengths = np.diff(lasts, prepend=-1)
     parts = [cells.shown(column[lasts]).reshape(len(lasts), -1).tolist() for column in ids.columns]
     latest: dict[object, int] = {}

@@ -116,7 +116,7 @@ def _joined(chunks: Sequence[Any]) -> Array:
 
 
 def _place(path: str, at: object) -> str:
-    """A path has [] for each list that it lies in, and the lists' items are counted end to end."""
+    """Names a row, or in a path with [] an item of the lists, which are counted end to end."""
     return f"{'item' if '[]' in path else 'row'} {at}"
 
 

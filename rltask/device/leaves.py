@@ -40,7 +40,7 @@ def leading_shape(tree: Any, root: str, axes: int) -> tuple[int, ...]:
 
 
 def check_integers_survive(tree: Any, root: str) -> None:
-    """Without its 64-bit mode, JAX would wrap a large integer and say nothing."""
+    """Refuses 64-bit integers that JAX, without its 64-bit mode, would wrap without a word."""
     for leaf in jax.tree_util.tree_leaves(tree):
         if isinstance(leaf, _NUMPY) and leaf.dtype.char in "lLqQ":
             narrow = np.asarray(leaf).astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)

@@ -47,10 +47,8 @@ class RingBuffer:
                 raise InvalidData(
                     f"mask has shape {jnp.shape(is_kept)}, but the batch has {n} rows."
                 )
-            ranks, count = (
-                jnp.cumsum(is_kept, dtype=jnp.int32) - 1,
-                jnp.sum(is_kept, dtype=jnp.int32),
-            )
+            ranks = jnp.cumsum(is_kept, dtype=jnp.int32) - 1
+            count = jnp.sum(is_kept, dtype=jnp.int32)
         # Rows aimed at one slot would land in no promised order, so only the last of them is kept.
         is_kept = is_kept & (ranks >= count - capacity) if n > capacity else is_kept
         slots = jnp.where(is_kept, (state.cursor + ranks) % capacity, capacity)

@@ -171,10 +171,8 @@ class TrajectoryRing:
         length = checks.integer("length", length, most=self.capacity)
         if state.masses is None:
             drawn = leaves.below(key, state.size * self.n_envs, batch_size)
-            envs, firsts = (
-                drawn % self.n_envs,
-                (state.cursor - 1 - drawn // self.n_envs) % self.capacity,
-            )
+            envs = drawn % self.n_envs
+            firsts = (state.cursor - 1 - drawn // self.n_envs) % self.capacity
             weights = jnp.full(batch_size, state.size > 0, jnp.float32)
             is_drawn = weights > 0
         else:
@@ -241,10 +239,8 @@ class TrajectoryRing:
                 "they must be [..., 2] and [...]. For a slice's priority, pass keys[:, 0]."
             )
         where, laps = jnp.asarray(keys, jnp.uint32).reshape(-1, 2).T
-        priorities, n_slots = (
-            jnp.ravel(jnp.asarray(priorities, jnp.float32)),
-            self.n_envs * self.capacity,
-        )
+        priorities = jnp.ravel(jnp.asarray(priorities, jnp.float32))
+        n_slots = self.n_envs * self.capacity
         slots = (where % self.capacity).astype(jnp.int32)
         is_held = (
             (where < n_slots)

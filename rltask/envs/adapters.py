@@ -156,7 +156,7 @@ class _DmEnv(Environment):
         return self._dm_outcome(self._checked(self.env.step(action)))
 
     def _in_own_dtypes(self, action: Any) -> Any:
-        """A spec, unlike a space, refuses a float of another width."""
+        """Returns an action in the spec's dtypes, floats too: a spec refuses another width."""
         return dtypes.for_environment(self._action_spec, action, rounds=True)
 
     @functools.cached_property
@@ -200,7 +200,10 @@ def adapt(env: Any, dm_suite: bool) -> Environment:
 
 
 def _takes_seed(env: Any) -> bool:
-    """Old gym's wrappers accept any keyword and pass it to a reset that may accept none."""
+    """Says whether an environment's `reset` takes a `seed`.
+
+    Old gym's wrappers accept any keyword and pass it to a reset that may accept none.
+    """
     for layer in (env, getattr(env, "unwrapped", env)):
         try:
             parameters = inspect.signature(layer.reset).parameters

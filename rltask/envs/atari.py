@@ -18,7 +18,7 @@ def is_atari(env_id: str) -> bool:
 
 
 def is_like_trax_name(name: str) -> bool:
-    """Trax names a game by its ROM, such as "pong" or "space_invaders"."""
+    """Says whether a name could be a ROM's, such as "pong", by which Trax names a game."""
     return bool(_TRAX_NAME.fullmatch(name))
 
 

@@ -52,7 +52,7 @@ class _InWorkers:
 
 class _Frozen:
     def update(self, _: Any) -> None:
-        """Evaluation teaches it nothing."""
+        """Ignores a batch, so that evaluation does not move the statistics."""
 
 
 def _places(env: Any) -> Iterator[_Layer | _InWorkers]:
@@ -72,7 +72,7 @@ def _places(env: Any) -> Iterator[_Layer | _InWorkers]:
 
 
 class Normalizers:
-    """Those of some environments, in order. A SyncVectorEnv's own follow it."""
+    """The statistics of some environments' wrappers, in order. A SyncVectorEnv's own follow it."""
 
     def __init__(self, envs: Iterable[Any]) -> None:
         self._places: list[_Layer | _InWorkers] = []
@@ -83,7 +83,7 @@ class Normalizers:
         self._in_workers = [place for place in self._places if isinstance(place, _InWorkers)]
 
     def fetch(self) -> None:
-        """Call it after the environments have been stepped."""
+        """Copies the statistics from worker processes. Call it after their steps."""
         for place in self._in_workers:
             place.fetch()
 

@@ -30,7 +30,7 @@ class Members:
             self._call(i, "restore_state", ALEState(state["game"]))
 
     def _call(self, i: int, name: str, *arguments: Any) -> Any:
-        """As the vector's `call`, which has no way to ask just one."""
+        """Returns an attribute of environment i, or its result for these arguments, if any."""
         if self._here:
             found = getattr(self._here[i], name)
             return found(*arguments) if arguments else found

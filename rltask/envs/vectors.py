@@ -20,7 +20,7 @@ Replayed = tuple[Array, Any, Array]
 
 
 class Vector(abc.ABC):
-    """Observations and actions are nests, with one row for each of the n environments."""
+    """n environments that step together. Observations and actions have one row for each."""
 
     n: int
     can_reset_some = True
@@ -82,7 +82,7 @@ class Serial(Vector):
     def replay(
         self, starts: Sequence[Any], began: Array, actions: Sequence[Any], is_open: Array
     ) -> Iterator[Replayed]:
-        """An episode that is over is left out, since the next has a seed of its own."""
+        """Plays the open episodes again. One that is over is left out: the next has a seed."""
         for t in range((len(actions) + 1) * bool(is_open.any())):
             is_played, done = is_open & (began <= t), np.zeros(self.n, bool)
             for i in np.flatnonzero(is_played).tolist():
@@ -216,7 +216,7 @@ class Ready(Vector):
     def replay(
         self, starts: Sequence[Any], began: Array, actions: Sequence[Any], is_open: Array
     ) -> Iterator[Replayed]:
-        """All step together, so each plays some other episode until its own begins."""
+        """Plays the episodes again. All step together, each in another until its own begins."""
         assert self._members is not None
         observations, done = self.reset(lambda: 0), np.zeros(self.n, bool)
         for t in range(len(actions) + 1):
@@ -301,7 +301,7 @@ class Ready(Vector):
         return joining.concatenated("observations", rows).as_nest()
 
     def _check_not_overwritten(self, final: Field, before: Field, first: Field, i: int) -> None:
-        """Gymnasium does not copy a final observation before the reset, which may then reuse it."""
+        """Refuses a final observation whose array the reset has reused. Gymnasium makes no copy."""
         vector = self._env.unwrapped
         leaves = zip(final.columns, before.columns, first.columns, strict=False)
         for at, (last, earlier, new) in enumerate(leaves):
@@ -390,7 +390,7 @@ def _unmasked(value: Any) -> Any:
 
 
 def _listed(space: Any, observations: Any) -> Any:
-    """A vector environment gives text as a tuple of it, which would pass for a nest."""
+    """Returns observations with each tuple of text as a list, or it would pass for a nest."""
     if spaces.is_a(space, "Dict"):
         return {key: _listed(space.spaces.get(key), part) for key, part in observations.items()}
     if spaces.is_a(space, "Tuple"):

@@ -91,7 +91,7 @@ class Guarded(Bindings):
             sys.path.append(os.getcwd())
 
     def bind(self, text: str, needs_imports: bool) -> None:
-        """Without `needs_imports`, an import that is not allowed is left out, and not refused."""
+        """Binds a config. An import that is not allowed is skipped, unless it `needs_imports`."""
         for module in filter(_can_import, self._allow):  # The run's script may have imported it.
             self._read_text(f"import {module}", including=[])
         self._read_text(text, including=[])

@@ -46,7 +46,7 @@ class Sieve:
         self._agents: set[str] = set()  # Those that it binds.
 
     def skips_import(self, module: str) -> bool:
-        """Trax takes long to import, so it is left alone unless the program uses it anyway."""
+        """Says whether a module is of Trax, which is slow to import, and not imported already."""
         if is_skipped := module.split(".")[0] == "trax" and "trax" not in sys.modules:
             self._skipped["the imports of trax"] = None
         return is_skipped

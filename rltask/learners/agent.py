@@ -75,7 +75,10 @@ class Agent:
         return self._learner.apply(params, observations, key, state, jnp.asarray(rewards, float))
 
     def _checked(self, observations: Any) -> Any:
-        """Networks flatten what they get, and scale it by its dtype. So both must be as trained."""
+        """Returns a batch as JAX arrays, unless its shapes or its scale differ from training's.
+
+        Networks flatten what they get, and scale it by its dtype. So both must be as trained.
+        """
         given, own = leaves.named(observations), leaves.named(self.example)
         if given.keys() != own.keys() or not all(
             given[k].ndim and given[k].shape[1:] == leaf.shape[1:] for k, leaf in own.items()

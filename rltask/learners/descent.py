@@ -22,7 +22,7 @@ class AnnealedAdam:
         return self._chain.init(params)
 
     def progress(self, steps: int) -> float:
-        """From 0 to 1."""
+        """Returns how far the annealing has gone after so many steps, from 0 to 1."""
         return float(min(steps / self._steps, 1))
 
     def check_not_spent(self, steps: int) -> None:

@@ -16,7 +16,7 @@ from rltask.errors import InvalidArgument
 
 
 class Leaf(Protocol):
-    """Takes its dist_inputs as [..., size], and sums over the action's own axes."""
+    """One action array's distribution. It takes [..., size], and sums over the action's axes."""
 
     size: int
 
@@ -186,7 +186,10 @@ class Distribution:
         self.n_outputs = sum(leaf.size for leaf in self._leaves) - self.n_stds
 
     def inputs(self, outputs: jax.Array, log_stds: jax.Array) -> Any:
-        """Shapes: outputs [..., n_outputs] and log_stds [n_stds] -> each leaf [..., its size]."""
+        """Returns the dist_inputs that a network's outputs and the Gaussians' deviations make.
+
+        Shapes: outputs [..., n_outputs] and log_stds [n_stds] -> each leaf [..., its size].
+        """
         sizes = [leaf.size - n for leaf, n in zip(self._leaves, self._n_stds, strict=True)]
         owns = jnp.split(outputs, np.cumsum(sizes)[:-1], axis=-1)
         stds = jnp.split(log_stds, np.cumsum(self._n_stds)[:-1])
@@ -215,7 +218,7 @@ class Distribution:
 
 
 def _with_plain_dicts(nest: Any) -> Any:
-    """JAX tells an OrderedDict, which a space's own samples may be, from a dict."""
+    """Returns a nest with each OrderedDict, as a space samples, as a dict. JAX tells them apart."""
     if isinstance(nest, Mapping):
         return {key: _with_plain_dicts(part) for key, part in nest.items()}
     return tuple(map(_with_plain_dicts, nest)) if isinstance(nest, tuple) else nest
@@ -277,6 +280,6 @@ class SquashedGaussian:
         return actions.astype(_action_dtype(self._space)).reshape(-1, *self._space.shape)
 
     def units(self, actions: jax.Array) -> jax.Array:
-        """An action beyond the box counts as on its bound, where environments put it."""
+        """Returns actions as units. One beyond the box is on its bound, as environments put it."""
         flat = actions.reshape(-1, self.size)
         return jnp.clip((flat - self._centre) / self._radius, -1, 1)

@@ -81,7 +81,7 @@ class DataCheck:
                 self._check_values(path, space, values, batch.mask)
 
     def _check_values(self, path: str, space: Any, values: Any, mask: Any = None) -> None:
-        """Only what a network would misread: many environments overstep a float Box a little."""
+        """Refuses values that a network would misread, but not those just beyond a float Box."""
         if values.dtype.hasobject:
             return
         if is_a(space, "Discrete") or (

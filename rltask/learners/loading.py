@@ -137,7 +137,10 @@ def _fit(task: RLTask, saved: dict[str, Any], source: File) -> None:
 
 
 def _check_told(make: Any, source: File) -> None:
-    """A config of 0.1.0 has every default, but nothing of an argument that came from Python."""
+    """Refuses a run whose config lacks an argument that its learner's policy depends on.
+
+    A config of 0.1.0 has every default, but nothing of an argument that came from Python.
+    """
     if isinstance(make, type) and make.__module__.startswith("rltask."):
         name, arguments = make.__name__, getattr(make, "policy_arguments", ())
         told = {*gin.get_bindings(make, resolve_references=False), *_SHAPING}

@@ -276,10 +276,8 @@ class PPO:
     def _update_step(
         self, state: State, batch: TransitionBatch, learning_rate: jax.Array
     ) -> tuple[State, jax.Array]:
-        x, distribution = (
-            self._actor.features(state.moments, batch.observations, 1),
-            self._distribution,
-        )
+        x = self._actor.features(state.moments, batch.observations, 1)
+        distribution = self._distribution
         mean = functools.partial(networks.masked_mean, batch.mask)
         advantages = networks.standardized(batch.extras["advantages"], batch.mask)
 

@@ -62,7 +62,7 @@ def plot(saved: File, rows: list[Row], title: str) -> None:
 
 
 def x_axis(rows: Sequence[Row]) -> str:
-    """An offline run takes no steps."""
+    """Returns the column to plot against: "steps", or "epoch" offline, where none are taken."""
     return "steps" if rows[0]["steps"] else "epoch"
 
 

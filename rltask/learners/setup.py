@@ -27,7 +27,7 @@ _NOT_DYNAMICS = ("render_mode", "num_envs", "vectorization_mode", "wrappers")
 
 
 class RunTask(RLTask):
-    """Notes what its given trajectories hold, before any limit removes some."""
+    """A task that keeps a checksum of its given trajectories, from before any limit applied."""
 
     data: str | None = None
 
@@ -50,7 +50,10 @@ def digest_of(given: list[Trajectory]) -> str | None:
 
 
 def fixed_facts(task: RunTask) -> Facts:
-    """Call it once the task has been made, and before anything else of gin's is called."""
+    """Returns what may not change when a run resumes.
+
+    Call it once the task has been made, and before anything else of gin's is called.
+    """
     is_seeded = gin.get_bindings("RLTask", resolve_references=False).get("seed") is not None
     arguments = player_of(task).arguments()
     return {

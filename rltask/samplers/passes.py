@@ -76,7 +76,7 @@ class Pass:
         self.order = sampler.order(covered.shape[1], generator, left)
 
     def to_plain(self) -> list[Any]:
-        """Neighbours mostly differ by the same amounts, so this takes a few bytes an episode."""
+        """Returns it for JSON. Neighbours mostly differ alike, so it is a few bytes an episode."""
         if not self._text:
             steps = np.ascontiguousarray(np.diff(self.covered, prepend=0).T, "<i8")
             self._text = base64.b64encode(zlib.compress(zlib.compress(steps.data, 4))).decode()

@@ -75,11 +75,9 @@ class WholeEpisodes:
     def relabelled(self, rewards: Iterable[Array] | None, gamma: float) -> Store:
         """Returns a copy with new returns, and perhaps new rewards: float32[T] for each episode."""
         snapshot = _copied(self.snapshot._replace(gamma=gamma))
-        table, spans, ranges = (
-            snapshot.trajectories,
-            snapshot.columns.schema.spans,
-            snapshot.ranges(),
-        )
+        table = snapshot.trajectories
+        spans = snapshot.columns.schema.spans
+        ranges = snapshot.ranges()
         if not len(ranges):
             return self._store_of(snapshot)
         rows = snapshot.columns.places_of(ranges)

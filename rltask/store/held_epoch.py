@@ -8,7 +8,7 @@ from rltask.store.tables.epochs import Epoch
 
 
 class HeldEpoch:
-    """Once the epoch has been removed or replaced, this still reads what it held last."""
+    """A view of one epoch. Once that is removed or replaced, it reads what was held last."""
 
     def __init__(self, store: Store, epoch: Epoch) -> None:
         self.id, self._store, self._storage, self._epoch = epoch.id, store, store.storage, epoch
@@ -33,7 +33,7 @@ class HeldEpoch:
             return self._storage.trajectories([self._epoch]) if remains is None else remains
 
     def trajectory(self, index: int) -> Trajectory:
-        """As `trajectories()[index]`, but it copies no table."""
+        """Returns `trajectories()[index]`, without copying the table."""
         with self._store.lock:
             if self._epoch.remains is not None:
                 return self._epoch.remains[index]

@@ -35,7 +35,10 @@ at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_
 
 
 def refuse_reentry() -> None:
-    """Call it if this thread holds a store's lock already as it begins a write or a draw."""
+    """Raises Reentered if the user's code lies between two of rltask's calls on the stack.
+
+    Call it if this thread holds a store's lock already as it begins a write or a draw.
+    """
     frames = traceback.walk_stack(inspect.currentframe())
     is_ours = (f.f_globals.get("__name__", "").startswith("rltask.") for f, _ in frames)
     if sum(ours for ours, _ in itertools.groupby(is_ours)) > 1:  # The user's code lies between.

@@ -10,7 +10,10 @@ Observed = Callable[[int], Field | None]  # Gives the one after so many steps as
 
 
 def observed(store: Store, episode_id: int, *more: tuple[int, int, int]) -> Observed:
-    """`more` is further stretches of it: a first step's number, its row, and how many steps."""
+    """Returns a function that gives an episode's observation after t steps, if that is held.
+
+    `more` is further stretches of it: a first step's number, its row, and how many steps.
+    """
     with store.lock:
         columns, entries = store.storage.columns, store.storage.table.held()
     own = entries[entries[:, EPISODE] == episode_id][:, [START, ROW, STEPS]].tolist()

@@ -23,7 +23,7 @@ def kind_of(dtype: np.dtype[Any]) -> str:
 
 
 def is_bytes(value: Any) -> bool:
-    """A memoryview of anything but a row of bytes is an array."""
+    """Says whether a value is bytes. A memoryview of anything but a row of them is an array."""
     if isinstance(value, memoryview):
         return value.ndim == 1 and value.format in ("B", "c")
     return isinstance(value, bytes | bytearray)
@@ -39,7 +39,10 @@ def begins_with_cell(value: Any) -> bool:
 
 
 def _frozen(value: Any, depth: int = 0) -> Any:
-    """NumPy would read a bytearray as numbers, and strip the NULs at the end of its own scalars."""
+    """Returns text and bytes, alone or in lists, as Python's own str and bytes.
+
+    NumPy would read a bytearray as numbers, and strip the NULs at the end of its own scalars.
+    """
     if isinstance(value, list) and depth < nest.MAX_DEPTH:
         return [x if type(x) in (str, bytes) else _frozen(x, depth + 1) for x in value]
     if isinstance(value, str):
@@ -130,7 +133,7 @@ def _values_and_scores(items: NDArray[Any]) -> tuple[Any, Any]:
 
 
 def _check_jax_keeps(ids: NDArray[Any], path: str, size: int) -> None:
-    """The padded form is made for `jit`, which would wrap a large id without a word."""
+    """Refuses ids that JAX would wrap to 32 bits, since the padded form is made for `jit`."""
     jax = sys.modules.get("jax")
     if jax is not None and not jax.config.jax_enable_x64:
         too_large = ids[ids != ids.astype(np.int32)]

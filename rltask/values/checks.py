@@ -135,10 +135,8 @@ def listed_size(name: str, value: object) -> None:
     for _ in range(64):
         if not isinstance(inner, list | tuple | range) or not inner:
             break
-        size, inner = (
-            size * len(inner[: _MOST_LISTED + 1] if type(inner) is range else inner),
-            inner[0],
-        )
+        size = size * len(inner[: _MOST_LISTED + 1] if type(inner) is range else inner)
+        inner = inner[0]
     if size > _MOST_LISTED:
         raise InvalidData(f"{name} lists more than {_MOST_LISTED:,} values. Give NumPy arrays.")
 

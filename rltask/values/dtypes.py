@@ -102,7 +102,10 @@ def _parts(
 
 
 def _may_come(path: str, root: str, structure: nest.Structure, parts: list[Part]) -> bool:
-    """An annotation may bring any new name to the extras, and an absent part any contents."""
+    """Says whether a later step may have a part that these lack.
+
+    An annotation may bring any new name to the extras, and an absent part any contents.
+    """
     if root == "extras":
         return not any(path.startswith(f"extras/{key}/") for key in structure.keys)
     is_absent = any(kind == "none" and path.startswith(f"{part}/") for part, kind, _ in parts)

@@ -11,7 +11,7 @@ _alive: Alive["Generator"] = Alive()
 
 
 class Generator(np.random.Generator):
-    """Its copy in a worker process gives other numbers than it and than the other workers' do.
+    """A PCG64 generator whose copy in each worker process gives numbers of its own.
 
     Those follow from its state and from how many workers it has had, so they repeat for a seed.
     """

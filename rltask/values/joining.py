@@ -113,10 +113,8 @@ def joint_dtypes(
         if misfits or dtype != column.dtype:
             for array in itertools.chain(new, stored(leaf)):
                 if not holds(dtype, array):
-                    path, kinds = (
-                        held.structure.paths(name)[leaf],
-                        sorted({str(a.dtype) for a in new}),
-                    )
+                    path = held.structure.paths(name)[leaf]
+                    kinds = sorted({str(a.dtype) for a in new})
                     if has_pixels and dtype == np.uint8:
                         raise fields.two_scales(path, array)
                     raise no_joint_dtype(path, column.dtype, " and ".join(kinds))
@@ -251,5 +249,5 @@ def assign(column: Array, index: int | slice | Array, values: Array) -> None:
 
 
 def assignable(column: Array, values: Array) -> Array:
-    """NumPy would warn of imaginary parts that are all zero."""
+    """Returns values for a column, less any imaginary parts of zero, of which NumPy would warn."""
     return values.real if values.dtype.kind == "c" and column.dtype.kind != "c" else values

@@ -87,7 +87,7 @@ class Structure:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A generated class cannot be pickled, and the two constants should stay unique."""
+        """Pickles as plain data if its class is generated, or if it is one of the two constants."""
         if self.kind in ("leaf", "none") or is_generated(self.make):
             return from_plain, (self.to_plain(),)
         return Structure, (self.kind, self.keys, self.children, self.name, self.order, self.make)

@@ -58,7 +58,7 @@ def leaves_of(batch: Any) -> list[tuple[str, Any]]:
 
 
 def of_batch(batch: Any) -> str:
-    """A batch is a pytree, so its leaves may have been mapped to anything."""
+    """Returns a batch's repr. It is a pytree, so its leaves may have been mapped to anything."""
     leaves = leaves_of(batch)
     if not all(hasattr(x, "dtype") and hasattr(x, "shape") for _, x in leaves):
         members = (f"{k}={v!r}" for k, v in zip(batch._fields, batch, strict=True))

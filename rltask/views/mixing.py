@@ -74,7 +74,7 @@ def _outcomes(stream: Any) -> set[str]:
 
 
 def _with_discounts(batch: Any) -> Any:
-    """A step that was given none has a discount of 1."""
+    """Returns a batch with step_discounts, which are 1 for steps that were given none."""
     return batch._replace(step_discounts=batch.mask) if batch.step_discounts is None else batch
 
 

@@ -46,8 +46,6 @@ class Options(NamedTuple):
         paths = None if paths is None else paths + once
         recipe = Recipe(members, shape, self.stack, ragged_size, paths, once, batch_type)
         seed = None if self.seed is None else checks.seed(self.seed)
-        source, width = (
-            source or source_of(sampler, store, query),
-            query.length + query.rule.burn_in,
-        )
+        source = source or source_of(sampler, store, query)
+        width = query.length + query.rule.burn_in
         return kind(Reader(store, query, source, recipe, width, seed=seed), sampler, batch_type)

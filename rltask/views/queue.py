@@ -168,7 +168,7 @@ class Queue(Stream[Any]):
         return self._batch_type._make(self._reader.gather())
 
     def _has_batch(self) -> bool:
-        """A queue that is closed gives what is left, the ends of open episodes too."""
+        """Says whether a batch is ready. Once the queue is closed, whatever is left makes one."""
         if not self._store.may_fill_queue(self._limiter):
             return False
         is_whole = self._source.find(self._reader.n, self._limiter.is_closed)

@@ -14,11 +14,9 @@ from rltask.views.streams import Stream
 def transitions(
     store: Store, n_step: object, next_step: object, goals: object, options: Options
 ) -> Stream[TransitionBatch]:
-    """A transition is a slice of n steps, of which the gather reads the two ends."""
-    n, has_next = (
-        checks.integer("n_step", n_step, most=2**31 - 1),
-        checks.flag("next_step", next_step),
-    )
+    """Returns a stream of transitions: slices of n steps, of which the gather reads both ends."""
+    n = checks.integer("n_step", n_step, most=2**31 - 1)
+    has_next = checks.flag("next_step", next_step)
     query = Query.of_transitions(
         checks.epochs(options.epochs), n, has_next, stacks.history(options.stack)
     )

@@ -12,7 +12,7 @@ POWER_OF_TWO = "power_of_two"
 
 
 def padded_width(shortest: int, longest: int) -> int:
-    """Trax's rule: slices of one length are not padded, and others are to a power of two."""
+    """Returns Trax's width: the slices' length if all have one, or else a power of two."""
     return longest if shortest == longest else 1 << (longest - 1).bit_length()
 
 

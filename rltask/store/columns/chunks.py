@@ -93,7 +93,7 @@ class Chunks:
     def of(
         cls, example: Array, frames: Frames, keep: Callable[[Iterable[Any]], Array] = joined
     ) -> "Chunks":
-        """`keep` puts the frames end to end."""
+        """Returns the column of some frames, whose bytes `keep` puts end to end."""
         sizes: list[tuple[int, int]] = []
 
         def counted() -> Iterator[Any]:

@@ -45,7 +45,7 @@ class Column(NamedTuple):
 
 
 class Schema:
-    """Immutable. Built from example fields, whose rows it does not keep.
+    """A store's columns, as some example fields have them. It keeps no rows, and never changes.
 
     `fixed` is the store's setting `dtypes`, which overrides the examples' own.
     """
@@ -167,7 +167,7 @@ def has_other_classes(held: nest.Structure, given: nest.Structure) -> bool:
 
 
 def _without_rows(field: Field, own: Sequence[np.dtype[Any] | None]) -> Field:
-    """A leaf for which None is given keeps its dtype."""
+    """Returns a field of no rows in these dtypes. A leaf for which None is given keeps its own."""
     pairs = zip(field.columns, own, strict=True)
     empty = (np.zeros((0, *c.shape[1:]), c.dtype if d is None else d) for c, d in pairs)
     return Field(field.structure, tuple(empty))

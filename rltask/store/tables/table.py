@@ -46,7 +46,7 @@ class Table(Ledger):
         return at if is_held else -1
 
     def find_all(self, ids: Array) -> Array:
-        """As `find`, for many."""
+        """Returns the index of the entry with each ID, or -1 if it has left."""
         at = self.lo + np.searchsorted(self.array[self.lo : self.hi, ID], ids)
         at = np.minimum(at, self.hi - 1)
         is_held = (self.array[at, ID] == ids) & (self.array[at, FLAGS] & GONE == 0)
