@@ -45,7 +45,8 @@ class Interleaver:
         given = [part for part in parts if part is not None]
         if all([isinstance(part, dict) for part in given]):  # noqa: C419  A list is quicker.
             keys = {key: None for part in given for key in part}
-            if min(map(len, given)) < len(keys) and not path.startswith(_MAY_DIFFER):
+            has_gaps = any(own.get(key) is None for own in given for key in keys)
+            if has_gaps and not path.startswith(_MAY_DIFFER):
                 _check_keys(given, path)
             values = tuple([tuple(map((part or {}).get, keys)) for part in parts])
             joined = self.members(values, [*keys], f"{path}/")
@@ -125,14 +126,15 @@ class Interleaver:
 
 
 def _check_keys(dicts: list[dict[Any, Any]], path: str) -> None:
-    """Refuses zeros for a key that looks misspelt, or for the flag of a part that is there."""
-    fullest = max(dicts, key=len)
-    for own in dicts:
-        flags = {f"{key}_present" for key, part in own.items() if part is not None}
-        if own.keys() - fullest.keys() or flags & (fullest.keys() - own.keys()):
+    """Refuses a part that only some dicts have, unless a flag is to say where it is absent."""
+    held = [{key for key, part in own.items() if part is not None} for own in dicts]
+    every = set().union(*held)
+    for own in held:
+        flags = {key: f"{key}_present" for key in every - own if f"{key}_present" in every}
+        if lacking := every - own - {*flags, *flags.values()}:
             raise InvalidData(
-                f"{path} has the keys {checks.brief([*fullest])} in one stream, and "
-                f"{checks.brief([*own])} in another. Store the same, or choose some with fields."
+                f"Only some streams have {path}/{min(map(str, lacking))}, so the others' rows "
+                "would have made-up zeros. Store the same, or choose the common parts with fields."
             )
 
 

@@ -63,10 +63,12 @@ def test_what_a_stream_lacks_is_zeros_but_its_steps_have_a_discount_of_1():
     assert batch.dist_inputs is None
 
 
-def test_observations_may_lack_some_of_anothers_keys():
-    stores = holding({"x": 1, "camera": [5, 6]}), holding({"x": 2})
+@pytest.mark.parametrize("lacking", [{"x": 2}, {"x": 2, "camera": None}])
+def test_a_part_of_the_observations_may_be_lacking_if_a_flag_says_so(lacking):
+    stores = holding({"x": 1, "camera": [5, 6], "camera_present": True}), holding(lacking)
     seen = next(mix([store.transitions(1) for store in stores])).observations
     assert (seen["x"].tolist(), seen["camera"].tolist()) == ([1, 2], [[5, 6], [0, 0]])
+    assert seen["camera_present"].tolist() == [True, False]
 
 
 def test_lists_are_interleaved_in_both_forms():
@@ -116,8 +118,10 @@ def test_dtypes_widen_and_lose_nothing(values, dtype):
             {"x": [1, 2, 3]},
             r"observations/x is .* shape \[2\] in one.*\[3\]",
         ),
-        ({"x": 1, "goal": 2}, {"x": 1, "gaol": 2}, "has the keys"),
-        ({"x": 1, "x_present": True}, {"x": 1}, "has the keys"),
+        ({"x": 1, "goal": 2}, {"x": 1, "gaol": 2}, "Only some streams have observations/gaol"),
+        ({"x": 1, "goal": 2}, {"x": 1}, "Only some streams have observations/goal"),
+        ({"x": 1, "goal": 2}, {"x": 1, "goal": None}, "Only some streams have observations/goal"),
+        ({"x": 1, "x_present": True}, {"x": 1}, "Only some streams have observations/x_present"),
         ({"x": 1}, 1, "a dict in one stream, and numbers"),
         ((1, 2), (1, 2, 3), "a nest of"),
         ("a", 1, "str of shape"),
