@@ -277,6 +277,9 @@ FUNCTION(reweigh) {
 
 /* ---- an update ---- */
 
+/* The priorities that a caller gave: floats if they are `single`, or else doubles. */
+typedef struct { const char *bytes; int is_single; } Given;
+
 /* A stretch of keys and their priorities. First their slots are found, which changes nothing. Then
  * the slots are set, and each watcher's tree. Threads share that by subtree, so that a repeated key
  * stays with one of them. */
@@ -284,70 +287,91 @@ typedef struct {
     Slots s;
     const Entry *table;
     const double *bounds;
-    const char *keys, *given;
-    int64_t entries, n, is_single;
+    const char *keys;
+    Given given;
+    int64_t entries, n;
     const Masses *masses; /* Of the watcher at hand, if there is one, as are the next three. */
     const Span *spans;
     int64_t n_spans, stride;
-    int64_t shift, mask; /* A slot's part is slot >> shift & mask. */
-    volatile int has_failed;
-    int64_t slots[STRETCH]; /* -1 for a step that is not held. */
-    char rises[STRETCH];    /* Whether the priority is above its page's bound. */
+    uint64_t part_bit; /* The bit of a slot that says whose part it is, or 0 for one part. */
+    volatile int has_failed, has_risen; /* Whether some priority is above its page's bound. */
+    int64_t slots[STRETCH];             /* -1 for a step that is not held. */
 } Update;
 
-static inline double given_at(const Update *u, int64_t i) {
-    return u->is_single ? ((const float *)u->given)[i] : ((const double *)u->given)[i];
+static inline double given_at(Given given, int64_t i) {
+    float single;
+    double value;
+    if (given.is_single) return memcpy(&single, given.bytes + 4 * i, 4), single;
+    return memcpy(&value, given.bytes + 8 * i, 8), value;
 }
 
-static inline int64_t key_at(const Update *u, int64_t i) {
+static int are_valid(Given given, int64_t n) {
+    int is_valid = 1;
+    for (int64_t i = 0; given.is_single && i < n; i++) /* By itself, so that it vectorizes. */
+        is_valid &= ((float)given_at(given, i) >= 0) & ((float)given_at(given, i) <= FLT_MAX);
+    for (int64_t i = 0; !given.is_single && i < n; i++)
+        is_valid &= (given_at(given, i) >= 0) & (given_at(given, i) <= FLT_MAX);
+    return is_valid;
+}
+
+static inline int64_t key_at(const char *keys, int64_t i) {
     int64_t row;
-    memcpy(&row, u->keys + 8 * i, 8);
+    memcpy(&row, keys + 8 * i, 8);
     return row;
 }
 
 static void find_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
-    Update *restrict u = update;
+    Update *u = update;
     const Slots s = u->s;
-    const int64_t start = part * GROUP, stop = least(start + GROUP, u->n);
-    for (int64_t i = start; i < stop; i++) PREFETCH(s.cells + home_of(&s, key_at(u, i) >> s.bits));
-    for (int64_t i = start; i < stop; i++) {
-        const int64_t slot = u->slots[i] = slot_of(&s, key_at(u, i));
-        if (slot < 0) continue;
-        PREFETCH(s.slots + slot);
-        PREFETCH(u->bounds + bound_of(&s, slot));
+    const int64_t start = part * GROUP;
+    const char *keys = u->keys + 8 * start;
+    const double *bounds = u->bounds;
+    const Given given = u->given;
+    const int64_t n = least(GROUP, u->n - start), entries = u->entries;
+    int64_t *restrict slots = u->slots + start;
+    int has_risen = 0;
+    for (int64_t i = 0; i < n; i++) PREFETCH(s.cells + home_of(&s, key_at(keys, i) >> s.bits));
+    for (int64_t i = 0; i < n; i++) {
+        if ((slots[i] = slot_of(&s, key_at(keys, i))) < 0) continue;
+        PREFETCH(s.slots + slots[i]);
+        PREFETCH(bounds + bound_of(&s, slots[i]));
     }
-    for (int64_t i = start; i < stop; i++) {
-        const int64_t slot = u->slots[i];
-        const int holds = slot >= 0 && is_held(&s, u->table, u->entries, slot, key_at(u, i));
-        u->rises[i] = holds && u->bounds[bound_of(&s, slot)] < given_at(u, i);
-        if (!holds) u->slots[i] = -1;
-    }
+    for (int64_t i = 0; i < n; i++)
+        if (slots[i] >= 0 && is_held(&s, u->table, entries, slots[i], key_at(keys, i)))
+            has_risen |= bounds[bound_of(&s, slots[i])] < given_at(given, start + i);
+        else slots[i] = -1;
+    if (has_risen) u->has_risen = 1;
 }
 
 static void set_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
     Update *u = update;
-    const int64_t n = u->n, shift = u->shift, mask = u->mask, stride = u->stride;
     const Masses *masses = u->masses;
+    const Given given = u->given;
+    const Span *spans = u->spans;
+    const int64_t n = u->n, stride = u->stride, n_spans = u->n_spans, *slots = u->slots;
+    const uint64_t telling = u->part_bit | UINT64_C(1) << 63, wanted = part ? u->part_bit : 0;
+    const double *leaves = masses ? masses->tree.sums[0] : NULL;
+    const double *lows = masses ? masses->tree.least[1] : NULL;
+    const char *keys = u->keys;
+    Slot *const all = u->s.slots;
     Waiting group;
     for (int64_t i = 0; i < n;) {
         int64_t own[GROUP], size = 0, items = 0;
         for (; i < n && size < GROUP; i++) {
             own[size] = i;
-            size += (u->slots[i] >= 0) & ((u->slots[i] >> shift & mask) == part);
+            size += ((uint64_t)slots[i] & telling) == wanted;
         }
         for (int64_t k = 0; k < size; k++) {
-            const int64_t at = u->slots[own[k]], row = key_at(u, own[k]);
-            Slot *slot = u->s.slots + at;
-            group.values[items] = slot->value = given_at(u, own[k]);
+            const int64_t at = slots[own[k]], row = key_at(keys, own[k]), owner = all[at].owner;
+            group.values[items] = all[at].value = given_at(given, own[k]);
             if (!masses) continue;
-            PREFETCH(masses->tree.sums[0] + (group.slots[items] = at));
-            PREFETCH(masses->tree.least[1] + (at >> 3));
-            const Entry *e = u->table + slot->owner;
-            const Span *span = u->spans + slot->owner;
-            if (slot->owner >= u->n_spans ||
-                (stride > 1 && (!is_valid(e) || !is_row(span->first) || !is_row(row))))
+            PREFETCH(leaves + (group.slots[items] = at));
+            PREFETCH(lows + (at >> 3));
+            const Entry *e = u->table + owner;
+            if (owner >= n_spans ||
+                (stride > 1 && (!is_valid(e) || !is_row(spans[owner].first) || !is_row(row))))
                 u->has_failed = 1;
-            else items += starts_at(*span, stride, stride > 1 ? e->row - e->start : 0, row);
+            else items += starts_at(spans[owner], stride, stride > 1 ? e->row - e->start : 0, row);
         }
         if ((group.n = items)) set_masses(masses, &group);
     }
@@ -357,7 +381,7 @@ static void set_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
 static int reprice(Update *u, PyObject *watcher, int is_shared) {
     Masses masses;
     u->masses = watcher ? &masses : NULL;
-    u->shift = u->stride = 0;
+    u->spans = NULL, u->n_spans = u->stride = 0, u->part_bit = 0;
     if (watcher) {
         PyObject *items[4];
         Arguments whole = {&watcher, 1, 0}, a = open_group(&whole, items, 4);
@@ -365,10 +389,9 @@ static int reprice(Update *u, PyObject *watcher, int is_shared) {
         u->spans = spans.buf, u->stride = next_integer(&a);
         next_masses(&a, &u->s, u->n, &masses);
         if (a.has_failed || (u->n_spans = count_of(&spans, sizeof(Span))) < 0) return -1;
-        u->shift = 3 * most(masses.top, masses.tree.depth - 2);
+        u->part_bit = (uint64_t)is_shared << least(3 * most(masses.top, masses.tree.depth - 2), 62);
     }
-    u->mask = is_shared && watcher;
-    do_parts(set_slots, u, u->mask + 1, (int)u->mask);
+    do_parts(set_slots, u, u->part_bit ? 2 : 1, u->part_bit != 0);
     if (watcher) sum_from(&masses.tree, masses.top);
     return u->has_failed ? fail("a span is not valid") : 0;
 }
@@ -384,27 +407,25 @@ FUNCTION(prioritize) {
     const int is_shared = next_integer(&a) > 1 && total >= SHARED_FROM;
     if (a.has_failed) return NULL;
     u.table = table.buf, u.entries = count_of(&table, sizeof(Entry)), u.bounds = bounds;
-    u.keys = keys.buf, u.given = given.buf, u.has_failed = 0;
-    u.is_single = given.len == 4 * total && (uintptr_t)given.buf % 4 == 0;
-    if (u.entries < 0 || keys.len % 8 || (!u.is_single && count_of(&given, 8) != total))
+    u.keys = keys.buf, u.given = (Given){given.buf, given.len != keys.len}, u.has_failed = 0;
+    if (u.entries < 0 || keys.len % 8 || given.len != (u.given.is_single ? 4 : 8) * total)
         return none_unless_failed(fail("a size does not match"));
+    if (!are_valid(u.given, total)) Py_RETURN_FALSE;
     if (is_shared) rouse();
-    int is_valid = 1, status = 0;
-    for (int64_t i = 0; i < total; i++)
-        is_valid &= (given_at(&u, i) >= 0) & (given_at(&u, i) <= FLT_MAX);
-    for (int64_t left = total; is_valid && !status && left; left -= u.n) {
-        u.n = least(left, STRETCH);
+    int status = 0;
+    for (int64_t left = total; !status && left; left -= u.n) {
+        u.n = least(left, STRETCH), u.has_risen = 0;
         do_parts(find_slots, &u, (u.n - 1) / GROUP + 1, is_shared);
-        for (int64_t i = 0; i < u.n; i++)
-            if (u.rises[i]) raise_bounds(&u.s, bounds, u.slots[i], given_at(&u, i));
+        for (int64_t i = 0, n = u.has_risen ? u.n : 0; i < n; i++)
+            if (u.slots[i] >= 0) raise_bounds(&u.s, bounds, u.slots[i], given_at(u.given, i));
         PyObject *watcher = NULL;
         for (Py_ssize_t at = 0; !status && PyDict_Next(watchers, &at, NULL, &watcher);)
             status = reprice(&u, watcher, is_shared);
         if (!watcher) status = reprice(&u, NULL, is_shared);
-        u.keys += 8 * u.n, u.given += (u.is_single ? 4 : 8) * u.n;
+        u.keys += 8 * u.n, u.given.bytes += (u.given.is_single ? 4 : 8) * u.n;
     }
     rest();
-    return status ? NULL : PyBool_FromLong(is_valid);
+    return status ? NULL : Py_NewRef(Py_True);
 }
 
 /* ---- a draw ---- */

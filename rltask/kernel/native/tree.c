@@ -82,16 +82,15 @@ void set_leaves(const Tree *tree, int top, const int64_t *leaves, const double *
         left += (rank_of(values + i) < low) | (rank_of(masses + leaf) == low);
         masses[leaf] = values[i];
     }
-    const int64_t given = n;
-    n = go_up(nodes, n);
-    const int is_sorted = 4 * n < 3 * given; /* Then it pays to look for repeats further up. */
+    /* If they lie side by side, it pays to look for repeats. */
+    const int is_sorted = n > 2 && (leaves[0] + 1 == leaves[1] || leaves[1] + 1 == leaves[2]);
     for (int d = 1; d < top; d++) {
         int64_t kept = 0; /* The least is followed for as long as it changes: seldom far. */
         for (int64_t i = 0; i < left; i++) kept += find_least(tree, d, changed[kept] = changed[i]);
         left = go_up(changed, kept);
-        for (int64_t i = 0; i < n; i++) sum_up(tree, d, nodes[i]);
         if (is_sorted) n = go_up(nodes, n);
-        else for (int64_t i = 0; i < n; i++) nodes[i] >>= 3;
+        for (int64_t i = 0, shift = is_sorted ? 0 : 3 * d; i < n; i++)
+            sum_up(tree, d, nodes[i] >> shift);
     }
 }
 

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ascontiguousarray, ndarray
 
 from rltask.errors import InvalidArgument
 from rltask.kernel import threads
@@ -215,15 +216,12 @@ def _slots(values: Array, n: int) -> Array:
 
 def checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
     """Returns what a user gave as contiguous uint32[..., 2], and floats of its leading shape."""
-    if (
-        type(keys) is type(priorities) is np.ndarray
-        and keys.dtype is row_keys.DTYPE
-        and priorities.dtype in _FLOATS
-        and keys.shape == (*priorities.shape, 2)
-        and keys.flags.carray
-        and priorities.flags.carray
-    ):
-        return keys, priorities
+    own = keys if type(keys) is ndarray else fields.as_array(keys, "keys")
+    values = (
+        priorities if type(priorities) is ndarray else fields.as_array(priorities, "priorities")
+    )
+    if own.dtype is row_keys.DTYPE and values.dtype in _FLOATS and own.shape == (*values.shape, 2):
+        return ascontiguousarray(own), ascontiguousarray(values)
     rows, array = row_keys.checked(keys), fields.as_array(priorities, "priorities")
     if array.dtype.kind == "c" or array.shape not in (rows.shape, ()):
         remedy = (
@@ -232,9 +230,7 @@ def checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
             "For slices, pass keys[:, 0], or keys[:, burn_in] if they have one."
         )
         raise checks.refuse("priorities", priorities, remedy)
-    values = np.empty(rows.shape)
-    values[...] = array
-    return rows.ravel().view(row_keys.DTYPE), values
+    return rows.ravel().view(row_keys.DTYPE), np.full(rows.shape, array, np.float64)
 
 
 def check_range(values: Array) -> None:
