@@ -16,8 +16,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import report
-
 from rltask import checkpoint, cli
 from rltask.checkpoint.format import metadata
 
@@ -120,7 +118,7 @@ def drill(name: str, folder: Path, kills: int, choice: random.Random) -> str:
     if len(rows := rows_in(broken)) != EPOCHS or rows != rows_in(unbroken):
         sys.exit(f"{name}: resumed after the epochs {after}, it differs from an unbroken run.")
     _, env, n_envs, _ = CASES[name]
-    return report.line([name, env, n_envs, kills, n_open, "the same"])
+    return f"| {name} | {env} | {n_envs} | {kills} | {n_open} | the same |"
 
 
 if __name__ == "__main__":
@@ -129,7 +127,8 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=2, help="of each run")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    report.begin("Run", "Environment", "`n_envs`", "Kills", "In mid-episode", "`metrics.csv`")
+    print("| Run | Environment | `n_envs` | Kills | In mid-episode | `metrics.csv` |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as root:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{root}/compiled"
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
