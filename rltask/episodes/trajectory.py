@@ -274,14 +274,14 @@ class Trajectory(Pickled):
         ending = self._ending if length and first + steps == self._steps else OPEN
         earlier = self._frames(first, first) if self._stack else None
         origin = (self._first_step + first, self._episode_id, self._stack, earlier)
-        record = Record(self._rows(first, steps), steps, ending, self._gamma, *origin)
+        record = Record(
+            fields.steps_between(self._fields, first, first + steps),
+            steps,
+            ending,
+            self._gamma,
+            *origin,
+        )
         return from_record(record, length)
-
-    def _rows(self, first: int, steps: int) -> Fields:
-        return {
-            name: field.rows(first, first + steps + (name == "observations"))
-            for name, field in self._fields.items()
-        }
 
     def _position(self, index: int) -> int:
         if not -self._length <= operator.index(index) < self._length:
@@ -371,7 +371,9 @@ def record_of(trajectory: Trajectory) -> Record:
     """Returns views of all that a trajectory holds."""
     t = trajectory
     origin = t._first_step, t._episode_id, t._stack, t._earlier, t._lead
-    return Record(t._rows(0, t._steps), t._steps, t._ending, t._gamma, *origin)
+    return Record(
+        fields.steps_between(t._fields, 0, t._steps), t._steps, t._ending, t._gamma, *origin
+    )
 
 
 def to_records(given: Any, gamma: float) -> list[Record]:

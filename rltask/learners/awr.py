@@ -144,8 +144,7 @@ class AWR:
         example = networks.numeric(next(self._batches))
         self._check(example)
         n_features = self._features(example.observations, 2).shape[-1]
-        seed = np.random.SeedSequence(self._task.seed).generate_state(1)[0]
-        actor_key, critic_key, key = jax.random.split(jax.random.PRNGKey(seed), 3)
+        actor_key, critic_key, key = jax.random.split(networks.key_of(self._task.seed), 3)
         actor_sizes = [n_features, *hidden, self._distribution.size]
         params = {
             "actor": networks.init_mlp(actor_key, actor_sizes, output_scale=0.01),
@@ -200,8 +199,7 @@ class AWR:
             history.append(losses)
         if not self._steps_per_epoch:
             totals = [self._task.play(self.policy).total_return for _ in range(self._evaluations)]
-        actor_loss, critic_loss = np.mean(jax.device_get(history), axis=0).tolist()
-        return totals, {"actor_loss": actor_loss, "critic_loss": critic_loss}
+        return totals, networks.mean_metrics(("actor_loss", "critic_loss"), history)
 
     def _play_on(self, epoch: int) -> list[float]:
         """Stores one trajectory. Returns its episode's total return, if it has played all of it."""

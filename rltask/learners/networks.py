@@ -20,6 +20,11 @@ Params = Any
 LARGEST_LAYER, _MOST_WEIGHTS = 2**14, 2**30
 
 
+def key_of(seed: int, *numbers: int) -> jax.Array:
+    """Returns a JAX key for a task's seed of any size. Other numbers give independent ones."""
+    return jax.random.PRNGKey(np.random.SeedSequence(seed, spawn_key=numbers).generate_state(1)[0])
+
+
 def init_mlp(key: jax.Array, sizes: Sequence[int], output_scale: float) -> Params:
     """Returns [(weights, biases)] for layers of these sizes, the input's first."""
     shapes = list(itertools.pairwise(sizes))
@@ -60,6 +65,12 @@ def features(space: Any, observations: Any, batch_axes: int) -> jax.Array:
 def masked_mean(mask: jax.Array, x: jax.Array) -> jax.Array:
     """Returns the mean of x where the mask is 1, or 0 if that is nowhere."""
     return jnp.sum(jnp.where(mask > 0, x, 0)) / jnp.maximum(mask.sum(), 1)
+
+
+def mean_metrics(names: Sequence[str], history: Sequence[jax.Array]) -> dict[str, float]:
+    """Returns each metric's mean over an epoch's updates, or NaN if there were none."""
+    means = np.mean(jax.device_get(history or [[np.nan] * len(names)]), axis=0)
+    return dict(zip(names, means.tolist(), strict=True))
 
 
 def standardized(x: jax.Array, mask: jax.Array) -> jax.Array:

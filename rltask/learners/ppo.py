@@ -33,6 +33,7 @@ from rltask.views.batches import SliceBatch, TransitionBatch
 
 _MAX_GRADIENT_NORM = 0.5
 _SLICES_PER_BATCH = 32
+_METRICS = "actor_loss", "critic_loss", "entropy", "kl"
 _TO_EVALUATE = ("observations", "last_observations", "rewards", "terminated", "step_discounts")
 _TO_UPDATE = ("observations", "actions", "extras/log_probs", "extras/advantages", "extras/targets")
 
@@ -156,7 +157,7 @@ class PPO:
 
         self._check = DataCheck(task)
         n = networks.features(self._space, self._check.example.observations, 1).shape[-1]
-        actor_key, critic_key = jax.random.split(self._key(0))
+        actor_key, critic_key = jax.random.split(networks.key_of(task.seed, 0))
         params = {
             "actor": networks.init_mlp(actor_key, [n, *hidden, self._distribution.n_outputs], 0.01),
             "log_stds": jnp.full(self._distribution.n_stds, -0.5, jnp.float32),
@@ -164,14 +165,10 @@ class PPO:
         }
         moments = Moments(jnp.float32(0), jnp.zeros(n), jnp.ones(n))
         self.state = State(params, self._optimizer.init(params), moments)
-        self._evaluation_key = self._key(0, 0)
+        self._evaluation_key = networks.key_of(task.seed, 0, 0)
         self._act = jax.jit(self._actor.act, static_argnames="is_greedy")
         self._evaluate = jax.jit(self._evaluate_step)
         self._update = jax.jit(self._update_step)
-
-    def _key(self, *numbers: int) -> jax.Array:
-        seed = np.random.SeedSequence(self._task.seed, spawn_key=numbers).generate_state(1)[0]
-        return jax.random.PRNGKey(seed)
 
     def _values(self, params: networks.Params, x: jax.Array) -> jax.Array:
         return networks.mlp(params["critic"], x, jnp.tanh)[..., 0] * self._value_scale
@@ -199,7 +196,7 @@ class PPO:
 
     def train_epoch(self, epoch: int) -> tuple[list[float], dict[str, float]]:
         """Plays and learns from some rollouts. Returns the episodes' returns, and mean metrics."""
-        task, key = self._task, self._key(epoch)
+        task, key = self._task, networks.key_of(self._task.seed, epoch)
         self._optimizer.check_not_spent(task.n_interactions())
 
         def act(observations: Any, context: Any) -> tuple[Any, ...]:
@@ -226,8 +223,7 @@ class PPO:
                 history.append(metrics)
             # Only now, so that the updates saw the observations as the policy had.
             self.state = self.state._replace(moments=moments)
-        means = np.mean(jax.device_get(history or [(np.nan,) * 4]), axis=0).tolist()
-        return totals, dict(zip(("actor_loss", "critic_loss", "entropy", "kl"), means, strict=True))
+        return totals, networks.mean_metrics(_METRICS, history)
 
     def _annotate(self, rollout: int) -> Moments:
         """Gives the rollout's steps their advantages. Returns the moments with theirs added."""

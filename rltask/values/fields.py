@@ -71,6 +71,11 @@ def plain(column: Array) -> Field:
     return Field(nest.LEAF, (column,))
 
 
+def steps_between(given: Fields, start: int, stop: int) -> Fields:
+    """Returns views of some steps' rows, and of the observation after the last of them."""
+    return {name: f.rows(start, stop + (name == "observations")) for name, f in given.items()}
+
+
 def marked(given: Fields) -> Fields:
     """Returns fields with the MARKS that they lack, for steps that all have what is given."""
     lacking = (name for name, mark in MARKS.items() if name in given and mark not in given)
