@@ -20,6 +20,7 @@ from rltask.values import fields
 
 _MAX_WRITERS = 16  # For a store. Beyond these two limits, the longest unused one is closed.
 _MAX_ENVS = MAX_LANES // 2  # Over all of those, which leaves lanes for the user's own.
+_TILE_BYTES = 32 << 10
 _NEAR_LAPS = 2**16  # A state that is fewer past a writer's lap is taken to have overrun it.
 
 
@@ -99,12 +100,15 @@ def _write(writer: Writer, held: Held, epoch: int | None, has_ended: Any = None)
         episodes_of(writer).take_up(first, held.first_steps)
     elif has_ended.any():
         writer.reset(first, has_ended)
-    endings = np.ascontiguousarray(held.endings)
+    endings = _by_time(held.endings)
     ends = np.divmod(np.flatnonzero(endings > 0), endings.shape[1])
 
     def following(seen: Any, after: Any) -> Any:
         """After the last step it is a stand-in, which the next drain's reset replaces."""
-        return np.concatenate([seen[1:], after[-1:]], out=np.empty(seen.shape, seen.dtype))
+        new = np.empty(seen.shape, seen.dtype)
+        new[-1] = after[-1]
+        _by_time(seen[1:], new[:-1])
+        return new
 
     def swap_in_finals(new: Any, after: Any) -> Any:
         """Returns the observations that they replace, which begin the next episodes."""
@@ -116,7 +120,7 @@ def _write(writer: Writer, held: Held, epoch: int | None, has_ended: Any = None)
     resets = jax.tree_util.tree_map(swap_in_finals, new, steps.next_observations)
     # The writer may read a value more than once, and would reorder it each time.
     actions, rewards, dist_inputs, extras = jax.tree_util.tree_map(
-        np.ascontiguousarray, (steps.actions, steps.rewards, steps.dist_inputs, steps.extras)
+        _by_time, (steps.actions, steps.rewards, steps.dist_inputs, steps.extras)
     )
     writer.rollout(
         actions,
@@ -129,6 +133,21 @@ def _write(writer: Writer, held: Held, epoch: int | None, has_ended: Any = None)
         epoch=epoch,
         reset_observation=resets,
     )
+
+
+def _by_time(leaf: Any, out: Any = None) -> Any:
+    """Copies a leaf that lies environment by environment to a contiguous array, which it returns.
+
+    NumPy is several times as fast if each row is one element, and each copy fits the cache.
+    """
+    target = out = np.empty(leaf.shape, leaf.dtype) if out is None else out
+    if leaf.size and leaf[0, 0].size > 1 and leaf[0, 0].flags.c_contiguous:
+        row = f"V{leaf[0, 0].nbytes}"
+        leaf, target = (own.reshape(*own.shape[:2], -1).view(row) for own in (leaf, out))
+    n = max(_TILE_BYTES // max(leaf[:, 0].nbytes, 1), 16)
+    for first in range(0, leaf.shape[1], n):
+        target[:, first : first + n] = leaf[:, first : first + n]
+    return out
 
 
 def _write_in_groups(held: Held, store: ReplayStore, epoch: int | None) -> None:
