@@ -148,7 +148,8 @@ class Outcome(NamedTuple):
     culprit: int  # The index, over times and lanes, of the step that the status is due to.
     steps: int  # How many it has stored.
     # If it is written, float64: the total returns of the episodes that ended, or None if none did.
-    # For NEEDS_ROOM, int64: the entries, lines and notes that it takes, and then each lane's rows.
+    # For NEEDS_ROOM, int64: the entries, lines and notes that it takes, and then each lane's rows,
+    # unless the columns have those.
     detail: Any
 
 

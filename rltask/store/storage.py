@@ -44,6 +44,9 @@ from rltask.system import counters, memory
 from rltask.system.counters import Counter
 from rltask.values.fields import Array
 
+_PREPARED_FROM = 64  # The steps that a block lasts, from which clearing it takes many steps' time.
+_NEVER = 2**63
+
 
 class Storage:
     """All that a load replaces at once."""
@@ -69,6 +72,7 @@ class Storage:
         self.readers: weakref.WeakSet[Trajectories] = weakref.WeakSet()  # Of the present columns.
         self.cap = 0  # The store's max_replay_steps, if any.
         self.release_at = 0  # No blocks are freed before so many steps are unreleased.
+        self.prepare_at = _NEVER  # From this sequence number on, a vector's write calls `prepare`.
         self._check_cap = CapCheck()
         self.recycler = memory.Recycler()
         self.saves: dict[str, Any] = {}  # By path, what the saver knows of this history's saves.
@@ -106,7 +110,9 @@ class Storage:
         self.table.make_journal_room(2 * entries + n, max(256 * min(ahead, 512), 16 * n))
         self.insertions.make_room(lines)
         if notes:
-            self.insertions.make_note_room(notes, min(self.cap, 2**24) or 256 * n)
+            held = min(self.cap, 2**24)
+            spare = max(held // 8, min(held, 2**15))  # A write comes here whenever that is used up.
+            self.insertions.make_note_room(notes, held + spare or 288 * n)
 
     def with_room(self, columns: Columns, ranges: Ranges, more_rows: int = 0) -> Columns:
         """Returns columns for a write to these rows, which makes its lanes so much longer.
@@ -117,7 +123,17 @@ class Storage:
         lane_rows = self.lane_rows + more_rows
         if columns.tier:
             return self._cooled(columns).reserving(ranges, lane_rows)
-        return columns.reserving(ranges, lane_rows, self.final_lane_rows, self.recycler.zeros)
+        grown = columns.reserving(ranges, lane_rows, self.final_lane_rows, self.recycler.zeros)
+        if self.cap and grown is not columns:
+            rows = grown.blocks[-1].size
+            is_long = rows >= _PREPARED_FROM * len(ranges) and self.recycler.has_large_blocks
+            self.prepare_at = self.insertions.clock + rows * 3 // 4 if is_long else _NEVER
+        return grown
+
+    def prepare(self) -> None:
+        """Readies a part of the next block. Many lanes enter one at once, which would stall."""
+        if not self.recycler.prepare():
+            self.prepare_at = _NEVER
 
     def cool(self) -> None:
         """Moves a large write's rows to the tier. If the disk is full, the next write says so."""

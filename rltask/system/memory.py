@@ -75,28 +75,51 @@ class Recycler:
     def __init__(self) -> None:
         self.spare_blocks: list[mmap.mmap] = []
         self.room = 0  # How many bytes may wait. If any may, so may one block of any size.
+        self._size = 0  # Of the last block that it gave.
+        self._next: tuple[mmap.mmap, int] | None = None  # With how many of its bytes are prepared.
 
     @property
     def spare_bytes(self) -> int:
-        return sum(map(_size_of, self.spare_blocks))
+        return sum(map(_size_of, [*self.spare_blocks, *(self._next or ())[:1]]))
+
+    @property
+    def has_large_blocks(self) -> bool:
+        return self._size > HUGE_PAGE
 
     def clear(self) -> None:
-        self.room = 0
+        self.room, self._next = 0, None
         self.spare_blocks.clear()
 
     def zeros(self, size: int) -> NDArray[np.uint8]:
         if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
             return zeros(size)
-        mapping, wanted = None, _rounded(size)
-        while self.spare_blocks and mapping is None:  # One of another size is of no more use.
-            spare = self.spare_blocks.pop()
-            mapping = spare if size <= _size_of(spare) <= wanted + wanted // 8 else None
-        is_used, mapping = mapping is not None, mapping or _mapped(wanted, _HOLD_LESS)
+        (mapping, done), self._size = self._taken(size), size
         buffer = _bytes_of(mapping)[:size]
-        if is_used:
-            buffer.fill(0)
+        if done is not None:
+            buffer[done:].fill(0)
         weakref.finalize(buffer.base, _give_back, weakref.ref(self), mapping).atexit = False
         return buffer
+
+    def prepare(self) -> bool:
+        """Clears one more huge page for another block like the last. Says whether any is left."""
+        try:
+            mapping, done = self._taken(self._size)
+        except MemoryError:  # That is for the write which needs the block to say.
+            return False
+        stop = 0 if done is None else min(done + HUGE_PAGE, _size_of(mapping))
+        _bytes_of(mapping)[done:stop].fill(0)
+        self._next = mapping, stop
+        return stop < _size_of(mapping)
+
+    def _taken(self, size: int) -> tuple[mmap.mmap, int | None]:
+        """Returns a mapping, and how many of its bytes are cleared, or None if it is new."""
+        wanted, found, self._next = _rounded(size), self._next, None
+        while found or self.spare_blocks:  # One of another size is of no more use.
+            mapping, done = found or (self.spare_blocks.pop(), 0)
+            if size <= _size_of(mapping) <= wanted + wanted // 8:
+                return mapping, done
+            found = None
+        return _mapped(wanted, _HOLD_LESS), None
 
 
 def _give_back(owner: "weakref.ref[Recycler]", mapping: mmap.mmap) -> None:

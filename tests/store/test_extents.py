@@ -126,3 +126,23 @@ def test_lanes_that_keep_growing_lie_in_few_extents():
     for t in play(store, n, 1500, lambda t: np.ones(n, bool)):
         assert t < 300 or allocated(store) < 1.3 * store.nbytes
     assert len(store._core.storage.columns.extents) <= 16 * n
+
+
+def test_lanes_that_drift_apart_still_fill_their_block():
+    leftovers = np.arange(64) % 5
+    firsts = np.arange(64) * LANE_ROWS + 1
+    extents = np.stack([firsts, 40 + leftovers, 0 * firsts, np.arange(64) * 50], 1)
+    ranges = np.stack([firsts + 40, firsts + 41], 1)
+    _, [rows] = native.reserve(extents, ranges, 1, 41, 999, 400, True)
+    assert 40 * 64 < rows <= 41 * 64
+
+
+def test_one_busy_writer_among_thousands_of_lanes_takes_few_blocks():
+    store, n = ReplayStore(), 4000
+    many, one, seen = store.writer(n), store.writer(), np.zeros((n, 4), np.float32)
+    many.reset(seen)
+    many.step(np.zeros(n, np.int32), np.ones(n), seen)
+    one.reset(seen[0])
+    for _ in range(3000):
+        one.step(0, 1.0, seen[0])
+    assert len(store._core.storage.columns.blocks) < 12

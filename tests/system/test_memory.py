@@ -49,7 +49,7 @@ def test_no_more_waits_than_there_is_room_for():
 
 def test_what_was_read_outlives_many_turnovers_of_reused_blocks(gather, monkeypatch):
     store, mapped, real = ReplayStore(max_replay_steps=2000), [], memory._mapped
-    monkeypatch.setattr(memory, "_mapped", lambda size: mapped.append(size) or real(size))
+    monkeypatch.setattr(memory, "_mapped", lambda *given: mapped.append(given) or real(*given))
     for number in range(400):
         rows = np.full((51, 256), number, np.float32)
         store.add(rltask.Trajectory.from_arrays(rows, np.full(50, number), np.ones(50)))
@@ -84,3 +84,33 @@ def test_a_cgroup_leaves_its_limit_less_what_is_in_use_and_no_cache(tmp_path, li
         stats = f"anon 600\n{prefix}inactive_file 200\n{prefix}active_file 50\nshmem 50\n"
         (folder / "memory.stat").write_text(stats)
     assert memory._below_cgroups(f"{tmp_path}/") == 350
+
+
+@pytest.mark.parametrize("n_parts", range(5))
+@pytest.mark.parametrize("pages", [3, 5])
+def test_a_block_is_all_zeros_however_much_of_it_was_prepared(n_parts, pages):
+    recycler = memory.Recycler()
+    recycler.room = 1
+    first = recycler.zeros(3 * memory.HUGE_PAGE)
+    first[:], page = 7, page_of(first)
+    del first
+    assert [recycler.prepare() for _ in range(n_parts)] == [True, True, False, False][:n_parts]
+    assert recycler.spare_bytes == 3 * memory.HUGE_PAGE
+    second = recycler.zeros(pages * memory.HUGE_PAGE)
+    assert (second.any(), recycler.spare_bytes) == (False, 0)
+    assert pages > 3 or page_of(second) == page
+
+
+def test_a_vector_under_a_cap_finds_its_next_block_prepared(monkeypatch):
+    store, n = ReplayStore(max_replay_steps=40_000), 16  # Its blocks have two huge pages.
+    seen, writer, cleared = np.zeros((n, 540), np.float32), store.writer(n), []
+    real = (recycler := store._core.storage.recycler).zeros
+    monkeypatch.setattr(
+        recycler, "zeros", lambda size: cleared.append(recycler._next) or real(size)
+    )
+    writer.reset(seen)
+    for t in range(1, 3000):
+        writer.step(np.zeros(n, np.int32), np.ones(n), seen + t)
+    assert [own and own[1] for own in cleared[-8:]] == [2 * memory.HUGE_PAGE] * 8
+    batch = next(store.transitions(500))
+    assert (batch.next_observations == batch.observations + 1).all()

@@ -103,12 +103,14 @@ def write(
         b.n_lanes > 1 and not b.c.next_id + entries >> 63 - NOTE_BITS and longest < NOTE_REACH
     )
     lines, notes = 1 if is_mixed else entries if n == 1 else steps, is_mixed * steps
+    fits = all(holds(handle, firsts[env], ends[env]) for env in used)
     if not (
-        b.has_room(entries, lines, 2 * entries + n)
+        fits
+        and b.has_room(entries, lines, 2 * entries + n)
         and (not notes or b.c.notes_hi + notes <= b.c.notes_end)
-        and all(holds(handle, firsts[env], ends[env]) for env in used)
     ):
-        return Outcome(Status.NEEDS_ROOM, 0, 0, np.array([entries, lines, notes, *rows], np.int64))
+        needs = [entries, lines, notes] + rows * (not fits)
+        return Outcome(Status.NEEDS_ROOM, 0, 0, np.array(needs, np.int64))
 
     rewards, roles = np.where(mask, rewards, 0).astype(np.float32), form.roles.tolist()
     sources |= {column: rewards for column, role in enumerate(roles) if role == Role.REWARD}

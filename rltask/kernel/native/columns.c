@@ -3,9 +3,31 @@
 
 enum { MOST_LANES = 1 << 16, FEWEST_CELLS = 2048 };
 
+/* Fresh pages for a large handle would stall the write that brings a block. So each takes the same
+ * size, most of which it never touches, and leaves its memory to a later one, under the GIL. */
+enum { LARGE_FROM = 128 << 10, LARGE = 4 << 20 };
+static Columns *spares[2]; /* A store has two handles while it gains a block. */
+static int n_spares;
+
+static inline int is_large(size_t size) { return size >= LARGE_FROM && size <= LARGE; }
+
+static Columns *allocate_columns(size_t size) {
+    return !is_large(size) ? malloc(size) : n_spares ? spares[--n_spares] : malloc(LARGE);
+}
+
+static inline int64_t density_of(int64_t n) { return most(3, FEWEST_CELLS / most(n, 1)); }
+
+static size_t size_of(int64_t n, int64_t lanes, int64_t width, int64_t blocks) {
+    return sizeof(Columns) + (size_t)(n + 3) * sizeof(Extent) +
+           (size_t)(lanes + 1) * sizeof(Directory) + (size_t)(width + blocks) * 8 +
+           (size_t)(width * blocks) * sizeof(char *) + (size_t)(density_of(n) * n + 2) * 4;
+}
+
 static void free_columns(Columns *all) {
     Py_XDECREF(all->arrays);
-    free(all);
+    const size_t size = size_of(all->n_extents, all->n_lanes, all->n_columns, all->n_blocks);
+    if (is_large(size) && n_spares < 2) spares[n_spares++] = all;
+    else free(all);
 }
 
 static void destroy(PyObject *capsule) { free_columns(PyCapsule_GetPointer(capsule, COLUMNS)); }
@@ -86,11 +108,8 @@ FUNCTION(attach) {
         return none_unless_failed(fail("every block needs one array for each column"));
     const Extent *given = extents.buf;
     const int64_t lanes = n ? least(most(given[n - 1].first, 0) / LANE_ROWS + 1, MOST_LANES) : 0;
-    const int64_t density = most(3, FEWEST_CELLS / most(n, 1));
     /* Its arrays follow it in one allocation. No extent lies across two cache lines. */
-    Columns *all = malloc(sizeof(Columns) + (size_t)(n + 3) * sizeof(Extent) +
-                          (size_t)(lanes + 1) * sizeof(Directory) + (size_t)(width + blocks) * 8 +
-                          (size_t)total * sizeof(char *) + (size_t)(density * n + 2) * 4);
+    Columns *all = allocate_columns(size_of(n, lanes, width, blocks));
     if (!all) return PyErr_NoMemory();
     *all = (Columns){.n_blocks = blocks, .n_columns = width, .n_extents = n, .n_lanes = lanes,
                      .is_writable = 1, .arrays = Py_NewRef(arrays)};
@@ -103,7 +122,7 @@ FUNCTION(attach) {
     if (width) memcpy(all->row_bytes, row_bytes.buf, (size_t)row_bytes.len);
     PyObject *capsule = NULL;
     if (take_arrays(all, sizes) == 0 && take_extents(all, given, sizes) == 0) {
-        make_directories(all, density);
+        make_directories(all, density_of(n));
         capsule = PyCapsule_New(all, COLUMNS, destroy);
     }
     if (!capsule) free_columns(all);

@@ -28,8 +28,9 @@ static PyObject *new_extents(int64_t n, Extent **extents) {
 
 typedef struct {
     int64_t usual, largest, uncut, is_ahead, first_block;
-    int64_t n, n_blocks, is_lacking; /* What a pass finds. */
-    Extent *out;                     /* The first pass has none, and only counts. */
+    int64_t more;                                   /* For each lane that gets room ahead. */
+    int64_t n, n_blocks, n_lanes, rows, is_lacking; /* What a pass finds. */
+    Extent *out;                                    /* Only the last pass has any. */
     int64_t *sizes;
 } Growth;
 
@@ -38,7 +39,8 @@ static int grow(const Given *g, Growth *w) {
     const Extent *e = g->extents, *const last = e + g->n, *copied = e;
     const Range *const final = g->ranges + g->n_ranges;
     Extent *out = w->out;
-    int64_t limit = 0, ahead = 0, longest = 1, block = 0, filled = 0;
+    int64_t limit = 0, ahead = 0, more = 0, longest = 1, block = 0, filled = 0;
+    w->n = w->n_blocks = w->n_lanes = w->rows = 0;
     for (const Range *r = g->ranges; r < final; r++) {
         if (r->start >= limit) { /* Another lane. */
             int64_t held = 0;
@@ -48,7 +50,9 @@ static int grow(const Given *g, Growth *w) {
             for (const Range *own = r; own < final && own->start < limit; own++)
                 held = plus(held, own->stop - own->start);
             ahead = most(w->usual, least(held / 40, w->largest));
-            longest = most(ahead, w->uncut), ahead *= w->is_ahead, block = filled = 0;
+            more = most(least(w->more, held), 0);
+            longest = most(ahead + more, w->uncut), ahead *= w->is_ahead, block = filled = 0;
+            w->n_lanes++;
         }
         const int64_t bound = r + 1 < final ? least(limit, r[1].start) : limit;
         for (int64_t at = r->start; at < least(r->stop + ahead / 2, bound);) {
@@ -57,13 +61,13 @@ static int grow(const Given *g, Growth *w) {
                 at = end_of(e);
                 continue;
             }
-            const int64_t wanted = least(most(least(at, r->stop) + ahead, r->stop), bound);
+            const int64_t wanted = least(most(least(at, r->stop) + ahead + more, r->stop), bound);
             const int64_t end = e < last ? least(e->first, wanted) : wanted;
             w->is_lacking |= at < r->stop;
             while (out && copied < e) *out++ = *copied++;
             for (int64_t rows; at < end; at += rows) {
                 if (++w->n > MOST_EXTENTS) return PyErr_NoMemory(), -1;
-                rows = least(end - at, longest);
+                w->rows += rows = least(end - at, longest);
                 w->n_blocks = most(w->n_blocks, block + 1);
                 if (out) *out++ = (Extent){at, rows, w->first_block + block, w->sizes[block]};
                 if (out) w->sizes[block] += rows;
@@ -88,10 +92,14 @@ FUNCTION(reserve) {
         return none_unless_failed(fail("a count is not valid"));
     if (grow(&g, &w) < 0) return NULL;
     if (!w.is_lacking) Py_RETURN_NONE;
+    const int64_t planned = w.usual * w.n_lanes;
+    const int64_t size = planned - w.rows <= planned / 4 ? planned : w.uncut;
+    w.more = w.is_ahead * most(size - w.rows, 0) / w.n;
+    if (w.more && grow(&g, &w) < 0) return NULL;
     PyObject *sizes = PyArray_ZEROS(1, (npy_intp[]){(npy_intp)w.n_blocks}, NPY_INT64, 0);
     PyObject *extents = sizes ? new_extents(g.n + w.n, &w.out) : NULL;
     if (!extents) return Py_DecRef(sizes), NULL;
-    w.sizes = PyArray_DATA((PyArrayObject *)sizes), w.n = 0;
+    w.sizes = PyArray_DATA((PyArrayObject *)sizes);
     grow(&g, &w);
     return Py_BuildValue("NN", extents, sizes);
 }

@@ -98,11 +98,12 @@ static int find_room(Write *w) {
         c->journal_size + 2 * entries + w->n <= b->n_journal &&
         (!notes || c->notes_hi + notes <= c->notes_end))
         return WRITTEN;
-    if (!(w->detail = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)(3 + w->n)}, NPY_INT64)))
+    const int64_t n = fits ? 0 : w->n;
+    if (!(w->detail = PyArray_SimpleNew(1, &(npy_intp){(npy_intp)(3 + n)}, NPY_INT64)))
         return -1;
     int64_t *needs = PyArray_DATA((PyArrayObject *)w->detail);
     needs[0] = entries, needs[1] = lines, needs[2] = notes;
-    for (int64_t i = 0; i < w->n; i++) needs[3 + i] = w->shares[i].rows;
+    for (int64_t i = 0; i < n; i++) needs[3 + i] = w->shares[i].rows;
     return NEEDS_ROOM;
 }
 

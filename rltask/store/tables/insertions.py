@@ -88,7 +88,7 @@ class InsertionLog(Ledger):
         return self.clock - n if self.clock - n >= self.dense_from else self.oldest
 
     def make_note_room(self, n: int, expected: int) -> None:
-        """Sees to it that n notes can be written. New memory is to last for `expected` notes."""
+        """Sees to it that n notes can be written. New memory has room for `expected` notes."""
         if self.notes_hi + n <= self.notes_end:
             return
         lines, hi, size = self.lines(), self.notes_hi, len(self.notes)
@@ -104,7 +104,7 @@ class InsertionLog(Ledger):
             [self.notes[lo:], self.notes[:hi]] if len(mixed) and hi <= lo else [self.notes[lo:hi]]
         )
         hi = sum(map(len, held))
-        notes = np.empty(max(3 * hi // 2, 9 * expected // 8) + 3 * n, np.int64)
+        notes = np.empty(max(3 * hi // 2, expected) + 3 * n, np.int64)
         np.concatenate(held, out=notes[:hi])
         rows = (self.array[mixed, RUN_ROW] - lo) % max(size, 1)
         moved = putting(self.array[:, RUN_ROW], mixed, rows)

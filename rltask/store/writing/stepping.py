@@ -44,6 +44,7 @@ _REFUSALS = {
 }
 _LARGE_REWARD = 1e18  # A whole lane of smaller ones adds less to a return than a rounding error.
 _MISFIT, _OVER_LIMIT = Status.MISFIT, Status.OVER_LIMIT  # Quicker to look up.
+_CLOCK = int(layout.Count.CLOCK)
 
 
 class Episodes:
@@ -156,10 +157,11 @@ class Episodes:
         except BaseException:  # A Ctrl-C must not leave the store over its limit.
             store.follow_write()
             raise
-        if (
-            self.returns is not None
-            and not self.lead
-            and not lanes.array.item(self.progress.own.lanes.item(), LANE_STATE)
+        if self.lead:
+            if storage.counters[_CLOCK] >= storage.prepare_at:
+                storage.prepare()
+        elif self.returns is not None and not lanes.array.item(
+            self.progress.own.lanes.item(), LANE_STATE
         ):
             _leave(self.progress)
 
@@ -170,7 +172,7 @@ class Episodes:
         needs = self.returns if status == Status.NEEDS_ROOM else None
         self.n_stored, self.returns, columns, outdated = 0, None, storage.columns, []
         lead = self.lead if step.times is None else (step.times, *self.lead)
-        if mode >= Mode.STEP:
+        if mode >= Mode.STEP and (needs is None or progress.first):  # Or the kernel has checked it.
             step = admitting.checked(step, lead)
             if step.mask is not None and not step.mask.any():
                 admitting.rows_of(step, lead)
@@ -179,8 +181,7 @@ class Episodes:
                 names = ", ".join(map(checks.brief, store.open_writers()))
                 hint = f" Episodes are open under these names: {names}." * bool(names)
                 raise InvalidData(f"This writer {_REFUSALS[Status.NO_EPISODE]}{hint}")
-            if needs is None:  # Or else the kernel has found no large reward.
-                self._check_returns(step, at)
+            self._check_returns(step, at)
             outdated = store.outdated_by(at)
         has_begun = (
             progress.first
@@ -347,8 +348,9 @@ class _Write:
         while storage.version == self._version:
             if self._needs is not None:
                 storage.make_room(len(lanes), *self._needs[:3].tolist())
-                ranges = storage.lanes.wanted(lanes, self._needs[3:])
-                self.columns = storage.with_room(self.columns, ranges)
+                if len(rows := self._needs[3:]):
+                    ranges = storage.lanes.wanted(lanes, rows)
+                    self.columns = storage.with_room(self.columns, ranges)
             tables, target = storage.tables(self._epoch), self.columns
             status, culprit, self.n_stored, self.returns = kernel.write(
                 *(tables, None, target.handle(kernel), target.blocks, target.schema.form),
