@@ -16,7 +16,7 @@ from sides import SLICE, Case, Draws
 
 NAME = "Floor"
 _COLUMNS = (*SLICE, "next_observations")
-_AHEAD = (0, 2, 6, 16)
+_PREFETCHING = ((0, 1), (2, 1), (6, 1), (16, 1), (2, 0), (6, 0), (16, 0), (48, 0))  # See floor.c.
 
 
 def _compiled(**sizes: int) -> ctypes.CDLL:
@@ -38,15 +38,17 @@ def _case(function: str, table: Arrays, size: int, length: int = 1) -> Case:
         pointers = (ctypes.c_void_p * len(_COLUMNS)).in_dll(library, symbol)
         pointers[:] = [arrays[name].ctypes.data for name in _COLUMNS]
     ctypes.c_void_p.in_dll(library, "tree").value = tree.ctypes.data
-    call, ahead = getattr(library, function), ctypes.c_int.in_dll(library, "ahead")
+    call = getattr(library, function)
+    ahead, is_near = (ctypes.c_int.in_dll(library, name) for name in ("ahead", "is_near"))
     call.restype, call.memory = None, (table, batch, tree)
 
-    def with_ahead(items: int) -> None:
-        ahead.value = items
+    def with_prefetching(way: tuple[int, int]) -> None:
+        ahead.value, is_near.value = way
         call()
 
-    trials = timing.medians({n: functools.partial(with_ahead, n) for n in _AHEAD}, 3, 0.003)
-    ahead.value = min(trials, key=trials.__getitem__)
+    trials = {way: functools.partial(with_prefetching, way) for way in _PREFETCHING}
+    times = timing.medians(trials, 3, 0.0015)
+    with_prefetching(min(times, key=times.__getitem__))
     return Case(call, lambda _: batch)
 
 

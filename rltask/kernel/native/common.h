@@ -25,7 +25,8 @@
 #include <string.h>
 
 #if defined(__GNUC__)
-#define PREFETCH(address) __builtin_prefetch(address)
+/* Only as far as the second-level cache, which can wait for several times as many lines at once. */
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #else
 #define PREFETCH(address) ((void)0)

@@ -10,7 +10,7 @@
 /* A batch that two threads fill is cut into shares of about this size. */
 #define SHARE_BYTES (64 * 1024)
 /* A part has so many positions, or fewer if they would fill over half a first-level cache. */
-#define PART 64
+#define PART 32
 #define PART_BYTES (16 * 1024)
 /* Beyond so many bytes of a slice, the hardware asks for the rest by itself. */
 #define ASKED_BYTES 8192
@@ -536,7 +536,7 @@ static int fill(Batch *batch) {
     const Plan *plan = batch->plan;
     const int64_t each = most(plan->size / batch->n, 1);
     batch->part_size = least(PART, most(PART_BYTES / each, 1));
-    batch->share_size = plan->is_shared ? least(SHARE_BYTES / each + 1, 4 * PART) : batch->n;
+    batch->share_size = plan->is_shared ? least(SHARE_BYTES / each + 1, 8 * PART) : batch->n;
     PyThreadState *thread = plan->size >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
     do_parts(fill_share, batch, (batch->n - 1) / batch->share_size + 1, plan->is_shared);
     rest();
