@@ -32,6 +32,28 @@ class Walk(gymnasium.Env):
         return self.state, 1.0, bool(self.state[1] == self.length), False, {"t": self.state[1]}
 
 
+@gin.configurable
+class Wide(gymnasium.ObservationWrapper):
+    """A Walk whose observations are wide enough to be compressed."""
+
+    def __init__(self, length=7):
+        super().__init__(Walk(length))
+        self.observation_space = gymnasium.spaces.Box(0, np.inf, (64,))
+
+    def observation(self, observation):
+        return np.tile(observation, 32)
+
+
+class Numbered:
+    """Its action spells how many runners there are, and which one this is."""
+
+    def for_runner(self, index, n_runners):
+        return lambda _, seen, *__: (np.full(len(seen), 10 * n_runners + index), None)
+
+    def __call__(self, *arguments):
+        raise AssertionError("Each runner has its own.")
+
+
 def obeying(params, observations, context, generator):
     """Takes the action that the params name. Its dist_inputs are random."""
     time.sleep(params.get("sleep", {}).get(os.getpid(), 0))

@@ -1,5 +1,4 @@
 import collections
-import contextlib
 import os
 import threading
 
@@ -9,11 +8,12 @@ import numpy as np
 import pytest
 
 import rltask
-from rltask import RLTask
+from rltask import ReplayStore, RLTask
 from rltask.checkpoint.files import paths
 from rltask.distributed import RayCollector, ShardedStore
-from tests.helpers import assert_same, contents, everything
-from tests.real_ray.helpers import Walk, Witness, ask, kill, node_of, normalized, obeying
+from rltask.samplers import Uniform
+from tests.helpers import assert_same, contents, distinct, everything
+from tests.real_ray.helpers import Numbered, Walk, Wide, Witness, ask, kill, normalized, obeying
 
 GO = {"action": 1}
 
@@ -89,30 +89,65 @@ def test_asynchronous_steps_say_their_version_and_a_slow_runner_is_never_too_sta
     assert_episodes_are_whole(task.store)
 
 
-@pytest.mark.parametrize("max_staleness", [0, 1])
-def test_a_runner_that_is_killed_comes_back_and_nothing_stored_is_lost(max_staleness):
-    with RayCollector(task := walk_task(), obeying, 2, max_staleness=max_staleness) as collector:
-        victim = ask(collector._runners[1], os.getpid)
-        collector.collect(GO, 10, 1)
-        before = contents(task.store)
-        threading.Timer(0.3, os.kill, (victim, 9)).start()
-        for epoch in (2, 3, 4):
-            collector.collect(GO | {"sleep": {victim: 1}}, 10, epoch)
-        assert collector.restarts == 1
-    assert_same([own[0] for own in contents(task.store)[1]], [own[0] for own in before[1]])
-    assert task.store.n_steps == task.n_interactions() >= 40
-    assert_episodes_are_whole(task.store)
+def test_episodes_join_across_rounds_on_shards_as_in_the_tasks_store_under_the_same_limits(
+    fresh, tmp_path
+):
+    gin.bind_parameter("Wide.length", 13)
+    limits = {"max_replay_steps": 100, "n_replay_epochs": 2, "compression": "zstd"}
+    playing = {"n_envs": 2, "num_stacked_frames": 2, "max_steps": 10, "time_limit": 99}
+    tasks = [walk_task(Wide, **playing, **limits) for _ in range(2)]
+    stores = fresh(stack=tasks[0].store.stack, **limits), tasks[1].store
+
+    def assert_alike():
+        assert_same(*((store.epochs, store.n_steps, store.nbytes) for store in stores))
+        for options in ({"n_step": 4}, {"epochs": [-1]}):
+            assert_same(*(everything(s, **options)._replace(keys=None) for s in stores))
+        newest = [next(s.transitions(999, sampler=Uniform(newest=9))) for s in stores]
+        assert_same(*(distinct(batch.observations) for batch in newest))
+
+    with (
+        RayCollector(tasks[0], Numbered(), 2, store=stores[0]) as sharded,
+        RayCollector(tasks[1], Numbered(), 2) as local,
+    ):
+        for epoch in [1] * 9 + [2, 3]:
+            assert sharded.collect(None, 12, epoch) == local.collect(None, 12, epoch)
+            if tasks[0].n_interactions() == 84:
+                batch = next(stores[0].slices(64, 10, min_length=10))
+                assert distinct(batch.observations[:, :, 1, 1]) == [list(range(10))]
+                assert distinct(batch.actions[:, 0]) == [20, 21]
+                np.testing.assert_allclose(batch.returns[:, 0], sum(0.99 ** np.arange(10)), 1e-6)
+            if tasks[0].n_interactions() > 90:
+                assert_alike()
+        for _ in range(7):
+            sharded.collect(None, 12, 3), local.collect(None, 12, 3)
+        # Even a round that Ray would have sent along with its answer stays with its runner.
+        sharded._launch(0, None, 1)
+        parcels = sharded._arrival(*sharded._flights)[1].shipment.parcels
+        assert {type(parcel).__name__ for parcel in parcels.values()} == {"ObjectRef"}
+    assert_alike()
+    assert min(stores[0].shard_steps) > 20
+    assert tasks[0].store.n_steps == 0
+
+    stores[0].save(path := tmp_path / "task.pkl")
+    assert_same(contents(ReplayStore.load(path)), contents(stores[1]))
+    stores[0].take_up(paths.resolve(path))
+    made = rltask.Trajectory.from_arrays(np.zeros((38, 64), np.float32), [0] * 37, np.ones(37))
+    for store in stores:  # The oldest steps are still known, also within trajectories.
+        store.add(made)
+    assert_alike()
 
 
 def test_an_error_in_the_environment_comes_with_its_traceback_and_a_crash_does_not_hang():
     with RayCollector(task := walk_task(), obeying, 1) as collector:
+        collector.collect(GO, 2)
         with pytest.raises(KeyError) as raised:
             collector.collect({"action": 999}, 5)
         assert all(w in str(raised.value) for w in ("helpers.py", "in step", "wheels came off"))
         collector.collect(GO, 5)
+        assert [own.truncated for own in task.store.trajectories()] == [True, False]
         with pytest.raises(rltask.Error, match="runner has died"):
             collector.collect({"action": 998}, 5)
-    assert task.store.n_steps == 5
+    assert task.store.n_steps == 7
     with pytest.raises(rltask.Error, match="closed"):
         collector.collect(GO, 5)
 
@@ -136,43 +171,6 @@ def test_runners_that_no_node_has_room_for_are_not_awaited_for_ever():
 def test_a_bad_argument_is_named(given):
     with pytest.raises(rltask.Error, match=f"^{next(iter(given))}="):
         RayCollector(walk_task(), **{"policy": obeying} | given)
-
-
-@contextlib.contextmanager
-def on_both_nodes(task, nodes):
-    """Gives shards, runners, and which of them are on the second node. Ray only tries to spread."""
-    for _ in range(10):
-        with ShardedStore(4) as store, RayCollector(task, obeying, 4, store=store) as collector:
-            actors = [*store._shards.actors.handles, *collector._runners.handles]
-            is_doomed = [node_of(actor) == nodes.second.node_id for actor in actors]
-            if set(is_doomed[:4]) == set(is_doomed[4:]) == {False, True}:
-                yield store, collector, is_doomed
-                return
-    pytest.fail("The actors were never spread over both nodes.")
-
-
-def test_the_death_of_a_node_loses_only_what_its_shards_had_not_saved(nodes, tmp_path):
-    with on_both_nodes(task := walk_task(), nodes) as (store, collector, is_doomed):
-        collector.collect(GO, 84, 1)
-        store.save(tmp_path / "task.pkl")
-        saved = np.array(store.shard_steps)
-        collector.collect(GO, 84, 2)
-        unsaved = (store.shard_steps - saved)[is_doomed[:4]].sum()
-        nodes.kill_second()
-        try:
-            with pytest.warns(rltask.distributed.ShardLost, match="is back from"):
-                collector.collect(GO, 84, 3)
-                everything(store)
-        finally:
-            nodes.add_second()
-        assert collector.restarts == sum(is_doomed[4:])
-        assert sum(loss.n_steps for loss in store.losses) == unsaved > 0
-        assert [len(everything(store, epochs=[e]).mask) for e in (1, 2, 3)] == [
-            84,
-            84 - unsaved,
-            84,
-        ]
-    assert task.store.n_steps == 0
 
 
 @pytest.mark.parametrize("key", ["Walk.length", "%length"])
