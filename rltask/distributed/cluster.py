@@ -88,21 +88,26 @@ class Actors:
         n = len(answers) if n is None else n
         ready = ray().wait(list(answers), num_returns=n, timeout=self._timeout)[0] if n else []
         if len(ready) < n:
-            raise TimedOut(
-                f"A {self._noun} has not answered in {self._timeout:g} s. Raise `timeout` if it is "
-                "only slow. If not, see with `ray status` whether a node has room for it."
-            )
+            raise self._timed_out()
         return list(ready)
+
+    def _timed_out(self) -> TimedOut:
+        return TimedOut(
+            f"A {self._noun} has not answered in {self._timeout:g} s. Raise `timeout` if it is "
+            "only slow. If not, see with `ray status` whether a node has room for it."
+        )
 
     def get(self, answer: Any) -> Any:
         """Raises an error of ours as it was raised there, and a user's with its traceback."""
         errors = ray().exceptions
         try:
-            return ray().get(self.wait([answer])[0])
+            return ray().get(answer, timeout=self._timeout)
         except errors.RayTaskError as error:
             if isinstance(error.cause, Error):
                 raise error.cause from error
             raise
+        except errors.GetTimeoutError:
+            raise self._timed_out() from None
         except errors.RayError as error:
             problem = f"A {self._noun} has died again and again, or for good."
             remedy = (
