@@ -12,6 +12,8 @@ from rltask.values import checks
 TIMEOUT = 600.0
 _CONNECT_SECONDS, _CLIENT_PORT = 10, 10001
 ATTEMPTS = 4  # Of one call. An actor that always crashes must come to the caller's notice.
+# Ray places an actor that asks for nothing at random, in any strategy. So each asks for a byte.
+_DEFAULTS = {"max_restarts": -1, "num_cpus": 0, "memory": 1, "scheduling_strategy": "SPREAD"}
 
 
 def ray() -> Any:
@@ -64,9 +66,12 @@ class Actors:
         self._timeout = None if timeout is None else checks.positive("timeout", timeout)
         if not isinstance(options, Mapping | None):
             raise checks.refuse("actor_options", options, "it must be a dict, as {'num_cpus': 1}.")
-        defaults = {"max_restarts": -1, "num_cpus": 0, "scheduling_strategy": "SPREAD"}
+        given = dict(options or {})
+        if given.get("max_concurrency", 1) != 1 or given.get("allow_out_of_order_execution"):
+            remedy = f"a {self._noun} must take its calls one by one, in order. Leave that out."
+            raise checks.refuse("actor_options", options, remedy)
         try:
-            remote = ray().remote(**defaults | dict(options or {}))(cls)
+            remote = ray().remote(**_DEFAULTS | given)(cls)
         except (TypeError, ValueError) as error:
             raise checks.refuse("actor_options", options, f"Ray says: {error}") from None
         self.handles = [remote.remote() for _ in range(n)]

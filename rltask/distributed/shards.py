@@ -82,7 +82,6 @@ class Shards:
     def __init__(self, head: Store, n: int, actor_options: object, timeout: object) -> None:
         self.head, self.n, self.register = head, n, Register(n)
         self.origin = Origin(head.gamma, head.stack, head.schema.dtypes, head.tier, n)
-        self._has_new_steps = True  # Which have no priority yet.
         self._rows = [0] * n  # No lane of each has ever used more row numbers.
         self.version = 0  # It rises with every change.
         self.narrowed: set[str] = set()  # See `Store.allow_narrowing`.
@@ -104,7 +103,7 @@ class Shards:
         lines = (line for own in reports.values() for line in own.lines.tolist())
         self.register = Register(self.n, lines)
         self._rows = [max(rows, reports[at].rows_used) for at, rows in enumerate(self._rows)]
-        self._has_new_steps, self.version = True, self.version + 1
+        self.version += 1
         epochs = sorted({epoch for own in reports.values() for epoch in own.epochs})
         self.head.replace_all({epoch: [] for epoch in epochs})
 
@@ -168,10 +167,7 @@ class Shards:
         """Enters a change in the register, and has the shards make it."""
         try:
             commits = self._enter(epoch, shipments, schema, removed)
-            self._has_new_steps, self._unanswered = (
-                True,
-                {at: (own,) for at, own in commits.items()},
-            )
+            self._unanswered = {at: (own,) for at, own in commits.items()}
         except BaseException:  # Such as a Ctrl-C. No shard has changed yet.
             self._recount(self.ask_all("report"))
             raise
@@ -235,12 +231,6 @@ class Shards:
         with contextlib.suppress(ClusterError):
             for at in range(self.n):
                 self.actors.send(at, method, *arguments)
-
-    def catch_up(self) -> None:
-        """Gives new steps the highest priority that any shard holds. Call it before any is used."""
-        if self._has_new_steps:
-            self.ask_all("catch_up", max(self.ask_all("highest").values()))
-            self._has_new_steps = False
 
     def save(self, order: Order, wait: bool) -> Callable[[], Sequence[Share]]:
         self._complete()
@@ -309,7 +299,7 @@ class Shards:
         steps = sum(line[STEPS] for line in lost)
         self.losses.append(ShardLost(at, steps, n_trajectories(lost), how))
         self._rows[at] = held.rows_used
-        self._has_new_steps, self.version = True, self.version + 1
+        self.version += 1
 
     def report_losses(self) -> None:
         """Call it once a change is complete, since a filter may turn a warning into an error."""

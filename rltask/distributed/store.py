@@ -125,8 +125,7 @@ class ShardedStore(Reads):
         head = Sharding(self._core)
         if not (records := head.completed(self._core.records(trajectories))):
             return
-        self._core.admit_write()
-        with self._changing() as shards:
+        with self._admitted(), self._changing() as shards:
             loads, homes = list(shards.register.steps), []
             for record in records:
                 homes.append(home := loads.index(min(loads)) if shard is None else shard)
@@ -137,6 +136,13 @@ class ShardedStore(Reads):
                 [Shipment.of([Piece(record) for record in records], homes)],
                 None if schema is self._core.schema else schema,
             )
+
+    @contextlib.contextmanager
+    def _admitted(self) -> Iterator[None]:
+        """Waits for a ratio, and then keeps other writers out, so that only one goes beyond it."""
+        with self._core.entered():
+            self._core.wait_for_room()
+            yield
 
     def receive(self, epoch: int, shipments: Sequence[Shipment], narrowed: set[str]) -> list[int]:
         """Stores a collector's rounds, all or none, but for the lost ones, which it returns."""

@@ -4,6 +4,7 @@ import threading
 
 import gin
 import gymnasium
+import jax
 import numpy as np
 import pytest
 
@@ -89,6 +90,11 @@ def test_asynchronous_steps_say_their_version_and_a_slow_runner_is_never_too_sta
     assert_episodes_are_whole(task.store)
 
 
+def by_episode(batch):
+    order = np.lexsort(batch.observations[:, 1::-1, -1].T)
+    return jax.tree.map(lambda leaf: leaf[order], batch._replace(keys=None))
+
+
 def test_episodes_join_across_rounds_on_shards_as_in_the_tasks_store_under_the_same_limits(
     fresh, tmp_path
 ):
@@ -101,7 +107,7 @@ def test_episodes_join_across_rounds_on_shards_as_in_the_tasks_store_under_the_s
     def assert_alike():
         assert_same(*((store.epochs, store.n_steps, store.nbytes) for store in stores))
         for options in ({"n_step": 4}, {"epochs": [-1]}):
-            assert_same(*(everything(s, **options)._replace(keys=None) for s in stores))
+            assert_same(*(by_episode(everything(store, **options)) for store in stores))
         newest = [next(s.transitions(999, sampler=Uniform(newest=9))) for s in stores]
         assert_same(*(distinct(batch.observations) for batch in newest))
 
@@ -165,6 +171,7 @@ def test_runners_that_no_node_has_room_for_are_not_awaited_for_ever():
         {"policy": lambda *_, lock=threading.Lock(): None},  # noqa: B008
         {"policy": lambda observations, context: None},
         {"actor_options": {"cpus": 1}},
+        {"actor_options": {"max_concurrency": 2}},
         {"store": rltask.ReplayStore()},
     ],
 )

@@ -50,16 +50,16 @@ def test_a_runner_that_dies_loses_at_most_a_round_that_no_shard_has_fetched(fres
         collector.collect(GO, 6)
         assert (collector.lost_steps, task.n_interactions()) == (6, 6)
         collector.collect(GO | {"sleep": {victim: 60}}, 6)
-        kill_later = threading.Timer(0.2, os.kill, (victim, 9))  # In mid-round.
-        kill_later.start()
+        threading.Timer(0.2, os.kill, (victim, 9)).start()  # In mid-round.
         for _ in range(9):
             collector.collect(GO, 6)
         assert (collector.restarts, collector.lost_steps) == (2, 6)
         # The dead runners' episodes have ended, so their last n-step windows can be drawn.
-        assert (everything(store, n_step=5).observations[:, 1] < 3).sum() == 6 * 3
+        drawn = np.unique(next(store.transitions(2000, n_step=5)).observations, axis=0)
+        assert (drawn[:, 1] < 3).sum() == 6 * 3
     held = assert_sound(store, task, list, tmp_path / "task.pkl")
     ends = [(len(own) - 1, own.truncated) for own in held.trajectories()]
-    assert ends == [(3, True)] * 4 + [(LENGTH, False)] * 2 + [(1, True)] * 2
+    assert ends == [(3, True)] * 4 + [(LENGTH, False)] * 2 + [(2, True)] * 2
 
 
 def test_a_shard_that_dies_within_episodes_joins_nothing_to_what_it_lost(fresh, task, tmp_path):
@@ -85,9 +85,8 @@ def test_a_shard_that_dies_within_episodes_joins_nothing_to_what_it_lost(fresh, 
 @contextlib.contextmanager
 def on_both_nodes(task, nodes):
     """Gives shards, runners, and which of them are on the second node."""
+    import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    import ray  # isort: skip
 
     homes = iter([nodes.cluster.head_node.node_id, nodes.second.node_id] * 2)
     create = ray.actor.ActorClass._remote
