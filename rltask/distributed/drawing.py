@@ -1,14 +1,15 @@
 """Streams over all shards. Each shard gives some rows of a batch, and these streams join them."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterable
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rltask.distributed.serving import Part, Request, Tiled
+from rltask.distributed import cluster
+from rltask.distributed.joining import joined, split
+from rltask.distributed.serving import Request, Tiled
 from rltask.distributed.shards import Shards
 from rltask.distributed.updating import Updates, call, check_open
 from rltask.errors import NotEnoughData
@@ -24,18 +25,7 @@ from rltask.views.states import Facts
 from rltask.views.streams import Stream
 
 _LONGEST_STRIDE = 64  # Of the numbers that a generator gives between two of one stream's seeds.
-_UNPICKLING_SECONDS = 60  # After which an answer that is there counts as failed.
-
-
-def joined(interleaver: Interleaver, parts: Iterable[Part], n: int) -> Any:
-    """Returns a batch of n rows, of which those that no part has are padding."""
-    rows, batches = zip(*parts, strict=True)
-    kind = type(batches[0])
-    if sum(map(len, rows)) < n:
-        rows += (np.setdiff1d(np.arange(n), np.concatenate(rows), assume_unique=True),)
-        batches += ((None,) * len(kind._fields),)
-    interleaver.rows = rows
-    return tuple.__new__(kind, interleaver.members(batches, kind._fields))
+_GET_SECONDS = 60  # For an answer that Ray has said is there.
 
 
 def rows_by_shard(homes: Array) -> dict[int, Array]:
@@ -81,15 +71,15 @@ class ShardedStream(Stream[Any]):
         self._before = self._place()
         try:
             try:
-                return joined(self._interleaver, self._parts(), self._n)
+                return self._batch()
             finally:
                 self._shards.report_losses()
         except BaseException:  # A failed draw changes nothing.
             self._go_to(self._before)
             raise
 
-    def _parts(self) -> list[Part]:
-        """Returns the shards' parts of the next batch, and moves on."""
+    def _batch(self) -> Any:
+        """Returns the next batch, and moves on."""
         raise NotImplementedError
 
     def _undo(self) -> None:
@@ -123,15 +113,6 @@ class ShardedStream(Stream[Any]):
         return NotEnoughData(self._shards.ask("shortage", {at: (request,)})[at])
 
 
-class _Coming(NamedTuple):
-    """A batch in flight."""
-
-    seed: int
-    answers: dict[Any, Future[Any]]  # To its request, by reference.
-    batches: list[Any]  # The parts of each of that request's, once they have come.
-    number: int  # Among those.
-
-
 class RandomStream(ShardedStream):
     """Draws by `Uniform` or `Prioritized`, with up to `most` batches in flight.
 
@@ -146,6 +127,7 @@ class RandomStream(ShardedStream):
         super().__init__(shards, updates, request, checked)
         self._most, self._bits = most, np.random.PCG64(0)
         self._era: object = None
+        self._block = 0, self._interleaver  # The number of batches last joined, and with what.
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -154,7 +136,9 @@ class RandomStream(ShardedStream):
         self._stride = 1  # It is more if other streams take turns with this one.
 
     def _drop(self) -> None:
-        self._flight = collections.deque[_Coming]()
+        self._seeds = collections.deque[int]()  # Of the batches that are ready, and in flight.
+        self._ready = collections.deque[Any]()
+        self._flight = collections.deque[tuple[int, list[Any]]]()  # Batches, and references.
         self._weighed: tuple[object, dict[int, Request], list[Any]] = None, {}, []
 
     def _go_to(self, place: Any) -> None:
@@ -162,63 +146,65 @@ class RandomStream(ShardedStream):
             self._start_anew()
             super()._go_to(place)
 
-    def _parts(self) -> list[Part]:
+    def _batch(self) -> Any:
         if not self._most:
             return self._drawn_now(self._seed())
         if self._era != (era := (self._updates.era, len(self._shards.losses))):
             self._start_anew()
             self._era = era
         seed, last, self._last, is_steady = self._seed(), self._last, self._before[0], True
-        if not (parts := self._landed(seed)):
+        if self._seeds and self._seeds.popleft() == seed and (self._ready or self._land(True)):
+            batch = self._ready.popleft()
+        else:
             self._drop()
-            parts = self._drawn_now(seed)
+            batch = self._drawn_now(seed)
             # Nothing is requested for a stream that is used once, or that takes turns irregularly.
             seeds = self._numbers(last, _LONGEST_STRIDE) if last else []
             stride = seeds.index(seed) + 1 if seed in seeds else 0
             is_steady, self._stride = stride == self._stride, stride or 1
-        if is_steady and len(self._flight) <= self._most // 2:
+        if is_steady and len(self._seeds) <= self._most // 2:
             self._request_more()
-        return parts
+        elif self._flight and len(self._ready) <= self._most // 4:
+            self._land(wait=False)
+        return batch
 
     def _numbers(self, state: Any, n: int) -> list[int]:
         """Returns the n numbers that follow the one which a generator in this state gives."""
         self._bits.state = state
         return self._bits.random_raw(n + 1)[1:].tolist()  # type: ignore[no-any-return]
 
-    def _drawn_now(self, seed: int) -> list[Part]:
+    def _drawn_now(self, seed: int) -> Any:
         n_losses = None
         while n_losses != len(self._shards.losses):  # A shard that died has changed the odds.
-            n_losses, answers = len(self._shards.losses), self._draw([seed], wait=True)
-        if parts := [part for [part] in answers if part]:
-            return parts
-        raise self._nothing()
+            n_losses, parts = len(self._shards.losses), self._draw([seed], wait=True)
+        if not any(parts):
+            raise self._nothing()
+        return joined(self._interleaver, filter(None, parts), self._n)
 
     def _request_more(self) -> None:
         seeds = self._numbers(self._last, self._most * self._stride)
-        seeds = seeds[self._stride - 1 :: self._stride][len(self._flight) :]
-        try:
-            # A future fetches its answer from another node, and unpickles it, in Ray's thread.
-            answers = {answer: answer.future() for answer in self._draw(seeds, wait=False)}
-        except NotEnoughData:
-            return
-        batches: list[Any] = []
-        self._flight += [
-            _Coming(seed, answers, batches, number) for number, seed in enumerate(seeds)
-        ]
+        seeds = seeds[self._stride - 1 :: self._stride][len(self._seeds) :]
+        with contextlib.suppress(NotEnoughData):
+            self._flight.append((len(seeds), self._draw(seeds, wait=False)))
+            self._seeds += seeds
 
-    def _landed(self, seed: int) -> list[Part]:
-        """Returns the parts of the first batch in flight, or none if it is not this seed's."""
-        if not self._flight or (coming := self._flight.popleft()).seed != seed:
-            return []
-        if not coming.batches:
-            if late := [own for own, answer in coming.answers.items() if not answer.done()]:
-                self._shards.actors.wait(late)
-            try:
-                answers = [own.result(_UNPICKLING_SECONDS) for own in coming.answers.values()]
-            except Exception:  # The draw that takes its place revives a shard, or raises this.
-                return []
-            coming.batches.extend(zip(*answers, strict=True))
-        return [part for part in coming.batches[coming.number] if part]
+    def _land(self, wait: bool) -> bool:
+        """Makes the batches of the oldest request ready, if it has any. Says whether it has."""
+        (k, answers), ray = self._flight[0], cluster.ray()
+        if wait:
+            self._shards.actors.wait(answers)
+        elif ray.wait(answers, num_returns=len(answers), timeout=0)[1]:  # It starts to fetch them.
+            return False
+        try:
+            parts = [*filter(None, ray.get(answers, timeout=_GET_SECONDS))]
+        except ray.exceptions.RayError:  # The draw in their place revives a shard, or raises this.
+            return False
+        if parts:
+            if self._block[0] != k:
+                self._block = k, Interleaver((), (k, *self._reader.recipe.shape), 1)
+            self._ready += split(joined(self._block[1], parts, k * self._n), k)
+            self._flight.popleft()
+        return bool(parts)
 
     def _draw(self, seeds: list[int], wait: bool) -> list[Any]:
         """Has the shards weigh their items and draw, with no other call to them in between."""
@@ -246,7 +232,7 @@ class RandomStream(ShardedStream):
 class ListedStream(ShardedStream):
     """Draws by `Keys` or `Passes`."""
 
-    def _parts(self) -> list[Part]:
+    def _batch(self) -> Any:
         rows, samplers = self._keys() if isinstance(self._sampler, Keys) else self._tiles()
         request, n_losses = self._now(), len(self._shards.losses)
         seed = self._seed() if isinstance(self._checked, Relabelled) else 0
@@ -256,11 +242,11 @@ class ListedStream(ShardedStream):
         }
         batches = self._shards.ask("batch", calls).items()
         if parts := [(rows[at], batch) for at, batch in batches if batch]:
-            return parts
+            return joined(self._interleaver, parts, self._n)
         if n_losses == len(self._shards.losses):
             raise self._nothing()
         self._go_to(self._before)  # Their shards have died, and others must make the padding.
-        return self._parts()
+        return self._batch()
 
     def _keys(self) -> tuple[dict[int, Array], dict[int, Any]]:
         source, listed = self._reader.source, self._sampler.rows  # type: ignore[attr-defined]

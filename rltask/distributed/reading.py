@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rltask.distributed import cluster, drawing
+from rltask.distributed.joining import joined
 from rltask.distributed.serving import Request
 from rltask.distributed.shards import Shards
 from rltask.distributed.updating import Updates
@@ -126,7 +127,7 @@ class Reads(Settings):
             flat = offsets.ravel()
             calls = {at: (at, own_keys[own], flat[own], options) for at, own in homes.items()}
             parts = [(homes[at], batch) for at, batch in shards.ask("read", calls).items()]
-        return drawing.joined(Interleaver((), rows.shape, 1), parts, rows.size)  # type: ignore[no-any-return]
+        return joined(Interleaver((), rows.shape, 1), parts, rows.size)  # type: ignore[no-any-return]
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """As `ReplayStore.update_priorities`. They go to the shards with the next request."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rltask.distributed.joining import Part, chained
 from rltask.errors import Error, NotEnoughData
 from rltask.replay import around
 from rltask.samplers import Passes, Prioritized
@@ -20,7 +21,6 @@ from rltask.values.fields import Array
 from rltask.views.streams import reader_of
 
 Mass = tuple[float, float]  # The sum of a shard's items' odds, and the least that is not 0.
-Part = tuple[Array, Any]  # Which rows of a batch a shard gives, and a batch of those.
 
 
 class Restarted(Error):
@@ -75,15 +75,14 @@ class Serving:
 
     def draw(
         self, at: int, request: Request | None, n: int, seeds: Sequence[int], *masses: Mass
-    ) -> list[Part | None]:
-        """Returns its part of one batch of n rows for each seed, or None where it has no row.
+    ) -> Part | None:
+        """Returns its part, if any, of one batch of n rows for each seed, laid end to end.
 
-        From the seed and all shards' masses, each shard works out the same home for every row.
+        From a seed and all shards' masses, each shard works out the same home for every row.
         """
-        totals, least = np.array(masses, np.float64).T
-        parts: list[Part | None] = [None] * len(seeds)
+        (totals, least), parts = np.array(masses, np.float64).T, []
         if request is None or not totals[at]:
-            return parts
+            return None
         edges = totals.cumsum()
         for i, seed in enumerate(seeds):
             generator = np.random.Generator(np.random.PCG64(seed))
@@ -91,12 +90,13 @@ class Serving:
             own_seed = int(generator.bit_generator.random_raw(len(totals))[at])
             rows = np.flatnonzero(homes == at)
             if len(rows) and (batch := self.batch(at, request, len(rows), own_seed)):
-                if isinstance(request.sampler, Prioritized):  # It has gone by its own least mass.
-                    batch.weights[:] *= (
-                        least[totals > 0].min() / least[at]
-                    ) ** request.sampler.beta
-                parts[i] = rows, batch
-        return parts
+                parts.append((i * n + rows, batch))
+        if not parts:
+            return None
+        rows, batch = chained(parts)
+        if isinstance(request.sampler, Prioritized):  # It has gone by its own least mass.
+            batch.weights[:] *= (least[totals > 0].min() / least[at]) ** request.sampler.beta
+        return rows, batch
 
     def batch(self, at: int, request: Request, n: int, seed: int) -> Any:
         """Returns None if there is nothing to draw."""

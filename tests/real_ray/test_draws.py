@@ -1,12 +1,14 @@
 """The tests of both stores, on shards, and those of drawing ahead."""
 
+import dataclasses
 import threading
 
+import jax
 import numpy as np
 import pytest
 
 import rltask
-from rltask import Hindsight, ReplayStore
+from rltask import Hindsight, Ragged, ReplayStore, Trajectory
 from rltask.checkpoint.files import paths
 from rltask.distributed import ShardLost
 from rltask.samplers import Prioritized, Uniform, Weighted
@@ -16,6 +18,10 @@ from tests.real_ray.helpers import kill
 from tests.test_stores import STEPS, add_steps, assert_in_proportion, filled, taken
 
 globals().update({name: test for name, test in vars(test_stores).items() if name[:5] == "test_"})
+
+
+Pair = dataclasses.make_dataclass("Pair", ["first", "second"])  # The shards need not import it.
+jax.tree_util.register_dataclass(Pair)
 
 
 @pytest.fixture
@@ -63,6 +69,21 @@ def test_drawing_ahead_changes_no_batch_of_a_store_that_does_not_change(fresh, w
         assert_same(taken(mixed, 6), runs[-1][6:])
         runs[-1] += [next(streams[i]) for i in (0, 0, 0, 1, 0, 1, 1)]
     assert_same(runs[1:], runs[:1] * 2)
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_batches_that_travel_together_come_apart_with_any_values(fresh, shape):
+    runs = []
+    for ahead in (0, 4):
+        store = fresh(ahead)
+        for n in range(4):
+            seen = {"say": f"s{n}", "ids": Ragged(range(n), [0.5] * n), "no": None, "none": {}}
+            seen["nest"] = Pair(Ragged([n] * n), (n, [1.5 * n]))
+            (made := Trajectory(seen)).extend(n, None, 1, seen, terminated=True)
+            store.add(made)
+        runs.append([taken(store.slices(shape, 2, ragged_size=size), 8) for size in (None, 3)])
+        runs[-1].append(taken(store.transitions(shape), 8))
+    assert_same(*runs)
 
 
 def test_a_batch_in_flight_has_the_odds_and_weights_of_one_recent_moment(fresh, waits):
