@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import gc
 import itertools
+import pickle
 import sys
 
 import jax.numpy as jnp
@@ -163,3 +164,16 @@ def test_a_discount_of_any_kind_is_kept_as_its_float32(gather, shape):
     for bad in (*(np.full(shape, x) for x in (1 + 1e-9, np.nan, np.int8(-128), 1j)), np.ones(5)):
         assert kernel.gaps(bad, shape) is None
         assert "from -1 to 1" in outcome_of(lambda bad=bad: fields.as_gaps("", bad, shape))
+
+
+@pytest.mark.parametrize("dtype", [*"?bBhHiIlLqQefd", ">i4"])
+def test_a_buffer_is_read_as_the_array_that_lent_it(dtype):
+    for size, stride in [(3, 1), (3, 2), (20_000, 1)]:
+        rows = np.arange(-2, size * stride - 2).astype(dtype)[::stride]
+        store = ReplayStore()
+        with store.writer() as writer:
+            writer.reset(np.zeros(size, rows.dtype.newbyteorder("=")))
+            writer.step(0, 0.0, np.zeros(size, rows.dtype.newbyteorder("=")))
+            writer.step(0, 0.0, pickle.PickleBuffer(rows))
+        stored = store.trajectories()[0].last_observation
+        assert (stored.dtype, stored.tolist()) == (rows.dtype.newbyteorder("="), rows.tolist())

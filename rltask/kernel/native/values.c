@@ -33,6 +33,30 @@ static int hold(Source *source, PyObject *array) {
     return array ? !!source->array : -1;
 }
 
+/* Returns the type of a buffer's items if they are plain numbers, or else -1. */
+static int type_of(const Py_buffer *buffer) {
+    static const char codes[] = "?bBhHiIqQefd", sizes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8};
+    static const int types[] = {NPY_BOOL,  NPY_INT8,   NPY_UINT8, NPY_INT16,  NPY_UINT16, NPY_INT32,
+                                NPY_UINT32, NPY_INT64, NPY_UINT64, NPY_HALF, NPY_FLOAT, NPY_DOUBLE};
+    const char *format = buffer->format ? buffer->format + (buffer->format[0] == '=') : "";
+    const char *code = format[0] && !format[1] ? strchr(codes, format[0]) : NULL;
+    return code && sizes[code - codes] == buffer->itemsize ? types[code - codes] : -1;
+}
+
+/* Returns an array of a buffer. A small one is copied, in half the time that NumPy's view takes. */
+static PyObject *array_of_buffer(PyObject *value) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(value, &buffer, PyBUF_RECORDS_RO) < 0) return NULL;
+    const int type = type_of(&buffer);
+    const int is_copied = type >= 0 && buffer.len <= 16384 && PyBuffer_IsContiguous(&buffer, 'C');
+    PyObject *array = is_copied ? PyArray_SimpleNew(buffer.ndim, (npy_intp *)buffer.shape, type)
+                                : PyArray_FromAny(value, NULL, 0, 0, NPY_ARRAY_ENSUREARRAY, NULL);
+    if (array && is_copied && buffer.len)
+        memcpy(PyArray_DATA(ARRAY(array)), buffer.buf, (size_t)buffer.len);
+    PyBuffer_Release(&buffer);
+    return array;
+}
+
 /* Returns another library's array, a scalar or a list as NumPy's array, or else None or NULL. */
 static PyObject *handed_over(PyObject *value) {
     static PyObject *method;
@@ -41,8 +65,13 @@ static PyObject *handed_over(PyObject *value) {
     if (PyArray_Check(value) || PyTuple_Check(value) || IS_MAPPING(value))
         return Py_NewRef(Py_None);
     if (PyByteArray_Check(value) || PyMemoryView_Check(value)) return Py_NewRef(Py_None);
-    if (PyObject_CheckBuffer(value) || PyLong_Check(value)) /* JAX's cheapest way, or an enum. */
+    if (PyLong_Check(value) || PyBytes_Check(value) || PyArray_IsScalar(value, Generic))
         return PyArray_FromAny(value, NULL, 0, 0, NPY_ARRAY_ENSUREARRAY, NULL);
+    if (PyObject_CheckBuffer(value)) { /* JAX's cheapest way, for the arrays that it allows. */
+        PyObject *array = array_of_buffer(value);
+        if (array || !PyErr_ExceptionMatches(PyExc_Exception)) return array;
+        PyErr_Clear();
+    }
     return kept(&method, "__array__") ? PyObject_CallMethodObjArgs(value, method, NULL) : NULL;
 }
 
