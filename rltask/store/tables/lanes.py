@@ -69,20 +69,25 @@ class Lanes:
         return all(lane < len(self._takers) and not self._takers[lane] for lane in own.tolist())
 
     def take(self, own: Array) -> Array:
-        for lane in own.tolist():
-            self.array[lane, LANE_ORIGIN], self._takers[lane] = 0, min(len(own), 255)
+        self.array[own, LANE_ORIGIN], self._kinds[own] = 0, min(len(own), 255)
         return own
+
+    @property
+    def _kinds(self) -> Array:
+        return np.frombuffer(self._takers, np.uint8)
 
     def wanted(self, own: Array, rows: Array) -> Array:
         """Returns the ranges that a write takes, and empty ones for the lanes of like writers."""
-        ranges, kinds = np.repeat(self.array[:, LANE_END, None], 2, 1), np.array(self._takers)
-        is_new = (kinds == 0) & (ranges[:, 0] % LANE_ROWS == 1) & (16 * len(own) < len(kinds))
-        ranges[own, 1] += rows
-        return ranges.compress((kinds == kinds[own[0]]) | is_new, axis=0)
+        ends, kinds = self.array[:, LANE_END], self._kinds
+        ranges, is_wanted = np.empty((len(ends), 2), np.int64), kinds == self._takers[own[0]]
+        if 16 * len(own) < len(kinds):
+            is_wanted |= (kinds == 0) & (ends % LANE_ROWS == self.first_row)
+        ranges[:, 0] = ranges[:, 1] = ends
+        ranges[:, 1][own] += rows
+        return ranges.compress(is_wanted, axis=0)
 
     def leave(self, own: Array) -> None:
-        for lane in own.tolist():
-            self._takers[lane] = 0
+        self._kinds[own] = 0
 
     def raise_floor(self, row: int, episode_id: int, floor: int) -> None:
         """Takes the frames before `floor` away from an episode, if it is open in this lane."""

@@ -158,7 +158,7 @@ class Episodes:
             store.follow_write()
             raise
         if self.lead:
-            if storage.counters[_CLOCK] >= storage.prepare_at:
+            if storage.counters[_CLOCK] >= storage.prepare_at and step[-1] is None:  # No rollout.
                 storage.prepare()
         elif self.returns is not None and not lanes.array.item(
             self.progress.own.lanes.item(), LANE_STATE
