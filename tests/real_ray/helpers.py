@@ -34,21 +34,26 @@ class Walk(gymnasium.Env):
 
 @gin.configurable
 class Wide(gymnasium.ObservationWrapper):
-    """A Walk whose observations are wide enough to be compressed."""
+    """A Walk with a frame that is wide enough to be compressed, and with t as its goal."""
 
     def __init__(self, length=7):
         super().__init__(Walk(length))
-        self.observation_space = gymnasium.spaces.Box(0, np.inf, (64,))
+        example = self.observation(np.zeros(2, np.float32))
+        spaces = {key: gymnasium.spaces.Box(0, np.inf, own.shape) for key, own in example.items()}
+        self.observation_space = gymnasium.spaces.Dict(spaces)
 
-    def observation(self, observation):
-        return np.tile(observation, 32)
+    def observation(self, seen):
+        return {"frame": np.tile(seen, 32), "achieved_goal": seen[1:], "desired_goal": 0 * seen[1:]}
 
 
 class Numbered:
     """Its action spells how many runners there are, and which one this is."""
 
     def for_runner(self, index, n_runners):
-        return lambda _, seen, *__: (np.full(len(seen), 10 * n_runners + index), None)
+        return lambda _, __, context, ___: (
+            np.full(len(context.first), 10 * n_runners + index),
+            None,
+        )
 
     def __call__(self, *arguments):
         raise AssertionError("Each runner has its own.")

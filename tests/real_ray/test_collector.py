@@ -91,13 +91,15 @@ def test_asynchronous_steps_say_their_version_and_a_slow_runner_is_never_too_sta
 
 
 def by_episode(batch):
-    order = np.lexsort(batch.observations[:, 1::-1, -1].T)
+    order = np.lexsort(batch.observations["frame"][:, 1::-1, -1].T)
     return jax.tree.map(lambda leaf: leaf[order], batch._replace(keys=None))
 
 
 def test_episodes_join_across_rounds_on_shards_as_in_the_tasks_store_under_the_same_limits(
     fresh, tmp_path
 ):
+    import ray
+
     gin.bind_parameter("Wide.length", 13)
     limits = {"max_replay_steps": 100, "n_replay_epochs": 2, "compression": "zstd"}
     playing = {"n_envs": 2, "num_stacked_frames": 2, "max_steps": 10, "time_limit": 99}
@@ -109,7 +111,7 @@ def test_episodes_join_across_rounds_on_shards_as_in_the_tasks_store_under_the_s
         for options in ({"n_step": 4}, {"epochs": [-1]}):
             assert_same(*(by_episode(everything(store, **options)) for store in stores))
         newest = [next(s.transitions(999, sampler=Uniform(newest=9))) for s in stores]
-        assert_same(*(distinct(batch.observations) for batch in newest))
+        assert_same(*(distinct(batch.observations["frame"]) for batch in newest))
 
     with (
         RayCollector(tasks[0], Numbered(), 2, store=stores[0]) as sharded,
@@ -119,17 +121,22 @@ def test_episodes_join_across_rounds_on_shards_as_in_the_tasks_store_under_the_s
             assert sharded.collect(None, 12, epoch) == local.collect(None, 12, epoch)
             if tasks[0].n_interactions() == 84:
                 batch = next(stores[0].slices(64, 10, min_length=10))
-                assert distinct(batch.observations[:, :, 1, 1]) == [list(range(10))]
+                assert distinct(batch.observations["frame"][:, :, 1, 1]) == [list(range(10))]
                 assert distinct(batch.actions[:, 0]) == [20, 21]
                 np.testing.assert_allclose(batch.returns[:, 0], sum(0.99 ** np.arange(10)), 1e-6)
+                goals = rltask.Hindsight(lambda a, *_: a[:, 0], share=1, strategy="final")
+                batch = next(stores[0].transitions(99, goals=goals, stack=1))
+                is_early = batch.observations["achieved_goal"].ravel() < 3
+                assert batch.observations["desired_goal"][is_early].max() == 10
             if tasks[0].n_interactions() > 90:
                 assert_alike()
         for _ in range(7):
             sharded.collect(None, 12, 3), local.collect(None, 12, 3)
         # Even a round that Ray would have sent along with its answer stays with its runner.
-        sharded._launch(0, None, 1)
-        parcels = sharded._arrival(*sharded._flights)[1].shipment.parcels
-        assert {type(parcel).__name__ for parcel in parcels.values()} == {"ObjectRef"}
+        sharded._launch(0, None, 200)
+        references = [*sharded._arrival(*sharded._flights)[1].shipment.parcels.values()]
+        kept = ray.experimental.get_object_locations(references).values()
+        assert 0 < sum(own["object_size"] for own in kept) < 200 * 256
     assert_alike()
     assert min(stores[0].shard_steps) > 20
     assert tasks[0].store.n_steps == 0
@@ -137,7 +144,8 @@ def test_episodes_join_across_rounds_on_shards_as_in_the_tasks_store_under_the_s
     stores[0].save(path := tmp_path / "task.pkl")
     assert_same(contents(ReplayStore.load(path)), contents(stores[1]))
     stores[0].take_up(paths.resolve(path))
-    made = rltask.Trajectory.from_arrays(np.zeros((38, 64), np.float32), [0] * 37, np.ones(37))
+    seen = {key: np.zeros((38, *own.shape), own.dtype) for key, own in Wide().reset()[0].items()}
+    made = rltask.Trajectory.from_arrays(seen, [0] * 37, np.ones(37))
     for store in stores:  # The oldest steps are still known, also within trajectories.
         store.add(made)
     assert_alike()

@@ -11,6 +11,7 @@ import pytest
 
 import rltask
 from rltask import ReplayStore, Trajectory
+from rltask.checkpoint.files import paths
 from rltask.distributed import RayCollector, ShardedStore, ShardLost
 from rltask.samplers import Keys, Prioritized
 from tests.helpers import assert_same, episode, everything, numbers
@@ -80,6 +81,26 @@ def test_a_shard_that_dies_within_episodes_joins_nothing_to_what_it_lost(fresh, 
     held = assert_sound(store, task, lambda: store.losses[n_before:], path)
     spans = [(own.first_step, len(own) - 1, own.truncated) for own in held.trajectories()]
     assert spans[:3] == [(0, LENGTH, False), (0, 4, True), (9, LENGTH - 9, False)]
+
+
+def test_a_shard_that_dies_as_it_commits_loses_its_share_and_lost_keys_stay_unused(
+    fresh, tmp_path, monkeypatch
+):
+    (store := fresh()).add([episode(1, 2), episode(2, 2)])
+    store.save(path := tmp_path / "task.pkl")
+    store.take_up(paths.resolve(path))
+    lost_keys, enter = everything(store).keys[2:], store._shards._enter
+    for part in tmp_path.glob("task_shard1*"):
+        part.unlink()
+    with monkeypatch.context() as patch:
+        actor = store._shards.actors[1]
+        patch.setattr(store._shards, "_enter", lambda *given: kill(actor) or enter(*given))
+        with pytest.warns(ShardLost, match="Shard 1 .* is empty.* 5 steps in 2 traj"):
+            store.add([episode(3, 3), episode(4, 3)])
+    store.add(episode(5, 9), shard=1)
+    assert store.shard_steps == [5, 9]
+    assert set(everything(store).actions // 100) == {1, 3, 5}
+    assert not store.read(lost_keys).present.any()
 
 
 @contextlib.contextmanager

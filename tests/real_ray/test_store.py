@@ -178,5 +178,9 @@ def test_shards_keep_their_steps_compressed(nodes, tmp_path):
         store.save(tmp_path / "task.pkl")
         store.take_up(paths.resolve(tmp_path / "task.pkl"))
         batch = next(store.transitions(64))
+        assert store.memory_usage()["observations"] < frames.nbytes / 2
+    with ShardedStore.load(tmp_path / "task.pkl", compression=False) as plain:
+        assert (store.compression, plain.compression) == ("zstd", None)
+        assert plain.memory_usage()["observations"] >= 2 * frames.nbytes
     assert (batch.observations == frames[batch.actions]).all()
     assert 20 * sum(file.stat().st_size for file in tmp_path.iterdir()) < frames.nbytes

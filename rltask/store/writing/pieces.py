@@ -8,13 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from rltask.episodes.trajectory import OPEN, TERMINATED, TRUNCATED, Record
-from rltask.kernel.layout import LANE_END, LANE_ENTRY, LANE_ORIGIN, Mode, Step
+from rltask.kernel.layout import (
+    LANE_END,
+    LANE_ENTRY,
+    LANE_ORIGIN,
+    LANE_STATE,
+    STEP_FIELDS,
+    Mode,
+    Step,
+)
 from rltask.store.columns.columns import Columns
 from rltask.store.finishing import atomically
 from rltask.store.store import Store
-from rltask.store.writing import adding, admitting
+from rltask.store.writing import adding
 from rltask.store.writing.stepping import Episodes
-from rltask.values.fields import MARKS, Fields
+from rltask.values.fields import MARKS, steps_between
 
 
 class Piece(NamedTuple):
@@ -42,13 +50,9 @@ def pieces_of(record: Record, cut_after: int | None) -> Iterator[Piece]:
     changes = {at + 1 for mark in marks for at in np.flatnonzero(np.diff(mark)).tolist()}
     for start, stop in itertools.pairwise(sorted({0, *changes, record.steps})):
         ending = record.ending if stop == record.steps else OPEN
-        own = _rows(held, start, stop), stop - start, ending, record.gamma, first + start
+        own = steps_between(held, start, stop), stop - start, ending, record.gamma, first + start
         follows_cut = cut_after is not None and (first + start) % cut_after == 0
         yield Piece(Record(*own, record.episode_id), "", follows_cut)
-
-
-def _rows(held: Fields, start: int, stop: int) -> Fields:
-    return {n: field.rows(start, stop + (n == "observations")) for n, field in held.items()}
 
 
 class Joiner:
@@ -101,16 +105,20 @@ class Joiner:
     def extend(self, epoch: int, piece: Piece, new_id: int) -> int:
         """Writes a piece as a rollout. Returns the ID of the trajectory that it is then in."""
         storage, record, n = self.store.storage, piece.record, piece.record.steps
-        held, seen = record.fields, record.fields["observations"]
-        lacking = [n for n, mark in MARKS.items() if mark in held and not held[mark].columns[0][0]]
-        steps = {name: field for name, field in held.items() if name not in lacking}
-        given = [{"observations": seen.rows(0, 1)}, steps | {"observations": seen.rows(1, n + 1)}]
-        _, [first, values] = admitting.admitted(storage, given, [(), (n,)])
+        seen = record.fields["observations"]
+        held = record.fields | {"observations": seen.rows(1, n + 1)}
+        lacking = [name for name, m in MARKS.items() if m in held and not held[m].columns[0][0]]
+        values = {
+            name: held[name].as_nest()
+            for name in STEP_FIELDS
+            if name in held and name not in lacking
+        }
 
         own = self._open.setdefault(piece.source, {})
-        episodes = own.setdefault(record.episode_id, Episodes(self.store, None))
-        if not episodes.n_open() or _steps_so_far(self.store, episodes) != record.first_step:
-            episodes.reset(first["observations"], None)
+        episodes = own.get(record.episode_id) or Episodes(self.store, None)
+        own[record.episode_id] = episodes
+        if _next_step(self.store, episodes) != record.first_step:
+            episodes.reset(seen.row(0).as_nest(), None)
             storage.lanes.array[episodes.progress.own.lanes, LANE_ORIGIN] -= record.first_step
         if piece.follows_cut:
             episodes.cut(np.ones(1, bool))
@@ -135,6 +143,9 @@ class Joiner:
             self._open.pop(source, None)
 
 
-def _steps_so_far(store: Store, episodes: Episodes) -> int:
-    line = store.storage.lanes.array[episodes.progress.own.lanes.item()]
-    return int(line[LANE_END] - 1 - line[LANE_ORIGIN])
+def _next_step(store: Store, episodes: Episodes) -> int | None:
+    """Returns the number of the step that a writer's episode is at, if it has one in this store."""
+    if episodes.progress.lanes is not (lanes := store.storage.lanes):
+        return None
+    line = lanes.array[episodes.progress.own.lanes.item()].tolist()
+    return int(line[LANE_END] - 1 - line[LANE_ORIGIN]) if line[LANE_STATE] else None
