@@ -76,7 +76,7 @@ class Shard(Serving):
 
     def start(self, origin: Origin, at: int) -> Report:
         self._held, path, contents = None, origin.path, origin.contents
-        joins = ()
+        notes = {}
         if path is None or contents is None:
             core = core_of(ReplayStore(gamma=origin.gamma, stack=origin.stack, seed=0))
             core.set_tier(origin.tier)
@@ -85,7 +85,7 @@ class Shard(Serving):
                 if len(contents.get("shards", ())) == origin.n_shards:
                     own = manifest.stores_of(contents)[at]
                     core = restoring.restore(path, own, Access.READ, lambda _: origin.tier)
-                    joins = core.metadata.get("joins", ())
+                    notes = core.metadata
                     saved = [own["priorities"] for own in contents["shards"]]
                     if any(saved) and not saved[at]:  # Its steps came before any update.
                         Sharding(core).prioritize_new_steps(0)
@@ -95,7 +95,7 @@ class Shard(Serving):
                     )
         core.configure(None, None, origin.stack)
         core.fix_dtypes(origin.dtypes)
-        self._held_writer, self._at, self._staged = ShardWriter(core, joins), at, []
+        self._held_writer, self._at, self._staged = ShardWriter(core, notes), at, []
         core.metadata, core.saved_task, self._held = {}, None, core
         return self.report()
 
@@ -149,8 +149,8 @@ class Shard(Serving):
 
     def save(self, order: saving.Order, wait: bool) -> saving.Share | None:
         """Saves the steps as they are now. Unless it is to `wait`, it serves on meanwhile."""
-        store, joins = self._writer.store, self._writer.joins()
-        store.metadata = {"joins": joins} if len(joins) else {}
+        store = self._writer.store
+        store.metadata = self._writer.saved()
         self._saving = self._saver.submit(saving.shard_save(store, order, self._at))
         return self._saving.result() if wait else None
 

@@ -3,7 +3,8 @@
 Nothing here takes the lock, since an actor has one thread.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from rltask.store.columns.schema import Schema
 from rltask.store.store import Store
 from rltask.store.writing import adding
 from rltask.store.writing.pieces import Joiner, Piece
+from rltask.values import checks
 from rltask.values.fields import Array
 
 
@@ -53,9 +55,12 @@ class ShardWriter(Joiner):
     number, its trajectory's ID, and its first step's number in the episode.
     """
 
-    def __init__(self, store: Store, joins: object = ()) -> None:
+    def __init__(self, store: Store, saved: Mapping[str, Any]) -> None:
         super().__init__(store)
-        self._joins: list[list[int]] = np.asarray(joins, np.int64).reshape(-1, 3).tolist()
+        joins = np.asarray(saved.get("joins", ()), np.int64)
+        self._joins: list[list[int]] = joins.reshape(-1, 3).tolist()
+        first_row = checks.integer("first_row", saved.get("first_row", 1), most=LANE_ROWS // 2)
+        store.storage.lanes.first_row = first_row
         self._pruned = len(self._joins)  # How many there were when all were of held steps.
 
     def reserve(self, epoch: int, pieces: Sequence[Piece], schema: Schema | None) -> Schema | None:
@@ -84,11 +89,16 @@ class ShardWriter(Joiner):
         if (trajectory := super().extend(epoch, piece, new_id)) != new_id:
             self._joins.append([new_id, trajectory, piece.record.first_step])
         if len(self._joins) > 2 * self._pruned + self.store.storage.n_trajectories:
-            self.joins()
+            self._held_joins()
         return trajectory
 
-    def joins(self) -> Array:
-        """Returns int64[n, 3], for a save. It forgets those of steps that have left."""
+    def saved(self) -> dict[str, Any]:
+        """Returns what a save of the store lacks, if anything, for the writer after a load."""
+        joins, first_row = self._held_joins(), self.store.storage.lanes.first_row
+        return {"joins": joins, "first_row": first_row} if len(joins) or first_row > 1 else {}
+
+    def _held_joins(self) -> Array:
+        """Returns int64[n, 3], and forgets those of steps that have left."""
         joins = np.array(self._joins, np.int64).reshape(-1, 3)
         joins = joins[np.isin(joins[:, 0], self.lines()[:, 0])]
         self._joins, self._pruned = joins.tolist(), len(joins)

@@ -113,7 +113,7 @@ def test_a_refused_round_stores_nothing_and_an_interrupted_one_all_or_nothing():
 
 
 def test_a_shard_lists_its_pieces_by_number_as_they_are_evicted():
-    writer = ShardWriter(core_of(ReplayStore()))
+    writer = ShardWriter(core_of(ReplayStore()), {})
     other = walk(0, 3)._replace(source="other")
     writer.write(0, [walk(0, 2), other, walk(2, 3), walk(3, 4)], [10, 11, 15, 16])
     writer.write(1, [walk(3, 4)._replace(source="other")], [20])
@@ -122,12 +122,13 @@ def test_a_shard_lists_its_pieces_by_number_as_they_are_evicted():
     writer.trim([], 4)
     assert writer.lines().tolist() == [*lines[1:3], [11, 11, 0, 1], lines[4]]
     writer.trim([1], 1)
-    assert ShardWriter(writer.store, writer.joins()).lines().tolist() == [lines[2]]
-    assert writer.joins().tolist() == [[16, 10, 3]]
+    assert ShardWriter(writer.store, writer.saved()).lines().tolist() == [lines[2]]
+    assert writer.saved()["joins"].tolist() == [[16, 10, 3]]
 
 
-def test_skipped_rows_are_skipped_in_lanes_that_are_made_later():
-    writer = ShardWriter(core_of(store := ReplayStore()))
-    writer.skip_rows(500)
+def test_skipped_rows_are_skipped_in_lanes_that_are_made_later_also_after_a_load():
+    (writer := ShardWriter(core_of(store := ReplayStore()), {})).skip_rows(500)
+    store = pickle.loads(pickle.dumps(store))
+    writer = ShardWriter(core_of(store), writer.saved())
     writer.write(0, [walk(0, 2)._replace(source=name) for name in "abc"])
     assert divmod(rows_of(everything(store).keys), 2**40)[1].tolist() == [500, 501] * 3
