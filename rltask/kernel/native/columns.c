@@ -129,9 +129,11 @@ FUNCTION(attach) {
     return capsule;
 }
 
-const Extent *search_extents(const Columns *c, int64_t row) {
-    const Extent *e = c->extents;
-    for (int64_t n = c->n_extents; n > 1; n -= n / 2) e += e[n / 2].first <= row ? n / 2 : 0;
+const Extent *search_extents(const Columns *c, const Extent *guess, int64_t row) {
+    const Extent *e = guess->first <= row ? guess : c->extents, *end = c->extents + c->n_extents;
+    int64_t n = 4;
+    while (n < end - e && e[n].first <= row) n *= 2;
+    for (n = least(n, end - e); n > 1; n -= n / 2) e += e[n / 2].first <= row ? n / 2 : 0;
     return has_row(e, row) ? e : NULL;
 }
 

@@ -49,7 +49,8 @@ static inline int has_row(const Extent *e, int64_t row) {
     return (uint64_t)row - (uint64_t)e->first < (uint64_t)e->rows;
 }
 
-const Extent *search_extents(const Columns *c, int64_t row);
+/* Returns the extent that holds a row, or NULL. It is quick if that lies soon after the guess. */
+const Extent *search_extents(const Columns *c, const Extent *guess, int64_t row);
 
 /* Returns the extent that holds a row, or mostly the one before, without reading either. */
 static inline const Extent *guess_extent(const Columns *c, int64_t row) {
@@ -60,7 +61,7 @@ static inline const Extent *guess_extent(const Columns *c, int64_t row) {
 
 static inline const Extent *extent_from(const Columns *c, const Extent *guess, int64_t row) {
     const Extent *e = guess + (guess[1].first <= row);
-    return has_row(e, row) ? e : search_extents(c, row);
+    return has_row(e, row) ? e : search_extents(c, guess, row);
 }
 
 /* Returns the extent that holds a row, or NULL. */

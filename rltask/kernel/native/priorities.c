@@ -362,11 +362,17 @@ static void set_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
             size += ((uint64_t)slots[i] & telling) == wanted;
         }
         for (int64_t k = 0; k < size; k++) {
-            const int64_t at = slots[own[k]], row = key_at(keys, own[k]), owner = all[at].owner;
-            group.values[items] = all[at].value = given_at(given, own[k]);
+            const int64_t at = slots[own[k]];
+            all[at].value = given_at(given, own[k]);
             if (!masses) continue;
-            PREFETCH(leaves + (group.slots[items] = at));
+            PREFETCH(spans + least(all[at].owner, n_spans));
+            PREFETCH(leaves + at);
             PREFETCH(lows + (at >> 3));
+        }
+        for (int64_t k = 0; masses && k < size; k++) {
+            const int64_t at = group.slots[items] = slots[own[k]], row = key_at(keys, own[k]);
+            const int64_t owner = all[at].owner;
+            group.values[items] = all[at].value;
             const Entry *e = u->table + owner;
             if (owner >= n_spans ||
                 (stride > 1 && (!is_valid(e) || !is_row(spans[owner].first) || !is_row(row))))

@@ -71,6 +71,8 @@ int top_for(const Tree *tree, int64_t leaves) {
 void set_leaves(const Tree *tree, int top, const int64_t *leaves, const double *values, int64_t n) {
     int64_t nodes[GROUP], changed[GROUP], left = 0;
     double *const masses = tree->sums[0];
+    const double *above = tree->sums[least(2, tree->depth)];
+    const double *lows = tree->least[least(2, tree->depth)];
     if (top == 1) {
         for (int64_t i = 0; i < n; i++) masses[leaves[i]] = values[i];
         return;
@@ -78,6 +80,8 @@ void set_leaves(const Tree *tree, int top, const int64_t *leaves, const double *
     for (int64_t i = 0; i < n; i++) {
         const int64_t leaf = nodes[i] = leaves[i];
         PREFETCH(tree->sums[1] + (leaf >> 3));
+        PREFETCH(above + (leaf >> 6));
+        PREFETCH(lows + (leaf >> 6));
         const uint64_t low = rank_of(tree->least[1] + (changed[left] = leaf >> 3));
         left += (rank_of(values + i) < low) | (rank_of(masses + leaf) == low);
         masses[leaf] = values[i];

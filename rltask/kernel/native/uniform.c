@@ -64,8 +64,10 @@ static int update_guide(const View *array, const Tree *tree, int64_t total, int6
 static void follow_guide(Guide *guide, int64_t nodes, int64_t *node, int64_t *unit, int64_t n) {
     const uint16_t *buckets = buckets_of(guide, nodes);
     const int64_t *starts = guide->starts, shift = guide->shift;
+    for (int64_t i = 0; i < n; i++) /* By itself, so that these waits for memory overlap. */
+        PREFETCH(starts + (node[i] = least(buckets[unit[i] >> shift], nodes - 1)) + 1);
     for (int64_t i = 0; i < n; i++) {
-        int64_t at = least(buckets[unit[i] >> shift], nodes - 1);
+        int64_t at = node[i];
         at += starts[at + 1] <= unit[i]; /* Without a branch, since one step is common. */
         while (at < nodes && starts[at + 1] <= unit[i]) at++;
         node[i] = at;

@@ -61,7 +61,7 @@ class Priorities:
         self.changes = changes.Changes()  # Only the updates. New steps are told by the clock.
 
     def _hold(self, pages: Array, slots: Array) -> None:
-        cells, used = np.full(2 * len(pages) + 2, -1, np.int32), np.flatnonzero(pages != FREE)
+        cells, used = np.full(4 * len(pages) + 2, -1, np.int32), np.flatnonzero(pages != FREE)
         insert(cells, pages[used], used)
         views = {"pages": pages, "values": slots["value"]}
         if len(self._bounds) != 2 * len(pages):
