@@ -8,7 +8,13 @@ ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN = $(VENV)/bin
-install = $(if $(UV),$(UV) pip install --python $1,$1 -m pip install)  # uv is far quicker.
+ifdef UV  # The path of uv, which is far quicker. It would reuse a build that has no extension.
+CREATE = $(UV) venv --quiet --seed --python $(PYTHON)
+INSTALL = $(UV) pip install --python $(BIN)/python --reinstall-package rltask
+else
+CREATE = $(PYTHON) -m venv
+INSTALL = $(BIN)/python -m pip install --no-compile  # Little of what is installed is imported.
+endif
 BUILD_INPUTS = setup.cfg setup.py pyproject.toml $(wildcard rltask/kernel/native/*)
 
 .PHONY: train test lint test-sanitized test-packaging test-gymnax test-envpool test-trax \
@@ -31,7 +37,7 @@ test-sanitized: $(VENV)/.has-test
 	sh tools/sanitize.sh $(BIN)/python
 
 test-packaging: $(VENV)/.has-test
-	CFLAGS=-O0 $(BIN)/pytest -m packaging tests/test_packaging.py $(ARGS)
+	$(BIN)/pytest -m packaging tests/test_packaging.py $(ARGS)
 
 # gymnax pins an older Gymnasium, and EnvPool takes a gigabyte.
 test-gymnax test-envpool: test-%:
@@ -90,7 +96,7 @@ clean:
 	rm -rf .venv .venv-* build dist *.egg-info rltask/kernel/*.so
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(CREATE) $(VENV)
 
 # An outdated extension goes first: a failed build is silent, and must not leave it in use.
 build/.current: $(BUILD_INPUTS)
@@ -100,5 +106,5 @@ build/.current: $(BUILD_INPUTS)
 # The environments share the extension, so only the first of them builds it.
 $(VENV)/.has-%: build/.current | $(BIN)/python
 	RLTASK_BUILT=$$(find rltask/kernel -name '_native*.so') \
-		$(call install,$(BIN)/python) --quiet --editable ".[plot,$*]"
+		$(INSTALL) --quiet --editable ".[plot,$*]"
 	touch $@

@@ -16,10 +16,11 @@ ROOT = Path(__file__).parents[1]
 # What Trax 1.4.1 runs on, with the oldest releases of the rest that setup.cfg admits.
 OLDEST = "numpy==1.26.4 jax==0.4.23 jaxlib==0.4.23 scipy==1.12.0 ml-dtypes==0.3.2 optax==0.2.2"
 OLDEST += " gymnasium==1.0.0 tqdm==4.60.0 xxhash==3.2.0 zstandard==0.22.0 gym==0.25.2"
+BRISK = {"CFLAGS": "-O0", "PIP_COMPILE": "false"}
 
 
 def run(*command, cwd=None, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "RLTASK_NATIVE"} | variables
+    environment = {k: v for k, v in os.environ.items() if k != "RLTASK_NATIVE"} | BRISK | variables
     result = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900
     )
@@ -39,7 +40,7 @@ def programs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory, programs):
-    """The working tree as a wheel, an sdist and a git repository."""
+    """The working tree as a git repository, an sdist, and a wheel that is built from that."""
     clone, built = tmp_path_factory.mktemp("clone"), tmp_path_factory.mktemp("built")
     for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).exists():
@@ -63,13 +64,17 @@ def install_and_train(programs, folder, *requirements, **variables):
     return run(programs / "rltask", "train", "cartpole_awr", *QUICK, cwd=folder)
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_it_trains_on_the_native_gather_by_a_configs_bare_name(programs, sources, source, tmp_path):
-    output = install_and_train(programs, tmp_path, sources[source])
+def assert_is_whole(programs, folder, *requirements):
+    output = install_and_train(programs, folder, *requirements)
     assert "on the native gather" in output
+    assert "Epoch 1" in output
     assert 'pip install ".[plot]"' in output
-    assert "Ever collected" in run(programs / "rltask", "inspect", tmp_path / "runs/cartpole_awr")
+    assert "Ever collected" in run(programs / "rltask", "inspect", folder / "runs/cartpole_awr")
     assert list(programs.parent.glob("lib/*/site-packages/rltask/py.typed"))
+
+
+def test_from_git_it_trains_on_the_native_gather_by_a_configs_name(programs, sources, tmp_path):
+    assert_is_whole(programs, tmp_path, sources["git"])
 
 
 def test_without_a_compiler_it_trains_on_the_fallback(programs, sources, tmp_path):
@@ -78,9 +83,9 @@ def test_without_a_compiler_it_trains_on_the_fallback(programs, sources, tmp_pat
     assert output.count("C extension is not available") == 1
 
 
-def test_it_works_with_the_oldest_versions_and_a_real_four_value_gym(sources, tmp_path):
+def test_the_wheel_works_with_the_oldest_versions_and_a_real_four_value_gym(sources, tmp_path):
     programs = new_environment(tmp_path / "environment")
-    assert "Epoch 1" in install_and_train(programs, tmp_path, sources["wheel"], *OLDEST.split())
+    assert_is_whole(programs, tmp_path, sources["wheel"], *OLDEST.split())
     code = """
 import gym, rltask
 for limit in (3, 500):
