@@ -1,18 +1,29 @@
 import atexit
+import gc
+import importlib.metadata
 import os
 import shutil
+import sys
 import tempfile
 
 import gin
 import pytest
 from hypothesis import HealthCheck, settings
 
+# One folder takes all that the tests and their processes leave. To keep a test's: --basetemp.
+tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="")  # Ray needs a short path.
+atexit.register(shutil.rmtree, tempfile.tempdir, ignore_errors=True)
+
 # The tests compile many small programs, and run each only briefly.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+IS_BRIEF = os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1"
+if IS_BRIEF and importlib.metadata.version("jaxlib").startswith("0.10."):
+    # This halves the time to compile. A release that does not know the flag would abort.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Workers and other processes inherit it.
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = compiled = tempfile.mkdtemp(prefix="rltask-jax-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    atexit.register(shutil.rmtree, compiled, ignore_errors=True)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin in each new process.
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 
@@ -33,10 +44,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector from going through all that is imported, again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut would tell. The processes that the tests start still sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux":  # Elsewhere fsync refuses descriptors that fstat takes.
+            patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def clean_gin():
     yield
     gin.clear_config()
+
+
+@pytest.fixture
+def no_curve(monkeypatch):
+    """Leaves out a run's learning curve, which takes longer to draw than a tiny run to train."""
+    monkeypatch.setattr("rltask.learners.report.plot", lambda *_: None)
 
 
 @pytest.fixture(params=["native", "fallback"])

@@ -129,6 +129,19 @@ def names_in(folder):
     return {file.name for file in folder.iterdir() if file.is_file() and file.suffix != ".lock"}
 
 
+def flipping_each_byte(path):
+    """Yields once for each byte of a file, while one bit of that byte is flipped."""
+    data = path.read_bytes()
+    assert data
+    with open(path, "r+b", buffering=0) as file:
+        for at in range(len(data)):
+            file.seek(at)
+            file.write(bytes([data[at] ^ 1 << at % 8]))
+            yield
+            file.seek(at)
+            file.write(data[at : at + 1])
+
+
 def at_every_bytecode(action, call, modules="rltask."):
     """Runs an action, and makes a call before each bytecode of some modules, as a handler could."""
 

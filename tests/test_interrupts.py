@@ -417,7 +417,6 @@ CASES += [(scene, check_saving, "native") for scene in LONG] + [(Step, check_sav
 
 @pytest.mark.parametrize(("scene", "check", "gather"), CASES, indirect=["gather"])
 def test_an_interrupt_at_any_bytecode_leaves_the_store_and_the_save_whole(
-    scene, check, gather, tmp_path, monkeypatch
+    scene, check, gather, tmp_path
 ):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     assert check(lambda: scene(tmp_path)) > 20

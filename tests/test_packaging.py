@@ -20,7 +20,8 @@ BRISK = {"CFLAGS": "-O0", "PIP_COMPILE": "false"}
 
 
 def run(*command, cwd=None, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "RLTASK_NATIVE"} | BRISK | variables
+    environment = {k: v for k, v in os.environ.items() if k not in ("RLTASK_NATIVE", "XLA_FLAGS")}
+    environment |= BRISK | variables
     result = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900
     )

@@ -3,7 +3,6 @@
 import copy
 import gc
 import itertools
-import os
 import pickle
 import shutil
 import tempfile
@@ -764,10 +763,7 @@ class Queueing(Writing):
     ("machine", "tiny", "examples"),
     [(Replay, True, 45), (Replay, False, 25), (Queueing, True, 15), (Queueing, False, 8)],
 )
-def test_the_store_agrees_with_a_list_of_steps(monkeypatch, request, machine, examples, tiny):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-    gc.freeze()  # Or each collection goes through all that has been imported.
-    request.addfinalizer(gc.unfreeze)
+def test_the_store_agrees_with_a_list_of_steps(monkeypatch, machine, examples, tiny):
     if tiny:  # Then a few steps reach every boundary: of blocks, pages and journals.
         monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 50)
         monkeypatch.setattr(priorities, "PAGE_BITS", 1)
@@ -789,7 +785,6 @@ def test_so_does_a_compressed_store_on_disk(monkeypatch, tmp_path, machine, nati
     monkeypatch.setattr(chunks, "MOST_ROWS", 2)
     options = {"compression": "zstd", "directory": tmp_path}
     monkeypatch.setitem(Writing.TIERS, native, options)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(blocks, "SMALLEST_BLOCK", 50)
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=50)

@@ -45,7 +45,7 @@ def test_slices_equal_those_of_the_real_trax(gather, name):
     for case in cases:
         options = {key: case[key] for key in ("max_slice_length", "include_final_state")}
         stream = task.trajectory_stream(**options)
-        drawn = [next(stream).to_np()._asdict() for _ in range(80)]
+        drawn = [next(stream).to_np()._asdict() for _ in range(12 * len(case["slices"]))]
         listed = [{k: None if v is None else v.tolist() for k, v in s.items()} for s in drawn]
         assert as_set(listed) == as_set(case["slices"])
 

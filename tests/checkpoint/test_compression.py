@@ -7,7 +7,7 @@ import zstandard
 import rltask
 from rltask import ReplayStore, RLTask, Trajectory
 from rltask.checkpoint.format import compression
-from tests.helpers import assert_same, contents, episode, task_of
+from tests.helpers import assert_same, contents, episode, flipping_each_byte, task_of
 
 
 def test_real_pong_frames_shrink_twenty_times_and_come_back_exactly(tmp_path):
@@ -38,9 +38,7 @@ def test_parts_are_written_again_only_when_the_compression_changes(tmp_path):
 
 def test_any_flipped_bit_is_reported(tmp_path):
     task_of([episode(1, 20)]).save_to_file(tmp_path / "task.pkl", compression="zstd")
-    data = (part := tmp_path / "task_epoch0.pkl").read_bytes()
-    for i in range(len(data)):
-        part.write_bytes(data[:i] + bytes([data[i] ^ 1 << i % 8]) + data[i + 1 :])
+    for _ in flipping_each_byte(tmp_path / "task_epoch0.pkl"):
         with pytest.raises(rltask.Error, match="task_epoch0.pkl is damaged"):
             ReplayStore.load(tmp_path / "task.pkl")
 

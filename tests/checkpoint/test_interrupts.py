@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import pickle
 import random
 import signal
@@ -21,8 +20,7 @@ from tests.helpers import at_every_bytecode, episode, everything, task_of, write
 
 
 @pytest.fixture
-def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
+def path(tmp_path):
     return tmp_path / "task.pkl"
 
 

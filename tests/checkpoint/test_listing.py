@@ -33,7 +33,6 @@ from tests.helpers import (
 def early_merges(monkeypatch):
     monkeypatch.setattr(listing, "LOOSE_EPOCHS", 2)
     monkeypatch.setattr(listing, "MERGED_AT_ONCE", 4)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture

@@ -13,7 +13,15 @@ import rltask
 from rltask import ReplayStore, RLTask, Trajectory
 from rltask.checkpoint.format import manifest
 from rltask.system import memory
-from tests.helpers import Counter, assert_same, contents, episode, numbers, task_of
+from tests.helpers import (
+    Counter,
+    assert_same,
+    contents,
+    episode,
+    flipping_each_byte,
+    numbers,
+    task_of,
+)
 
 Pose = collections.namedtuple("Pose", "x y")
 
@@ -177,8 +185,12 @@ def test_a_save_over_format_1_replaces_all_its_files(tmp_path):
     assert_same(*(next(each.slices(9, 2)) for each in (store, ReplayStore.load(path))))
 
 
-def assert_refused(path, name, message=""):
-    task = task_of([episode(9, 1)], gamma=0.25)
+def another_task():
+    return task_of([episode(9, 1)], gamma=0.25)
+
+
+def assert_refused(path, name, message="", task=None):
+    task = task or another_task()
     with pytest.raises(rltask.Error, match=f"{name}.*{message}") as raised:
         task.init_from_file(path)
     assert isinstance(raised.value, OSError)
@@ -188,10 +200,11 @@ def assert_refused(path, name, message=""):
 
 @pytest.mark.parametrize("name", ["task.pkl", "task_epoch3.pkl", "task_metadata.pkl"])
 def test_any_damage_is_reported_by_name_and_changes_nothing(path, name):
-    file = path.with_name(name)
+    file, task = path.with_name(name), another_task()
+    for _ in flipping_each_byte(file):
+        assert_refused(path, name, task=task)
     data = file.read_bytes()
-    flipped = [data[:i] + bytes([data[i] ^ 1 << i % 8]) + data[i + 1 :] for i in range(len(data))]
-    for damaged in [*flipped, data[:-1], data[:40], b"", data + b"."]:
+    for damaged in [data[:-1], data[:40], b"", data + b"."]:
         file.write_bytes(damaged)
         assert_refused(path, name)
     file.unlink()

@@ -24,7 +24,6 @@ DATA = Path(__file__).parents[1] / "data"
 @pytest.fixture(autouse=True)
 def map_small_parts(monkeypatch):
     monkeypatch.setattr(mapping, "MAPPED_FROM", 0)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture

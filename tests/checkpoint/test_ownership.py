@@ -169,13 +169,11 @@ class OnePath(RuleBasedStateMachine):
         self.path = Path(tempfile.mkdtemp()) / "task.pkl"
         self.counter, self.saved, self.excused = itertools.count(1), set(), set()
         self.users, self.models, self.at_path, self.read = [None] * 3, [None] * 3, None, {}
-        self.patch = pytest.MonkeyPatch()
-        self.patch.setattr(os, "fsync", lambda _: None)
+        self.files, self.found = None, set()
         for who in range(3):
             self.start(who, {"n_replay_epochs": None})
 
     def teardown(self):
-        self.patch.undo()
         shutil.rmtree(self.path.parent)
 
     def store(self, who):
@@ -270,10 +268,12 @@ class OnePath(RuleBasedStateMachine):
 
     @invariant()
     def no_saved_step_is_gone(self):
+        files = {file: file.read_bytes() for file in self.path.parent.iterdir() if file.is_file()}
+        if files != self.files:  # Equal files hold equal steps, and most rules change none.
+            self.files, self.found = files, recovered(self.path)
         for aside in set(asides(self.path)) - self.read.keys():
             self.read[aside] = recovered(aside)
-        found = recovered(self.path).union(*self.read.values())
-        assert self.saved - self.excused <= found
+        assert self.saved - self.excused <= self.found.union(*self.read.values())
 
 
 def recovered(path):

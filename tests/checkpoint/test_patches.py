@@ -28,7 +28,6 @@ from tests.helpers import assert_same, everything, names_in, write
 def small_patches(monkeypatch):
     monkeypatch.setattr(drafting, "PATCHED_FROM", 0)
     monkeypatch.setattr(listing, "MERGED_AT_ONCE", 4)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture

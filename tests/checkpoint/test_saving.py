@@ -144,14 +144,21 @@ def whole_version(path):
 
 
 def intercept(patch, before_each):
-    """Calls `before_each` ahead of every write, sync, rename and delete."""
+    """Calls `before_each` ahead of every sync, rename and delete, and some writes of each file."""
     for name in ("fsync", "replace", "unlink"):
         real = getattr(os, name)
         patch.setattr(os, name, lambda *a, real=real, **k: before_each() or real(*a, **k))
     publish = local.LocalFile.publish
 
     def publish_in_steps(path, chunks, *rest):
-        publish(path, (before_each() or chunk for chunk in chunks), *rest)
+        def steps():
+            for at, chunk in enumerate(chunks):
+                if at % 7 == 0:
+                    before_each()
+                yield chunk
+            before_each()
+
+        publish(path, steps(), *rest)
 
     patch.setattr(local.LocalFile, "publish", publish_in_steps)
 

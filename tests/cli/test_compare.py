@@ -98,9 +98,9 @@ class ScoresItsSeed:
         return [self._seed], {}
 
 
+@pytest.mark.usefixtures("no_curve")
 def test_train_goes_through_its_seeds_and_names_the_learner_first(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rltask.learners.report.plot", lambda *_: None)
     config = "name = 'CartPole-v1'\nRLTask.env = %name\nRLTask.seed = 9\ntrain.n_epochs = 1\n"
     (tmp_path / "a.gin").write_text(config + "train.learner = @ScoresItsSeed")
     assert main(["train", "a.gin", "--seeds", "4", "2", "4"]) == 0

@@ -48,10 +48,7 @@ def saved(folder, compression=None):
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
 @pytest.mark.parametrize("harm", [flip, halve, os.remove])
-def test_each_damaged_file_is_named_and_all_else_is_recovered(
-    tmp_path, capsys, monkeypatch, harm, compression
-):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
+def test_each_damaged_file_is_named_and_all_else_is_recovered(tmp_path, capsys, harm, compression):
     whole = saved(tmp_path / "sound", compression)
     assert main(["verify", str(tmp_path / "sound")]) == 0
     assert "in 14 files" in capsys.readouterr().out

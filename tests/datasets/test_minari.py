@@ -124,7 +124,9 @@ def test_awr_learns_offline_from_a_data_set():
     task.save_to_file("run/task.pkl")
     assert main(["convert", "run", "minari:cartpole/awr-v0"]) == 0
     assert minari.load_dataset("cartpole/awr-v0").action_space == spaces.Discrete(2)
-    assert main(["train", "cartpole_awr_offline", "--gin=train.n_epochs=4"]) == 0
+    small = "hidden_sizes=[16]", "learning_rate=0.01", "batch_size=2", "updates_per_epoch=200"
+    bindings = ["--gin=train.n_epochs=1", *(f"--gin=AWR.{binding}" for binding in small)]
+    assert main(["train", "cartpole_awr_offline", *bindings]) == 0
     with open("runs/cartpole_awr_offline/metrics.csv") as file:
         last = list(csv.DictReader(file))[-1]
     assert (last["steps"], float(last["mean_return"]) > 200) == ("0", True)

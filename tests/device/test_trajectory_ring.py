@@ -75,13 +75,18 @@ def test_slices_stop_at_an_ending_and_at_the_newest_step(rollouts, alpha):
     assert (distinct(batch.weights), ring.size(state)) == ([bool(expected)], len(expected))
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def many_steps(ring, state):
+    return ring.sample(state, KEY, 20_000, 1, beta=0.5)
+
+
 def keys_by_observation(ring, state):
-    batch = ring.sample(state, KEY, 3000, 1)
+    batch = jax.device_get(many_steps(ring, state))
     return batch.keys[np.unique(batch.observations, return_index=True)[1], 0]
 
 
 def assert_draws(ring, state, masses):
-    batch = ring.sample(state, KEY, 20_000, 1, beta=0.5)
+    batch = jax.device_get(many_steps(ring, state))
     items, first, counts = np.unique(batch.observations, return_index=True, return_counts=True)
     q = np.array(list(masses.values()))
     assert items.tolist() == list(masses)
@@ -92,12 +97,13 @@ def assert_draws(ring, state, masses):
 @pytest.mark.parametrize("capacity", [5, 300])
 def test_priorities_follow_the_updates_and_new_steps_get_the_highest(capacity):
     ring = TrajectoryRing(1, capacity, alpha=0.5)
-    state = ring.insert(ring.init(0, 0), rollout(0, [[0] * 4]))
-    keys, update = keys_by_observation(ring, state), jax.jit(ring.update_priorities)
+    insert, update = jax.jit(ring.insert), jax.jit(ring.update_priorities)
+    state = insert(ring.init(0, 0), rollout(0, [[0] * 4]))
+    keys = keys_by_observation(ring, state)
     state = update(state, keys, np.float32([1, 4, 9, 16]))
     assert_draws(ring, state, {0: 1, 1: 2, 2: 3, 3: 4})
     state = update(state, keys[np.array([0, 3, 3, 1])], np.float32([25, 99, 1, 0]))
-    assert_draws(ring, ring.insert(state, rollout(4, [[0]])), {0: 5, 2: 3, 3: 1, 4: 5})
+    assert_draws(ring, insert(state, rollout(4, [[0]])), {0: 5, 2: 3, 3: 1, 4: 5})
 
 
 def test_bad_priorities_are_skipped_and_counted_and_stale_keys_ignored():
@@ -112,7 +118,7 @@ def test_bad_priorities_are_skipped_and_counted_and_stale_keys_ignored():
     assert (state.skipped, state.highest) == (3, 5)
     assert_draws(ring, state, {1: 5, 2: 1, 3: 1})
     nothing = ring.update_priorities(state, keys_by_observation(ring, state), np.zeros(3))
-    assert not ring.sample(nothing, KEY, 9, 2).mask.any()
+    assert not many_steps(ring, nothing).mask.any()
 
 
 def test_it_is_emptied_into_a_store_with_its_endings_and_goes_on(tmp_path):

@@ -12,8 +12,7 @@ from tools.resume_drill import CASES, config_of
 
 
 @pytest.mark.parametrize("case", ["PPO, CartPole", "DQN, recurrent"])
-def test_a_run_that_resumes_equals_an_unbroken_one(case, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(learners.report, "plot", lambda *_: None)
+def test_a_run_that_resumes_equals_an_unbroken_one(case, tmp_path, caplog, no_curve):
     gin.parse_config(config_of(*CASES[case]))
     learners.train(tmp_path / "unbroken", n_epochs=4)
     for n_epochs in (3, 4):

@@ -13,7 +13,7 @@ from rltask.learners import report
 from tests.helpers import QUICK
 
 
-def test_tensorboard_shows_each_row_once_also_of_epochs_before_it_was_asked_for(tmp_path):
+def test_tensorboard_shows_each_row_once_also_of_epochs_before_it_was_asked_for(tmp_path, no_curve):
     for epochs, more in ((1, []), (2, ["--tensorboard"]), (3, ["--gin=train.tensorboard=True"])):
         arguments = [*QUICK, *more, f"--gin=train.n_epochs={epochs}", f"--output-dir={tmp_path}"]
         assert main(["train", "cartpole_awr", *arguments]) == 0

@@ -16,7 +16,7 @@ from tests.release.record import config_of
 
 
 @pytest.fixture(autouse=True)
-def bound(tmp_path, monkeypatch):
+def bound(tmp_path, monkeypatch, no_curve):
     monkeypatch.chdir(tmp_path)
     gin.parse_config("RLTask.env = 'CartPole-v1'\nRLTask.seed = 0")
 
@@ -91,8 +91,10 @@ def test_the_record_has_the_limits_that_were_taken_up_and_values_from_python(tmp
     ]
 
 
-def test_a_runs_files_keep_their_modes(tmp_path):
+def test_a_runs_files_keep_their_modes(tmp_path, monkeypatch):
+    monkeypatch.undo()  # The curve is one of them.
     train(tmp_path, learner=Scripted, n_epochs=1)
+    assert (tmp_path / "learning_curve.png").exists()
     for file in tmp_path.iterdir():
         file.chmod(0o600)
     train(tmp_path, learner=Own, n_epochs=2)

@@ -89,7 +89,7 @@ def bound():
     gin.parse_config(BINDINGS)
 
 
-@pytest.mark.usefixtures("bound")
+@pytest.mark.usefixtures("bound", "no_curve")
 class TestLoop:
     def test_it_stops_once_a_full_20_episodes_reach_the_target(self, tmp_path):
         rows = train(tmp_path, learner=Scripted, target_return=10)
@@ -153,9 +153,8 @@ class TestLoop:
         with pytest.raises(rltask.Error, match="no learner"):
             train(tmp_path, learner=Scripted)
 
-    def test_without_matplotlib_it_trains_and_gives_the_command(
-        self, tmp_path, monkeypatch, capsys
-    ):
-        monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-        assert len(train(tmp_path, learner=Scripted, n_epochs=1)) == 1
-        assert 'pip install ".[plot]"' in capsys.readouterr().err
+
+def test_without_matplotlib_it_trains_and_gives_the_command(bound, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert len(train(tmp_path, learner=Scripted, n_epochs=1)) == 1
+    assert 'pip install ".[plot]"' in capsys.readouterr().err

@@ -71,7 +71,7 @@ def test_a_saved_task_keeps_its_counters_and_limits():
 
 
 @pytest.mark.parametrize("name", [*named("trained"), "1/AWR", "2/DQN", "3/PPO"])
-def test_a_run_resumes_with_its_learner_and_its_metrics(name, tmp_path):
+def test_a_run_resumes_with_its_learner_and_its_metrics(name, tmp_path, no_curve):
     source = RELEASE / name if name in EXPECTED else DATA / f"format_{name}"
     folder, learner = shutil.copytree(source, tmp_path / "run"), source.name
     gin.parse_config(record.config_of(learner))

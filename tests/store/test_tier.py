@@ -33,7 +33,6 @@ WIDTH = 1024
 def small_blocks(monkeypatch):
     monkeypatch.setattr(tier, "HOT_BYTES", 16 << 10)
     monkeypatch.setattr(mapping, "MAPPED_FROM", 0)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 def frames(numbers):

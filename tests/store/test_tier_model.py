@@ -1,6 +1,5 @@
 """Stores with `compression` or a `directory`, on wide rows, against a store with neither."""
 
-import os
 import pickle
 import shutil
 import tempfile
@@ -165,7 +164,6 @@ class Twins(RuleBasedStateMachine):
 @pytest.mark.parametrize(("n_envs", "hot_bytes"), [(1, 4 << 10), (3, 8 << 10), (64, 256 << 10)])
 def test_batches_are_those_of_a_plain_store_bit_for_bit(monkeypatch, n_envs, hot_bytes):
     monkeypatch.setattr(Twins, "n", n_envs)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(tier, "HOT_BYTES", hot_bytes)
     monkeypatch.setattr(unpacking, "_SHARED_FROM", hot_bytes)
     monkeypatch.setattr(unpacking, "_AT_ONCE", 8 * hot_bytes)
