@@ -113,6 +113,7 @@ def test_includes_macros_imports_and_overrides_work_together():
 @pytest.mark.parametrize(
     "name", [n for n in gin_files.shipped() if not re.search("_ray$|^minatar", n)]
 )
+@pytest.mark.usefixtures("no_curve")
 def test_a_shipped_config_trains_and_so_does_its_operative_config(capsys, monkeypatch, name):
     if name.endswith("offline"):
         monkeypatch.setenv("MINARI_DATASETS_PATH", "minari")
