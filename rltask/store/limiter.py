@@ -1,7 +1,13 @@
 """What makes a store's writers wait, and how a queue does that."""
 
+import contextlib
+import math
+import operator
+import queue
 import threading
+import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +29,9 @@ def checked_timeout(timeout: object) -> float | None:
 class Limiter:
     """Has writers and streams wait for each other, on the store's lock. A store has at most one."""
 
-    def __init__(self, lock: "threading.RLock") -> None:
-        self._lock, self.changed = lock, threading.Condition(lock)
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+        self._bells: set[queue.SimpleQueue[None]] = set()  # One for each thread that sleeps.
         self.is_closed = False
         self.waits_from = 0  # With fewer steps in the store, a writer need not ask.
         self.is_awaited = False  # Whether a thread may have begun to wait since the last `wake`.
@@ -37,9 +44,29 @@ class Limiter:
         """Says whether a write is worth waking a stream for."""
         raise NotImplementedError
 
+    def _sleep(self, seconds: float) -> None:
+        """Lets go of the lock until a `wake`. It has it again afterwards, also after a Ctrl-C.
+
+        A `Condition` can be interrupted between letting go and its `try`, and then has not.
+        """
+        lock, bell, held = self._lock, queue.SimpleQueue[None](), list[Any]()
+        try:
+            self._bells.add(bell)
+            self.is_awaited = True
+            if self.is_closed:  # By a signal handler, since its caller looked.
+                return
+            held.extend(map(operator.call, [lock._release_save]))  # noqa: SLF001  In one bytecode.
+            with contextlib.suppress(queue.Empty):
+                bell.get(timeout=None if seconds == math.inf else seconds)
+        finally:
+            if held:
+                lock._acquire_restore(held[0])  # noqa: SLF001  As Condition does.
+            self._bells.discard(bell)
+
     def wake(self) -> None:
         with self._lock:
-            self.changed.notify_all()
+            for bell in list(self._bells):
+                bell.put(None)
             self.is_awaited = False
 
 
@@ -48,7 +75,7 @@ class QueueLimiter(Limiter):
 
     def __init__(
         self,
-        lock: "threading.RLock",
+        lock: Any,
         batch_size: int,
         length: int,
         max_steps: int,
@@ -75,12 +102,11 @@ class QueueLimiter(Limiter):
             raise QueueClosed("The store's queue is closed, so nothing more can be written.")
 
     def wait(self, is_ready: Callable[[], object], problem: str, remedy: str) -> None:
-        def may_go_on() -> object:
-            self.is_awaited = not (is_over := self.is_closed or is_ready()) or self.is_awaited
-            return is_over
-
-        if not self.changed.wait_for(may_go_on, self._timeout):
-            raise TimedOut(f"{problem} for {self._timeout} s. {remedy}, or raise timeout.")
+        deadline = math.inf if self._timeout is None else time.monotonic() + self._timeout
+        while not (self.is_closed or is_ready()):
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimedOut(f"{problem} for {self._timeout} s. {remedy}, or raise timeout.")
+            self._sleep(left)
 
     def may_have_batch(self, storage: Storage) -> bool:
         counters = storage.counters  # A step asks this, and attributes would take as long as it.
@@ -89,4 +115,4 @@ class QueueLimiter(Limiter):
     def close(self) -> None:
         with self._lock:
             self.waits_from, self.is_closed = 0, True
-            self.changed.notify_all()
+            self.wake()

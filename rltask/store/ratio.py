@@ -58,7 +58,7 @@ class RatioLimit(Limiter):
 
     def __init__(
         self,
-        lock: "threading.RLock",
+        lock: Any,
         balance: Balance,
         older: Container[threading.Thread],
         detach: Callable[[], None],
@@ -167,7 +167,7 @@ class RatioLimit(Limiter):
                 raise NotEnoughData("The prefetch has been closed.")
             if is_asked and not is_asked():  # Its consumer is busy, and perhaps writing.
                 began = helped = now
-                self._pause(side, _POLL_SECONDS)
+                side.sleep(None, self._sleep, _POLL_SECONDS)
                 continue
             if now >= judge_at:
                 side.join()
@@ -183,13 +183,8 @@ class RatioLimit(Limiter):
             if (left := began - now + (math.inf if timeout is None else timeout)) <= 0:
                 waited = f"That has lasted {timeout:g} s. Raise timeout to wait longer."
                 raise TimedOut(f"{self._problem(side, why())} {waited}")
-            with side.waiting():
-                self._pause(side, min(left, judge_at - now))
+            side.sleep(ahead.caller(), self._sleep, min(left, judge_at - now))
         side.is_given_up = False
-
-    def _pause(self, side: Side, seconds: float) -> None:
-        self.is_awaited = side.is_awaited = True
-        self.changed.wait(seconds)
 
     def wake(self) -> None:
         with self._lock:

@@ -1,9 +1,8 @@
 """Whether any thread could end a wait, judged by who has written and who has drawn so far."""
 
-import contextlib
 import enum
 import threading
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container
 from threading import Thread
 
 from rltask.system import ahead
@@ -33,19 +32,19 @@ class Side:
             self.threads = self.threads.intersection(threading.enumerate()) | {thread}
             self.other.is_given_up = False
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        thread = ahead.caller() or threading.current_thread()
+    def sleep(self, held: Thread | None, sleep: Callable[[float], None], seconds: float) -> None:
+        """Sleeps on this side, which holds up that thread, if any."""
         try:
-            _waiting[thread] = self
-            yield
+            self.is_awaited, _waiting[held] = True, self
+            sleep(seconds)
         finally:
-            _waiting.pop(thread, None)
+            _waiting.pop(held, None)
 
     def outlook(self, older: Container[Thread]) -> Outlook:
         """Judges a wait of the caller's. The `older` threads were there before the store."""
         main, own = threading.main_thread(), {ahead.caller(), threading.current_thread()}
-        others = {t for t in threading.enumerate() if t is not main or t.is_alive()} - own
+        # Main must not ask after itself: a Ctrl-C within `is_alive` would mark it as ended.
+        others = {t for t in set(threading.enumerate()) - own if t is not main or t.is_alive()}
         if self.is_helped(others):
             return Outlook.HELPED
         running = [t for t in others if (side := _waiting.get(t)) is None or side.may_go_on()]
@@ -64,4 +63,4 @@ class Side:
         return any(side is None or side.may_go_on() or side.is_helped(rest) for side in sides)
 
 
-_waiting: dict[Thread, Side] = {}
+_waiting: dict[Thread | None, Side] = {}

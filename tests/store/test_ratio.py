@@ -309,6 +309,34 @@ def test_a_signal_handler_can_save_during_a_wait_and_ctrl_c_ends_it(tmp_path, mo
     assert ReplayStore.load(tmp_path / "s.pkl").limit_ratio(1, min_steps=0, slack=1).excess == -3
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs signals.")
+def test_ctrl_c_at_random_moments_leaves_both_sides_going():
+    code = """
+import os, random, signal, threading, rltask
+store, drawn = rltask.ReplayStore(), []
+limit = store.limit_ratio(1, min_steps=0, slack=2, timeout=60)
+writer = store.writer()
+writer.reset(0), writer.step(0, 0, 0)
+learner = threading.Thread(target=drawn.extend, args=[(1 for _ in store.transitions(1))])
+learner.daemon = True
+learner.start()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for seconds in [random.uniform(1e-5, 4e-4) for _ in range(1000)]:
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        for _ in range(100):  # Python drops an interrupt that comes in a finalizer.
+            writer.step(0, 0, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        pass
+for _ in range(9):
+    writer.step(0, 0, 0)
+print(learner.is_alive(), abs(len(drawn) - store.n_steps) <= 3, flush=True)
+os._exit(0)
+"""
+    assert run_python(code) == "True True\n"
+
+
 def test_a_copy_in_mid_write_has_counted_the_steps_that_it_holds():
     store, copies = ReplayStore(), []
     store.limit_ratio(2, min_steps=0, slack=99)
