@@ -53,9 +53,10 @@ def capture(store: Store, encode: Callable[[Any], Any]) -> tuple[Snapshot, Store
     with store.lock:
         snapshot, limits = store.snapshot(), (store.n_replay_epochs, store.max_replay_steps)
         given = store.metadata, progress.all_saved(store.storage, snapshot.columns)
-        values = (encode(v) if v else None for v in given)
-        state = StoreState(store.generator.bit_generator.state, *limits, store.task, *values)
-        return snapshot, state._replace(balance=store.balance.saved()), Lineage.of(store)
+        metadata, writers = (encode(v) if v else None for v in given)
+        generator, balance = store.generator.bit_generator.state, store.balance.saved()
+        state = StoreState(generator, *limits, store.task, metadata, writers, balance)
+        return snapshot, state, Lineage.of(store)
 
 
 def marks(store: Store) -> dict[str, Mark]:
