@@ -17,6 +17,7 @@ from rltask.episodes.timestep import TimeStep
 from rltask.episodes.trajectory import Trajectory, TrajectoryNp
 from rltask.replay import ReplayStore
 from rltask.samplers import Keys, Passes
+from rltask.store import extents
 from rltask.task import RLTask, player_of
 from rltask.values import fields, nest, pickling, ragged
 from rltask.values.pickling import Pickled, Plain, restore_unversioned
@@ -39,12 +40,15 @@ class _Engine:
     def __setstate__(self, state: Plain) -> None:
         gamma, stack, tape, entries, runs, *numbers, overwritten = state["storage"].arguments
         (schema, blocks), priorities = tape.arguments, state["priorities"]
-        blocks = [_with_marks(block, schema.fields, entries) for block in blocks]
+        firsts, ends = extents.as_array([block.arguments[:2] for block in blocks]).T
         plain = {
             "gamma": gamma,
             "stack": stack,
             "fields": fields.to_nests(fields.marked(schema.fields)),
-            "blocks": blocks,
+            "blocks": [_with_marks(block, schema.fields, entries) for block in blocks],
+            "extents": extents.lines(firsts, ends - firsts, np.arange(len(blocks)), 0),
+            "tier": None,
+            "dtypes": None,
             "trajectories": dict(zip(_ENTRY, entries.T, strict=True)),
             "runs": dict(zip(("id", "row", "count", "seq"), runs.T, strict=True)),
             **dict(zip(("epochs", "lane_ends", "next_id", "clock"), numbers, strict=True)),
@@ -63,7 +67,7 @@ class _Engine:
 
 
 def _with_marks(block: Any, held: fields.Fields, entries: Any) -> Any:
-    """Adds `fields.MARKS` to a block. Only a whole trajectory could lack its dist_inputs."""
+    """Returns a block's columns with `fields.MARKS`. Only whole trajectories lacked dist_inputs."""
     first, end, columns = block.arguments
     marks = {name: np.ones(end - first, bool) for name in fields.MARKS if name in held}
     if "dist_inputs" in marks:
@@ -71,7 +75,7 @@ def _with_marks(block: Any, held: fields.Fields, entries: Any) -> Any:
             own = dict(zip(_ENTRY, entry, strict=True))
             start, stop = own["floor"] - first, own["row"] + own["steps"] - first
             marks["dist_inputs"][max(start, 0) : max(stop, 0)] = False
-    return first, end, (*columns, *marks.values())
+    return *columns, *marks.values()
 
 
 @restore_unversioned.register

@@ -141,7 +141,7 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def from_plain(cls, plain: Plain) -> "Snapshot":
-        schema = Schema(fields.from_nests(plain["fields"]), dtypes.checked(plain.get("dtypes")))
+        schema = Schema(fields.from_nests(plain["fields"]), dtypes.checked(plain["dtypes"]))
         return cls(
             plain["gamma"],
             plain["stack"],

@@ -78,13 +78,9 @@ class Columns:
 
     @classmethod
     def from_plain(cls, schema: Schema, plain: Plain) -> "Columns":
-        """Without extents, each block is a first row, the row after its last, and its columns."""
-        given, lines = plain["blocks"], plain.get("extents")
-        if lines is None:
-            firsts, ends = extents.as_array([block[:2] for block in given]).T
-            lines = extents.lines(firsts, ends - firsts, np.arange(len(given)), 0)
-            given = [block[2] for block in given]
-        *options, is_cold = plain.get("tier") or (None, None, [False] * len(given))
+        """The inverse of `to_plain`. The rows of a cold block go to the tier again."""
+        given, lines = plain["blocks"], plain["extents"]
+        *options, is_cold = plain["tier"] or (None, None, [False] * len(given))
         tier, held = tiers.checked(*options), list(given)
         for at, own in enumerate(given):
             if not isinstance(own, Block):  # As which a mapped one comes to a worker process.

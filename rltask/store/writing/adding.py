@@ -16,6 +16,7 @@ from rltask.store.columns.columns import Columns
 from rltask.store.columns.schema import has_other_classes
 from rltask.store.storage import Storage
 from rltask.store.tables.epochs import Epoch
+from rltask.values import fields
 
 
 class Addition(NamedTuple):
@@ -77,8 +78,7 @@ def _with_room(storage: Storage, columns: Columns, lane: int, sizes: Sequence[in
 
 def completed(kernel: ModuleType, record: Record, gamma: float) -> Record:
     """Returns a record with no spare rows, and with its returns, unless those overflow."""
-    steps = record.steps
-    held = {n: field.rows(0, steps + (n == "observations")) for n, field in record.fields.items()}
+    held = fields.steps_between(record.fields, 0, record.steps)
     if "returns" not in held:
         held["returns"] = reading.returns_of(kernel, held, gamma)
     return record._replace(fields=held)

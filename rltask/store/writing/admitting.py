@@ -75,10 +75,8 @@ def checked_signals(
     """Returns the rewards and the two flags as arrays, or says what is wrong."""
     if not lead and read:
         reward, read = fields.as_scalar("reward", reward), True
-        terminated, truncated = (
-            fields.as_flag("terminated", terminated),
-            fields.as_flag("truncated", truncated),
-        )
+        terminated = fields.as_flag("terminated", terminated)
+        truncated = fields.as_flag("truncated", truncated)
     if (reward := each("reward", reward, lead, is_rollout)).dtype.char not in "fd":
         reward = reward.astype(np.float64)
     return (
