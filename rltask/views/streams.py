@@ -22,9 +22,7 @@ class Stream(Iterator[Item]):
         self._reader, self._sampler, self._batch_type = reader, sampler, batch_type
 
     def __next__(self) -> Item:
-        store = self._reader.store
-        with store.entered() if store.is_held() else store.lock:
-            return self._reader.gather()  # type: ignore[no-any-return]
+        return self._reader.batch()  # type: ignore[no-any-return]
 
     def get_state(self) -> dict[str, Any]:
         """Returns where it stands, in a small dict that `store.metadata` and JSON take."""

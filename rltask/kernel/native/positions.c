@@ -185,8 +185,8 @@ static ALWAYS_INLINE int64_t place_usual(Draw *draw, Position *restrict position
             (history && (uint64_t)e->floor + (uint64_t)e->start > first))
             break;
         flags |= (uint64_t)e->fresh != first + steps ? e->flags : 0;
-        positions[i] = (Position){(int64_t)(first + skip), length, length, 0,
-                                  (int64_t)((uint64_t)e->start + skip), (int64_t)left, entries[i], 0};
+        const int64_t row = (int64_t)(first + skip), number = (int64_t)((uint64_t)e->start + skip);
+        positions[i] = (Position){row, length, length, 0, number, (int64_t)left, entries[i], 0};
     }
     draw->is_stale |= flags & LAZY;
     if (i > from) draw->longest = length;
@@ -196,8 +196,8 @@ static ALWAYS_INLINE int64_t place_usual(Draw *draw, Position *restrict position
 Fault place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
             int are_rows) {
     const Index *index = &draw->index;
-    const int is_plain = !index->rule.burn_in &&
-                         (are_rows || (index->rule.stride < 2 && !index->rule.lead && !index->spans));
+    const int is_each_step = index->rule.stride < 2 && !index->rule.lead && !index->spans;
+    const int is_plain = !index->rule.burn_in && (are_rows || is_each_step);
     for (int64_t i = 0; i < n; i++) { /* As integers, since they have not been checked yet. */
         const uintptr_t entry = (uintptr_t)index->table + (size_t)entries[i] * sizeof(Entry);
         PREFETCH((const char *)entry);

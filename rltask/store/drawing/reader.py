@@ -129,8 +129,14 @@ class Reader:
         with self.store.lock:
             return self._plan(self._columns(), self.fixed_width or 1)
 
+    def batch(self) -> Any:
+        """Draws, and returns a tuple of the recipe's members."""
+        store = self.store
+        with store.entered() if store.is_held() else store.lock:
+            return self.gather()
+
     def gather(self, is_counted: bool = False) -> Any:
-        """Draws, and returns a tuple of the recipe's members. Call it within `store.entered()`."""
+        """As `batch`, for a view that does more within the same `store.entered()`."""
         store, source = self.store, self.source
         if store.ratio_limit and not is_counted:
             return store.ratio_limit.draw(self.n, self.gather, True)
