@@ -1,6 +1,9 @@
 """The tests of both stores, on shards, and those of drawing ahead."""
 
+import contextlib
 import dataclasses
+import random
+import signal
 import threading
 
 import jax
@@ -10,9 +13,11 @@ import pytest
 import rltask
 from rltask import Hindsight, Ragged, ReplayStore, Trajectory
 from rltask.checkpoint.files import paths
+from rltask.device import prefetch
 from rltask.distributed import ShardLost
 from rltask.samplers import Prioritized, Uniform, Weighted
 from tests import test_stores
+from tests.checkpoint.test_interrupts import on_alarm
 from tests.helpers import assert_same, everything
 from tests.real_ray.helpers import kill
 from tests.test_stores import STEPS, add_steps, assert_in_proportion, filled, taken
@@ -121,6 +126,21 @@ def test_new_steps_are_drawn_with_the_highest_priority_of_all_shards_in_time(fre
         taken(stream, 5)
 
 
+def test_prefetch_and_a_ratio_go_by_the_batches_taken_and_not_by_those_in_flight(fresh):
+    store = filled(fresh(8))
+    with prefetch(store.transitions(10)) as stream:
+        taken(stream, 3)
+        state, expected = stream.get_state(), jax.device_get(taken(stream, 3))
+    (again := store.transitions(10)).set_state(state)
+    assert_same([b.keys for b in taken(again, 3)], [b.keys for b in expected])
+    with contextlib.closing(store.limit_ratio(1, min_steps=110, slack=50, timeout=0.05)):
+        assert len(taken(again, 5)) == 5
+        with pytest.raises(rltask.Error):
+            next(again)
+        add_steps(store, 110, 120)
+        assert next(again).mask.all()
+
+
 def learn(store, stream, n):
     """Returns the batches of a learner whose every update changes the odds."""
     batches = []
@@ -142,6 +162,26 @@ def test_a_seeded_run_repeats_and_goes_on_alike_after_a_load(fresh, tmp_path):
     expected = learn(store, stream, 11)
     store.take_up(paths.resolve(path))
     assert_same(learn(store, store.transitions(16, sampler=Prioritized()), 11), expected)
+
+
+def test_a_handler_may_save_at_any_moment_of_a_learners_loop(fresh, tmp_path):
+    store, chance, saves = filled(fresh(4)), random.Random(0), []
+    stream, keys = store.transitions(16, sampler=Prioritized()), everything(store).keys
+
+    def handle(*_):
+        saves.append(store.save(tmp_path / "store.pkl"))
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-3, 0.05) * (len(saves) < 15))
+
+    with on_alarm(handle):
+        signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        while len(saves) < 15:
+            batch = next(stream)
+            np.testing.assert_array_equal(batch.keys, keys[batch.actions])
+            store.update_priorities(keys, np.equal(STEPS, len(saves)))
+    store.update_priorities(keys, STEPS == 99)
+    store.save(tmp_path / "store.pkl")
+    loaded = ReplayStore.load(tmp_path / "store.pkl").transitions(9, sampler=Prioritized())
+    assert {*next(loaded).actions, *next(stream).actions} == {99}
 
 
 def test_updates_that_no_draw_takes_along_are_sent_all_the_same(fresh):
