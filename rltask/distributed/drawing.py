@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -113,6 +113,12 @@ class ShardedStream(Stream[Any]):
         return NotEnoughData(self._shards.ask("shortage", {at: (request,)})[at])
 
 
+class _Weighed(NamedTuple):
+    moment: object  # It holds until the steps change, or the priorities that it goes by.
+    requests: dict[int, Request]
+    masses: list[Any]  # Each shard's, or a reference to it.
+
+
 class RandomStream(ShardedStream):
     """Draws by `Uniform` or `Prioritized`, with up to `most` batches in flight.
 
@@ -127,7 +133,7 @@ class RandomStream(ShardedStream):
         super().__init__(shards, updates, request, checked)
         self._most, self._bits = most, np.random.PCG64(0)
         self._era: object = None
-        self._block = 0, self._interleaver  # The number of batches last joined, and with what.
+        self._interleavers: dict[int, Interleaver] = {}  # For the last number of batches joined.
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -139,7 +145,7 @@ class RandomStream(ShardedStream):
         self._seeds = collections.deque[int]()  # Of the batches that are ready, and in flight.
         self._ready = collections.deque[Any]()
         self._flight = collections.deque[tuple[int, list[Any]]]()  # Batches, and references.
-        self._weighed: tuple[object, dict[int, Request], list[Any]] = None, {}, []
+        self._weighed = _Weighed(None, {}, [])
 
     def _go_to(self, place: Any) -> None:
         with self._shards.head.transaction():
@@ -152,7 +158,8 @@ class RandomStream(ShardedStream):
         if self._era != (era := (self._updates.era, len(self._shards.losses))):
             self._start_anew()
             self._era = era
-        seed, last, self._last, is_steady = self._seed(), self._last, self._before[0], True
+        state, *_ = self._before
+        seed, last, self._last, is_steady = self._seed(), self._last, state, True
         if self._seeds and self._seeds.popleft() == seed and (self._ready or self._land(True)):
             batch = self._ready.popleft()
         else:
@@ -200,9 +207,9 @@ class RandomStream(ShardedStream):
         except ray.exceptions.RayError:  # The draw in their place revives a shard, or raises this.
             return False
         if parts:
-            if self._block[0] != k:
-                self._block = k, Interleaver((), (k, *self._reader.recipe.shape), 1)
-            self._ready += split(joined(self._block[1], parts, k * self._n), k)
+            if k not in self._interleavers:
+                self._interleavers = {k: Interleaver((), (k, *self._reader.recipe.shape), 1)}
+            self._ready += split(joined(self._interleavers[k], parts, k * self._n), k)
             self._flight.popleft()
         return bool(parts)
 
@@ -210,7 +217,7 @@ class RandomStream(ShardedStream):
         """Has the shards weigh their items and draw, with no other call to them in between."""
         shards, request = self._shards, self._now()
         is_prioritized = isinstance(request.sampler, Prioritized)
-        if self._weighed[0] != (now := (shards.version, is_prioritized and self._updates.count)):
+        if self._weighed.moment != (now := (shards.version, is_prioritized and self._updates.count)):
             requests = dict.fromkeys(range(shards.n), request)
             if isinstance(sampler := request.sampler, Uniform) and sampler.newest:
                 requests = {
@@ -223,7 +230,7 @@ class RandomStream(ShardedStream):
             else:
                 asked = {at: (requests.get(at), None) for at in range(shards.n)}
                 masses = [*call(shards, "weigh", asked, wait).values()]
-            self._weighed = now, requests, masses
+            self._weighed = _Weighed(now, requests, masses)
         _, requests, masses = self._weighed
         calls = {at: (at, requests.get(at), self._n, seeds, *masses) for at in range(shards.n)}
         return [*call(shards, "draw", calls, wait).values()]

@@ -100,11 +100,9 @@ class Reads(Settings):
         if uses_draw(sampler := options.pop("sampler", None) or Uniform()):
             remedy = "shards take only Uniform, Prioritized, Passes and Keys. Use a ReplayStore."
             raise checks.refuse("sampler", sampler, remedy)
-        recipe = (reader := reader_of(checked)).recipe
+        recipe = reader_of(checked).recipe
         options = {name: own for name, own in options.items() if name not in ("seed", "epochs")}
         options |= {"fields": recipe.fields} | ({"once": recipe.once} if "once" in options else {})
-        if isinstance(sampler, Passes) and "starts" in options and not reader.query.rule.stride:
-            del options["starts"]  # Its tiles are the same under every rule.
         try:
             request = Request(view, cluster.ray().cloudpickle.dumps(options), None, sampler)
         except Exception as error:
