@@ -217,7 +217,9 @@ class RandomStream(ShardedStream):
         """Has the shards weigh their items and draw, with no other call to them in between."""
         shards, request = self._shards, self._now()
         is_prioritized = isinstance(request.sampler, Prioritized)
-        if self._weighed.moment != (now := (shards.version, is_prioritized and self._updates.count)):
+        if self._weighed.moment != (
+            now := (shards.version, is_prioritized and self._updates.count)
+        ):
             requests = dict.fromkeys(range(shards.n), request)
             if isinstance(sampler := request.sampler, Uniform) and sampler.newest:
                 requests = {
