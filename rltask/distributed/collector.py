@@ -11,7 +11,7 @@ import gin
 
 from rltask.distributed import cluster, parcels
 from rltask.distributed.parcels import Shipment
-from rltask.distributed.runner import Haul, Policy, Recipe, Runner, Turn
+from rltask.distributed.runner import Haul, Policy, Post, Recipe, Runner, Turn
 from rltask.distributed.store import ShardedStore
 from rltask.errors import ClusterError
 from rltask.replay import core_of
@@ -118,7 +118,7 @@ class RayCollector:
         self._recipe = cluster.ray().put(recipe)
         self._runners = cluster.Actors(Runner, self._n_runners, actor_options, timeout)
         try:
-            calls = [(at, "start", (at, self._recipe)) for at in range(self._n_runners)]
+            calls = [(at, "start", Post(at, self._recipe)) for at in range(self._n_runners)]
             sent = [self._runners.send(*call) for call in calls]
             self._lives = [self._runners.call(*call, sent=sent[call[0]]) for call in calls]
         except BaseException:
@@ -171,7 +171,7 @@ class RayCollector:
         seed = int(player.generators.collecting.integers(2**63))
         recorded = self.version if self._max_staleness else None
         turn = Turn(n_steps, seed, recorded, player.normalizers.read(), self._core.compression)
-        call = runner, "play", (runner, self._recipe), params, turn
+        call = runner, "play", Post(runner, self._recipe), params, turn
         self._flights[self._runners.send(*call)] = _Flight(runner, self.version, call)
 
     def _arrival(self, answer: Any) -> tuple[int, Haul]:

@@ -13,12 +13,20 @@ from rltask.values.fields import Array, Field
 Parcel = Any  # Pieces, or a reference to them in the object store of their runner's node.
 
 
+class Label(NamedTuple):
+    """All that is known of a piece outside its parcel."""
+
+    home: int  # Its shard.
+    steps: int
+    episode: Any  # As its source calls it.
+    may_join: bool  # Whether it goes on with its episode's last trajectory, if that is open.
+    is_open: bool
+
+
 class Shipment(NamedTuple):
     """Pieces in order, from one source. Each shard's are in one parcel."""
 
-    # Of each piece: its shard, its steps, its episode as the source calls it, whether it may join
-    # that episode's last trajectory, and whether it leaves the episode open.
-    labels: list[tuple[int, int, Any, bool, bool]]
+    labels: list[Label]
     parcels: dict[int, Parcel]
     source: str | None = None
 
@@ -28,13 +36,13 @@ class Shipment(NamedTuple):
         for piece, home in zip(pieces, homes, strict=True):
             record, is_part = piece.record, not piece.is_whole
             joining = is_part and not piece.follows_cut, is_part and record.ending == OPEN
-            shipment.labels.append((home, record.steps, record.episode_id, *joining))
+            shipment.labels.append(Label(home, record.steps, record.episode_id, *joining))
             shipment.parcels.setdefault(home, []).append(piece)
         return shipment
 
     @property
     def n_steps(self) -> int:
-        return sum(label[1] for label in self.labels)
+        return sum(label.steps for label in self.labels)
 
     def kept_here(self) -> "Shipment":
         """Returns it with references for parcels.

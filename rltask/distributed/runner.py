@@ -50,6 +50,13 @@ class Recipe(NamedTuple):
         return cls(Config.here(), pickled("policy", (arguments, spec, policy)), n_runners, n_shards)
 
 
+class Post(NamedTuple):
+    """Which runner one is. Each call brings it, since the runner may have been restarted."""
+
+    number: int
+    recipe: Any  # A reference, which it fetches once.
+
+
 class Turn(NamedTuple):
     """What a runner is to do in one round."""
 
@@ -72,8 +79,6 @@ class Haul(NamedTuple):
 
 
 class Runner:
-    """Each call brings its `post`: its number, and a reference to the recipe, fetched once."""
-
     def __init__(self) -> None:
         self._life, self._round = secrets.token_hex(8), 0
         self._task: RLTask | None = None
@@ -84,25 +89,25 @@ class Runner:
             if jax := sys.modules.get("jax"):
                 jax.config.update("jax_platforms", "cpu")
 
-    def start(self, post: tuple[int, Any]) -> str:
+    def start(self, post: Post) -> str:
         if self._task is None:
             import gymnasium
 
-            recipe: Recipe = cluster.ray().get(post[1])
+            recipe: Recipe = cluster.ray().get(post.recipe)
             arguments, spec, self._policy = pickle.loads(recipe.pickled)
             recipe.config.apply()
             if spec:
                 gymnasium.registry.setdefault(spec.id, spec)
             if hasattr(self._policy, "for_runner"):
-                self._policy = self._policy.for_runner(post[0], recipe.n_runners)
+                self._policy = self._policy.for_runner(post.number, recipe.n_runners)
             self._has_shards, n = recipe.n_shards > 0, recipe.n_shards or 1
             self._loads = [
-                (at - post[0]) % n for at in range(n)
+                (at - post.number) % n for at in range(n)
             ]  # Runners begin on different ones.
             self._task = RLTask(**arguments)
         return self._life
 
-    def play(self, post: tuple[int, Any], params: Any, turn: Turn) -> Haul:
+    def play(self, post: Post, params: Any, turn: Turn) -> Haul:
         """Goes on with its open episodes. What it does depends on nothing else that came before."""
         self.start(post)
         n_steps, seed, version, statistics, compression = turn

@@ -19,7 +19,7 @@ from rltask.distributed.shards import ShardLost, Shards
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
 from rltask.replay import ReplayStore, core_of
-from rltask.store import Piece, Sharding, Store, tier
+from rltask.store import Joiner, Piece, Sharding, Store, tier
 from rltask.values import checks, settings
 from rltask.values import keys as row_keys
 
@@ -122,18 +122,18 @@ class ShardedStore(Reads):
         epoch = checks.optional_integer("epoch", epoch, least=0)
         if shard is not None:
             shard = checks.integer("shard", shard, least=0, most=self._shards.n - 1)
-        head = Sharding(self._core)
-        if not (records := head.completed(self._core.records(trajectories))):
+        if not (records := Sharding(self._core).completed(self._core.records(trajectories))):
             return
         with self._admitted(), self._changing() as shards:
             loads, homes = list(shards.register.steps), []
             for record in records:
                 homes.append(home := loads.index(min(loads)) if shard is None else shard)
                 loads[home] += record.steps
-            schema = head.schema_for(records)
+            pieces = [Piece(record) for record in records]
+            schema = Joiner(self._core).admitting(pieces).schema
             shards.write(
                 max(self._core.epochs([-1]), default=0) if epoch is None else epoch,
-                [Shipment.of([Piece(record) for record in records], homes)],
+                [Shipment.of(pieces, homes)],
                 None if schema is self._core.schema else schema,
             )
 

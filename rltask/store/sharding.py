@@ -29,11 +29,6 @@ class Sharding:
         """Returns the head's records as they are sent to a shard. Or it refuses their returns."""
         return [adding.completed(self.store.kernel, own, self.store.gamma) for own in records]
 
-    def schema_for(self, records: Sequence[Record]) -> Schema:
-        """Returns the head's schema, or a wider one that takes these too. Or it refuses them."""
-        storage, given = self.store.storage, [record.fields for record in records]
-        return storage.columns.admitting(given, list, storage.narrowed)[0].schema
-
     def fit(self, schema: Schema) -> None:
         """Takes on the schema of all shards, or refuses it."""
         storage = self.store.storage
