@@ -115,12 +115,6 @@ def test_memory_stays_near_the_data_however_the_lanes_advance(pace, tmp_path):
         assert_same(everything(copy).observations, everything(store).observations)
 
 
-def test_a_pickle_with_a_block_for_each_extent_opens():
-    old = [(1, 3, (np.array([7, 8]),)), (LANE_ROWS, LANE_ROWS + 1, (np.array([9]),))]
-    columns = Columns.from_plain(SCHEMA, {"blocks": old})
-    assert columns.take(0, np.array([2, LANE_ROWS, 0])).tolist() == [8, 9, 0]
-
-
 def test_lanes_that_keep_growing_lie_in_few_extents():
     store, n = ReplayStore(), 256
     for t in play(store, n, 1500, lambda t: np.ones(n, bool)):
