@@ -35,7 +35,7 @@ typedef struct {
     int32_t rows[N_WINDOWS][PART]; /* How many each window covers. */
     int32_t is_whole[PART];        /* Whether its steps fill the width, and lie in one extent. */
     int32_t ending[PART], number[PART];
-    int is_usual;                  /* Whether all are whole, and have a further step after them. */
+    int is_usual;                  /* Whether all are whole. */
     const Extent *extent[PART];    /* Of `row`. It means nothing for padding. */
     Row first[PART], after[PART];
 } Part;
@@ -123,9 +123,7 @@ static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict 
     if (!part->is_usual) /* Else it has these from its last turn, which was at least as long. */
         for (int64_t i = 0; i < n; i++) {
             part->rows[POSITIONS][i] = part->rows[STEPS][i] = (int32_t)width;
-            part->rows[FIRST][i] = part->rows[AFTER][i] = part->rows[NEXT_STEP][i] = 1;
-            part->is_whole[i] = 1;
-            part->ending[i] = 0;
+            part->rows[FIRST][i] = part->rows[AFTER][i] = part->is_whole[i] = 1;
         }
     part->is_usual = 1;
     for (int64_t i = 0; i < n; i++) {
@@ -133,12 +131,14 @@ static void take_part(Batch *batch, int64_t start, int64_t stop, Part *restrict 
             const Position *p = positions + i;
             const int64_t row = part->row[i], number = p->number;
             const Extent *e = part->extent[i] + (part->extent[i][1].first <= row);
-            if ((p->count ^ width) | (p->steps ^ width) | p->ending | number >> 31 ||
-                p->left <= width || !has_row(e, row) || row - e->first + width >= e->rows)
+            if ((p->count ^ width) | (p->steps ^ width) | number >> 31 ||
+                !has_row(e, row) || row - e->first + width >= e->rows)
                 break;
             const Row first = part->first[i] = row_in(&columns, part->extent[i] = e, row);
             part->after[i] = (Row){first.bases, first.at + (size_t)width};
             part->number[i] = (int32_t)number;
+            part->ending[i] = (int32_t)p->ending;
+            part->rows[NEXT_STEP][i] = p->left > width;
         }
         if (i == n) break;
         Position p = positions[i];

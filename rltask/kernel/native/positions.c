@@ -169,8 +169,8 @@ static Fault place_one(Draw *draw, Position *p, int64_t at, int64_t item, int is
     return NULL;
 }
 
-/* Places items from i on, for as long as they lie well inside trajectories that have all their
- * frames, and returns where it stopped. It is what `place_one` comes to for most. */
+/* Places items from i on, for as long as they have their full length and all their frames, and
+ * returns where it stopped. It is what `place_one` comes to for most. */
 static ALWAYS_INLINE int64_t place_usual(Draw *draw, Position *restrict positions, int64_t i,
                                          int64_t n, const int64_t *entries, const int64_t *items,
                                          int are_rows) {
@@ -181,12 +181,13 @@ static ALWAYS_INLINE int64_t place_usual(Draw *draw, Position *restrict position
         const Entry *e = table + entries[i]; /* Its numbers are not checked, so may wrap. */
         const uint64_t first = (uint64_t)e->row, steps = (uint64_t)e->steps;
         const uint64_t skip = (uint64_t)items[i] - (are_rows ? first : 0), left = steps - skip;
-        if (skip >= steps || left <= (uint64_t)length ||
+        if (skip >= steps || left < (uint64_t)length ||
             (history && (uint64_t)e->floor + (uint64_t)e->start > first))
             break;
         flags |= (uint64_t)e->fresh != first + steps ? e->flags : 0;
         const int64_t row = (int64_t)(first + skip), number = (int64_t)((uint64_t)e->start + skip);
-        positions[i] = (Position){row, length, length, 0, number, (int64_t)left, entries[i], 0};
+        const int64_t ending = e->flags & ENDING & -(int64_t)(left == (uint64_t)length);
+        positions[i] = (Position){row, length, length, ending, number, (int64_t)left, entries[i], 0};
     }
     draw->is_stale |= flags & LAZY;
     if (i > from) draw->longest = length;
