@@ -158,7 +158,7 @@ class DQN:
                 "DQN plays one environment, unless on Ray. Bind RLTask.n_envs = 1.",
             )
         self._task = task
-        self._n_actions, self._first_action = int(space.n), int(getattr(space, "start", 0))
+        self._n_actions, self._first_action = map(int, envs.spaces.choices_of(space))
         self._optimizer = AnnealedAdam(learning_rate, annealing_steps, _MAX_GRADIENT_NORM)
         steps_per_round = checks.integer("steps_per_round", steps_per_round)
         steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch)
@@ -176,11 +176,11 @@ class DQN:
             self._recurrent = Recurrent(
                 task, self._network, gru_size, sequence_length, burn_in, n_step, eta
             )
-        view = self._recurrent and self._recurrent.sequences
+        view = self._recurrent.sequences if self._recurrent else None
         self._experience = Experience(
             task, (drawn,), n_step, prioritized, alpha, beta, hindsight, demonstrations, store, view
         )
-        key = jax.random.PRNGKey(np.random.SeedSequence(task.seed).generate_state(1)[0])
+        key = networks.key_of(task.seed)
         if self._recurrent:
             params = self._recurrent.init(key, self._experience.example)
         else:
@@ -250,9 +250,8 @@ class DQN:
         self.state = self.state._replace(
             memory=self._recurrent and jnp.asarray(self._recurrent.output)
         )
-        loss, q_value = np.mean(jax.device_get(history or [(np.nan,) * 2]), axis=0).tolist()
-        epsilon = self._rounds.epsilon(self._weights().left)
-        return returns, {"loss": loss, "q_value": q_value, "epsilon": epsilon}
+        metrics = networks.mean_metrics(("loss", "q_value"), history)
+        return returns, metrics | {"epsilon": self._rounds.epsilon(self._weights().left)}
 
     def _weights(self) -> Weights:
         left = max(1 - self._task.n_interactions() / self._exploration_steps, 0)

@@ -62,7 +62,7 @@ class Explorer(abc.ABC):
         self, weights: Weights, observations: Any, context: Context, generator: np.random.Generator
     ) -> tuple[Any, None, Any]:
         n, epsilon = len(context.first), self._final + (1 - self._final) * weights.left
-        n_random = np.count_nonzero(is_random := generator.random(n) < epsilon)
+        n_random = int(np.count_nonzero(is_random := generator.random(n) < epsilon))
         if n_random == n and not self.has_memory:
             return self.random(generator, n), None, None
         observations = networks.numeric(observations)
@@ -116,7 +116,8 @@ class Rounds:
 
     def epsilon(self, left: float) -> float:
         """Returns the share of random actions, as a mean over the runners."""
-        final = self._explorer.final_epsilons(self._collector and self._collector.n_runners).mean()
+        n_runners = self._collector.n_runners if self._collector else None
+        final = self._explorer.final_epsilons(n_runners).mean()
         return float(final + (1 - final) * left)
 
     def run(

@@ -20,7 +20,7 @@ from rltask.store import Store
 from rltask.task import RLTask, player_of
 from rltask.values import checks
 
-COLUMNS = "policy_version", "runner_restarts", "lost_steps"
+COLUMNS = "policy_version", "runner_restarts", "dropped_steps", "lost_steps"
 
 # (params, key, observations) -> (what a batched policy returns, the next key)
 Act = Callable[[Any, jax.Array, Any], tuple[Any, jax.Array]]
@@ -148,7 +148,8 @@ class Team:
         if self.collector:
             row["policy_version"] = self.collector.version
             row["runner_restarts"] = self._before["runner_restarts"] + self.collector.restarts
-        if self._shards:
+        if self.collector and self._shards:
+            row["dropped_steps"] = self._before["dropped_steps"] + self.collector.lost_steps
             lost = sum(loss.n_steps for loss in self._shards.losses)
             row["lost_steps"] = self._before["lost_steps"] + lost
         return row

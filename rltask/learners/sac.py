@@ -168,8 +168,7 @@ class SAC:
 
         hidden, size = networks.checked_sizes(hidden_sizes), self._distribution.size
         n = self._features(self._experience.example).shape[-1]
-        seed = np.random.SeedSequence(task.seed).generate_state(1)[0]
-        key, *keys = jax.random.split(jax.random.PRNGKey(seed), 3)
+        key, *keys = jax.random.split(networks.key_of(task.seed), 3)
         temperature = checks.positive("initial_temperature", initial_temperature)
         params = {
             "actor": networks.init_mlp(key, [n, *hidden, 2 * size], 0.01),
@@ -220,8 +219,7 @@ class SAC:
             history = [m for _ in range(self._offline_updates // self._shape[0]) for m in learn()]
             greedy = functools.partial(self.policy, greedy=True)
             returns = [task.play(greedy).total_return for _ in range(self._evaluations)]
-        means = np.mean(jax.device_get(history or [(np.nan,) * len(_METRICS)]), axis=0).tolist()
-        return returns, dict(zip(_METRICS, means, strict=True))
+        return returns, networks.mean_metrics(_METRICS, history)
 
     def _weights(self) -> Weights:
         return Weights(self.params, float(self._task.n_interactions() < self._learning_starts))
