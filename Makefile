@@ -34,7 +34,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 
 test-sanitized: $(VENV)/.has-test
-	sh tools/sanitize.sh $(BIN)/python
+	sh tools/sanitize.sh $(BIN)/python $(ARGS)
 
 test-packaging: $(VENV)/.has-test
 	$(BIN)/pytest -m packaging tests/test_packaging.py $(ARGS)

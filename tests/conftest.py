@@ -46,13 +46,18 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Spares the garbage collector from going through all that is imported, again and again."""
-    gc.disable()
+    gc.disable()  # Imports make many objects, and little garbage.
     try:
         return (yield)
     finally:
-        gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Spares the garbage collector all that has been imported and compiled so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

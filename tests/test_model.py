@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 
 import rltask
 from rltask.store.columns import blocks
-from tests.helpers import assert_same, episode, numbers, task_of
+from tests.helpers import assert_same, distinct, episode, numbers, task_of
 
 EPOCHS = st.integers(0, 6)
 CHOICES = st.sampled_from([None, (-1,), (-1, -2), (-1, -3), (0, 2), (1, 2, 3, -1)])
@@ -144,7 +144,7 @@ class Machine(RuleBasedStateMachine):
         rows = np.stack([zeros if field is None else field for field in batch], axis=1)
         width = rows.shape[2]
         wanted = sorted(self.made[n].row(t, length, final, width) for n, t in expected)
-        assert np.unique(rows, axis=0).tolist() == wanted
+        assert distinct(rows) == wanted
 
     @rule(epochs=CHOICES)
     def draw_slices(self, epochs):

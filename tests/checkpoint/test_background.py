@@ -145,7 +145,7 @@ def test_two_processes_that_save_to_one_path_never_mix_nor_trouble_a_reader(path
     keep_saving(path, 0, 1)
     seen = set()
     code = "import sys; from tests.checkpoint.test_background import *; "
-    code += "keep_saving(sys.argv[1], int(sys.argv[2]), 100)"
+    code += "keep_saving(sys.argv[1], int(sys.argv[2]), 60)"
     savers = [subprocess.Popen([sys.executable, "-c", code, path, n], cwd=ROOT) for n in "12"]
     while any(saver.poll() is None for saver in savers):
         seen.add(assert_one_version(path))

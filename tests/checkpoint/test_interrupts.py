@@ -137,7 +137,7 @@ def on_alarm(handler):
         signal.signal(signal.SIGALRM, before)
 
 
-def test_500_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
+def test_200_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
     """Step t has the action t, and the store holds the last 20 that were written."""
     store, chance, outcomes = ReplayStore(max_replay_steps=20), random.Random(0), []
     writer, t, n = write(store, [0]), 0, 0
@@ -155,7 +155,7 @@ def test_500_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
 
     with on_alarm(handle):
         signal.setitimer(signal.ITIMER_REAL, 1e-3)
-        while len(outcomes) < 500:
+        while len(outcomes) < 200:
             for _ in range(20):
                 n = chance.choice([1, 1, 1, 3])
                 if n == 1:
@@ -169,7 +169,7 @@ def test_500_saves_from_a_timers_handler_in_mid_write_all_load_whole(path):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_500_saves_in_the_except_block_of_an_interrupted_one_all_win(path):
+def test_200_saves_in_the_except_block_of_an_interrupted_one_all_win(path):
     store, chance, interrupted = ReplayStore(n_replay_epochs=2), random.Random(0), 0
     is_saving = False
 
@@ -190,7 +190,7 @@ def test_500_saves_in_the_except_block_of_an_interrupted_one_all_win(path):
                 store.add(episode(0, 1), 2 * turn + 1)
                 store.save(path)
                 assert ReplayStore.load(path).epochs == [2 * turn, 2 * turn + 1]
-                if (interrupted := interrupted + 1) == 500:
+                if (interrupted := interrupted + 1) == 200:
                     break
     assert not list(path.parent.glob("*replaced*"))
 

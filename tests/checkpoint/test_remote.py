@@ -216,6 +216,7 @@ class Refusing(fsspec.AbstractFileSystem):
 @pytest.mark.parametrize(
     "password", ["hunter2", "hunter2@hunter3", "hunter2/+hunter3", "hunter2 hunter3"]
 )
+@pytest.mark.usefixtures("no_curve")
 def test_a_password_is_in_nothing_that_is_printed(tmp_path, capsys, caplog, password):
     fsspec.register_implementation("refusing", Refusing, clobber=True)
     said = []

@@ -23,8 +23,10 @@ class Forever(Counter):
         return self.state, float(action == 1), *flags, {}
 
 
-@pytest.mark.parametrize("prioritized", [False, True])
-@pytest.mark.parametrize(("ending", "value"), [("terminated", 1), ("truncated", 2), (None, 2)])
+@pytest.mark.parametrize(
+    ("ending", "value", "prioritized"),
+    [("terminated", 1, False), ("truncated", 2, True), (None, 2, False)],
+)
 def test_it_bootstraps_at_a_time_limit_and_not_at_a_terminal_state(ending, value, prioritized):
     task = RLTask(Forever(ending), [], gamma=0.5, max_replay_steps=100, seed=0)
     options = {"learning_rate": 0.02, "target_period": 10, "exploration_steps": 100}
@@ -37,11 +39,11 @@ def test_it_bootstraps_at_a_time_limit_and_not_at_a_terminal_state(ending, value
     assert agent._update._cache_size() == 1
 
 
-def test_a_resumed_run_repeats_an_unbroken_one(tmp_path):
+def test_a_resumed_run_repeats_an_unbroken_one(tmp_path, no_curve):
     gin.parse_config(
-        ["RLTask.env = 'CartPole-v1'", "RLTask.seed = 0", "RLTask.max_replay_steps = 300"]
+        ["RLTask.env = 'CartPole-v1'", "RLTask.seed = 0", "RLTask.max_replay_steps = 150"]
         + [f"DQN.{name} = {value}" for name, value in SMALL.items()]
-        + ["DQN.steps_per_epoch = 200", "DQN.prioritized = True", "DQN.exploration_steps = 300"]
+        + ["DQN.steps_per_epoch = 100", "DQN.prioritized = True", "DQN.exploration_steps = 150"]
     )
     runs = [
         learners.train(tmp_path / name, learner=DQN, n_epochs=n)

@@ -10,6 +10,7 @@ import pytest
 
 import rltask
 from rltask.checkpoint.files import local
+from rltask.cli import main
 from rltask.learners import train
 from tests.helpers import Counter
 
@@ -23,19 +24,10 @@ BINDINGS = [
 ]
 
 
-def command(folder):
+def arguments(folder, n_epochs):
     cuts = ["RLTask.max_steps = 15", "RLTask.time_limit = 500"]  # So most saves are in mid-episode.
-    overrides = [f"--gin={binding}" for binding in BINDINGS + cuts]
-    return [
-        sys.executable,
-        "-m",
-        "rltask",
-        "train",
-        "cartpole_awr",
-        "--output-dir",
-        folder,
-        *overrides,
-    ]
+    bindings = [*BINDINGS, *cuts, f"train.n_epochs = {n_epochs}", "train.target_return = 999"]
+    return ["train", "cartpole_awr", f"--output-dir={folder}", *(f"--gin={b}" for b in bindings)]
 
 
 def metrics(folder):
@@ -46,7 +38,8 @@ def metrics(folder):
 
 
 def stop_after(folder, epochs, how):
-    with subprocess.Popen(command(folder), stderr=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, "-m", "rltask", *arguments(folder, 1000)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             deadline = time.monotonic() + 120
             while len(metrics(folder)) < epochs and process.poll() is None:
@@ -61,14 +54,15 @@ def stop_after(folder, epochs, how):
 
 def test_a_run_that_is_killed_and_terminated_ends_like_an_unbroken_one(tmp_path):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
-    subprocess.run(command(unbroken), check=True, capture_output=True, timeout=120)
     assert stop_after(broken, 3, signal.SIGKILL)[0] == -signal.SIGKILL
     status, errors = stop_after(broken, len(metrics(broken)) + 3, signal.SIGTERM)
     assert (status, "Traceback" in errors, "resumes from" in errors) == (143, False, True)
-    assert len(metrics(broken)) < 20
-    subprocess.run(command(broken), check=True, capture_output=True, timeout=120)
+    n_epochs = len(metrics(broken)) + 2
+    for folder in (broken, unbroken):
+        gin.clear_config()
+        assert main(arguments(folder, n_epochs)) == 0
     assert metrics(broken) == metrics(unbroken)
-    assert [row["epoch"] for row in metrics(broken)] == [str(e) for e in range(1, 21)]
+    assert [row["epoch"] for row in metrics(broken)] == [str(e + 1) for e in range(n_epochs)]
     assert (broken / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
     assert "AWR.td_lambda = 0.95" in (broken / "operative_config.gin").read_text()
 

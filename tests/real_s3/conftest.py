@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -50,6 +51,9 @@ class Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        for port in self.ports.values():  # Its sockets are there, whatever TMPDIR says.
+            for left in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                left.unlink()
 
 
 @pytest.fixture(scope="session")
