@@ -102,8 +102,6 @@ def everything(store, **options):
 
 
 def distinct(array):
-    if (array := np.asarray(array)).ndim > 1 and len(array):  # NumPy is slow to sort many rows.
-        array = np.stack(list({row.tobytes(): row for row in array}.values()))
     return np.unique(array, axis=0).tolist()
 
 
