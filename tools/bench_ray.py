@@ -48,6 +48,9 @@ class Busy(gymnasium.Env):
 
 
 def policy(params: Any, observations: Any, context: Any, generator: Any) -> Any:
+    """If `params` is a list, a round begins with a pause of the seconds in it."""
+    if isinstance(params, list) and params:
+        time.sleep(params.pop())
     return np.zeros(len(observations), np.int64), None
 
 
@@ -106,25 +109,36 @@ def report_scaling() -> None:
 
 def report_sizes() -> float:
     """Returns the learner's CPU ms for each MB that its own store takes."""
-    idle = np.mean(in_turns({0: partial(time.sleep, 0.1)}, time.process_time)[0]) / 100
     cases = {  # The shards, and each size's steps and their bytes.
         "500 steps, to two shards": (2, (500, 2000), (500, 100_000)),
         "Steps of 7 kB, to two shards": (2, (143, 7000), (7143, 7000)),
         "500 steps, to the task's own store": (0, (500, 2000), (500, 100_000)),
     }
-    report.begin("The learner's CPU ms for a round of", "1 MB", "50 MB", "Ratio", "Less idling")
+    ratios = "Ratio", "At equal durations", "On the calling thread"
+    report.begin("The learner's CPU ms for a round of", "1 MB", "50 MB", *ratios)
+
+    def clocks() -> np.ndarray:
+        return np.array([time.process_time(), time.thread_time(), time.perf_counter()])
+
+    def measured(call: Callable[..., Any], pause: float = 0) -> np.ndarray:
+        start = clocks()
+        call(params=[max(pause, 0) / 1e3])
+        return (clocks() - start) * 1e3
+
     for name, (n_shards, *sizes) in cases.items():
         with contextlib.ExitStack() as stack:
-            calls = {}
+            calls, turns = [], []
             for n, size in sizes:
                 runner = stack.enter_context(team(1, n_shards, 2 * n, size=size, length=1000))
-                calls[n, size] = partial(runner.collect, None, n)
-            both = in_turns(calls, lambda: np.array([time.process_time(), time.perf_counter()]), 21)
-        cpu, wall = np.transpose([*both.values()], (2, 0, 1))
-        ratios = (np.median(large / small) for small, large in (cpu, cpu - idle * wall))
-        report.row(name, *map(with_spread, cpu), *(f"{ratio:.2f}" for ratio in ratios))
-    print(f"\nAn idle process that has joined Ray takes {idle:.1%} of a core.")
-    return float(np.median(cpu[1] - cpu[0])) / 49
+                calls.append(partial(runner.collect, n_steps=n))
+            for _ in range(25):
+                small, large = map(measured, calls)
+                turns.append([small, large, measured(calls[0], pause=large[2] - small[2])])
+        small, large, slowed = np.transpose(turns[4:], (1, 2, 0))
+        pairs = (large[0], small[0]), (large[0], slowed[0]), (large[1], small[1])
+        cells = (f"{np.median(over / under):.2f}" for over, under in pairs)
+        report.row(name, with_spread(small[0]), with_spread(large[0]), *cells)
+    return float(np.median(large[0] - small[0])) / 49
 
 
 def report_costs(own_mb: float) -> None:
@@ -230,6 +244,7 @@ if __name__ == "__main__":
 
         ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
         try:
+            print(report.machine())
             report_scaling()
             report_costs(report_sizes())
             report_draws()
