@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import gin
 import jax
 import numpy as np
 
@@ -98,6 +99,7 @@ class Team:
 
     def learner(self, make: Callable[..., Any]) -> Any:
         """Starts the actors, and returns a learner that uses them."""
+        self._refuse_unused_bindings(make)
         if self._make_collector is None:
             return make(self._task)
         for name in ["collector"] + ["store"] * bool(self._make_store):
@@ -130,6 +132,21 @@ class Team:
             self._shards.add(task.store.trajectories([epoch]), epoch)
             task.remove_epoch(epoch)
         return made
+
+    def _refuse_unused_bindings(self, make: Callable[..., Any]) -> None:
+        """A run would ignore them, which it may only do if it is told to with None."""
+        bound = gin.get_bindings("rltask.train", resolve_references=False)
+        for name, kind in ("collector", "RayCollector"), ("store", "ShardedStore"):
+            if getattr(self, f"_make_{name}") is not None:
+                continue
+            unused = name not in bound and gin.get_bindings(f"rltask.{kind}", False)
+            if unused and name in inspect.signature(make).parameters:
+                raise InvalidArgument(
+                    f"{kind}.{min(unused)} is bound, but this run has no {kind}. "
+                    f"Bind train.{name} = @{kind}, or train.{name} = None to do without."
+                )
+            if name in bound:  # With no runners there are no shards either.
+                return
 
     def _start_runners(self, policy: Policy) -> RayCollector:
         assert self._make_collector is not None
