@@ -61,13 +61,15 @@ def _check_policy(policy: Policy) -> None:
 
 
 def _check_store(store: object, task: RLTask) -> None:
-    gamma, stack = task.gamma, task.store.stack
-    theirs = store if isinstance(store, ShardedStore) else None
-    if store is not None and not (theirs and (theirs.gamma, theirs.stack) == (gamma, stack)):
-        remedy = f"it must be a ShardedStore with gamma={gamma} and stack={stack}."
-        raise checks.refuse("store", store, remedy)
-    if theirs and task.dtypes and theirs.dtypes != task.dtypes:
-        raise checks.refuse("store", store, "its dtypes differ. Make it with dtypes=task.dtypes.")
+    if store is None:
+        return
+    if not isinstance(store, ShardedStore):
+        raise checks.refuse("store", store, "it must be a ShardedStore, or None.")
+    store.check_open()
+    for name in ["gamma", "stack"] + ["dtypes"] * bool(task.dtypes):
+        if (own := getattr(store, name)) != (wanted := getattr(task.store, name)):
+            remedy = f"it has {name}={own}. Make it with the task's {name}={wanted}."
+            raise checks.refuse("store", store, remedy)
 
 
 @gin.configurable(module="rltask", denylist=["task", "policy", "store"])

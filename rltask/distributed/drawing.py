@@ -57,7 +57,7 @@ class ShardedStream(Stream[Any]):
 
     def __next__(self) -> Any:
         with (lock := (head := self._shards.head).entered()):
-            if limit := head.ratio_limit:
+            if (limit := head.ratio_limit) and not self._reader.source.is_over():
                 return limit.draw(self._n, self._take)
             while True:
                 try:

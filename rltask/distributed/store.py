@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import gin
 
@@ -18,6 +18,7 @@ from rltask.distributed.shard import Origin
 from rltask.distributed.shards import ShardLost, Shards
 from rltask.episodes.stacks import Stack
 from rltask.episodes.trajectory import Trajectory
+from rltask.errors import InvalidData
 from rltask.replay import ReplayStore, core_of
 from rltask.store import Joiner, Piece, Sharding, Store, tier
 from rltask.values import checks, settings
@@ -224,6 +225,9 @@ class ShardedStore(Reads):
             shards.finish_saves()
             loading.consistently(source, read)
 
+    def check_open(self) -> None:
+        self._shards.actors.check_open()
+
     def close(self) -> None:
         """Ends the shards, after any background save. Whatever has not been saved is dropped."""
         self._core.lift_ratio()
@@ -237,6 +241,9 @@ class ShardedStore(Reads):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidData("A ShardedStore cannot be pickled or copied. Save it, and load that.")
 
     def __repr__(self) -> str:
         return f"<ShardedStore of {self.shard_steps} steps in {len(self.epochs)} epochs>"

@@ -43,12 +43,15 @@ class _Source(Source):
         self.index, self._rows, self._done = index, rows, 0
 
     def draw(self, generator: np.random.Generator, n: int) -> Array | None:
-        if self._done >= len(self._rows):
+        if self.is_over():
             raise StopIteration
         if (found := self.index.at_rows(self._rows[self._done : self._done + n])) is None:
             return None
         self._before, self._done = self._done, self._done + n
         return self.padded(found, n)
+
+    def is_over(self) -> bool:
+        return self._done >= len(self._rows)
 
     def undo(self, generator: np.random.Generator, n: int) -> None:
         self._done = self._before

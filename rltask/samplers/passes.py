@@ -152,6 +152,9 @@ class _Source(Passing):
             found = np.hstack([found, more]) if found.size else more
         return self.padded(found, n)
 
+    def is_over(self) -> bool:
+        return self.current is not None and self.is_last and self.done >= len(self.current.order)
+
     def _still_held(self, now: Pass, turn: slice) -> Array:
         if self._found_for == (now, self.index.version):
             return self._found[:, turn]

@@ -202,10 +202,10 @@ class RatioLimit(Limiter):
 
     def _stuck(self, side: Side, shortage: str, outlook: Outlook) -> Exception:
         is_write = side is self._writers
-        remedy = (
-            f"No other thread does, so this one would wait for itself. Ask the limit's "
-            f"{'may_write' if is_write else 'may_draw'} first, or close the limit."
-        )
+        asking = f"Ask the limit's {'may_write' if is_write else 'may_draw'} first, or close it."
+        if shortage:
+            asking = "Raise min_steps until the stream has an item by then, or write on."
+        remedy = f"No other thread does, so this one would wait for itself. {asking}"
         if outlook is Outlook.DOUBTFUL:
             remedy += (
                 f" If a thread takes over {PATIENCE:g} s to begin, give limit_ratio a timeout."

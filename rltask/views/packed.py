@@ -109,6 +109,9 @@ class _Passing(Passing, Laying):
             else:
                 return None
 
+    def is_over(self) -> bool:
+        return self.is_last and self.done >= len(self._all().ids)
+
     def _all(self) -> Segments:
         """Returns the segments of the present pass."""
         if (now := self.current) is not self._laid[0]:

@@ -234,7 +234,7 @@ def test_the_runners_normalising_statistics_are_saved_and_resumed(tmp_path):
 def test_shards_cast_what_runners_play_and_keep_their_dtypes_over_a_load(tmp_path):
     task = walk_task(dtypes={"dist_inputs": "bfloat16", "actions": "int8"})
     with ShardedStore(2, dtypes=task.dtypes) as store:
-        with pytest.raises(rltask.Error, match="dtypes=task.dtypes"):
+        with pytest.raises(rltask.Error, match="has dtypes=.*int8.* task.s dtypes=.*int16"):
             RayCollector(walk_task(dtypes={"actions": "int16"}), obeying, 1, store=store)
         with RayCollector(task, obeying, 1, store=store) as collector:
             collector.collect(GO, 20)

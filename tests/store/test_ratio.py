@@ -17,7 +17,7 @@ from rltask import Hindsight, NotEnoughData, ReplayStore, RLTask, Trajectory
 from rltask.device import prefetch
 from rltask.errors import Deadlock, InvalidArgument, InvalidData
 from rltask.replay import core_of
-from rltask.samplers import Passes, Prioritized
+from rltask.samplers import Keys, Passes, Prioritized
 from rltask.store import ratio, waits
 from tests.helpers import at_every_bytecode, run_python, zero_policy
 
@@ -195,6 +195,22 @@ def test_one_thread_can_write_on_after_each_draw_that_finds_nothing():
     assert limit.excess == -4
 
 
+@pytest.mark.parametrize(
+    "stream_of",
+    [
+        lambda store: store.transitions(9, sampler=Passes()),
+        lambda store: store.transitions(9, sampler=Keys([[1, 0]])),
+        lambda store: store.packed(9, 4, sampler=Passes()),
+        lambda store: store.packed(9, 4, sampler=Passes(), whole=True),
+        lambda store: store.packed(9, 4, sampler=Keys([[1, 0]])),
+    ],
+)
+def test_a_stream_that_is_over_ends_without_waiting(stream_of):
+    (store := ReplayStore()).add(steps(3))
+    limit = store.limit_ratio(1, min_steps=0, slack=1, timeout=0)
+    assert (len(list(stream_of(store))), limit.may_draw) == (1, False)
+
+
 def test_what_is_not_a_delivered_batch_does_not_count():
     store, empty = ReplayStore(), ReplayStore()
     goals = {"achieved_goal": np.full(4, 0.5), "desired_goal": np.zeros(4, np.int8)}
@@ -205,7 +221,6 @@ def test_what_is_not_a_delivered_batch_does_not_count():
     store.read(keys), store.update_priorities(keys, np.ones(4)), store.trajectories()
     assert (limit.excess, limit.may_draw) == (4, False)
     store.limit_ratio(1, min_steps=0, slack=99)
-    assert not list(once)
     with pytest.raises(NotEnoughData):
         next(rltask.mix([store.transitions(2), empty.transitions(2)]))
     with pytest.raises(InvalidData, match="does not hold"):

@@ -18,7 +18,7 @@ class Wrapping(Source):
 
     def __init__(self, source: Source) -> None:
         self._source, self.index = source, source.index
-        for name in ("why_not", "get_state", "set_state"):
+        for name in ("is_over", "why_not", "get_state", "set_state"):
             setattr(self, name, getattr(source, name))
 
     def place(
@@ -42,6 +42,9 @@ class Packing(Source):
     def __init__(self, store: Store, heads: Source | None, followers: Source) -> None:
         self._store, self._heads, self._followers = store, heads, followers
         self.index, self.why_not = (heads or followers).index, (heads or followers).why_not  # type: ignore[method-assign]
+
+    def is_over(self) -> bool:
+        return (self._heads or self._followers).is_over()
 
     def place(
         self, table: Array, generator: np.random.Generator, positions: Array

@@ -70,6 +70,10 @@ class Source:
         result[:, : found.shape[1]] = found
         return result
 
+    def is_over(self) -> bool:
+        """Says whether its next draw ends the stream, for which there is no need to wait."""
+        return False
+
     def why_not(self) -> str:
         """Says why there is nothing to draw, if the sampler is the reason."""
         return ""
@@ -138,7 +142,7 @@ class Reader:
     def gather(self, is_counted: bool = False) -> Any:
         """As `batch`, for a view that does more within the same `store.entered()`."""
         store, source = self.store, self.source
-        if store.ratio_limit and not is_counted:
+        if store.ratio_limit and not is_counted and not source.is_over():
             return store.ratio_limit.draw(self.n, self.gather, True)
         shortest, longest, is_stale = self._place()
         try:
