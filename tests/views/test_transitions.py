@@ -163,3 +163,14 @@ def test_a_bad_argument_is_named_when_the_stream_is_made(options):
     [(name, value)] = options.items()
     with pytest.raises(rltask.Error, match=f"{name}={value!r}"):
         ReplayStore().transitions(1, **options)
+
+
+def test_the_last_step_before_a_cut_has_no_next_action_though_its_row_holds_one():
+    writer = (store := ReplayStore(seed=0)).writer()
+    writer.reset(0)
+    for t in range(1, 9):
+        writer.step(t, 0.0, t, epoch=t // 3, terminated=t == 8)
+    batch = next(store.transitions(200, next_step=True))
+    expected = np.where(np.isin(batch.actions, [2, 5, 8]), 0, batch.actions + 1)
+    assert batch.next_actions.tolist() == expected.tolist()
+    assert batch.next_mask.tolist() == (expected > 0).tolist()

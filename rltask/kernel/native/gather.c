@@ -35,7 +35,7 @@ typedef struct {
     int32_t rows[N_WINDOWS][PART]; /* How many each window covers. */
     int32_t is_whole[PART];        /* Whether its steps fill the width, and lie in one extent. */
     int32_t ending[PART], number[PART];
-    int is_usual;                  /* Whether all are whole. */
+    int is_usual;                  /* Whether all are whole. Some may still have no next step. */
     const Extent *extent[PART];    /* Of `row`. It means nothing for padding. */
     Row first[PART], after[PART];
 } Part;
@@ -249,7 +249,7 @@ static ALWAYS_INLINE void copy_each(Batch *batch, const Part *part, const Row *a
     const int32_t *is_plain = are_plain(part, o);
     const Row *from = rows_of(part, o);
     for (int64_t i = 0, n = part->n, column = o->column; i < n; i++) {
-        int64_t stop = part->is_usual ? n : i;
+        int64_t stop = part->is_usual && o->window != NEXT_STEP ? n : i;
         while (stop < n && is_plain[stop]) stop++;
         for (; i < stop; i++, out += stride) { /* With no call, so all in registers. */
             const char *rows = address(from[i], column, size);
