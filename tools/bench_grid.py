@@ -10,6 +10,7 @@ import argparse
 import gc
 import importlib
 import itertools
+import mmap
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -129,6 +130,12 @@ def check(case: Case, shape: tuple[int, ...], table: Arrays) -> None:
     checking.rows(batch, table)
 
 
+def warm_up(case: Case, size: int, point: Point) -> None:
+    """Draws four items for each page of the store, since idle memory can be slow at first."""
+    for _ in range(4 * point.row * point.steps // mmap.PAGESIZE // size):
+        case.call()
+
+
 def measure(
     points: Sequence[Point], peers: Sequence[ModuleType], options: argparse.Namespace
 ) -> Iterator[Result]:
@@ -142,7 +149,8 @@ def measure(
         others = {
             side.NAME: getattr(side, kind)(table) for side in (floor, *peers) if hasattr(side, kind)
         }
-        for shape in dict.fromkeys(point.shape(kind) for point in points):
+        shapes = sorted({point.shape(kind) for point in points}, reverse=True)
+        for shape in shapes:
             alike = [point for point in points if point.shape(kind) == shape]
             cases = {(name, None): draws(*shape) for name, draws in others.items()}
             for (name, writers), (store, _) in stores.items():
@@ -150,6 +158,8 @@ def measure(
                     cases[name, writers] = getattr(ours, kind)(store)(*shape)
             for case in cases.values():
                 check(case, shape, table)
+                if shape == shapes[0]:
+                    warm_up(case, shape[0], points[0])
             calls = {key: case.call for key, case in cases.items()}
             times = timing.medians(calls, options.rounds, options.turn)
             for point in alike:

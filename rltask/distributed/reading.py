@@ -17,7 +17,7 @@ from rltask.errors import InvalidArgument
 from rltask.replay import ReplayStore, Settings
 from rltask.samplers import Keys, Passes, Uniform
 from rltask.samplers.sampler import uses_draw
-from rltask.store import annotated_schema, annotations_at, checked_annotations, checked_for_shards
+from rltask.store import annotated_schema, annotations_at, checked_annotations, checked_priorities
 from rltask.values import checks, selection
 from rltask.values import keys as row_keys
 from rltask.views import reads
@@ -129,7 +129,7 @@ class Reads(Settings):
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """As `ReplayStore.update_priorities`. They go to the shards with the next request."""
-        keys, values = checked_for_shards(keys, priorities)
+        keys, values = checked_priorities(keys, priorities)
         with self._core.entered():
             self._updates.add(keys, values)
 

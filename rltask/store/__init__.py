@@ -54,7 +54,7 @@ from rltask.store.sharding import Sharding, ShardWriter
 from rltask.store.snapshots import Runs, Snapshot, TrajectoryTable
 from rltask.store.store import Store, TaskState
 from rltask.store.tables.lanes import MAX_LANES
-from rltask.store.tables.priorities import checked_for_shards
+from rltask.store.tables.priorities import checked_priorities
 from rltask.store.tables.table import merged as merged_ranges
 from rltask.store.usage import memory_usage
 from rltask.store.writing.admitting import as_rows, checked_signals

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rltask.errors import InvalidArgument
-from rltask.store import checked_for_shards
+from rltask.store import checked_priorities
 from rltask.values import checks
 from rltask.values.fields import Array
 from rltask.views.interleaving import Interleaver
@@ -115,7 +115,7 @@ class Mixed(Stream[Item]):
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sends each of a whole batch's priorities to its own store. See `ReplayStore`'s."""
-        keys, values = checked_for_shards(keys, priorities)
+        keys, values = checked_priorities(keys, priorities)
         if values.shape[: len(shape := self._sources.shape)] != shape:
             remedy = (
                 f"a row's store is known only by its place in a whole batch, so their shape must "

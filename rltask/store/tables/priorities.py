@@ -272,7 +272,7 @@ def restored(loaded: changes.Loaded, storage: Storage) -> Priorities:
     raise ValueError("its priorities do not fit its steps")
 
 
-def checked_for_shards(keys: Any, priorities: Any) -> tuple[Array, Array]:
+def checked_priorities(keys: Any, priorities: Any) -> tuple[Array, Array]:
     """As `checked`, with their range too, which otherwise the kernel checks."""
     keys, values = checked(keys, priorities)
     check_range(values)
