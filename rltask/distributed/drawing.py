@@ -259,9 +259,9 @@ class ListedStream(ShardedStream):
 
     def _keys(self) -> tuple[dict[int, Array], dict[int, Any]]:
         source, listed = self._reader.source, self._sampler.rows  # type: ignore[attr-defined]
-        if (done := source.get_state()) >= len(listed):
+        if source.is_over():
             raise StopIteration
-        source.set_state(done + self._n)
+        source.set_state((done := source.get_state()) + self._n)
         rows, keys = routed(self._shards, listed[done : done + self._n].view(row_keys.DTYPE))
         return rows, {at: Keys(keys[own]) for at, own in rows.items()}
 

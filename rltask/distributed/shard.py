@@ -15,7 +15,6 @@ from rltask.checkpoint.format import manifest
 from rltask.checkpoint.format.manifest import Manifest
 from rltask.distributed import parcels, register
 from rltask.distributed.parcels import Parcel
-from rltask.distributed.serving import Request as Request
 from rltask.distributed.serving import Restarted, Serving
 from rltask.episodes.stacks import Stack
 from rltask.replay import ReplayStore, core_of

@@ -20,6 +20,11 @@ class Weights(NamedTuple):
     left: float  # Of the first exploration: at 1 every action is random, and at 0 the final share.
 
 
+def _epsilon(final: float, left: float) -> float:
+    """Returns the share of random actions, with so much `left` of the first exploration."""
+    return final + (1 - final) * left
+
+
 class Explorer(abc.ABC):
     """A policy that takes a share of its actions at random. Each runner has a copy.
 
@@ -61,7 +66,7 @@ class Explorer(abc.ABC):
     def __call__(
         self, weights: Weights, observations: Any, context: Context, generator: np.random.Generator
     ) -> tuple[Any, None, Any]:
-        n, epsilon = len(context.first), self._final + (1 - self._final) * weights.left
+        n, epsilon = len(context.first), _epsilon(self._final, weights.left)
         n_random = int(np.count_nonzero(is_random := generator.random(n) < epsilon))
         if n_random == n and not self.has_memory:
             return self.random(generator, n), None, None
@@ -118,7 +123,7 @@ class Rounds:
         """Returns the share of random actions, as a mean over the runners."""
         n_runners = self._collector.n_runners if self._collector else None
         final = self._explorer.final_epsilons(n_runners).mean()
-        return float(final + (1 - final) * left)
+        return float(_epsilon(final, left))
 
     def run(
         self,

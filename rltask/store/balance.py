@@ -34,7 +34,7 @@ class Balance:
     @property
     def excess(self) -> int:
         """The units drawn, less those that steps have paid for."""
-        beyond = self._counters[_CLOCK] + self.elsewhere - self.start
+        beyond = self.written - self.start
         return self.drawn - self.per_step * beyond if beyond > 0 else self.drawn
 
     def saved(self) -> Saved:

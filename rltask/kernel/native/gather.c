@@ -182,6 +182,8 @@ static inline void ask_for(const char *from, size_t size) {
     PREFETCH(from + size - 1);
 }
 
+static inline size_t asked_of(size_t stride) { return stride < ASKED_BYTES ? stride : ASKED_BYTES; }
+
 /* Says for each position whether an output's bytes are simply a copy of as many in one block. */
 static inline const int32_t *are_plain(const Part *part, const Output *o) {
     return o->width == 1 ? part->rows[o->window] : part->is_whole;
@@ -210,7 +212,7 @@ static inline const Row *rows_of(const Part *part, const Output *o) {
 static void ask_for_rows(const Batch *batch, const Part *part, const Output *o, int is_all) {
     const int32_t *is_plain = are_plain(part, o);
     const Row *from = rows_of(part, o);
-    const size_t size = o->size, asked = o->stride < ASKED_BYTES ? o->stride : ASKED_BYTES;
+    const size_t size = o->size, asked = asked_of(o->stride);
     const int64_t n = part->n, column = o->column, is_stack = o->frames > 1;
     if (part->is_usual && !is_stack && asked <= 8) {
         for (int64_t i = 0; i < n; i++) PREFETCH(address(from[i], column, size));
@@ -254,7 +256,7 @@ static ALWAYS_INLINE void copy_each(Batch *batch, const Part *part, const Row *a
         for (; i < stop; i++, out += stride) { /* With no call, so all in registers. */
             const char *rows = address(from[i], column, size);
             const char *later = address(ahead[i], column, size);
-            if (unit > 64) ask_for(later, stride < ASKED_BYTES ? stride : ASKED_BYTES);
+            if (unit > 64) ask_for(later, asked_of(stride));
             if (unit <= 64) PREFETCH(later);
             if (unit == 64) PREFETCH(later + 64);
             if (unit >= 8 && unit <= 64) PREFETCH(later + stride - 1);
@@ -262,8 +264,7 @@ static ALWAYS_INLINE void copy_each(Batch *batch, const Part *part, const Row *a
             if (stride != unit) memcpy(out + stride - unit, rows + stride - unit, unit);
         }
         if (i == n) break;
-        if (batch->columns->n_blocks)
-            ask_for(address(ahead[i], column, size), stride < ASKED_BYTES ? stride : ASKED_BYTES);
+        if (batch->columns->n_blocks) ask_for(address(ahead[i], column, size), asked_of(stride));
         out = copy_slice(batch, part, o, i, out);
     }
 }

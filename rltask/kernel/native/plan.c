@@ -114,7 +114,7 @@ static int is_spare(const Plan *plan, PyObject *pair) {
         PyArray_TYPE(array) != NPY_UINT8 || PyArray_NDIM(array) != 1 ||
         PyArray_DIM(array, 0) != plan->size + ALIGNMENT)
         return 0;
-    const char *bytes = bytes_of(pair);
+    const char *bytes = origin_of(buffer);
     Py_ssize_t holders = 1;
     for (Py_ssize_t i = 0; i < plan->n_layouts; i++) {
         PyObject *member = PyTuple_GetItem(batch, i);
@@ -128,8 +128,7 @@ static int is_spare(const Plan *plan, PyObject *pair) {
 
 static PyObject *array_of(const Layout *layout, PyObject *buffer) {
     if (!layout->dtype) return Py_NewRef(Py_None);
-    char *bytes = PyArray_DATA((PyArrayObject *)buffer);
-    bytes += -(uintptr_t)bytes % ALIGNMENT + (size_t)layout->offset;
+    char *bytes = origin_of(buffer) + layout->offset;
     Py_INCREF((PyObject *)layout->dtype);
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, layout->dtype, layout->rank,
                                            layout->shape, NULL, bytes, NPY_ARRAY_CARRAY, NULL);

@@ -40,11 +40,13 @@ static inline int reads_column(const Output *o) { return o->kind == COLUMN || o-
  * more to fault in than to fill, and new arrays more than a small draw. */
 PyObject *pair_for(const Plan *plan, PyObject *spares);
 
-/* Returns where in a pair's buffer the offsets count from. */
-static inline char *bytes_of(PyObject *pair) {
-    char *bytes = PyArray_DATA((PyArrayObject *)PyTuple_GetItem(pair, 0));
+/* Returns where in a buffer the offsets count from. */
+static inline char *origin_of(PyObject *buffer) {
+    char *bytes = PyArray_DATA((PyArrayObject *)buffer);
     return bytes + -(uintptr_t)bytes % ALIGNMENT;
 }
+
+static inline char *bytes_of(PyObject *pair) { return origin_of(PyTuple_GetItem(pair, 0)); }
 
 /* Lets go of a pair, and returns its batch unless the status is negative. */
 static inline PyObject *batch_of(PyObject *pair, int status) {

@@ -187,7 +187,8 @@ static ALWAYS_INLINE int64_t place_usual(Draw *draw, Position *restrict position
         flags |= (uint64_t)e->fresh != first + steps ? e->flags : 0;
         const int64_t row = (int64_t)(first + skip), number = (int64_t)((uint64_t)e->start + skip);
         const int64_t ending = e->flags & ENDING & -(int64_t)(left == (uint64_t)length);
-        positions[i] = (Position){row, length, length, ending, number, (int64_t)left, entries[i], 0};
+        positions[i] =
+            (Position){row, length, length, ending, number, (int64_t)left, entries[i], 0};
     }
     draw->is_stale |= flags & LAZY;
     if (i > from) draw->longest = length;

@@ -173,9 +173,8 @@ class Plan:
                 output = Output(Kind.COLUMN, window, at, self.size)
             self._add(output, axes + _MADE[kind][1], np.dtype(_MADE[kind][0]))
             return nest.LEAF
-        stack = self._recipe.stack
         goes_with = field.replace("annotations", "extras").removeprefix("has_")
-        stack = stack if stack and goes_with in stack.fields else None
+        stack = stacks.covering(self._recipe.stack, goes_with)
         frames = (stack.k,) if stack else ()
         whole = axes
         for index, once in itertools.compress(zip(spans[field], is_once, strict=True), is_chosen):

@@ -144,11 +144,9 @@ class Reader:
         store, source = self.store, self.source
         if store.ratio_limit and not is_counted and not source.is_over():
             return store.ratio_limit.draw(self.n, self.gather, True)
-        shortest, longest, is_stale = self._place()
+        shortest, longest, _ = self._draw(self._has_returns)
         try:
             storage = store.storage
-            if is_stale and self._has_returns:
-                reading.refresh_returns(store.kernel, storage, source.positions)
             columns = self._columns() if self._derived else storage.columns
             width = self.fixed_width or self._width(shortest, longest)  # type: ignore[operator]
             plan = self._plans.get(width)
@@ -175,15 +173,11 @@ class Reader:
     def trajectory(self, is_whole: bool = False) -> Trajectory:
         """Draws one item, and returns it or all of its trajectory, read-only."""
         with self.store.entered():
-            limit = self.store.ratio_limit
-            *_, is_stale = limit.draw(1, self._place) if limit else self._place()
+            if limit := self.store.ratio_limit:
+                limit.draw(1, self._draw, True)
+            else:
+                self._draw(True)
             [position], storage = self.source.positions.tolist(), self.store.storage
-            try:
-                if is_stale:
-                    reading.refresh_returns(self.store.kernel, storage, self.source.positions)
-            except BaseException:
-                self.source.undo(self.generator, self.n)
-                raise
             entry = storage.table.array[position[layout.POSITION_ENTRY]].tolist()
             row, steps = position[layout.POSITION_ROW], position[layout.POSITION_STEPS]
             held = storage.columns, entry, storage.gamma, storage.stack
@@ -192,18 +186,24 @@ class Reader:
             )
         return trajectory.from_record(record, None if is_whole else position[layout.POSITION_COUNT])
 
-    def _place(self) -> Placed:
+    def _draw(self, needs_returns: bool) -> Placed:
         """Fills the source's positions."""
         store, source = self.store, self.source
         source.index.refresh()
         generator = self._own_generator or store.generator
-        if placed := source.place(store.storage.table.array, generator, self._room):
-            return placed
-        if ahead.wait_until_asked(store.lock):
-            return self._place()
-        query = self.query._replace(newest=source.index.query.newest)
-        reason = source.why_not() or explain_shortage(store, query, self._min_length_name)
-        raise NotEnoughData(reason)
+        if not (placed := source.place(store.storage.table.array, generator, self._room)):
+            if ahead.wait_until_asked(store.lock):
+                return self._draw(needs_returns)
+            query = self.query._replace(newest=source.index.query.newest)
+            reason = source.why_not() or explain_shortage(store, query, self._min_length_name)
+            raise NotEnoughData(reason)
+        if needs_returns and placed[-1]:
+            try:
+                reading.refresh_returns(store.kernel, store.storage, source.positions)
+            except BaseException:
+                source.undo(generator, self.n)
+                raise
+        return placed
 
     def _columns(self) -> Columns:
         return (self._derived and self._derived.columns()) or self.store.storage.columns

@@ -141,19 +141,8 @@ class Priorities:
     def update(self, kernel: ModuleType, storage: Storage, keys: Array, given: Array) -> None:
         """Sets the priorities of the steps that are held. A repeated key takes its last value."""
         self.catch_up(kernel, storage)
-        (bits, pages, slots, cells), table = self.for_kernel, storage.table.array
-        own = (
-            bits,
-            pages,
-            slots,
-            cells,
-            self._bounds,
-            table,
-            keys,
-            given,
-            self._watchers,
-            self._threads,
-        )
+        table = storage.table.array
+        own = *self.for_kernel, self._bounds, table, keys, given, self._watchers, self._threads
         (log := self.changes).pending = keys
         if log.log:
             log.note(keys, 2 * len(self.values))
@@ -222,7 +211,7 @@ def checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
     )
     if own.dtype is row_keys.DTYPE and values.dtype in _FLOATS and own.shape == (*values.shape, 2):
         return ascontiguousarray(own), ascontiguousarray(values)
-    rows, array = row_keys.checked(keys), fields.as_array(priorities, "priorities")
+    rows, array = row_keys.checked(keys), fields.as_array(values, "priorities")
     if array.dtype.kind == "c" or array.shape not in (rows.shape, ()):
         remedy = (
             f"that is {array.dtype}{list(array.shape)}, and keys of shape {[*rows.shape, 2]} "
