@@ -70,8 +70,8 @@ class Serving:
             self._own.store.update_priorities(*(array.copy() for array in update))
         if request is None:
             return 0, 0
-        tree = self._index(request).tree
-        return tree.total, tree.least
+        index = self._index(request)
+        return index.total, index.least
 
     def draw(
         self, at: int, request: Request | None, n: int, seeds: Sequence[int], *masses: Mass

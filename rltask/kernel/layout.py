@@ -207,6 +207,14 @@ class Rule(NamedTuple):
     burn_in: int = 0  # So many rows come before an item: its trajectory's, or else padding.
 
 
+class By(enum.IntEnum):
+    """What the leaves of an index's sum tree are."""
+
+    ITEM = 0  # For each entry, how many items it has.
+    TRAJECTORY = 1  # For each entry, 1 if it has any.
+    MASS = 2  # For each slot, its priority ** alpha if an item starts there, or else 0.
+
+
 class Kind(enum.IntEnum):
     """What the gather writes to an output."""
 
@@ -222,7 +230,8 @@ class Kind(enum.IntEnum):
     STEP_DISCOUNT = 9  # float32: each step's own discount.
     SEGMENT = 10  # int32: 1 for the first position in a row of the batch, 2 for the next, ...
     BEGINS = 11  # bool: true on each position's first row.
-    WEIGHT = 12  # float32[B], which the gather leaves for the sampler to write.
+    WEIGHT = 12  # float32[B]: the weight of an item that it draws by mass, or else as MASK.
+    BLANK = 13  # float32[B], which the gather leaves for the sampler to write.
 
 
 class Window(enum.IntEnum):

@@ -1,11 +1,8 @@
 """Prioritized replay (Schaul, Quan, Antonoglou and Silver, 2016; arXiv:1511.05952)."""
 
-import numpy as np
-
 from rltask.samplers.sampler import Sampler
-from rltask.store import Masses, Placed, Query, Source, Store
+from rltask.store import Masses, Query, Random, Source, Store
 from rltask.values import checks
-from rltask.values.fields import Array
 
 _LARGEST_ALPHA = 4  # Keeps the sum of the largest priorities' powers far from overflow.
 
@@ -47,19 +44,7 @@ class Prioritized(Sampler):
         return f"Prioritized(alpha={self.alpha}, beta={self.beta})"
 
 
-class _Source(Source):
-    index: Masses
-
-    def __init__(self, index: Masses, sampler: Prioritized) -> None:
-        self.index, self._sampler = index, sampler
-
-    def place(
-        self, table: Array, generator: np.random.Generator, positions: Array
-    ) -> Placed | None:
-        if self.weights is None:
-            self.weights = np.empty(len(positions), np.float32)
-        return self.index.pick(table, generator, positions, self._sampler.beta, self.weights)
-
+class _Source(Random):
     def why_not(self) -> str:
         if not self.index.counts_of(slice(None)).any():
             return ""

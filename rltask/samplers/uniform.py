@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from rltask.samplers.sampler import Draw, Sampler
-from rltask.store import Counts, Items, Query, Source, Store
+from rltask.store import Counts, Items, Query, Random, Source, Store
 from rltask.values import checks
 
 
@@ -38,14 +38,4 @@ class Uniform(Sampler):
         return query._replace(newest=self.newest)
 
     def make_source(self, store: Store, query: Query) -> Source:
-        return _Source(Counts.shared(store, query, self.by == "trajectory"))
-
-
-class _Source(Source):
-    index: Counts
-
-    def __init__(self, index: Counts) -> None:
-        self.index, self.place = index, index.choose  # type: ignore[method-assign]
-
-    def undo(self, generator: np.random.Generator, n: int) -> None:
-        super().undo(generator, 2 * n if self.index.by_trajectory else n)
+        return Random(Counts.shared(store, query, self.by == "trajectory"))

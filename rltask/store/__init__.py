@@ -32,7 +32,7 @@ from rltask.store.drawing.odds import Counts, Masses
 from rltask.store.drawing.oldest import Oldest
 from rltask.store.drawing.packing import Laying, Packing, Segments, Wrapping
 from rltask.store.drawing.plan import Member, Recipe, check_fits
-from rltask.store.drawing.reader import Reader, Source, Width
+from rltask.store.drawing.reader import Random, Reader, Source, Width
 from rltask.store.drawing.rows import StepReader, Windows, gather_rows, locate
 from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.drawing.steps import Steps, Tiles

@@ -266,7 +266,8 @@ class Store:
 
     def update_priorities(self, keys: Any, values: Any) -> None:
         """Checks what a user gave, and sets those raw priorities, all or none."""
-        keys, values = priorities.checked(keys, values)
+        if not self.kernel.are_plain(keys, values):
+            keys, values = priorities.checked(keys, values)
         with self.entered() if self.is_held() else self.lock:
             (self.priorities or self.ensure_priorities()).update(
                 self.kernel, self.storage, keys, values

@@ -27,9 +27,8 @@ def memory_usage(store: "Store", mapped: bool = False) -> dict[str, int]:
         columns, usage = storage.columns, collections.Counter[str]()
         for column, size in zip(columns.schema.columns, columns.memory(mapped), strict=True):
             usage[column.path] += size
-        trees = [index.tree for index in store.indexes.values() if hasattr(index, "tree")]
         tables = storage.table, storage.insertions, storage.lanes, columns, storage.annotated
-        usage["tables"] = _held_by(*tables, *store.indexes.values(), *trees)
+        usage["tables"] = _held_by(*tables, *store.indexes.values())
         if priorities:
             usage["priorities"] = _held_by(priorities, priorities.changes)
         if spare := storage.recycler.spare_bytes:

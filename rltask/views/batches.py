@@ -127,7 +127,7 @@ SLICE: Members = {
     "truncated": Member(Kind.TRUNCATED, Window.STEPS),
     **_columns(Window.STEPS, "extras"),
     "keys": Member(Kind.KEYS, Window.STEPS),
-    "weights": Member(Kind.MASK, Window.FIRST),
+    "weights": Member(Kind.WEIGHT, Window.FIRST),
     "last_observations": Member(Kind.COLUMN, Window.AFTER, "observations"),
     **_columns(Window.STEPS, "has_dist_inputs", "has_extras"),
     "step_numbers": Member(Kind.NUMBER, Window.STEPS),
@@ -135,7 +135,7 @@ SLICE: Members = {
 }
 
 PACKED: Members = {name: SLICE.get(name) for name in PackedBatch._fields} | {
-    "weights": Member(Kind.WEIGHT, Window.FIRST),
+    "weights": Member(Kind.BLANK, Window.FIRST),
     "segments": Member(Kind.SEGMENT, Window.POSITIONS),
     "first": Member(Kind.BEGINS, Window.POSITIONS),
     "step_numbers": Member(Kind.NUMBER, Window.POSITIONS),
@@ -154,7 +154,7 @@ def transition(next_step: bool, stack: Stack | None) -> Members:
         "mask": Member(Kind.MASK, Window.FIRST),
         **_columns(Window.FIRST, "extras"),
         "keys": Member(Kind.KEYS, Window.FIRST),
-        "weights": Member(Kind.MASK, Window.FIRST),
+        "weights": Member(Kind.WEIGHT, Window.FIRST),
         "rewards": Member(Kind.SUM, Window.FIRST, "rewards"),
         "steps": Member(Kind.COUNT, Window.FIRST),
         "next_observations": Member(Kind.COLUMN, Window.AFTER, "observations"),

@@ -74,7 +74,7 @@ class _Fitting(Wrapping):
         self, table: Array, generator: np.random.Generator, positions: Array
     ) -> Placed | None:
         self._longer.refresh()
-        if n := int(self._longer.tree.total):
+        if n := int(self._longer.total):
             query, store = self.index.query, self._store
             (whole := Index(store, self._longer.query)).refresh()
             held = Laying(store, whole, 0).of_items(np.flatnonzero(whole.counts_of(slice(None))), 0)

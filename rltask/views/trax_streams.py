@@ -65,7 +65,7 @@ class TrajectoryBatchStream(Stream[TrajectoryNp]):
     def _check_lengths(self) -> None:
         if self._too_long is not None:
             self._too_long.refresh()
-            if self._too_long.tree.total:
+            if self._too_long.total:
                 remedy = "a trajectory is longer. Raise pad_to, or set max_slice_length."
                 raise checks.refuse("pad_to", self._reader.fixed_width, remedy)
 

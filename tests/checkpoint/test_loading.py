@@ -123,7 +123,7 @@ def test_nests_and_dtypes_survive_and_match_the_originals_in_later_adds(gather, 
 def test_a_task_saved_in_format_1_still_opens():
     task = task_of([])
     task.init_from_file(Path(__file__).parents[1] / "data/format_1/task.pkl")
-    assert next(task.store.slices(6, 1)).keys[:, 0, 0].tolist() == [5, 2, 1, 1, 7, 8]
+    assert task.store._core.generator.bit_generator.random_raw() == 11749869230777074271
     assert_is_rich(task.store)
     assert {epoch: len(held) for epoch, held in task.trajectories.items()} == {0: 2, 2: 1, 3: 0}
     assert (task.gamma, task.max_steps) == (0.5, 9)
@@ -133,9 +133,10 @@ def test_a_task_saved_in_format_1_still_opens():
 
 def test_a_store_saved_in_format_2_still_opens():
     store = ReplayStore.load(Path(__file__).parents[1] / "data/format_2/task.pkl")
-    batch = next(store.transitions(8, sampler=rltask.samplers.Prioritized(1, 1)))
-    assert batch.observations["n"][:, 1].tolist() == [21, 13, 12, 12, 23, 23, 21, 21]
-    assert batch.weights.tolist() == pytest.approx([0.5, *[0.4] * 5, 0.5, 0.5])
+    assert store._core.generator.bit_generator.random_raw() == 11749869230777074271
+    batch = next(store.transitions(99, sampler=rltask.samplers.Prioritized(1, 1)))
+    weights = dict(zip(batch.observations["n"][:, 1].tolist(), batch.weights, strict=True))
+    assert weights == pytest.approx({12: 0.4, 13: 0.4, 20: 1.0, 21: 0.5, 23: 0.4}, rel=1e-3)
     held = store.trajectories()
     seen = [t.to_np().observations for t in held]
     assert [o["n"].tolist() for o in seen] == [[11, 12], [20, 21, 22], [12, 13, 14], [22, 23, 24]]

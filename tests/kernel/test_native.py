@@ -8,12 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rltask.kernel import fallback
+from rltask.kernel.fallback.drawing import uniforms
 from rltask.kernel.fallback.priorities import insert, power
+from rltask.kernel.fallback.tree import assign
 from rltask.kernel.layout import (
     MIXED,
     NOTE_BITS,
     SLOT,
     Branch,
+    By,
     Form,
     Kind,
     Output,
@@ -22,9 +25,9 @@ from rltask.kernel.layout import (
     Step,
     Whole,
     Window,
+    tree_levels,
 )
 from rltask.store.columns.blocks import Block
-from rltask.store.tables.tree import SumTree
 
 native = pytest.importorskip("rltask.kernel._native")
 
@@ -50,38 +53,42 @@ def rule_of(length, live_length=0, history=0, **more):
 
 
 def giving(uniform):
-    """Returns a generator whose next number is this one, rounded down to 53 bits."""
+    """Returns a generator whose next draw's first item has this number, rounded down to 53 bits."""
+    x = int(uniform * 2**53) << 11
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        x = (x ^ x >> shift ^ x >> 2 * shift) * pow(factor, -1, 2**64) % 2**64
     bits = np.random.PCG64(0)
-    bits.state = bits.state | {"state": {"state": int(uniform * 2**53) << 11, "inc": 1}}
+    bits.state = bits.state | {"state": {"state": (x - 0x9E3779B97F4A7C15) % 2**64, "inc": 1}}
     return np.random.Generator(bits.advance(-1))
 
 
-def tree(kernel):
-    nodes = np.zeros(24 + 2 * 9)
-    kernel.assign(nodes, 20, np.array([0, 9, 19]), np.array([3.0, 1, 2]))
+def tree_of(leaves):
+    sizes = tree_levels(len(leaves))
+    assign(nodes := np.zeros(sum(sizes + sizes[1:])), len(leaves), np.arange(len(leaves)), leaves)
     return nodes
 
 
-def arguments_of(name, kernel):
+def arguments_of(name):
     name, _, variant = name.partition(" ")
     more = {"stride": 2, "lead": 2 * (variant == "fair"), "burn_in": 1} if variant else {}
     spans, rule = np.array([[1, 3, 0], [10, 1, 0]]), rule_of(3, 3, 1, **more)
     given = np.array([[1, n, n, 1, 0, n, 0, 0] for n in (3, 2, 1, 4, 4)])
-    draw, counts = [table(), spans, rule, 3, np.zeros((3, 8), int)], SumTree(kernel, 2)
-    counts.assign(np.arange(2), np.array([3.0, 1]))
-    guide = np.zeros(24, int)
-    if name == "choose":  # So that a guide is there to be followed.
-        kernel.choose(
-            *draw[:4], np.zeros((20, 8), int), giving(0), counts.nodes, 2, guide, False, 1
-        )
+    positions, found = np.zeros((3, 8), int), np.array([[0, -1, 1], [2, 0, 0]])
+    odds = [spans, rule, 3, tree_of([3, 1]), 2, table()]
     return {
-        "weigh": [table(), 0 * spans, rule, np.array([0, 4]), np.array([1, 0]), np.zeros(2)],
-        "place": [*draw, np.array([[0, -1, 1], [2, 0, 0]])],
-        "choose": [*draw, giving(0.5), counts.nodes, 2, guide, False, 1],
-        "assign": [tree(kernel), 20, np.array([9, 2, 9]), np.array([5, 0.5, 0])],
+        "weigh": [0 * spans, rule, table(), np.array([0, 4]), np.array([1, 0])],
+        "place": [spans, rule, table(), 3, positions, found],
+        "choose": [*odds, giving(0.5), 0.0, positions],
+        "reweigh": [*odds, np.array([1, 4]), np.array([1, 0, 1])],
         "pack": [given, 2, 4, int(variant == "whole"), 0 * given],
         "discount": [np.float32([1, 2, 4]), np.zeros(3, np.float32), 0.5],
     }[name]
+
+
+def called(kernel, name, arguments):
+    if (name := name.split()[0]) in ("choose", "reweigh"):
+        arguments = kernel.odds(*arguments[:5], By.ITEM, 1), *arguments[5:]
+    return getattr(kernel, name)(*arguments)
 
 
 def tables_arguments(name):
@@ -163,7 +170,7 @@ def gathered(kernel, arguments, columns=None):
     """Fills a buffer of nines, in which no byte beyond the plan's may change."""
     *planned, positions = arguments
     plan, spares = kernel.plan(*planned), [None]
-    given = plan, columns or kernel.attach(*attach_arguments()), positions, 0.5, spares
+    given = positions, plan, columns or kernel.attach(*attach_arguments()), 0.5, spares
     if kernel is not native or planned[5] != 800:
         return kernel.gather(*given)
     kernel.gather(*given)
@@ -203,7 +210,7 @@ def corrupt(data, arguments):
 @pytest.mark.parametrize(
     ("name", "output", "expected"),
     [
-        ("weigh", 1, [[1, 3, 0], [11, 1, 0]]),
+        ("weigh", 0, [[1, 3, 0], [11, 1, 0]]),
         ("place", 4, [[3, 3, 3, 1, 2, 3, 0, 0], [*[0] * 6, -1, 0], [11, 1, 1, 2, 5, 1, 1, 0]]),
         (
             "place strided",
@@ -211,8 +218,8 @@ def corrupt(data, arguments):
             [[4, 2, 2, 1, 3, 2, 0, 0], [*[0] * 6, -1, 0], [11, 1, 1, 2, 5, 1, 1, 1]],
         ),
         ("place fair", 4, [[2, 4, 4, 1, 1, 4, 0, 0], [*[0] * 6, -1, 0], [11, 1, 1, 2, 5, 1, 1, 1]]),
-        ("weigh strided", 1, [[1, 2, 0], [11, 1, 0]]),
-        ("weigh fair", 1, [[1, 3, 0], [11, 1, 0]]),
+        ("weigh strided", 0, [[1, 2, 0], [11, 1, 0]]),
+        ("weigh fair", 0, [[1, 3, 0], [11, 1, 0]]),
         (
             "pack",
             4,
@@ -233,54 +240,67 @@ def corrupt(data, arguments):
                 [0] * 8,
             ],
         ),
-        ("assign", 0, [3, 0, 0.5, *[0] * 16, 2, 0, 0, 0, 0, 3.5, 0, 2, *[0] * 5, 5.5]),
-        ("choose", 4, [[3, 3, 3, 1, 2, 3, 0, 0]]),
+        ("reweigh", 3, [0] * 9),
+        ("choose", 8, [[3, 3, 3, 1, 2, 3, 0, 0]]),
         ("discount", 1, [3, 4, 4]),
     ],
 )
 def test_each_function_agrees_with_its_fallback(name, output, expected):
-    ours, theirs = arguments_of(name, native), arguments_of(name, fallback)
-    name = name.split()[0]
-    assert getattr(native, name)(*ours) == getattr(fallback, name)(*theirs)
+    ours, theirs = arguments_of(name), arguments_of(name)
+    assert called(native, name, ours) == called(fallback, name, theirs)
     assert ours[output].tolist() == theirs[output].tolist()
     assert ours[output].tolist()[: len(expected)] == expected
 
 
-def picked(kernel, masses, uniform):
+def picked(kernel, masses, uniform, n=1):
     """Returns which of some steps with these masses a uniform number draws, and its weight."""
-    n, positions, weights = len(masses), np.zeros((1, 8), int), np.zeros(1, "f4")
-    (sums := SumTree(kernel, n)).assign(np.arange(n), np.array(masses, float))
-    index = np.array([[1, n, *[0] * 8]]), np.array([[1, n, 0]]), rule_of(1)
-    slots = 0, np.arange(n) + 1, np.zeros(n, SLOT), np.zeros(2, "i4")
-    kernel.pick(*index, 1, positions, giving(uniform), *slots, sums.nodes, 0.5, weights, 1)
-    return positions[0, 0] - 1, weights[0]
+    size, positions, weights = len(masses), np.zeros((n, 8), int), np.zeros(n, "f4")
+    slots = 0, np.arange(size) + 1, np.zeros(size, SLOT), np.zeros(2, "i4")
+    index = np.array([[1, size, 0]]), rule_of(1), 1
+    odds = kernel.odds(*index, tree_of(masses), size, By.MASS, 1, slots, 1.0)
+    kernel.choose(odds, np.array([[1, size, *[0] * 8]]), giving(uniform), 0.5, positions, weights)
+    return (positions[:, 0] - 1).tolist(), weights.tolist()
 
 
 @pytest.mark.parametrize("kernel", [native, fallback])
-def test_a_mass_on_a_boundary_belongs_to_the_item_after_it(kernel):
-    found = [picked(kernel, [1, 2, 1, 4], at / 8)[0] for at in (0, 1, 2.99, 3, 7.99)]
+@pytest.mark.parametrize("n", [1, 16])
+def test_a_mass_on_a_boundary_belongs_to_the_item_after_it(kernel, n):
+    found = [picked(kernel, [1, 2, 1, 4], at / 8, n)[0][0] for at in (0, 1, 2.99, 3, 7.99)]
     assert found == [0, 1, 1, 2, 3]
 
 
-@given(st.lists(st.sampled_from([0, 0, 1e-300, 0.1, 1 / 3, 7, 1e150]), min_size=1, max_size=99))
-def test_a_descent_never_ends_on_a_zero_however_the_sums_round(values):
-    masses = [*values, 1e-300, 0]
+@given(
+    st.lists(st.sampled_from([0, 0, 5e-324, 1e-300, 0.1, 1 / 3, 7, 1e150]), max_size=99),
+    st.sampled_from([5e-324, 1e-300]),
+    st.sampled_from([1, 16, 40, 300]),  # These begin on each level.
+)
+def test_a_descent_never_ends_on_a_zero_however_the_sums_round(values, last, n):
+    masses = [*values, last, 0]
     for uniform in (0, 0.1, np.nextafter(1, 0)):
-        assert (ours := picked(native, masses, uniform)) == picked(fallback, masses, uniform)
-        assert masses[ours[0]] > 0
+        assert (ours := picked(native, masses, uniform, n)) == picked(fallback, masses, uniform, n)
+        assert np.take(masses, ours[0]).all()
+
+
+def test_the_numbers_of_a_draw_are_those_of_splitmix64():
+    # Its first three for the seed 0, which a generator in the state 0 gives.
+    bits = np.random.PCG64(0)
+    bits.state = bits.state | {"state": {"state": 0, "inc": 1}}
+    known = 0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F
+    numbers = uniforms(np.random.Generator(bits.advance(-1)), 3)
+    assert numbers.tolist() == [(x >> 11) / 2**53 for x in known]
 
 
 @pytest.mark.parametrize("exponent", [0, 0.4, 0.6, 1, 2, 4])
 def test_a_power_has_the_same_bits_in_both_kernels_and_ten_right_digits(exponent):
     values = np.append(10 ** np.random.default_rng(0).uniform(-70, 38, 997), [0, 1, 5e-324])
-    (slots := np.zeros(1000, SLOT))["value"], sums = values, SumTree(native, 1000)
+    (slots := np.zeros(1000, SLOT))["value"], nodes = values, tree_of([0] * 1000)
     insert(cells := np.full(2000, -1, "i4"), pages := np.arange(1000) + 1, pages - 1)
-    index = np.array([[1, 1000, *[0] * 8]]), np.zeros((1, 3), int), rule_of(1)
-    first = np.array([0])
-    native.reweigh(*index, first, first, 0, pages, slots, cells, sums.nodes, exponent)
-    assert sums.nodes[:1000].tolist() == power(values, exponent).tolist()
-    np.testing.assert_allclose(sums.nodes[:997], values[:997] ** exponent, 1e-10)
-    assert (*sums.nodes[997:999], sums.nodes[999] > 0) == (0, 1, True)
+    index, first = (np.zeros((1, 3), int), rule_of(1), 1), np.array([0])
+    odds = native.odds(*index, nodes, 1000, By.MASS, 1, (0, pages, slots, cells), exponent)
+    native.reweigh(odds, np.array([[1, 1000, *[0] * 8]]), first, first)
+    assert nodes.tolist() == tree_of(power(values, exponent)).tolist()
+    np.testing.assert_allclose(nodes[:997], values[:997] ** exponent, 1e-10)
+    assert (*nodes[997:999], nodes[999] > 0) == (0, 1, True)
 
 
 @pytest.mark.parametrize("entries", [1, 9, 700])
@@ -288,16 +308,13 @@ def test_a_number_gives_the_same_item_whichever_level_the_guide_has_reached(entr
     rng, rule = np.random.default_rng(entries), rule_of(1)
     counts = rng.choice([0, 0, 1, 2, 900], entries)
     counts[-1] += 1
-    held, sums = np.zeros((entries, 10), int), SumTree(native, entries)
+    held = np.zeros((entries, 10), int)
     held[:, 0], held[:, 1] = counts.cumsum() - counts, counts  # So a unit's number is its row.
-    sums.assign(np.arange(entries), counts.astype(float))
-    index, guide = (held, held[:0, :3], rule, 1), np.zeros(2 * entries + 32, int)
+    odds = native.odds(held[:0, :3], rule, 1, tree_of(counts), entries, By.ITEM, 2)
     for n in (1, 5, 30, 200, 2000, 9000, 1):
-        positions = np.zeros((n, 8), int)
-        native.choose(*index, positions, np.random.default_rng(n), sums.nodes, entries, guide, 0, 2)
-        units = np.random.default_rng(n).random(n) * counts.sum()
+        native.choose(odds, held, np.random.default_rng(n), 0, positions := np.zeros((n, 8), int))
+        units = uniforms(np.random.default_rng(n), n) * counts.sum()
         assert positions[:, 0].tolist() == units.astype(int).tolist()
-    assert guide[1] == 0
 
 
 @given(st.lists(st.integers(0, 5), min_size=40, max_size=150), st.integers(1, 40), st.booleans())
@@ -365,7 +382,7 @@ def test_more_positions_than_rows_are_refused_if_an_output_has_one_value_for_eac
 @pytest.mark.parametrize(
     ("member", "value"),
     [
-        (0, 12),
+        (0, 13),
         (0, 5),
         (1, 5),
         (2, 2),
@@ -392,9 +409,9 @@ def test_objects_of_the_wrong_kind_are_refused():
         gathered(native, gather_arguments(), native.plan(*planned))
     with pytest.raises(ValueError, match="alignment"):
         gathered(native, [*planned, np.zeros(positions.nbytes + 1, "u1")[1:]])
-    arguments = arguments_of("choose", native)
+    arguments = arguments_of("choose")
     with pytest.raises(AttributeError, match="bit_generator"):
-        native.choose(*arguments[:5], np.random.RandomState(), *arguments[6:])
+        called(native, "choose", [*arguments[:6], np.random.RandomState(), *arguments[7:]])
 
 
 @pytest.mark.parametrize(
@@ -418,17 +435,16 @@ def test_writing_and_evicting_agree_with_their_fallbacks(name, rows):
     "name",
     [
         *("weigh", "weigh fair", "place", "place strided", "place fair", "pack", "pack whole"),
-        *("assign", "choose", "discount", "write", "append", "evict", "runs"),
+        *("reweigh", "choose", "discount", "write", "append", "evict", "runs"),
     ],
 )
 @settings(max_examples=150)
 @given(data=st.data())
 def test_wild_input_is_refused_or_stays_inside_the_buffers(name, data):
     has_tables = name in ("write", "append", "evict", "runs")
-    arguments = corrupt(data, tables_arguments(name) if has_tables else arguments_of(name, native))
-    name = name.split()[0]
+    arguments = corrupt(data, tables_arguments(name) if has_tables else arguments_of(name))
     with between_fences(arguments), contextlib.suppress(ValueError, OverflowError):
-        with_tables(native, name, arguments) if has_tables else getattr(native, name)(*arguments)
+        with_tables(native, name, arguments) if has_tables else called(native, name, arguments)
 
 
 @settings(max_examples=600)
@@ -441,29 +457,42 @@ def test_gather_refuses_wild_input_or_stays_inside_its_buffer(data, spoil_column
             gathered(native, corrupt(data, make()))
 
 
-def priority_arguments(name, kernel, stride=0):
+def priority_arguments(name, stride=0):
     """Pages of 4 rows. Rows 0 to 7 have slots 4 to 11, and rows 8 to 11 the first four."""
     slots, cells, pages = np.zeros(16, SLOT), np.full(8, -1, "i4"), np.array([2, 0, 1, -1])
     slots["value"], slots["owner"][:4] = 1, 1
     insert(cells, pages[:3], np.arange(3))
     own, rule = [2, pages, slots, cells], rule_of(2, stride=stride)
-    spans, nodes = np.array([[1, 3, 0], [10, 1, 0]]), np.zeros(16 + 2 * 9)
-    kernel.assign(nodes, 16, np.array([5, 7, 2]), np.array([1.0, 3, 4]))
+    spans, nodes = np.array([[1, 3, 0], [10, 1, 0]]), tree_of([0, 0, 4, 0, 0, 1, 0, 3, *[0] * 8])
     keys, given = np.uint32([[2, 0], [6, 0], [11, 0], [2, 0]]), np.float32([7, 8, 2, 3])
-    runs, index = np.array([[1, 1, 5, 0], [2, 10, 3, 5]]), [table(), spans, rule]
-    return {
-        "highest": [*own, np.array([0.0, 9, 9, 9, 5, 9, 9, 0]), table()],
-        "enrol": [*own, np.ones(8), table(), runs, 4, 9.0, 0],
-        "reweigh": [*index, np.array([0]), np.array([0, 0]), *own, nodes, 1.0],
-        "prioritize": [*own, np.ones(8), table(), keys, given, spans, stride, nodes],
-        "pick": [*index, 2, np.zeros((3, 8), int), giving(0.5), *own, nodes, 1.0, given[:3], 1],
-    }[name]
+    runs, own = np.array([[1, 1, 5, 0], [2, 10, 3, 5]]), [*own, spans, rule, 2, nodes, 16]
+    return (
+        own
+        + {
+            "highest": [np.array([0.0, 9, 9, 9, 5, 9, 9, 0]), table()],
+            "enrol": [np.ones(8), table(), runs, 4, 9.0, 0],
+            "reweigh": [table(), np.array([0]), np.array([0, 0])],
+            "prioritize": [np.ones(8), table(), keys, given],
+            "choose": [table(), giving(0.5), 1.0, np.zeros((3, 8), int), given[:3]],
+            "draw": [table(), giving(0.5), 1.0, 3],
+        }[name]
+    )
 
 
 def with_priorities(kernel, name, arguments):
+    slots, rest = tuple(arguments[:4]), arguments[9:]
+    odds = kernel.odds(*arguments[4:9], By.MASS, 1, slots, 1.0)
     if name == "prioritize":
-        return kernel.prioritize(*arguments[:-3], {0: (*arguments[-3:], 1.0)}, 1)
-    return getattr(kernel, name)(*arguments)
+        return kernel.prioritize(slots, *rest, {0: odds}, 1)
+    if name == "draw":
+        outputs = Output(Kind.WEIGHT, Window.FIRST, 0, 0), Output(Kind.COLUMN, Window.STEPS, 0, 64)
+        layouts = ((3,), np.dtype("f4"), 0), ((3, 2, 3), np.dtype("u1"), 64)
+        plan = kernel.plan(
+            np.array([3, 4]), np.array(outputs), layouts, rest.pop(), 2, 99, 0, tuple
+        )
+        batch = kernel.draw(odds, *rest, plan, kernel.attach(*attach_arguments()), 0.5, [])
+        return batch and [array.tolist() for array in batch]
+    return getattr(kernel, name)(slots if name in ("highest", "enrol") else odds, *rest)
 
 
 @pytest.mark.parametrize(
@@ -475,27 +504,47 @@ def with_priorities(kernel, name, arguments):
             2,
             [(1, 1), (1, 1), (9, 1), (9, 1), *[(1, 0)] * 5, (9, 0), (1, 0), (1, 0), (9, 1)],
         ),
-        ("highest", 1, 4, [0, 1, 1, 1, 1, 1, 1, 0]),
-        ("prioritize", True, 10, [0, 0, 4, 0, 0, 1, 3, 3, 0]),
-        ("reweigh", None, 9, [0, 0, 4, 0, 0, 1, 0, 3, 1, 0]),
-        ("pick", (2, 2, False), 4, [[1, 2, 2, 0, 0, 5, 0, 0]]),
+        ("highest", 1, 9, [0, 1, 1, 1, 1, 1, 1, 0]),
+        ("prioritize", True, 7, [0, 0, 4, 0, 0, 1, 3, 3, 0]),
+        ("reweigh", None, 7, [0, 0, 4, 0, 0, 1, 0, 3, 1, 0]),
+        ("choose", (2, 2, False), 12, [[1, 2, 2, 0, 0, 5, 0, 0]]),
     ],
 )
 def test_each_function_of_priorities_agrees_with_its_fallback(name, result, output, expected):
     outcomes = []
     for kernel in (native, fallback):
-        arguments = priority_arguments(name, kernel)
+        arguments = priority_arguments(name)
         assert with_priorities(kernel, name, arguments) == result
         assert arguments[output].tolist()[: len(expected)] == expected
         outcomes.append([a.tolist() for a in arguments if type(a) is np.ndarray])
     assert outcomes[0] == outcomes[1]
 
 
-@pytest.mark.parametrize("name", ["enrol", "reweigh", "prioritize", "pick"])
+def test_a_draw_in_one_call_agrees_with_its_fallback():
+    ours, theirs = (
+        with_priorities(k, "draw", priority_arguments("draw")) for k in (native, fallback)
+    )
+    assert ours == theirs
+    assert (ours[0][0], ours[1][0]) == (1, [[1, 2, 3], [4, 5, 6]])
+
+
+@pytest.mark.parametrize("kernel", [native, fallback])
+def test_only_keys_and_priorities_that_need_no_conversion_are_plain(kernel):
+    keys, given = np.zeros((4, 3, 2), "u4"), np.zeros((4, 3), "f4")
+    plain = (keys, given), (keys, given.astype(float)), (keys[0, 0], given[0, 0, ...])
+    assert all(kernel.are_plain(*pair) for pair in plain)
+    for own in (keys[::-1], keys.astype("i4"), keys.astype(">u4"), keys[..., 0], keys[1:], [0, 0]):
+        assert not kernel.are_plain(own, given)
+    for own in (given[::-1], given.astype("f2"), given.astype(">f4"), given.ravel(), given.T, 1.0):
+        assert not kernel.are_plain(keys, own)
+    assert not kernel.are_plain(keys, np.ma.masked_array(given))
+
+
+@pytest.mark.parametrize("name", ["enrol", "reweigh", "prioritize", "choose", "draw"])
 @settings(max_examples=300)
 @given(data=st.data(), stride=st.sampled_from([0, 2]))
 def test_wild_input_to_priorities_stays_inside_the_buffers(name, data, stride):
-    arguments = corrupt(data, priority_arguments(name, native, stride))
+    arguments = corrupt(data, priority_arguments(name, stride))
     with between_fences(arguments), contextlib.suppress(ValueError, OverflowError, MemoryError):
         with_priorities(native, name, arguments)
 
@@ -519,4 +568,4 @@ def test_a_row_is_found_however_its_blocks_lie(gaps, data):
     positions = np.array([[row, 1, 1, 0, 0, 1, 0, 0] for row in rows])
     outputs, n = np.array([Output(Kind.COLUMN, Window.FIRST, 0, 0)]), len(rows)
     plan = native.plan(sizes, outputs, (((n,), rows.dtype, 0),), n, 1, 8 * n, False, tuple)
-    assert native.gather(plan, columns, positions, 1.0, [])[0].tolist() == rows.tolist()
+    assert native.gather(positions, plan, columns, 1.0, [])[0].tolist() == rows.tolist()

@@ -1,18 +1,18 @@
 import pytest
 
-from rltask.store import Index
+from rltask.store import Counts
 from tests.helpers import episode, task_of
 
 
 @pytest.mark.parametrize("epochs", [None, [-1], range(-100, 0)])
 def test_adding_pruning_and_drawing_weigh_each_trajectory_a_few_times(monkeypatch, epochs):
-    weighed, weights = [], Index._weigh
+    weighed, weights = [], Counts._weigh
 
     def counting(self, core, entries):
         weighed.append(len(entries))
         return weights(self, core, entries)
 
-    monkeypatch.setattr(Index, "_weigh", counting)
+    monkeypatch.setattr(Counts, "_weigh", counting)
     task, one = task_of([], n_replay_epochs=200), episode(0, 3)
     for added in range(2000):
         task.store.add(one, added // 2)

@@ -115,7 +115,8 @@ def test_noise_stays_as_it_is_beside_a_column_that_shrinks(unpacked):
 
 def test_a_draw_unpacks_only_the_ends_of_its_windows(unpacked):
     batch = next(filled(1000, compression="zstd").transitions(3, n_step=200))
-    assert (batch.next_observations == frames(batch.actions + 200)).all()
+    assert (batch.next_observations == frames(batch.actions + batch.steps)).all()
+    assert batch.steps.max() == 200
     assert 1 <= len(unpacked) <= 6
 
 

@@ -1,22 +1,23 @@
 """The C extension in NumPy: its specification, its oracle, and its fallback."""
 
+from rltask.kernel.fallback.drawing import choose, draw, odds, reweigh
 from rltask.kernel.fallback.extents import keep, reserve
 from rltask.kernel.fallback.gathering import attach, gather, plan, transfer
 from rltask.kernel.fallback.interleaving import interleave
-from rltask.kernel.fallback.positions import choose, pack, place, weigh
-from rltask.kernel.fallback.priorities import enrol, highest, pick, prioritize, reweigh
+from rltask.kernel.fallback.positions import pack, place, weigh
+from rltask.kernel.fallback.priorities import are_plain, enrol, highest, prioritize
 from rltask.kernel.fallback.returns import discount, refresh
 from rltask.kernel.fallback.tables import append, evict, runs
-from rltask.kernel.fallback.tree import assign
 from rltask.kernel.fallback.values import gaps
 from rltask.kernel.fallback.writing import write
 
 __all__ = [
     "append",
-    "assign",
+    "are_plain",
     "attach",
     "choose",
     "discount",
+    "draw",
     "enrol",
     "evict",
     "gaps",
@@ -24,8 +25,8 @@ __all__ = [
     "highest",
     "interleave",
     "keep",
+    "odds",
     "pack",
-    "pick",
     "place",
     "plan",
     "prioritize",

@@ -75,13 +75,18 @@ def plan(
     return list(map(Output._make, outputs.tolist())), layouts, n, width, size, batch_type
 
 
-def gather(plan: Any, columns: Any, positions: Array, gamma: float, spares: list[Any], /) -> Any:
+def gather(positions: Array, plan: Any, columns: Any, gamma: float, spares: list[Any], /) -> Any:
     """Writes each Output into a buffer, and returns a batch: an array or None for each layout.
 
     The C extension keeps its last batches in the list, and refills one that nothing else refers to.
     """
+    return weighed(positions, plan, columns, gamma, np.ones(1, np.float32))
+
+
+def weighed(positions: Array, plan: Any, columns: Any, gamma: float, weights: Array) -> Any:
+    """As `gather`, for positions that have float32 weights."""
     outputs, layouts, n, width, size, batch_type = plan
-    is_packed = any(output.kind >= Kind.SEGMENT for output in outputs)
+    is_packed = any(output.kind in (Kind.SEGMENT, Kind.BEGINS) for output in outputs)
     if is_shifted := size and (is_packed or positions[:, layout.POSITION_SHIFT].any()):
         singles = _singles(positions, n, width)
     buffer = np.empty(size + ALIGNMENT, np.uint8)
@@ -91,6 +96,8 @@ def gather(plan: Any, columns: Any, positions: Array, gamma: float, spares: list
             (singles, 1) if is_shifted and output.window <= Window.STEPS else (positions, width)
         )
         values = np.ascontiguousarray(_values(columns, own, wide, gamma, output))
+        if output.kind == Kind.WEIGHT:
+            values = values.ravel() * weights
         buffer[shift + output.offset :][: values.nbytes] = values.reshape(-1).view(np.uint8)
     arrays = (at and np.ndarray(at[0], at[1], buffer, shift + at[2]) for at in layouts)
     return tuple.__new__(batch_type, arrays)
@@ -131,7 +138,7 @@ def _values(columns: Any, positions: Array, width: int, gamma: float, output: Ou
         is_last = np.arange(width) == np.minimum(steps, width)[:, None] - 1
         return np.asarray(is_last & (ending == wanted)[:, None])
     rows = _rows(positions, width, output)
-    if output.kind == Kind.MASK:
+    if output.kind in (Kind.MASK, Kind.WEIGHT):
         return (rows > 0).astype(np.float32)
     if output.kind == Kind.NUMBER:
         numbers = positions[:, layout.POSITION_NUMBER, None] + np.arange(width)

@@ -1,8 +1,8 @@
 """Which items each trajectory has, and the positions of those that are drawn.
 
-Each function begins with an index: the `table`, its `spans` and a Rule. `spans` is empty if the
-index keeps none, and every SINCE is then 0. A draw goes on with the items' greatest `length` and
-the `positions` to write. It returns their least and greatest width, which includes the blank part
+`weigh` and `place` begin with an index: its `spans`, a Rule and the `table`. `spans` is empty if it
+keeps none, and every SINCE is then 0. `place` goes on with the items' greatest `length` and the
+`positions` to write. It returns their least and greatest width, which includes the blank part
 of a margin, and whether the stored returns of any of their trajectories are stale.
 """
 
@@ -10,7 +10,6 @@ import numpy as np
 
 from rltask.episodes.trajectory import OPEN
 from rltask.kernel import layout
-from rltask.kernel.fallback import tree
 from rltask.kernel.layout import EPOCH, FLAGS, FLOOR, FRESH, ROW, START, STEPS, Rule
 from rltask.values.fields import Array
 
@@ -66,10 +65,13 @@ def spans_of(table: Array, spans: Array, rule: Array, where: Array) -> tuple[Arr
     return first, count
 
 
-def weigh(
-    table: Array, spans: Array, rule: Array, epochs: Array, where: Array, counts: Array, /
-) -> None:
-    """Updates `spans[where]`, and writes their counts to the float64 `counts`.
+def weigh(spans: Array, rule: Array, table: Array, epochs: Array, where: Array, /) -> None:
+    """Updates `spans[where]`."""
+    counted(spans, rule, table, epochs, where)
+
+
+def counted(spans: Array, rule: Array, table: Array, epochs: Array, where: Array) -> Array:
+    """As `weigh`, and returns their counts.
 
     If `epochs`, which is sorted, has any ids, then other epochs' trajectories have no item.
     """
@@ -78,11 +80,11 @@ def weigh(
         count[~np.isin(table[where, EPOCH], epochs)] = 0
     if len(spans):
         spans[where, layout.SPAN_FIRST], spans[where, layout.SPAN_COUNT] = first, count
-    counts[:] = count
+    return count
 
 
 def place(
-    table: Array, spans: Array, rule: Array, length: int, positions: Array, found: Array, /
+    spans: Array, rule: Array, table: Array, length: int, positions: Array, found: Array, /
 ) -> Placed:
     """Draws item `found[1, i]` of entry `found[0, i]`, or padding for entry -1."""
     wants, entries = Rule(*rule.tolist()), table[found[0]]
@@ -101,39 +103,6 @@ def place(
     positions[found[0] == -1] = 0, 0, 0, 0, 0, 0, -1, 0
     is_stale = (entries[:, FLAGS] & layout.LAZY > 0) & (entries[:, FRESH] != rows + left)
     return int(widths.min()), int(widths.max()), bool(is_stale[found[0] != -1].any())
-
-
-def choose(
-    table: Array,
-    spans: Array,
-    rule: Array,
-    length: int,
-    positions: Array,
-    generator: np.random.Generator,
-    nodes: Array,
-    leaves: int,
-    guide: Array,
-    by_trajectory: bool,
-    threads: int,
-    /,
-) -> Placed | None:
-    """Draws units of a sum tree whose leaves are the entries' counts, or returns None if all are 0.
-
-    If it is `by_trajectory`, a second number chooses among the entry's items. `guide` is int64
-    memory for the C extension, which shares a large draw among `threads`. The guide's first number
-    is set to 0 whenever the tree changes.
-    """
-    if not (total := tree.total_of(nodes, leaves)):
-        return None
-    uniforms = generator.random((len(positions), 1 + by_trajectory)).T
-    entries, items = tree.descend(nodes, leaves, _below(uniforms[0], total))
-    if by_trajectory:
-        items = _below(uniforms[1], spans_of(table, spans, rule, entries)[1])
-    return place(table, spans, rule, length, positions, np.array([entries, items], np.int64))
-
-
-def _below(uniforms: Array, n: Array | float) -> Array:
-    return np.asarray(np.minimum(np.floor(uniforms * n), n - 1))
 
 
 def pack(given: Array, n: int, width: int, is_whole: bool, out: Array, /) -> int:

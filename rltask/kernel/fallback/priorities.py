@@ -1,6 +1,6 @@
 """Between steps' rows, their priorities' slots, and the items that start at them.
 
-The functions take the same four: `bits`, since a page is 2 ** bits consecutive rows that get as
+The functions take Slots, a tuple of: `bits`, since a page is 2 ** bits consecutive rows that get as
 many consecutive slots; `pages`, the page of each such run of slots, or FREE; `slots`, of dtype
 SLOT; and `cells`, a hash table with linear probing, in which an int32 is a page's index or -1.
 Some then take `bounds`, a binary heap: node i is the greater of nodes 2i and 2i + 1, and the
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rltask.kernel.fallback import tree
-from rltask.kernel.fallback.positions import Placed, place, starts_at, starts_of, weigh
+from rltask.kernel.fallback.positions import starts_at
 from rltask.kernel.layout import (
     FLAGS,
     GONE,
@@ -23,15 +23,13 @@ from rltask.kernel.layout import (
     RUN_ID,
     RUN_ROW,
     RUN_SEQ,
-    SPAN_COUNT,
-    SPAN_FIRST,
-    START,
     STEPS,
     Rule,
 )
 from rltask.values.fields import Array, expand
 
 FREE = -1
+Slots = tuple[int, Array, Array, Array]
 
 
 def _homes(cells: Array, pages: Array) -> Array:
@@ -100,20 +98,17 @@ def _is_held(entries: Array, rows: Array) -> Array:
     )
 
 
-def highest(
-    bits: int, pages: Array, slots: Array, cells: Array, bounds: Array, table: Array, /
-) -> float:
+def highest(own: Slots, bounds: Array, table: Array, /) -> float:
     """Returns the highest priority that a held step has, or 0. It lowers bounds until it knows."""
+    bits, pages, slots, _ = own
     n = len(pages)
     for _ in range(n):
         at = 1
         while at < n:
             at = 2 * at + int(bounds[2 * at + 1] > bounds[2 * at])
-        own, rows = (
-            slots[(at - n) << bits :][: 2**bits],
-            (pages[at - n] << bits) + np.arange(2**bits),
-        )
-        best = own["value"].max(initial=0, where=_is_held(table[own["owner"]], rows))
+        page = slots[(at - n) << bits :][: 2**bits]
+        rows = (pages[at - n] << bits) + np.arange(2**bits)
+        best = page["value"].max(initial=0, where=_is_held(table[page["owner"]], rows))
         if best >= bounds[at]:
             break
         _set_bound(bounds, at, best)
@@ -121,10 +116,7 @@ def highest(
 
 
 def enrol(
-    bits: int,
-    pages: Array,
-    slots: Array,
-    cells: Array,
+    own: Slots,
     bounds: Array,
     table: Array,
     runs: Array,
@@ -138,6 +130,7 @@ def enrol(
     A step with no slot takes the first free page, of which there is none before the index `taken`.
     Returns that index anew, or None if the pages have run out.
     """
+    bits, pages, slots, cells = own
     late = np.clip(since - runs[:, RUN_SEQ], 0, runs[:, RUN_COUNT])
     counts = runs[:, RUN_COUNT] - late
     at = slots_of(bits, pages, cells, rows := expand(runs[:, RUN_ROW] + late, counts))
@@ -156,41 +149,8 @@ def enrol(
     return taken
 
 
-def reweigh(
-    table: Array,
-    spans: Array,
-    rule: Array,
-    epochs: Array,
-    where: Array,
-    bits: int,
-    pages: Array,
-    slots: Array,
-    cells: Array,
-    nodes: Array,
-    alpha: float,
-    /,
-) -> None:
-    """As `weigh`, and updates a sum tree: priority ** alpha where an item starts, or else 0."""
-    old = spans[where := np.unique(where)]
-    weigh(table, spans, rule, epochs, where, np.empty(len(where)))
-    new, entries, wants = spans[where], table[where], Rule(*rule.tolist())
-    firsts, counts = (np.array([old[:, at], new[:, at]]) for at in (SPAN_FIRST, SPAN_COUNT))
-    ends = np.where(counts, starts_of(wants, entries, firsts, counts - 1) + 1, firsts)
-    # The rows that only one of the two spans has, and the first, which a stride may make an item.
-    starts = np.concatenate([*firsts, *np.maximum(firsts, ends[::-1])])
-    stops = np.concatenate([*np.minimum(ends, np.maximum(firsts[::-1], firsts + 1)), *ends])
-    rows = expand(starts, sizes := np.maximum(stops - starts, 0))
-    if len(at := slots_of(bits, pages, cells, rows)):
-        own = np.repeat(np.arange(len(starts)) % len(where), sizes)
-        are_items = starts_at(wants.stride, entries[own], new[own], rows)
-        tree.assign(nodes, len(slots), at, power(slots["value"][at], alpha) * are_items)
-
-
 def prioritize(
-    bits: int,
-    pages: Array,
-    slots: Array,
-    cells: Array,
+    own: Slots,
     bounds: Array,
     table: Array,
     keys: Array,
@@ -199,50 +159,27 @@ def prioritize(
     threads: int,
     /,
 ) -> bool:
-    """Gives the steps that are held their priorities, or returns False if one is not valid.
+    """Gives the steps that have slots their priorities, or returns False if one is not valid.
 
-    A repeated key takes its last value. A watcher is such a tree's (spans, stride, nodes, alpha).
+    A repeated key takes its last value. The watchers are the odds whose trees lie over the slots.
     """
     rows, given = keys.reshape(-1).view("<i8"), given.reshape(-1)
     if not ((given >= 0) & (given <= np.finfo(np.float32).max)).all():
         return False
-    held = np.flatnonzero((at := slots_of(bits, pages, cells, rows)) >= 0)
-    held = held[_is_held(table[slots["owner"][at[held]]], rows[held])]
-    _set_values(bits, slots, bounds, at := at[held], given[held])
-    for spans, stride, nodes, alpha in watchers.copy().values():  # The collector may remove one.
-        owners = slots["owner"][at]
-        where = at[starts_at(stride, table[owners], spans[owners], rows[held])]
-        tree.assign(nodes, max(len(slots), 1), where, power(slots["value"][where], alpha))
+    bits, pages, slots, cells = own
+    found = np.flatnonzero((at := slots_of(bits, pages, cells, rows)) >= 0)
+    _set_values(bits, slots, bounds, at := at[found], given[found])
+    for odds in watchers.copy().values():  # The collector may remove one.
+        owners, stride = slots["owner"][at], Rule(*odds.rule.tolist()).stride
+        where = at[starts_at(stride, table[owners], odds.spans[owners], rows[found])]
+        tree.assign(odds.nodes, odds.leaves, where, power(slots["value"][where], odds.alpha))
     return True
 
 
-def pick(
-    table: Array,
-    spans: Array,
-    rule: Array,
-    length: int,
-    positions: Array,
-    generator: np.random.Generator,
-    bits: int,
-    pages: Array,
-    slots: Array,
-    cells: Array,
-    nodes: Array,
-    beta: float,
-    weights: Array,
-    threads: int,
-    /,
-) -> Placed | None:
-    """Draws from such a tree, or returns None if all its masses are 0.
-
-    Writes to the float32 `weights` (the least mass / the item's own) ** beta.
-    """
-    if not (total := tree.total_of(nodes, max(len(slots), 1))):
-        return None
-    at, _ = tree.descend(nodes, len(slots), generator.random(len(positions)) * total)
-    weights[:] = power(np.maximum(nodes[-1] / nodes[at], np.finfo(float).tiny), beta)
-    entries, rows = slots["owner"][at], (pages[at >> bits] << bits) + at % 2**bits
-    origin, stride = table[entries, ROW] - table[entries, START], Rule(*rule.tolist()).stride or 1
-    items = (rows - origin) // stride - (spans[entries, SPAN_FIRST] - origin) // stride
-    found = np.stack([entries, items])
-    return place(table, spans, rule, length, positions, found)
+def are_plain(keys: Any, given: Any, /) -> bool:
+    """Says whether they are contiguous arrays: uint32[..., 2], and float32 or float64[...]."""
+    return (
+        all(type(own) is np.ndarray and own.flags.c_contiguous for own in (keys, given))
+        and (keys.dtype, keys.shape) == (np.uint32, (*given.shape, 2))
+        and given.dtype in (np.float32, np.float64)
+    )

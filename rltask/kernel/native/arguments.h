@@ -64,6 +64,14 @@ static inline PyObject *next_of_type(Arguments *a, PyTypeObject *type) {
     return NULL;
 }
 
+/* Returns what a capsule of some name points to. */
+static inline void *next_handle(Arguments *a, const char *name) {
+    PyObject *capsule = next_object(a);
+    void *handle = capsule ? PyCapsule_GetPointer(capsule, name) : NULL;
+    a->has_failed = !handle;
+    return handle;
+}
+
 /* Returns a reader of the next argument's n items. Pass it to `close_group` afterwards. */
 static inline Arguments open_group(Arguments *a, PyObject **items, Py_ssize_t n) {
     PyObject *tuple = next_object(a);

@@ -23,12 +23,7 @@ typedef struct {
     PyObject *arrays; /* Keeps every base alive. */
 } Columns;
 
-static inline const Columns *next_columns(Arguments *a) {
-    PyObject *capsule = next_object(a);
-    const Columns *columns = capsule ? PyCapsule_GetPointer(capsule, COLUMNS) : NULL;
-    a->has_failed = !columns;
-    return columns;
-}
+static inline const Columns *next_columns(Arguments *a) { return next_handle(a, COLUMNS); }
 
 /* Returns where each column of an extent's block begins. */
 static inline char *const *bases_of(const Columns *c, const Extent *e) {

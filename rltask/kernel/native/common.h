@@ -109,10 +109,10 @@ static inline double discounted(const char *reward, double gamma, const char *ga
     return add_product(value, factor_of(gamma, gap), later);
 }
 
-#define EACH_FUNCTION(F)                                                                     \
-    F(append) F(assign) F(attach) F(choose) F(discount) F(enrol) F(evict) F(gaps) F(gather)  \
-    F(highest) F(keep) F(pack) F(pick) F(place) F(plan) F(prioritize) F(refresh) F(reserve)  \
-    F(interleave) F(reweigh) F(runs) F(transfer) F(weigh) F(write)
+#define EACH_FUNCTION(F)                                                                       \
+    F(append) F(are_plain) F(attach) F(choose) F(discount) F(draw) F(enrol) F(evict) F(gaps)   \
+    F(gather) F(highest) F(interleave) F(keep) F(odds) F(pack) F(place) F(plan) F(prioritize)  \
+    F(refresh) F(reserve) F(reweigh) F(runs) F(transfer) F(weigh) F(write)
 #define FUNCTION(name) \
     PyObject *rltask_##name(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t n_args)
 #define DECLARED(name) FUNCTION(name);

@@ -4,10 +4,10 @@
 
 enum { GIVEN = offsetof(Output, width) };
 
-static const int64_t made_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4, 4, 4, 4, 1}; /* By kind. */
+static const int64_t made_bytes[] = {0, 4, 8, 1, 1, 4, 4, 4, 4, 4, 4, 1, 4}; /* By kind. */
 
 static int check_output(const Plan *plan, Output *o, const int64_t *row_bytes, int64_t n_columns) {
-    if (o->kind < COLUMN || o->kind > BEGINS || o->window < 0 || o->window >= N_WINDOWS)
+    if (o->kind < COLUMN || o->kind > WEIGHT || o->window < 0 || o->window >= N_WINDOWS)
         return fail("an output has an unknown kind");
     if (o->gaps < -1 || (reads_column(o) && (o->column < 0 || o->column >= n_columns)))
         return fail("an output names no column");
@@ -15,7 +15,8 @@ static int check_output(const Plan *plan, Output *o, const int64_t *row_bytes, i
     if (o->frames < 1 || o->frames > (o->kind == COLUMN || o->kind == KEYS ? MAX_FRAMES : 1) ||
         size < 0 || o->interleave < 0 || (o->interleave && size % o->interleave))
         return fail("an output has a stack that is not valid");
-    o->width = o->window > STEPS || (o->kind >= SUM && o->kind <= DISCOUNT) ? 1 : plan->width;
+    const int is_one = (o->kind >= SUM && o->kind <= DISCOUNT) || o->kind == WEIGHT;
+    o->width = o->window > STEPS || is_one ? 1 : plan->width;
     if (o->offset < 0 || o->offset % ALIGNMENT || o->offset > plan->size ||
         !product_fits(plan->n * o->width, size, (plan->size - o->offset) / o->frames))
         return fail("an output is outside the buffer");
@@ -73,13 +74,18 @@ FUNCTION(plan) {
                                (size_t)n_layouts * sizeof(Layout));
     if (!plan) return PyErr_NoMemory();
     Output *own = (Output *)(plan + 1);
-    *plan = (Plan){n, width, size, n_outputs, n_layouts, is_shared, own,
-                   (Layout *)(own + n_outputs), type};
+    *plan = (Plan){n, width, size, 0, n_layouts, 0, is_shared, 0, own, (Layout *)(own + n_outputs),
+                   type};
     Py_INCREF((PyObject *)type);
     int status = 0;
     for (int64_t i = 0; !status && i < n_outputs; i++) {
-        memcpy(own + i, (const char *)outputs.buf + i * GIVEN, GIVEN);
-        status = check_output(plan, own + i, row_bytes.buf, n_columns);
+        Output o;
+        memcpy(&o, (const char *)outputs.buf + i * GIVEN, GIVEN);
+        if ((status = check_output(plan, &o, row_bytes.buf, n_columns)) || !o.size) continue;
+        plan->has_slices |= o.width > 1;
+        const int64_t at = reads_column(&o) ? plan->n_read++ : plan->n_outputs;
+        own[plan->n_outputs++] = own[at];
+        own[at] = o;
     }
     for (int64_t i = 0; !status && i < n_layouts; i++) {
         PyObject *given = PyTuple_GetItem(layouts, (Py_ssize_t)i);
@@ -91,10 +97,9 @@ FUNCTION(plan) {
 }
 
 /* Says whether an array is still as it was made, and only its batch refers to it. */
-static inline int is_untouched(PyObject *member, const Layout *layout, PyObject *buffer,
-                               const char *bytes) {
+static inline int is_untouched(PyObject *member, const Layout *layout, const char *bytes) {
     PyArrayObject *array = (PyArrayObject *)member;
-    if (Py_REFCNT(member) != 1 || !PyArray_CheckExact(member) || PyArray_BASE(array) != buffer ||
+    if (Py_REFCNT(member) != 1 || !PyArray_CheckExact(member) ||
         ((PyArrayObject_fields *)array)->weakreflist || PyArray_DESCR(array) != layout->dtype ||
         !PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY) || PyArray_NDIM(array) != layout->rank ||
         PyArray_BYTES(array) != bytes + layout->offset)
@@ -117,11 +122,9 @@ static int is_spare(const Plan *plan, PyObject *pair) {
     const char *bytes = origin_of(buffer);
     Py_ssize_t holders = 1;
     for (Py_ssize_t i = 0; i < plan->n_layouts; i++) {
-        PyObject *member = PyTuple_GetItem(batch, i);
-        const Layout *layout = plan->layouts + i;
-        if (layout->dtype ? !is_untouched(member, layout, buffer, bytes) : member != Py_None)
-            return 0;
-        holders += layout->dtype != NULL;
+        if (!plan->layouts[i].dtype) continue;
+        if (!is_untouched(PyTuple_GetItem(batch, i), plan->layouts + i, bytes)) return 0;
+        holders++;
     }
     return Py_REFCNT(buffer) == holders;
 }

@@ -7,7 +7,7 @@
 #define RELEASE_GIL_BYTES (512 * 1024)
 
 enum { COLUMN, MASK, KEYS, IS_TERMINATED, IS_TRUNCATED, SUM, COUNT, DISCOUNT, NUMBER, STEP_DISCOUNT,
-       SEGMENT, BEGINS };
+       SEGMENT, BEGINS, WEIGHT };
 enum { POSITIONS, STEPS, FIRST, AFTER, NEXT_STEP, N_WINDOWS };
 enum { ALIGNMENT = 64 };
 
@@ -27,7 +27,8 @@ typedef struct {
 
 typedef struct {
     int64_t n, width, size, n_outputs, n_layouts;
-    int is_shared;
+    int64_t n_read; /* The first so many outputs read columns. None has a size of 0. */
+    int is_shared, has_slices;
     Output *outputs;
     Layout *layouts;
     PyTypeObject *type; /* Of a batch: tuple, or a named one. */

@@ -1,15 +1,11 @@
 /* Which items each trajectory has, and the positions of those that are drawn. */
-#include "helper.h"
 #include "positions.h"
-#include "tree.h"
 
 Index next_index(Arguments *a) {
-    const View table = READ(a), spans = WRITTEN_TO(a), rule = READ(a);
-    Index index = {table.buf, spans.len ? spans.buf : NULL, 0, {0}};
+    const View spans = WRITTEN_TO(a), rule = READ(a);
+    Index index = {.spans = spans.len ? spans.buf : NULL};
     if (a->has_failed) return index;
-    if ((index.entries = count_of(&table, sizeof(Entry))) < 0 ||
-        count_of(&rule, sizeof(Rule)) != 1 ||
-        (spans.len && count_of(&spans, sizeof(Span)) != index.entries)) {
+    if ((index.n_spans = count_of(&spans, sizeof(Span))) < 0 || count_of(&rule, sizeof(Rule)) != 1) {
         a->has_failed = fail("a size does not match");
         return index;
     }
@@ -22,34 +18,12 @@ Index next_index(Arguments *a) {
     return index;
 }
 
-Draw next_draw(Arguments *a) {
-    Draw draw = {.index = next_index(a), .shortest = INT64_MAX};
-    draw.length = next_integer(a);
-    const View positions = WRITTEN_TO(a);
-    draw.positions = positions.buf;
-    if (a->has_failed) return draw;
-    if ((draw.n = count_of(&positions, sizeof(Position))) < 1 || draw.length < 1)
-        a->has_failed = fail("the draw has the wrong size");
-    return draw;
-}
-
-bitgen_t *next_generator(Arguments *a) {
-    static PyObject *names[2];
-    if (!names[0]) names[0] = PyUnicode_InternFromString("bit_generator");
-    if (!names[1]) names[1] = PyUnicode_InternFromString("capsule");
-    PyObject *generator = next_object(a);
-    PyObject *own =
-        generator && names[0] && names[1] ? PyObject_GetAttr(generator, names[0]) : NULL;
-    PyObject *capsule = own ? PyObject_GetAttr(own, names[1]) : NULL;
-    bitgen_t *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
-    if (bits && Py_REFCNT(own) < 2) { /* It would be freed here. */
-        fail("the generator does not keep its bit generator");
-        bits = NULL;
-    }
-    Py_XDECREF(capsule);
-    Py_XDECREF(own);
-    a->has_failed = !bits;
-    return bits;
+void next_table(Arguments *a, Index *index) {
+    const View table = READ(a);
+    index->table = table.buf;
+    if (!a->has_failed && ((index->entries = count_of(&table, sizeof(Entry))) < 0 ||
+                           (index->spans && index->n_spans != index->entries)))
+        a->has_failed = fail("a size does not match");
 }
 
 static int contains(const int64_t *sorted, int64_t n, int64_t value) {
@@ -124,22 +98,19 @@ Fault weigh(const Index *index, int64_t at, const View *epochs, Span *span) {
 
 FUNCTION(weigh) {
     Arguments a = {args, n_args, 0};
-    const Index index = next_index(&a);
-    const View epochs = READ(&a), where = READ(&a), counts = WRITTEN_TO(&a);
-    if (a.has_failed) return NULL;
-    const int64_t n = count_of(&where, 8);
-    if (n < 0 || count_of(&epochs, 8) < 0 || count_of(&counts, 8) != n)
-        return none_unless_failed(fail("a size does not match"));
+    Index index = next_index(&a);
+    next_table(&a, &index);
+    const View epochs = READ(&a), where = READ(&a);
+    const int64_t n = a.has_failed ? -1 : count_of(&where, 8);
+    if (n < 0 || count_of(&epochs, 8) < 0) return NULL;
     for (int64_t i = 0; i < n; i++) {
         Span span;
         if (raised(weigh(&index, ((const int64_t *)where.buf)[i], &epochs, &span))) return NULL;
-        ((double *)counts.buf)[i] = (double)span.count;
     }
     Py_RETURN_NONE;
 }
 
-/* Places an item of any kind. */
-static Fault place_one(Draw *draw, Position *p, int64_t at, int64_t item, int is_row) {
+Fault place_one(Draw *draw, Position *p, int64_t at, int64_t item, int is_row) {
     const Index *index = &draw->index;
     const Rule *rule = &index->rule;
     if ((uint64_t)at >= (uint64_t)index->entries) {
@@ -169,54 +140,35 @@ static Fault place_one(Draw *draw, Position *p, int64_t at, int64_t item, int is
     return NULL;
 }
 
-/* Places items from i on, for as long as they have their full length and all their frames, and
- * returns where it stopped. It is what `place_one` comes to for most. */
-static ALWAYS_INLINE int64_t place_usual(Draw *draw, Position *restrict positions, int64_t i,
-                                         int64_t n, const int64_t *entries, const int64_t *items,
-                                         int are_rows) {
-    const Entry *table = draw->index.table;
-    const int64_t length = draw->length, history = draw->index.rule.history, from = i;
+/* Places items from i on, for as long as they are usual, and returns where it stopped. */
+static ALWAYS_INLINE int64_t place_each(Draw *draw, Position *restrict positions, int64_t i,
+                                        int64_t n, const int64_t *entries, const int64_t *items,
+                                        int are_rows) {
+    const Index index = draw->index;
+    const int64_t length = draw->length, from = i;
     int64_t flags = 0;
-    for (; i < n && (uint64_t)entries[i] < (uint64_t)draw->index.entries; i++) {
-        const Entry *e = table + entries[i]; /* Its numbers are not checked, so may wrap. */
-        const uint64_t first = (uint64_t)e->row, steps = (uint64_t)e->steps;
-        const uint64_t skip = (uint64_t)items[i] - (are_rows ? first : 0), left = steps - skip;
-        if (skip >= steps || left < (uint64_t)length ||
-            (history && (uint64_t)e->floor + (uint64_t)e->start > first))
-            break;
-        flags |= (uint64_t)e->fresh != first + steps ? e->flags : 0;
-        const int64_t row = (int64_t)(first + skip), number = (int64_t)((uint64_t)e->start + skip);
-        const int64_t ending = e->flags & ENDING & -(int64_t)(left == (uint64_t)length);
-        positions[i] =
-            (Position){row, length, length, ending, number, (int64_t)left, entries[i], 0};
+    for (; i < n && place_usual(&index, length, positions + i, entries[i], items[i], are_rows);) {
+        const Entry *e = index.table + entries[i++];
+        flags |= (uint64_t)e->fresh != (uint64_t)e->row + (uint64_t)e->steps ? e->flags : 0;
     }
     draw->is_stale |= flags & LAZY;
     if (i > from) draw->longest = length;
     return i;
 }
 
-Fault place(Draw *draw, int64_t start, int64_t n, const int64_t *entries, const int64_t *items,
-            int are_rows) {
-    const Index *index = &draw->index;
-    const int is_each_step = index->rule.stride < 2 && !index->rule.lead && !index->spans;
-    const int is_plain = !index->rule.burn_in && (are_rows || is_each_step);
-    for (int64_t i = 0; i < n; i++) { /* As integers, since they have not been checked yet. */
-        const uintptr_t entry = (uintptr_t)index->table + (size_t)entries[i] * sizeof(Entry);
-        PREFETCH((const char *)entry);
-        PREFETCH((const char *)(entry + offsetof(Entry, fresh)));
-    }
-    Position *positions = draw->positions + start;
+Fault place(Draw *draw, Position *positions, int64_t n, const int64_t *entries,
+            const int64_t *items, int are_rows) {
     Fault fault = NULL;
     for (int64_t i = 0; i < n && !fault; i++) {
-        if (is_plain)
-            i = are_rows ? place_usual(draw, positions, i, n, entries, items, 1)
-                         : place_usual(draw, positions, i, n, entries, items, 0);
+        if (has_usual(&draw->index, are_rows))
+            i = are_rows ? place_each(draw, positions, i, n, entries, items, 1)
+                         : place_each(draw, positions, i, n, entries, items, 0);
         if (i < n) fault = place_one(draw, positions + i, entries[i], items[i], are_rows);
     }
     return fault;
 }
 
-static PyObject *placed(const Draw *draw) {
+PyObject *placed(const Draw *draw) {
     if (raised(draw->fault)) return NULL;
     PyObject *shortest = PyLong_FromLongLong(least(draw->shortest, draw->longest));
     PyObject *longest = shortest ? PyLong_FromLongLong(draw->longest) : NULL;
@@ -229,49 +181,15 @@ static PyObject *placed(const Draw *draw) {
 
 FUNCTION(place) {
     Arguments a = {args, n_args, 0};
-    Draw draw = next_draw(&a);
-    const View found = READ(&a);
+    Draw draw = {.index = next_index(&a), .shortest = INT64_MAX};
+    next_table(&a, &draw.index);
+    draw.length = next_integer(&a);
+    const View positions = WRITTEN_TO(&a), found = READ(&a);
     if (a.has_failed) return NULL;
-    if (count_of(&found, 16) != draw.n)
+    const int64_t n = count_of(&positions, sizeof(Position)), *entries = found.buf;
+    if (n < 1 || draw.length < 1 || count_of(&found, 16) != n)
         return none_unless_failed(fail("the draw has the wrong size"));
-    const int64_t *entries = found.buf;
-    draw.fault = place(&draw, 0, draw.n, entries, entries + draw.n, 0);
+    for (int64_t i = 0; i < n; i++) ask_for_entry(&draw.index, entries[i]);
+    draw.fault = place(&draw, positions.buf, n, entries, entries + n, 0);
     return placed(&draw);
-}
-
-/* Some of a draw's items, whose numbers have been generated. Each thread has a copy of the draw. */
-typedef struct {
-    Draw draws[2];
-    Chooser chooser;
-    const void *odds;
-    int64_t start, n, each, part_size;
-    double uniforms[STRETCH];
-} Stretch;
-
-static void choose_part(void *whole, int64_t part, int thread) {
-    Stretch *s = whole;
-    const int64_t at = part * s->part_size;
-    Draw *draw = s->draws + thread;
-    const Fault fault = s->chooser(draw, s->odds, s->start + at, least(s->n - at, s->part_size),
-                                   s->uniforms + at * s->each);
-    if (fault) draw->fault = fault;
-}
-
-PyObject *draw_all(Draw *draw, bitgen_t *bits, int each, Chooser chooser, const void *odds,
-                   int is_shared) {
-    Stretch s;
-    s.draws[0] = s.draws[1] = *draw;
-    s.chooser = chooser, s.odds = odds, s.each = each, s.part_size = GROUP >> is_shared;
-    if (is_shared) rouse();
-    for (s.start = 0; s.start < draw->n; s.start += s.n) {
-        s.n = least(draw->n - s.start, STRETCH / each);
-        for (int64_t i = 0; i < s.n * each; i++) s.uniforms[i] = bits->next_double(bits->state);
-        do_parts(choose_part, &s, (s.n - 1) / s.part_size + 1, is_shared);
-    }
-    const Draw *own = s.draws, *other = s.draws + 1;
-    draw->shortest = least(own->shortest, other->shortest);
-    draw->longest = most(own->longest, other->longest);
-    draw->is_stale = own->is_stale | other->is_stale;
-    draw->fault = own->fault ? own->fault : other->fault;
-    return placed(draw);
 }

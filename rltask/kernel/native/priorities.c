@@ -1,33 +1,9 @@
 /* Between steps' rows, their priorities' slots, and the items that start at them. */
 #include "helper.h"
-#include "positions.h"
-#include "tree.h"
+#include "odds.h"
 
 enum { FREE = -1 };
 enum { SHARED_FROM = 512 }; /* Fewer items are done before a second thread has woken. */
-
-/* Side by side, so that a draw brings into the cache what the update then writes. */
-typedef struct { double value; int64_t owner; } Slot;
-
-typedef struct {
-    int bits;
-    int64_t *pages, n_slots;
-    Slot *slots;
-    int32_t *cells; /* The hash table of the pages. */
-    uint64_t n_cells;
-} Slots;
-
-static Slots next_slots(Arguments *a) {
-    const int64_t bits = next_integer(a);
-    const View pages = WRITTEN_TO(a), slots = WRITTEN_TO(a), cells = WRITTEN_TO(a);
-    Slots s = {(int)bits, pages.buf, 0, slots.buf, cells.buf, (uint64_t)cells.len / 4};
-    if (!a->has_failed &&
-        (bits < 0 || bits > 12 || (s.n_slots = count_of(&slots, sizeof(Slot))) < 0 ||
-         count_of(&pages, 8) * (1 << bits) != s.n_slots || count_of(&cells, 8) < 1 ||
-         s.n_cells > INT32_MAX))
-        a->has_failed = fail("a size does not match");
-    return s;
-}
 
 /* ---- rows and slots ---- */
 
@@ -35,9 +11,8 @@ static inline uint64_t home_of(const Slots *s, int64_t page) {
     return ((uint64_t)page * UINT64_C(0x9E3779B97F4A7C15) >> 32) * s->n_cells >> 32;
 }
 
-/* Returns the cell that names a page, or the empty one that would, or null. */
-static inline int32_t *cell_of(const Slots *s, int64_t page) {
-    uint64_t at = home_of(s, page);
+/* Returns the cell that names a page, or the empty one that would, or null. `at` is its home. */
+static inline int32_t *cell_from(const Slots *s, uint64_t at, int64_t page) {
     for (uint64_t tries = s->n_cells; tries--; at = at + 1 < s->n_cells ? at + 1 : 0) {
         const int64_t own = s->cells[at];
         if (own < 0 || (own < s->n_slots >> s->bits && s->pages[own] == page)) return s->cells + at;
@@ -46,14 +21,13 @@ static inline int32_t *cell_of(const Slots *s, int64_t page) {
 }
 
 /* Returns a row's slot, or -1. */
-static inline int64_t slot_of(const Slots *s, int64_t row) {
-    const int32_t *cell = row > 0 ? cell_of(s, row >> s->bits) : NULL;
+static inline int64_t slot_from(const Slots *s, uint64_t home, int64_t row) {
+    const int32_t *cell = row > 0 ? cell_from(s, home, row >> s->bits) : NULL;
     return cell && *cell >= 0 ? (int64_t)*cell << s->bits | (row & ((1 << s->bits) - 1)) : -1;
 }
 
-static inline int64_t row_of(const Slots *s, int64_t slot) {
-    const uint64_t first = (uint64_t)s->pages[slot >> s->bits] << s->bits;
-    return (int64_t)first | (slot & ((1 << s->bits) - 1));
+static inline int64_t slot_of(const Slots *s, int64_t row) {
+    return slot_from(s, home_of(s, row >> s->bits), row);
 }
 
 /* Returns the heap of bounds, whose leaves are the pages. */
@@ -125,7 +99,7 @@ FUNCTION(enrol) {
         for (int64_t span = entries; span > 1; span -= span / 2)
             e += e[span / 2].id <= run->id ? span / 2 : 0;
         for (int64_t row = run->row + most(since - run->seq, 0); row < run->row + run->count;) {
-            int32_t *cell = cell_of(&s, row >> s.bits);
+            int32_t *cell = cell_from(&s, home_of(&s, row >> s.bits), row >> s.bits);
             if (cell && *cell < 0) {
                 while (taken < n_pages && s.pages[taken] != FREE) taken++;
                 if (taken < least(n_pages, INT32_MAX))
@@ -143,79 +117,28 @@ FUNCTION(enrol) {
     return PyLong_FromLongLong(taken);
 }
 
-/* ---- masses ---- */
+/* ---- an index's leaves ---- */
 
-static inline uint64_t bits_of(double value) {
-    uint64_t bits;
-    memcpy(&bits, &value, 8);
-    return bits;
-}
+/* A group of an index's leaves, and the values that they wait to be given. Its tree's levels from
+ * `top` on are summed at the end. */
+typedef struct {
+    const Odds *odds;
+    int top;
+    int64_t n, leaves[GROUP];
+    double values[GROUP];
+} Waiting;
 
-static inline double from_bits(uint64_t bits) {
-    double value;
-    memcpy(&value, &bits, 8);
-    return value;
-}
-
-/* Raises a group to a power, as the fallback's `power` does. */
-static ALWAYS_INLINE void raise_each(const double *values, double exponent, double *restrict powers,
-                                     int64_t n) {
-    static const double ln2 = 0.6931471805599453, rounder = 0x1.8p52;
-    static const double odd[] = {1, 1. / 3, 1. / 5, 1. / 7, 1. / 9, 1. / 11, 1. / 13};
-    static const double taylor[] = {1,        1,        1. / 2,    1. / 6,     1. / 24,
-                                    1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880};
-    const uint64_t root = UINT64_C(0x3FE6A09E667F3BCD); /* The square root of a half. */
-    for (int64_t i = 0; i < n; i++) {
-        const uint64_t bits = bits_of(values[i] * 0x1p64) + (bits_of(1) - root);
-        const double whole = from_bits(bits >> 52 | bits_of(0x1p52)) - (0x1p52 + 1023 + 64);
-        const double m = from_bits((bits << 12 >> 12) + root), s = (m - 1) / (m + 1);
-        double sum = odd[6];
-        for (int j = 5; j >= 0; j--) sum = add_product(odd[j], sum, s * s);
-        const double log = exponent * add_product(whole, sum, s * (2 / ln2));
-        powers[i] = log > -1021 ? log : -1021;
-    }
-    for (int64_t i = 0; i < n; i++) {
-        const double rounded = powers[i] + rounder, t = (powers[i] - (rounded - rounder)) * ln2;
-        double sum = taylor[9];
-        for (int j = 8; j >= 0; j--) sum = add_product(taylor[j], sum, t);
-        const uint64_t is_positive = -(bits_of(values[i]) << 1 != 0 ? UINT64_C(1) : 0);
-        powers[i] = sum * from_bits((bits_of(rounded) + 1023) << 52 & is_positive);
-    }
-}
-
-#if defined(__x86_64__) && defined(__GNUC__)
-__attribute__((target("avx2"))) static void raise_fours(const double *values, double exponent,
-                                                        double *powers, int64_t n) {
-    raise_each(values, exponent, powers, n);
-}
-#endif
-
-static void raise_all(const double *values, double exponent, double *powers, int64_t n) {
-    if (exponent == 1) memcpy(powers, values, (size_t)n * 8);
-#if defined(__x86_64__) && defined(__GNUC__)
-    else if (__builtin_cpu_supports("avx2")) raise_fours(values, exponent, powers, n);
-#endif
-    else raise_each(values, exponent, powers, n);
-}
-
-/* One index's tree over the slots. Its levels from `top` on are summed at the end. */
-typedef struct { Tree tree; double alpha; int top; } Masses;
-
-/* A group of slots, and the priorities that their leaves wait to be given. */
-typedef struct { int64_t n, slots[GROUP]; double values[GROUP]; } Waiting;
-
-static void next_masses(Arguments *a, const Slots *s, int64_t changes, Masses *masses) {
-    const View nodes = WRITTEN_TO(a);
-    masses->alpha = next_number(a);
-    if (!a->has_failed) a->has_failed = tree_from(&masses->tree, &nodes, most(s->n_slots, 1));
-    if (!a->has_failed) masses->top = top_for(&masses->tree, changes);
-}
-
-static void set_masses(const Masses *masses, Waiting *group) {
+static void set_waiting(Waiting *group) {
     double powers[GROUP];
-    raise_all(group->values, masses->alpha, powers, group->n);
-    set_leaves(&masses->tree, masses->top, group->slots, powers, group->n);
+    raise_all(group->values, group->odds->alpha, powers, group->n);
+    set_leaves(&group->odds->tree, group->top, group->leaves, powers, group->n);
     group->n = 0;
+}
+
+static inline void add_waiting(Waiting *group, int64_t leaf, double value) {
+    group->values[group->n] = value;
+    group->leaves[group->n++] = leaf;
+    if (group->n == GROUP) set_waiting(group);
 }
 
 /* An entry's items, and the rows from the first of them up to the last. */
@@ -228,50 +151,55 @@ static Items items_of(const Index *index, int64_t at, Span span) {
     return (Items){span, index->rule.stride, e->row - e->start, last + 1};
 }
 
-typedef struct { Slots s; Masses masses; Waiting group; } Reweighing;
-
 /* Gives the slots of some rows their masses where an item starts, or else 0. */
-static int set_rows(Reweighing *r, const Items *items, int64_t row, int64_t stop) {
+static int set_rows(Waiting *group, const Items *items, int64_t row, int64_t stop) {
+    const Slots *s = &group->odds->s;
     for (int64_t slot = -1; row < stop; row++) {
-        slot = slot >= 0 && row & ((1 << r->s.bits) - 1) ? slot + 1 : slot_of(&r->s, row);
+        slot = slot >= 0 && row & ((1 << s->bits) - 1) ? slot + 1 : slot_of(s, row);
         if (slot < 0) return fail("a step has no slot");
         const int is_item = starts_at(items->span, items->stride, items->origin, row);
-        r->group.values[r->group.n] = is_item ? r->s.slots[slot].value : 0;
-        r->group.slots[r->group.n++] = slot;
-        if (r->group.n == GROUP) set_masses(&r->masses, &r->group);
+        add_waiting(group, slot, is_item ? s->slots[slot].value : 0);
     }
     return 0;
 }
 
 /* Does so for the rows of some items that others lack, with those that there are `now`. */
-static int set_outside(Reweighing *r, const Items *now, const Items *own, const Items *other) {
+static int set_outside(Waiting *group, const Items *now, const Items *own, const Items *other) {
     /* With a stride, the row that becomes the first becomes an item. */
     const int64_t first = own->span.first, is_new = own == now && now->stride > 1;
     const int64_t stop = least(own->end, most(other->span.first, first + is_new));
-    return set_rows(r, now, first, stop) || set_rows(r, now, most(first, other->end), own->end);
+    return set_rows(group, now, first, stop) ||
+           set_rows(group, now, most(first, other->end), own->end);
+}
+
+/* Updates an entry's span, and the leaves that depend on it. */
+static int reweigh_one(Waiting *group, const Index *index, int64_t at, const View *epochs) {
+    const int by = group->odds->by;
+    if (at < 0 || at >= index->entries) return fail("an entry is outside the table");
+    Span span, before = by == BY_MASS ? index->spans[at] : (Span){0};
+    if (!is_row(before.first) || !is_row(before.count)) return fail("a span is not valid");
+    if (raised(weigh(index, at, epochs, &span))) return -1;
+    if (by != BY_MASS) {
+        add_waiting(group, at, (double)(by == BY_ITEM ? span.count : span.count > 0));
+        return 0;
+    }
+    const Items old = items_of(index, at, before), new = items_of(index, at, span);
+    return set_outside(group, &new, &old, &new) || set_outside(group, &new, &new, &old);
 }
 
 FUNCTION(reweigh) {
     Arguments a = {args, n_args, 0};
-    const Index index = next_index(&a);
+    Draw draw;
+    Odds *odds = next_odds(&a, &draw);
     const View epochs = READ(&a), where = READ(&a);
-    Reweighing r;
-    r.s = next_slots(&a), r.group.n = 0;
-    next_masses(&a, &r.s, where.len / 8, &r.masses);
     const int64_t n = a.has_failed ? -1 : count_of(&where, 8);
     if (n < 0 || count_of(&epochs, 8) < 0) return NULL;
-    for (int64_t i = 0; i < n; i++) {
-        const int64_t at = ((const int64_t *)where.buf)[i];
-        if (!index.spans || at < 0 || at >= index.entries || !is_row(index.spans[at].first) ||
-            !is_row(index.spans[at].count))
-            return none_unless_failed(fail("a span is not valid"));
-        Span before = index.spans[at], span;
-        if (raised(weigh(&index, at, &epochs, &span))) return NULL;
-        const Items old = items_of(&index, at, before), new = items_of(&index, at, span);
-        if (set_outside(&r, &new, &old, &new) || set_outside(&r, &new, &new, &old)) return NULL;
-    }
-    set_masses(&r.masses, &r.group);
-    sum_from(&r.masses.tree, r.masses.top);
+    Waiting group;
+    group.odds = odds, group.top = top_for(&odds->tree, n), group.n = odds->drawn = 0;
+    for (int64_t i = 0; i < n; i++)
+        if (reweigh_one(&group, &draw.index, ((const int64_t *)where.buf)[i], &epochs)) return NULL;
+    set_waiting(&group);
+    sum_from(&odds->tree, group.top);
     Py_RETURN_NONE;
 }
 
@@ -285,17 +213,16 @@ typedef struct { const char *bytes; int is_single; } Given;
  * stays with one of them. */
 typedef struct {
     Slots s;
-    const Entry *table;
+    View table;
     const double *bounds;
     const char *keys;
     Given given;
-    int64_t entries, n;
-    const Masses *masses; /* Of the watcher at hand, if there is one, as are the next three. */
-    const Span *spans;
-    int64_t n_spans, stride;
+    int64_t n;
+    const Odds *odds;  /* The watcher at hand, if there is one. */
+    int top;           /* As in `Waiting`. */
     uint64_t part_bit; /* The bit of a slot that says whose part it is, or 0 for one part. */
     volatile int has_failed, has_risen; /* Whether some priority is above its page's bound. */
-    int64_t slots[STRETCH];             /* -1 for a step that is not held. */
+    int64_t slots[STRETCH];             /* -1 for a step that has none. */
 } Update;
 
 static inline double given_at(Given given, int64_t i) {
@@ -320,85 +247,81 @@ static inline int64_t key_at(const char *keys, int64_t i) {
     return row;
 }
 
+/* A step that has left may still have a slot. Nothing reads its value, so it is not looked for. */
 static void find_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
     Update *u = update;
     const Slots s = u->s;
-    const int64_t start = part * GROUP;
+    const int64_t start = part * GROUP, n = least(GROUP, u->n - start);
     const char *keys = u->keys + 8 * start;
     const double *bounds = u->bounds;
     const Given given = u->given;
-    const int64_t n = least(GROUP, u->n - start), entries = u->entries;
     int64_t *restrict slots = u->slots + start;
     int has_risen = 0;
-    for (int64_t i = 0; i < n; i++) PREFETCH(s.cells + home_of(&s, key_at(keys, i) >> s.bits));
+    for (int64_t i = 0; i < n; i++)
+        PREFETCH(s.cells + (slots[i] = (int64_t)home_of(&s, key_at(keys, i) >> s.bits)));
     for (int64_t i = 0; i < n; i++) {
-        if ((slots[i] = slot_of(&s, key_at(keys, i))) < 0) continue;
-        PREFETCH(s.slots + slots[i]);
-        PREFETCH(bounds + bound_of(&s, slots[i]));
+        const int64_t slot = slots[i] = slot_from(&s, (uint64_t)slots[i], key_at(keys, i));
+        if (slot >= 0) PREFETCH(bounds + bound_of(&s, slot));
     }
     for (int64_t i = 0; i < n; i++)
-        if (slots[i] >= 0 && is_held(&s, u->table, entries, slots[i], key_at(keys, i)))
-            has_risen |= bounds[bound_of(&s, slots[i])] < given_at(given, start + i);
-        else slots[i] = -1;
+        if (slots[i] >= 0) has_risen |= bounds[bound_of(&s, slots[i])] < given_at(given, start + i);
     if (has_risen) u->has_risen = 1;
+}
+
+/* Says whether the watcher has an item at a slot's row. */
+static int is_item(Update *u, int64_t slot) {
+    const Index *index = &u->odds->index;
+    const int64_t at = u->s.slots[slot].owner, row = row_of(&u->s, slot);
+    const Entry *e = (const Entry *)u->table.buf + least(at, index->n_spans);
+    if (at >= 0 && at < index->n_spans && is_valid(e) && is_row(index->spans[at].first) &&
+        is_row(row))
+        return starts_at(index->spans[at], index->rule.stride, e->row - e->start, row);
+    u->has_failed = 1;
+    return 0;
 }
 
 static void set_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
     Update *u = update;
-    const Masses *masses = u->masses;
     const Given given = u->given;
-    const Span *spans = u->spans;
-    const int64_t n = u->n, stride = u->stride, n_spans = u->n_spans, *slots = u->slots;
+    const int64_t n = u->n, *slots = u->slots;
     const uint64_t telling = u->part_bit | UINT64_C(1) << 63, wanted = part ? u->part_bit : 0;
-    const double *leaves = masses ? masses->tree.sums[0] : NULL;
-    const double *lows = masses ? masses->tree.least[1] : NULL;
-    const char *keys = u->keys;
+    const Tree *tree = u->odds ? &u->odds->tree : NULL;
     Slot *const all = u->s.slots;
     Waiting group;
+    group.odds = u->odds, group.top = u->top;
     for (int64_t i = 0; i < n;) {
-        int64_t own[GROUP], size = 0, items = 0;
+        int64_t size = 0, items = 0;
         for (; i < n && size < GROUP; i++) {
-            own[size] = i;
+            group.leaves[size] = slots[i], group.values[size] = given_at(given, i);
             size += ((uint64_t)slots[i] & telling) == wanted;
         }
         for (int64_t k = 0; k < size; k++) {
-            const int64_t at = slots[own[k]];
-            all[at].value = given_at(given, own[k]);
-            if (!masses) continue;
-            PREFETCH(spans + least(all[at].owner, n_spans));
-            PREFETCH(leaves + at);
-            PREFETCH(lows + (at >> 3));
+            PREFETCH(all + group.leaves[k]);
+            if (tree) ask_for_leaf(tree, group.leaves[k]);
         }
-        for (int64_t k = 0; masses && k < size; k++) {
-            const int64_t at = group.slots[items] = slots[own[k]], row = key_at(keys, own[k]);
-            const int64_t owner = all[at].owner;
-            group.values[items] = all[at].value;
-            const Entry *e = u->table + owner;
-            if (owner >= n_spans ||
-                (stride > 1 && (!is_valid(e) || !is_row(spans[owner].first) || !is_row(row))))
-                u->has_failed = 1;
-            else items += starts_at(spans[owner], stride, stride > 1 ? e->row - e->start : 0, row);
+        for (int64_t k = 0; k < size; k++) {
+            const int64_t at = group.leaves[items] = group.leaves[k];
+            group.values[items] = all[at].value = group.values[k];
+            if (tree && (tree->sums[0][at] > 0 || is_item(u, at))) items++; /* Only items weigh. */
         }
-        if ((group.n = items)) set_masses(masses, &group);
+        if ((group.n = items)) set_waiting(&group);
     }
 }
 
-/* Sets a stretch's slots, and the tree of a watcher: (spans, stride, nodes, alpha), or null. */
+/* Sets a stretch's slots, and the tree of a watcher, unless that is null. */
 static int reprice(Update *u, PyObject *watcher, int is_shared) {
-    Masses masses;
-    u->masses = watcher ? &masses : NULL;
-    u->spans = NULL, u->n_spans = u->stride = 0, u->part_bit = 0;
+    const Odds *odds = u->odds = watcher ? PyCapsule_GetPointer(watcher, ODDS) : NULL;
+    u->part_bit = 0, u->top = 0;
     if (watcher) {
-        PyObject *items[4];
-        Arguments whole = {&watcher, 1, 0}, a = open_group(&whole, items, 4);
-        const View spans = READ(&a);
-        u->spans = spans.buf, u->stride = next_integer(&a);
-        next_masses(&a, &u->s, u->n, &masses);
-        if (a.has_failed || (u->n_spans = count_of(&spans, sizeof(Span))) < 0) return -1;
-        u->part_bit = (uint64_t)is_shared << least(3 * most(masses.top, masses.tree.depth - 2), 62);
+        if (!odds) return -1;
+        if (odds->s.slots != u->s.slots || odds->s.n_slots != u->s.n_slots ||
+            odds->index.n_spans != count_of(&u->table, sizeof(Entry)))
+            return fail("a size does not match");
+        u->top = top_for(&odds->tree, u->n);
+        u->part_bit = (uint64_t)is_shared << least(3 * most(u->top, odds->tree.depth - 2), 62);
     }
     do_parts(set_slots, u, u->part_bit ? 2 : 1, u->part_bit != 0);
-    if (watcher) sum_from(&masses.tree, masses.top);
+    if (odds) sum_from(&odds->tree, u->top);
     return u->has_failed ? fail("a span is not valid") : 0;
 }
 
@@ -407,14 +330,15 @@ FUNCTION(prioritize) {
     Update u;
     u.s = next_slots(&a);
     double *bounds = next_bounds(&a, &u.s);
-    const View table = READ(&a), keys = READ(&a), given = READ(&a);
+    u.table = READ(&a);
+    const View keys = READ(&a), given = READ(&a);
     PyObject *watchers = next_of_type(&a, &PyDict_Type);
     const int64_t total = keys.len / 8;
     const int is_shared = next_integer(&a) > 1 && total >= SHARED_FROM;
     if (a.has_failed) return NULL;
-    u.table = table.buf, u.entries = count_of(&table, sizeof(Entry)), u.bounds = bounds;
-    u.keys = keys.buf, u.given = (Given){given.buf, given.len != keys.len}, u.has_failed = 0;
-    if (u.entries < 0 || keys.len % 8 || given.len != (u.given.is_single ? 4 : 8) * total)
+    u.bounds = bounds, u.keys = keys.buf, u.has_failed = 0;
+    u.given = (Given){given.buf, given.len != keys.len};
+    if (keys.len % 8 || given.len != (u.given.is_single ? 4 : 8) * total)
         return none_unless_failed(fail("a size does not match"));
     if (!are_valid(u.given, total)) Py_RETURN_FALSE;
     if (is_shared) rouse();
@@ -434,49 +358,22 @@ FUNCTION(prioritize) {
     return status ? NULL : Py_NewRef(Py_True);
 }
 
-/* ---- a draw ---- */
-
-typedef struct { Slots s; Tree tree; double beta; float *weights; } Picking;
-
-static Fault pick_group(Draw *draw, const void *odds, int64_t start, int64_t n, double *numbers) {
-    const Picking *p = odds;
-    const Slots s = p->s;
-    const Tree *tree = &p->tree;
-    const double total = tree->sums[tree->depth][0], lowest = tree->least[tree->depth][0];
-    int64_t slots[GROUP], entries[GROUP], rows[GROUP];
-    double powers[GROUP];
-    for (int64_t i = 0; i < n; i++) numbers[i] *= total, slots[i] = 0;
-    const Fault fault = descend(tree, tree->depth, slots, numbers, n);
-    if (fault) return fault;
-    for (int64_t i = 0; i < n; i++) {
-        if (slots[i] >= s.n_slots) return "the tree is not valid";
-        PREFETCH(s.slots + slots[i]);
-        PREFETCH(s.pages + (slots[i] >> s.bits));
-        const double ratio = lowest / tree->sums[0][slots[i]];
-        numbers[i] = ratio > DBL_MIN ? ratio : DBL_MIN;
-    }
-    raise_all(numbers, p->beta, powers, n);
-    for (int64_t i = 0; i < n; i++) {
-        p->weights[start + i] = (float)powers[i];
-        entries[i] = s.slots[slots[i]].owner;
-        rows[i] = row_of(&s, slots[i]);
-    }
-    return place(draw, start, n, entries, rows, 1);
+/* Returns an array's type if it is contiguous and has this machine's order of bytes. */
+static inline int type_of(PyObject *given) {
+    PyArrayObject *array = (PyArrayObject *)given;
+    const int is_plain = PyArray_CheckExact(given) && PyArray_IS_C_CONTIGUOUS(array);
+    return is_plain && PyArray_ISNOTSWAPPED(array) ? PyArray_TYPE(array) : NPY_NOTYPE;
 }
 
-FUNCTION(pick) {
+FUNCTION(are_plain) {
     Arguments a = {args, n_args, 0};
-    Draw draw = next_draw(&a);
-    bitgen_t *bits = next_generator(&a);
-    Picking p;
-    p.s = next_slots(&a);
-    const View nodes = READ(&a);
-    p.beta = next_number(&a);
-    const View weights = WRITTEN_TO(&a);
-    const int is_shared = next_integer(&a) > 1 && draw.n >= SHARED_FROM;
-    if (a.has_failed || tree_from(&p.tree, &nodes, most(p.s.n_slots, 1)) < 0) return NULL;
-    if (weights.len != 4 * draw.n || (uintptr_t)(p.weights = weights.buf) % 4)
-        return none_unless_failed(fail("the draw has the wrong size"));
-    if (!(p.tree.sums[p.tree.depth][0] > 0)) Py_RETURN_NONE;
-    return draw_all(&draw, bits, 1, pick_group, &p, is_shared);
+    PyObject *keys = next_object(&a), *given = next_object(&a);
+    if (a.has_failed) return NULL;
+    if (type_of(keys) != NPY_UINT32 || (type_of(given) != NPY_FLOAT && type_of(given) != NPY_DOUBLE))
+        Py_RETURN_FALSE;
+    const npy_intp *shape = PyArray_DIMS((PyArrayObject *)keys);
+    const int rank = PyArray_NDIM((PyArrayObject *)given);
+    int fits = PyArray_NDIM((PyArrayObject *)keys) == rank + 1 && shape[rank] == 2;
+    for (int d = 0; fits && d < rank; d++) fits = shape[d] == PyArray_DIM((PyArrayObject *)given, d);
+    return PyBool_FromLong(fits);
 }

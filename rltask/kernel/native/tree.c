@@ -27,9 +27,10 @@ int tree_from(Tree *tree, const View *nodes, int64_t leaves) {
 /* From the children, never by a difference, so that rounding errors do not add up. */
 static inline void sum_up(const Tree *tree, int d, int64_t node) {
     const double *children = tree->sums[d - 1] + node * FAN;
-    double sum = children[0];
-    for (int c = 1; c < FAN; c++) sum += children[c];
-    tree->sums[d][node] = sum;
+    double halves[2]; /* In this order they are vector instructions. */
+    for (int c = 0; c < 2; c++)
+        halves[c] = (children[c] + children[c + 2]) + (children[c + 4] + children[c + 6]);
+    tree->sums[d][node] = halves[0] + halves[1];
 }
 
 /* Positive doubles order as their bits do, and 0 - 1 wraps to the top. */
@@ -79,7 +80,6 @@ void set_leaves(const Tree *tree, int top, const int64_t *leaves, const double *
     }
     for (int64_t i = 0; i < n; i++) {
         const int64_t leaf = nodes[i] = leaves[i];
-        PREFETCH(tree->sums[1] + (leaf >> 3));
         PREFETCH(above + (leaf >> 6));
         PREFETCH(lows + (leaf >> 6));
         const uint64_t low = rank_of(tree->least[1] + (changed[left] = leaf >> 3));
@@ -104,28 +104,6 @@ void sum_from(const Tree *tree, int top) {
             sum_up(tree, d, node);
             find_least(tree, d, node);
         }
-}
-
-FUNCTION(assign) {
-    Arguments a = {args, n_args, 0};
-    const View nodes = WRITTEN_TO(&a);
-    const int64_t leaves = next_integer(&a);
-    const View where = READ(&a), values = READ(&a);
-    Tree tree;
-    if (a.has_failed || tree_from(&tree, &nodes, leaves) < 0) return NULL;
-    const int64_t n = count_of(&where, 8), *at = where.buf;
-    if (n < 0 || count_of(&values, 8) != n)
-        return none_unless_failed(fail("every leaf needs one value"));
-    const int top = top_for(&tree, n);
-    for (int64_t start = 0; start < n; start += GROUP) {
-        int64_t own[GROUP], size = least(n - start, GROUP);
-        for (int64_t i = 0; i < size; i++)
-            if ((uint64_t)(own[i] = at[start + i]) >= (uint64_t)leaves)
-                return none_unless_failed(fail("a leaf is outside the tree"));
-        set_leaves(&tree, top, own, (const double *)values.buf + start, size);
-    }
-    sum_from(&tree, top);
-    Py_RETURN_NONE;
 }
 
 /* Returns the child in which the target lies, and makes the target relative to it. */

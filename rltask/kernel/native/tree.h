@@ -19,6 +19,16 @@ int tree_from(Tree *tree, const View *nodes, int64_t leaves);
 /* Returns the lowest level that costs less to sum afresh than to follow so many leaves through. */
 int top_for(const Tree *tree, int64_t leaves);
 
+/* Asks memory for what `set_leaves` first reads. */
+static inline void ask_for_leaf(const Tree *tree, int64_t leaf) {
+    PREFETCH(tree->sums[0] + leaf);
+    PREFETCH(tree->sums[1] + (leaf >> 3));
+    PREFETCH(tree->least[1] + (leaf >> 3));
+}
+
+/* Raises values to a power, as the fallback's `power` does. */
+void raise_all(const double *values, double exponent, double *powers, int64_t n);
+
 /* Sets a group of leaves, which the caller has checked, and their nodes below the level `top`.
  * A repeated one takes its last value. After the last group, call `sum_from`. */
 void set_leaves(const Tree *tree, int top, const int64_t *leaves, const double *values, int64_t n);

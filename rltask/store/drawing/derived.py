@@ -50,7 +50,7 @@ class _Made(Index):
         held = store.storage.table.held()[:, ID].tolist()
         self._ends = {own: self._ends[own] for own in held if own in self._ends}
 
-    def _weigh(self, store: Store, where: Array) -> Array:
+    def _weigh(self, store: Store, where: Array) -> None:
         storage = store.storage
         if self._trimmed_with is not (extents := storage.columns.extents):
             self.columns = self.columns.only(storage.ranges())
@@ -68,4 +68,3 @@ class _Made(Index):
                 self.columns = columns
                 columns.write(row, made, steps)
                 self._ends[entry[ID]] = end
-        return where

@@ -116,15 +116,13 @@ class Index:
     def _start(self, store: Store) -> None:
         """Called when every span has been emptied."""
 
-    def _weigh(self, store: Store, where: Array) -> Any:
-        """Updates the spans at these indexes, and returns their counts."""
-        counts, table = np.empty(len(where)), store.storage.table.array
-        self._kernel.weigh(table, self.spans, self._rule, self._epochs, where, counts)
-        return counts
+    def _weigh(self, store: Store, where: Array) -> None:
+        """Updates the spans at these indexes."""
+        self._kernel.weigh(self.spans, self._rule, store.storage.table.array, self._epochs, where)
 
     def place(self, table: Array, positions: Array, found: Array) -> Placed:
         """Writes the positions of (entry, item) pairs."""
-        own = table, self.spans, self._rule, self.query.length
+        own = self.spans, self._rule, table, self.query.length
         return self._kernel.place(*own, positions, found)  # type: ignore[no-any-return]
 
     @property

@@ -1,98 +1,70 @@
 """Indexes with a sum tree, which turns random numbers into positions."""
 
+from typing import Any
+
 import numpy as np
 
 from rltask.kernel import threads
+from rltask.kernel.layout import By, tree_levels
 from rltask.store.drawing.index import Index, Placed, Query
 from rltask.store.store import Store
-from rltask.store.tables.tree import SumTree
+from rltask.system import memory
 from rltask.values.fields import Array
 
-_GUIDED_NODES = 2**16  # A guide table has two numbers for each. Larger ones would miss the cache.
+
+class Odds(Index):
+    """Each node of its tree is the sum of 8 children, summed afresh so that nothing drifts."""
+
+    handle: Any  # What the kernel knows it by.
+
+    def _plant(self, leaves: int, by: By, *slots: Any) -> None:
+        sizes = tree_levels(leaves := max(leaves, 1))
+        self._nodes = memory.zeros(8 * sum(sizes + sizes[1:])).view(np.float64)
+        self._root, own = sum(sizes) - 1, (self.spans, self._rule, self.query.length)
+        self.handle = self._kernel.odds(*own, self._nodes, leaves, by, threads(), *slots)
+
+    def _weigh(self, store: Store, where: Array) -> None:
+        self._kernel.reweigh(self.handle, store.storage.table.array, self._epochs, where)
+
+    @property
+    def total(self) -> float:
+        return self._nodes.item(self._root)
+
+    @property
+    def least(self) -> float:
+        """The least leaf that is not 0."""
+        return self._nodes.item(-1)
+
+    def choose(
+        self, table: Array, generator: np.random.Generator, beta: float, *out: Array | None
+    ) -> Placed | None:
+        """Writes the positions of random items and, by mass, their weights. None if it has none."""
+        return self._kernel.choose(self.handle, table, generator, beta, *out)  # type: ignore[no-any-return]
 
 
-class Counts(Index):
+class Counts(Odds):
     """Its tree has a leaf for each entry: the count of its items or, `by_trajectory`, 1."""
 
     def __init__(self, store: Store, query: Query, by_trajectory: bool = False) -> None:
         super().__init__(store, query)
-        self.by_trajectory, self.keeps_spans = by_trajectory, bool(query.newest)
-        self._threads = threads()
+        self._by, self.keeps_spans = By.TRAJECTORY if by_trajectory else By.ITEM, bool(query.newest)
 
     def _start(self, store: Store) -> None:
-        self.tree = SumTree(self._kernel, leaves := len(store.storage.table.array))
-        self._guide = np.zeros(2 * min(leaves, _GUIDED_NODES) + 32, np.int64)
-
-    def _weigh(self, store: Store, where: Array) -> Array:
-        counts: Array = super()._weigh(store, where)
-        self._guide[0] = 0
-        self.tree.assign(where, np.minimum(counts, 1) if self.by_trajectory else counts)
-        return counts
-
-    def choose(
-        self, table: Array, generator: np.random.Generator, positions: Array
-    ) -> Placed | None:
-        """Writes the positions of random items, unless there is no item."""
-        return self._kernel.choose(  # type: ignore[no-any-return]
-            table,
-            self.spans,
-            self._rule,
-            self.query.length,
-            positions,
-            generator,
-            self.tree.nodes,
-            self.tree.leaves,
-            self._guide,
-            self.by_trajectory,
-            self._threads,
-        )
+        self._plant(len(store.storage.table.array), self._by)
 
 
-class Masses(Index):
+class Masses(Odds):
     """Its tree has a leaf for each step: priority ** alpha if an item starts there, or else 0."""
 
     def __init__(self, store: Store, query: Query, alpha: float) -> None:
         super().__init__(store, query)
-        self._alpha, self._threads = alpha, threads()
+        self._alpha = alpha
 
     def _is_outdated(self, store: Store) -> bool:
         (priorities := store.ensure_priorities()).catch_up(self._kernel, store.storage)
         return not priorities.is_watched_by(self)
 
     def _start(self, store: Store) -> None:
-        self._priorities = store.ensure_priorities()
-        self.tree = SumTree(self._kernel, len(self._priorities.values))
-        self._priorities.watch(
-            self, self.spans, self.query.rule.stride, self.tree.nodes, self._alpha
-        )
-
-    def _weigh(self, store: Store, where: Array) -> None:
-        own = store.storage.table.array, self.spans, self._rule, self._epochs, where
-        self._kernel.reweigh(*own, *self._priorities.for_kernel, self.tree.nodes, self._alpha)
-
-    def pick(
-        self,
-        table: Array,
-        generator: np.random.Generator,
-        positions: Array,
-        beta: float,
-        weights: Array,
-    ) -> Placed | None:
-        """Writes the positions of items drawn by mass, and (least mass / own mass) ** beta."""
-        bits, pages, slots, cells = self._priorities.for_kernel
-        return self._kernel.pick(  # type: ignore[no-any-return]
-            table,
-            self.spans,
-            self._rule,
-            self.query.length,
-            positions,
-            generator,
-            bits,
-            pages,
-            slots,
-            cells,
-            self.tree.nodes,
-            beta,
-            weights,
-            self._threads,
-        )
+        priorities = store.ensure_priorities()
+        self._plant(len(priorities.values), By.MASS, priorities.for_kernel, self._alpha)
+        priorities.watch(self)

@@ -70,9 +70,11 @@ _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
     Kind.SEGMENT: (np.int32, ()),
     Kind.BEGINS: (np.bool_, ()),
     Kind.WEIGHT: (np.float32, ()),
+    Kind.BLANK: (np.float32, ()),
 }
 _SHARED_FROM = 1 << 19  # A smaller batch is copied before a second thread has woken.
 _BYTES_PER_ITEM = 384  # Finding an item's rows takes about as long as copying so many.
+_LIGHT_ITEM = 4096
 
 
 def check_fits(size: int, batch_size: int, width: int) -> None:
@@ -106,9 +108,11 @@ class Plan:
         )
         self._peak = self.size + n_cells * 32 * (recipe.ragged_size or 1)
         check_fits(self._peak, self._batch_size, self._width)
-        self._is_flat = not self._cells and all(
+        self.is_flat = not self._cells and all(
             s in (nest.LEAF, nest.NONE) for s in self._structures
         )
+        # Whether the kernel's `draw` suits it. That chooses heavy items too few at a time.
+        self.is_light = self._peak <= min(memory.SURELY_FITS, self._batch_size * _LIGHT_ITEM)
         layouts = iter(self._arrays)
         flat = (next(layouts) if s is nest.LEAF else None for s in self._structures)
         self._kernel = kernel
@@ -118,15 +122,15 @@ class Plan:
             frozenset(o.column for o in copies if o.window <= Window.STEPS),
             stacks.history(recipe.stack),
         )
-        self._checked = kernel.plan(
+        self.handle = kernel.plan(
             np.array([column.gathered_bytes for column in schema.columns], np.int64),
             np.array(self._outputs if self._batch_size else [], np.int64),
-            tuple(flat if self._is_flat else layouts),
+            tuple(flat if self.is_flat else layouts),
             max(self._batch_size, 1),
             self._width,
             self.size,
             self.size + self._batch_size * _BYTES_PER_ITEM >= _SHARED_FROM and threads() > 1,
-            recipe.batch_type if self._is_flat else tuple,
+            recipe.batch_type if self.is_flat else tuple,
         )
 
     def _structure_of(self, name: str, member: Member | None) -> nest.Structure | _Merged:
@@ -194,7 +198,7 @@ class Plan:
         return structure if all(is_chosen) else structure.only(iter(is_chosen))
 
     def _add(self, output: Output, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._outputs += [output] * (output.kind != Kind.WEIGHT)
+        self._outputs += [output] * (output.kind != Kind.BLANK)
         self._arrays.append((shape, dtype, self.size))
         self.nbytes += (size := math.prod(shape) * dtype.itemsize)
         self.size += aligned(size)
@@ -214,13 +218,15 @@ class Plan:
         if columns.tier:
             with unpacking.handle(self._kernel, columns, positions, self._reads) as own:
                 gathered: Sequence[Any] = self._kernel.gather(
-                    self._checked, own, positions, gamma, spares or []
+                    positions, self.handle, own, gamma, spares or []
                 )
         else:
-            own = columns.attached or columns.handle(self._kernel)
-            gathered = self._kernel.gather(self._checked, own, positions, gamma, spares or [])
-        if self._is_flat:
-            return gathered
+            own = columns.ready or columns.handle(self._kernel)
+            gathered = self._kernel.gather(positions, self.handle, own, gamma, spares or [])
+        return gathered if self.is_flat else self.built(gathered, columns)
+
+    def built(self, gathered: Sequence[Any], columns: Columns) -> Sequence[Any]:
+        """Returns the members that the kernel's arrays stand for, unless it `is_flat`."""
         arrays = list(gathered)
         for i, column, stack in self._cells:
             rows = keys.rows_of(arrays[i])

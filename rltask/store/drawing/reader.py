@@ -1,6 +1,7 @@
 """A draw: under the store's lock, a source chooses items and the gather copies their rows."""
 
 import math
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from rltask.store import reading
 from rltask.store.columns.columns import Columns
 from rltask.store.drawing.derived import Derived
 from rltask.store.drawing.index import Index, Placed, Query
+from rltask.store.drawing.odds import Odds
 from rltask.store.drawing.plan import Plan, Recipe, check_fits, plan_of
 from rltask.store.drawing.shortage import explain_shortage
 from rltask.store.store import Store
@@ -23,6 +25,7 @@ from rltask.values.fields import Array
 
 _CACHED_PLANS = 64
 _SCRATCH_BYTES = 160  # Per item, for its position, and for what a sampler needs to choose it.
+_UNWEIGHED = types.SimpleNamespace(beta=0.0)
 
 Width = int | Callable[[int, int], int]  # Fixed, or from the shortest and the longest slice.
 
@@ -79,6 +82,29 @@ class Source:
         return ""
 
 
+class Random(Source):
+    """Draws by an index's odds, with one number of the generator for each batch.
+
+    Args:
+        weighing: For `Masses`, an object whose `beta` is the exponent of the next weights.
+    """
+
+    index: Odds
+
+    def __init__(self, index: Odds, weighing: Any = _UNWEIGHED) -> None:
+        self.index, self.weighing = index, weighing
+
+    def place(
+        self, table: Array, generator: np.random.Generator, positions: Array
+    ) -> Placed | None:
+        if self.weights is None and self.weighing is not _UNWEIGHED:
+            self.weights = np.empty(len(positions), np.float32)
+        return self.index.choose(table, generator, self.weighing.beta, positions, self.weights)
+
+    def undo(self, generator: np.random.Generator, n: int) -> None:
+        super().undo(generator, 1)
+
+
 class Positions:
     """Where a batch's items lie. Each attribute is int64[B]."""
 
@@ -122,6 +148,11 @@ class Reader:
         check_fits(self.n * _SCRATCH_BYTES, self.n, self.fixed_width or 1)
         self._room = source.positions = np.empty((self.n, layout.POSITION_SIZE), np.int64)
         self._spares = [None, None]  # A learner still holds one batch while it draws the next.
+        # Whether nothing has to be done between choosing its items and gathering them.
+        self._is_direct = isinstance(source, Random) and not (
+            self._has_returns or derived or query.rule.burn_in or not self.fixed_width
+        )
+        self._direct: Plan | None = None
         self.plan()
 
     @property
@@ -137,7 +168,31 @@ class Reader:
         """Draws, and returns a tuple of the recipe's members."""
         store = self.store
         with store.entered() if store.is_held() else store.lock:
-            return self.gather()
+            if (plan := self._direct) is None or store.ratio_limit is not None:
+                return self.gather()
+            source: Any = self.source
+            source.index.refresh()
+            storage = store.storage
+            columns = storage.columns
+            if plan.schema is not columns.schema or columns.ready is None:
+                return self.gather()
+            drawn = store.kernel.draw(
+                source.index.handle,
+                storage.table.array,
+                self._own_generator or store.generator,
+                source.weighing.beta,
+                plan.handle,
+                columns.ready,
+                storage.gamma,
+                self._spares,
+            )
+            if drawn is None:
+                return self.gather()
+            try:
+                return drawn if plan.is_flat else plan.built(drawn, columns)
+            except BaseException:
+                source.undo(self.generator, self.n)
+                raise
 
     def gather(self, is_counted: bool = False) -> Any:
         """As `batch`, for a view that does more within the same `store.entered()`."""
@@ -214,4 +269,5 @@ class Reader:
         is_derived = columns is not self.store.storage.columns  # From stacks, so stacked already.
         recipe = self.recipe._replace(stack=None) if is_derived else self.recipe
         plan = self._plans[width] = plan_of(self.store.kernel, columns.schema, recipe, width)
+        self._direct = plan if self._is_direct and plan.is_light else None
         return plan

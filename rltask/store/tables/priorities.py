@@ -1,6 +1,7 @@
 """Each step's raw priority. A store has these only once it is drawn from or updated by priority."""
 
 import bisect
+import operator
 import weakref
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from numpy import ascontiguousarray, ndarray
 
 from rltask.errors import InvalidArgument
 from rltask.kernel import threads
-from rltask.kernel.fallback.priorities import FREE, insert, slots_of
+from rltask.kernel.fallback.priorities import FREE, Slots, insert, slots_of
 from rltask.kernel.layout import ID, ROW, RUN_COUNT, RUN_ROW, SLOT, STEPS, Count
 from rltask.store import changes
 from rltask.store.snapshots import Snapshot
@@ -44,7 +45,7 @@ class Priorities:
 
     pages: Array  # The page that each run of slots is for, or FREE.
     values: Array
-    for_kernel: tuple[int, Array, Array, Array]  # See `fallback.priorities`.
+    for_kernel: Slots
     _taken: int  # No page before this one is free.
 
     def __init__(self, saved: Saved | None = None) -> None:
@@ -53,10 +54,10 @@ class Priorities:
         self._bits = (len(saved.values) // n).bit_length() - 1 if n else PAGE_BITS
         self._bounds = np.zeros(0)  # The kernel finds the highest priority by these.
         # By index, what an update keeps current. It is emptied whenever a slot changes hands.
-        self._watchers: dict[weakref.ref[Any], tuple[Array, int, Array, float]] = {}
+        self._watchers: dict[weakref.ref[Any], Any] = {}
         self._hold(saved.pages.copy(), _slots(saved.values, len(saved.values)))
         self._clock = saved.clock  # Steps with lower sequence numbers have their slots.
-        self._table_generation: object = None
+        self._generation: object = None
         self._threads = threads()
         self.changes = changes.Changes()  # Only the updates. New steps are told by the clock.
 
@@ -66,12 +67,18 @@ class Priorities:
         views = {"pages": pages, "values": slots["value"]}
         if len(self._bounds) != 2 * len(pages):
             views["_bounds"] = np.full(2 * len(pages), slots["value"].max(initial=0))
-        self._watchers.clear()
+        self._drop_watchers()
         at_once(setting(self, **views, for_kernel=(self._bits, pages, slots, cells), _taken=0))
 
-    def watch(self, index: object, spans: Array, stride: int, nodes: Array, alpha: float) -> None:
-        """Has updates reach an index's sum tree, for as long as `is_watched_by` says."""
-        self._watchers[weakref.ref(index, self._watchers.pop)] = spans, stride, nodes, alpha
+    def watch(self, index: Any) -> None:
+        """Has updates reach the sum tree of an index's `handle`, while `is_watched_by` says so."""
+        self._watchers[weakref.ref(index, self._watchers.pop)] = index.handle
+
+    def _drop_watchers(self) -> None:
+        dropped = [*self._watchers]
+        self._watchers.clear()
+        for index in filter(None, map(operator.call, dropped)):
+            index.handle = None  # Or an idle one would keep the old slots in memory.
 
     def is_watched_by(self, index: object) -> bool:
         return weakref.ref(index) in self._watchers
@@ -95,7 +102,7 @@ class Priorities:
     def catch_up(self, kernel: ModuleType, storage: Storage, elsewhere: float = 0.0) -> None:
         """Gives new steps the highest priority that is held here or `elsewhere`, or else 1."""
         clock = storage.counters[_CLOCK]
-        if clock != self._clock or storage.table.generation is not self._table_generation:
+        if clock != self._clock or storage.table.generation is not self._generation:
             runs = self._new_runs(storage)
             value = max(self._highest(kernel, storage, runs), elsewhere) or 1.0
             self._enrol(kernel, storage, runs, self._clock, value)
@@ -107,18 +114,18 @@ class Priorities:
     def _highest(self, kernel: ModuleType, storage: Storage, new_runs: Array) -> float:
         table = storage.table
         self._enrol(kernel, storage, new_runs, self._clock, 0.0)
-        if table.generation is not self._table_generation:
-            self._watchers.clear()
+        if table.generation is not self._generation:
+            self._drop_watchers()
             self.for_kernel[2]["owner"] = 0
             self._enrol(kernel, storage, _all_runs(storage), 0, -1.0)
-            self._table_generation = table.generation
-        return float(kernel.highest(*self.for_kernel, self._bounds, table.array))
+            self._generation = table.generation
+        return float(kernel.highest(self.for_kernel, self._bounds, table.array))
 
     def _enrol(
         self, kernel: ModuleType, storage: Storage, runs: Array, since: int, value: float
     ) -> None:
         steps = storage.table.array[: storage.table.hi], runs, since, value
-        while (taken := kernel.enrol(*self.for_kernel, self._bounds, *steps, self._taken)) is None:
+        while (taken := kernel.enrol(self.for_kernel, self._bounds, *steps, self._taken)) is None:
             self._make_room(storage)
         self._taken = taken
 
@@ -135,17 +142,18 @@ class Priorities:
         if (more := len(needed) + len(needed) // 8 + 16 - len(pages)) > 0:
             pages = np.append(pages, np.full(more, FREE))
             slots = _slots(self.values, len(pages) << bits)
-            self._table_generation = None
+            self._generation = None
         self._hold(pages, slots)
 
     def update(self, kernel: ModuleType, storage: Storage, keys: Array, given: Array) -> None:
         """Sets the priorities of the steps that are held. A repeated key takes its last value."""
-        self.catch_up(kernel, storage)
-        table = storage.table.array
-        own = *self.for_kernel, self._bounds, table, keys, given, self._watchers, self._threads
+        table = storage.table
+        if storage.counters[_CLOCK] != self._clock or table.generation is not self._generation:
+            self.catch_up(kernel, storage)
         (log := self.changes).pending = keys
         if log.log:
             log.note(keys, 2 * len(self.values))
+        own = self.for_kernel, self._bounds, table.array, keys, given, self._watchers, self._threads
         try:
             is_valid = kernel.prioritize(*own)
         except BaseException:  # The fallback can be interrupted half way.
