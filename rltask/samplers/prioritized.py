@@ -35,7 +35,7 @@ class Prioritized(Sampler):
         self._beta = checks.fraction("beta", value)
 
     def make_source(self, store: Store, query: Query) -> Source:
-        return _Source(Masses.shared(store, query, self.alpha), self)
+        return _Source(store, Masses.shared(store, query, self.alpha), self)
 
     def identity(self) -> str:
         return f"{super().identity()}(alpha={self.alpha})"

@@ -38,4 +38,4 @@ class Uniform(Sampler):
         return query._replace(newest=self.newest)
 
     def make_source(self, store: Store, query: Query) -> Source:
-        return Random(Counts.shared(store, query, self.by == "trajectory"))
+        return Random(store, Counts.shared(store, query, self.by == "trajectory"))

@@ -28,13 +28,14 @@ from rltask.store.copying import WholeEpisodes
 from rltask.store.drawing.derived import Derived
 from rltask.store.drawing.index import WHOLE, Index, Placed, Query
 from rltask.store.drawing.items import Items, Listed
-from rltask.store.drawing.odds import Counts, Masses
+from rltask.store.drawing.odds import Counts, Masses, Random
 from rltask.store.drawing.oldest import Oldest
 from rltask.store.drawing.packing import Laying, Packing, Segments, Wrapping
 from rltask.store.drawing.plan import Member, Recipe, check_fits
-from rltask.store.drawing.reader import Random, Reader, Source, Width
+from rltask.store.drawing.reader import Reader, Width
 from rltask.store.drawing.rows import StepReader, Windows, gather_rows, locate
 from rltask.store.drawing.shortage import explain_shortage
+from rltask.store.drawing.source import Source
 from rltask.store.drawing.steps import Steps, Tiles
 from rltask.store.held_epoch import HeldEpoch
 from rltask.store.merging import merge

@@ -44,7 +44,7 @@ static int fill(Batch *batch, int is_shared) {
     const Plan *plan = batch->plan;
     if (!plan->n_outputs) return 0;
     const int64_t each = most(plan->size / batch->n, 1);
-    batch->reach = most(REACH_BYTES / each, 1);
+    batch->reach = least(most(REACH_BYTES / each, 1), PART / 4);
     batch->share_size = is_shared ? least(SHARE_BYTES / each + 1, 2 * PART) : batch->n;
     PyThreadState *thread = plan->size >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
     if (is_shared) share(fill_share, batch, (batch->n - 1) / batch->share_size + 1);

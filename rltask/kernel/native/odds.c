@@ -11,7 +11,7 @@
 #include <math.h>
 
 /* Fewer items are drawn before a second thread has woken. */
-enum { COUNTS_SHARED_FROM = 1536, MASSES_SHARED_FROM = 512 };
+enum { COUNTS_SHARED_FROM = 1536 };
 
 static void destroy(PyObject *capsule) {
     Odds *odds = PyCapsule_GetPointer(capsule, ODDS);
@@ -33,9 +33,8 @@ FUNCTION(odds) {
         (by == BY_MASS && (!own.index.spans || own.s.n_slots > leaves)))
         return none_unless_failed(fail("a size does not match"));
     own.by = (int)by, own.room = least(own.tree.sizes[0], UINT16_MAX);
-    own.shared_from = threads < 2     ? INT64_MAX
-                      : by == BY_MASS ? MASSES_SHARED_FROM
-                                      : COUNTS_SHARED_FROM;
+    own.shared_from = by == BY_MASS ? shared_from(&own.s) : COUNTS_SHARED_FROM;
+    if (threads < 2) own.shared_from = INT64_MAX;
     Odds *odds = malloc(sizeof(Odds) + (size_t)(own.room + 1) * (8 + 4 * 2));
     if (!odds) return PyErr_NoMemory();
     *odds = own;

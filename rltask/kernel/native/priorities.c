@@ -3,7 +3,6 @@
 #include "odds.h"
 
 enum { FREE = -1 };
-enum { SHARED_FROM = 512 }; /* Fewer items are done before a second thread has woken. */
 
 /* ---- rows and slots ---- */
 
@@ -259,6 +258,8 @@ static void find_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
     int has_risen = 0;
     for (int64_t i = 0; i < n; i++)
         PREFETCH(s.cells + (slots[i] = (int64_t)home_of(&s, key_at(keys, i) >> s.bits)));
+    for (int64_t i = 0; i < n; i++) /* As an integer, since it may be -1. */
+        PREFETCH((const char *)((uintptr_t)s.pages + (size_t)s.cells[slots[i]] * 8));
     for (int64_t i = 0; i < n; i++) {
         const int64_t slot = slots[i] = slot_from(&s, (uint64_t)slots[i], key_at(keys, i));
         if (slot >= 0) PREFETCH(bounds + bound_of(&s, slot));
@@ -334,7 +335,7 @@ FUNCTION(prioritize) {
     const View keys = READ(&a), given = READ(&a);
     PyObject *watchers = next_of_type(&a, &PyDict_Type);
     const int64_t total = keys.len / 8;
-    const int is_shared = next_integer(&a) > 1 && total >= SHARED_FROM;
+    const int is_shared = next_integer(&a) > 1 && total >= shared_from(&u.s);
     if (a.has_failed) return NULL;
     u.bounds = bounds, u.keys = keys.buf, u.has_failed = 0;
     u.given = (Given){given.buf, given.len != keys.len};

@@ -32,3 +32,7 @@ static inline int64_t row_of(const Slots *s, int64_t slot) {
     const uint64_t first = (uint64_t)s->pages[slot >> s->bits] << s->bits;
     return (int64_t)first | (slot & ((1 << s->bits) - 1));
 }
+
+/* Returns from how many items on a second thread pays. It has to wake first, and slots that would
+ * fit one core's cache must then go back and forth between two. */
+static inline int64_t shared_from(const Slots *s) { return s->n_slots > 1 << 17 ? 512 : 2048; }

@@ -52,11 +52,11 @@ static inline int find_least(const Tree *tree, int64_t d, int64_t node) {
     return low != before;
 }
 
-/* Replaces some nodes by their parents, each once if they are in order. Returns how many. */
-static inline int64_t go_up(int64_t *nodes, int64_t n) {
+/* Writes some nodes' parents, each once if they are in order. Returns how many. */
+static inline int64_t go_up(const int64_t *nodes, int64_t n, int64_t *to) {
     int64_t parents = 0;
     for (int64_t i = 0, before = -1; i < n; i++) {
-        const int64_t parent = nodes[parents] = nodes[i] >> 3;
+        const int64_t parent = to[parents] = nodes[i] >> 3;
         parents += parent != before;
         before = parent;
     }
@@ -90,9 +90,10 @@ void set_leaves(const Tree *tree, int top, const int64_t *leaves, const double *
     const int is_sorted = n > 2 && (leaves[0] + 1 == leaves[1] || leaves[1] + 1 == leaves[2]);
     for (int d = 1; d < top; d++) {
         int64_t kept = 0; /* The least is followed for as long as it changes: seldom far. */
-        for (int64_t i = 0; i < left; i++) kept += find_least(tree, d, changed[kept] = changed[i]);
-        left = go_up(changed, kept);
-        if (is_sorted) n = go_up(nodes, n);
+        int64_t lower[GROUP]; /* In place, each turn would wait for the one before. */
+        for (int64_t i = 0; i < left; i++) kept += find_least(tree, d, lower[kept] = changed[i]);
+        left = go_up(lower, kept, changed);
+        if (is_sorted) n = go_up(nodes, n, nodes);
         for (int64_t i = 0, shift = is_sorted ? 0 : 3 * d; i < n; i++)
             sum_up(tree, d, nodes[i] >> shift);
     }

@@ -1,5 +1,6 @@
-"""Indexes with a sum tree, which turns random numbers into positions."""
+"""Indexes with a sum tree, which turns random numbers into positions, and their source."""
 
+import types
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,12 @@ import numpy as np
 from rltask.kernel import threads
 from rltask.kernel.layout import By, tree_levels
 from rltask.store.drawing.index import Index, Placed, Query
+from rltask.store.drawing.source import Source
 from rltask.store.store import Store
 from rltask.system import memory
 from rltask.values.fields import Array
+
+_UNWEIGHED = types.SimpleNamespace(beta=0.0)
 
 
 class Odds(Index):
@@ -34,12 +38,6 @@ class Odds(Index):
     def least(self) -> float:
         """The least leaf that is not 0."""
         return self._nodes.item(-1)
-
-    def choose(
-        self, table: Array, generator: np.random.Generator, beta: float, *out: Array | None
-    ) -> Placed | None:
-        """Writes the positions of random items and, by mass, their weights. None if it has none."""
-        return self._kernel.choose(self.handle, table, generator, beta, *out)  # type: ignore[no-any-return]
 
 
 class Counts(Odds):
@@ -68,3 +66,29 @@ class Masses(Odds):
         priorities = store.ensure_priorities()
         self._plant(len(priorities.values), By.MASS, priorities.for_kernel, self._alpha)
         priorities.watch(self)
+
+
+class Random(Source):
+    """Draws by an index's odds, with one number of the generator for each batch.
+
+    Args:
+        weighing: For `Masses`, an object whose `beta` is the exponent of the next weights.
+    """
+
+    index: Odds
+
+    def __init__(self, store: Store, index: Odds, weighing: Any = _UNWEIGHED) -> None:
+        self.index, self.weighing, self._choose = index, weighing, store.kernel.choose
+
+    def place(
+        self, table: Array, generator: np.random.Generator, positions: Array
+    ) -> Placed | None:
+        if self.weights is None and self.weighing is not _UNWEIGHED:
+            self.weights = np.empty(len(positions), np.float32)
+        placed: Placed | None = self._choose(
+            self.index.handle, table, generator, self.weighing.beta, positions, self.weights
+        )
+        return placed
+
+    def undo(self, generator: np.random.Generator, n: int) -> None:
+        super().undo(generator, 1)

@@ -8,7 +8,7 @@ from rltask.errors import InvalidData
 from rltask.kernel.fallback.positions import clipped
 from rltask.kernel.layout import ID, POSITION_COUNT, POSITION_SIZE, ROW, SPAN_FIRST, STEPS
 from rltask.store.drawing.index import Index, Placed
-from rltask.store.drawing.reader import Source
+from rltask.store.drawing.source import Source
 from rltask.store.store import Store
 from rltask.values.fields import Array
 

@@ -72,8 +72,8 @@ _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
     Kind.WEIGHT: (np.float32, ()),
     Kind.BLANK: (np.float32, ()),
 }
-_SHARED_FROM = 1 << 19  # A smaller batch is copied before a second thread has woken.
-_BYTES_PER_ITEM = 384  # Finding an item's rows takes about as long as copying so many.
+_SHARED_FROM = 200 << 10  # A smaller batch is copied before a second thread has woken.
+_BYTES_PER_ITEM = 128  # Finding an item's rows takes about as long as copying so many.
 _LIGHT_ITEM = 4096
 
 

@@ -1,7 +1,6 @@
 """A draw: under the store's lock, a source chooses items and the gather copies their rows."""
 
 import math
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +13,11 @@ from rltask.kernel import layout
 from rltask.store import reading
 from rltask.store.columns.columns import Columns
 from rltask.store.drawing.derived import Derived
-from rltask.store.drawing.index import Index, Placed, Query
-from rltask.store.drawing.odds import Odds
+from rltask.store.drawing.index import Placed, Query
+from rltask.store.drawing.odds import Random
 from rltask.store.drawing.plan import Plan, Recipe, check_fits, plan_of
 from rltask.store.drawing.shortage import explain_shortage
+from rltask.store.drawing.source import Source
 from rltask.store.store import Store
 from rltask.system import ahead
 from rltask.values import generators
@@ -25,84 +25,8 @@ from rltask.values.fields import Array
 
 _CACHED_PLANS = 64
 _SCRATCH_BYTES = 160  # Per item, for its position, and for what a sampler needs to choose it.
-_UNWEIGHED = types.SimpleNamespace(beta=0.0)
 
 Width = int | Callable[[int, int], int]  # Fixed, or from the shortest and the longest slice.
-
-
-class Source:
-    """A sampler's state for one stream. It defines `draw`, or else all of `place`."""
-
-    index: Index  # It is refreshed before each draw.
-    weights: Array | None = None  # Of the last draw, unless all are 1.
-    positions: Array  # Of the last draw. Those that `place` was given, unless it needs more.
-
-    def draw(self, generator: np.random.Generator, n: int) -> Array | None:
-        """Returns int64[2, n]: entries, and an item of each. None if there is nothing to draw."""
-        raise NotImplementedError
-
-    def place(
-        self, table: Array, generator: np.random.Generator, positions: Array
-    ) -> Placed | None:
-        """Draws, and writes the items' positions, int64[n, 8]. None if there is nothing to draw."""
-        if (found := self.draw(generator, len(positions))) is None:
-            return None
-        try:
-            return self.index.place(table, positions, found)
-        except BaseException:
-            self.undo(generator, len(positions))
-            raise
-
-    def undo(self, generator: np.random.Generator, n: int) -> None:
-        """Takes back the last draw, whose batch could not be made."""
-        bits: Any = generator.bit_generator
-        # Advancing alone would forget half a number that another stream has left unused.
-        bits.state = bits.state | {"state": bits.advance(-n).state["state"]}
-
-    def get_state(self) -> Any:
-        """Returns, at little cost, all but the generator that its next draws depend on."""
-        return None
-
-    def set_state(self, state: Any) -> None:
-        """Takes what `get_state` returned, as it is or after a trip through JSON."""
-
-    @staticmethod
-    def padded(found: Array, n: int) -> Array:
-        """Returns n pairs, of which those beyond the given ones are padding."""
-        result = np.full((2, n), -1, np.int64)
-        result[:, : found.shape[1]] = found
-        return result
-
-    def is_over(self) -> bool:
-        """Says whether its next draw ends the stream, for which there is no need to wait."""
-        return False
-
-    def why_not(self) -> str:
-        """Says why there is nothing to draw, if the sampler is the reason."""
-        return ""
-
-
-class Random(Source):
-    """Draws by an index's odds, with one number of the generator for each batch.
-
-    Args:
-        weighing: For `Masses`, an object whose `beta` is the exponent of the next weights.
-    """
-
-    index: Odds
-
-    def __init__(self, index: Odds, weighing: Any = _UNWEIGHED) -> None:
-        self.index, self.weighing = index, weighing
-
-    def place(
-        self, table: Array, generator: np.random.Generator, positions: Array
-    ) -> Placed | None:
-        if self.weights is None and self.weighing is not _UNWEIGHED:
-            self.weights = np.empty(len(positions), np.float32)
-        return self.index.choose(table, generator, self.weighing.beta, positions, self.weights)
-
-    def undo(self, generator: np.random.Generator, n: int) -> None:
-        super().undo(generator, 1)
 
 
 class Positions:
