@@ -88,7 +88,8 @@ def _draining(steps: dict[str, np.ndarray], store: rltask.ReplayStore) -> tuple[
         jax.tree.map(lambda x: x.swapaxes(0, 1), steps),
     )
     seen, ended = by_env["new_observation"], by_env["terminated"]
-    parts = seen, by_env["action"], by_env["reward"], seen, ended, ended & False
+    before = np.roll(seen, 1, axis=1)  # So each drain goes on with the episodes of the last.
+    parts = before, by_env["action"], by_env["reward"], seen, ended, ended & False
     given = jax.device_put(device.Rollout(*parts, by_env.get("dist_inputs")))
     example = jax.tree.map(lambda x: x[0, 0], given)
     state = ring.init(example.observations, example.actions, dist_inputs=example.dist_inputs)

@@ -235,7 +235,7 @@ def evict(tables: Sequence[Any], max_steps: int, kept: int, /) -> None:
     `kept` from a removed epoch.
     """
     b = Tables(tables)
-    c = b.c
+    c, touched = b.c, set()
     while c.runs_lo < c.runs_hi:
         line = b.run(c.runs_lo)
         entry_id, row, n = line.id, line.row, line.count
@@ -256,6 +256,9 @@ def evict(tables: Sequence[Any], max_steps: int, kept: int, /) -> None:
             ):
                 break
             else:
+                if at not in touched:
+                    touched.add(at)
+                    b.touch(at)
                 _take_steps(b, at, n := min(n, c.steps - max_steps), kept)
         line.row, line.count, line.seq = line.row + n, line.count - n, line.seq + n
         c.runs_lo += not line.count
@@ -269,7 +272,6 @@ def _take_steps(b: Tables, at: int, n: int, kept: int) -> None:
     row = entry.floor = entry.row = entry.row + n
     entry.start, entry.steps = entry.start + n, entry.steps - n
     entry.flags |= layout.HEADLESS if entry.steps else GONE
-    b.touch(at)
     while (at := b.find(b.entry(at).next)) >= 0 and b.entry(at).floor <= row:
         b.entry(at).floor = row
         b.touch(at)

@@ -1,10 +1,10 @@
 /* Reading the insertion log, and evicting its oldest steps. */
 #include "tables.h"
 
-int64_t search_table(const Tables *b, int64_t id) {
-    int64_t at = b->c->table_lo, n = b->c->table_hi - at;
-    for (; n > 1; n -= n / 2) at += b->table[at + n / 2].id <= id ? n / 2 : 0;
-    return n && b->table[at].id == id ? at : -1;
+int64_t search_table(const Entry *table, int64_t at, int64_t stop, int64_t id) {
+    int64_t n = stop - at;
+    for (; n > 1; n -= n / 2) at += table[at + n / 2].id <= id ? n / 2 : 0;
+    return n && table[at].id == id ? at : -1;
 }
 
 static inline int check_line(const Tables *b, const Run *line) {
@@ -15,7 +15,7 @@ static inline int check_line(const Tables *b, const Run *line) {
 
 /* Finds the run that begins `skip` steps into a line: a single step, if the line is mixed. Returns
  * its entry, or NULL if its steps have left. Those that are held begin another run. */
-static inline Entry *read_run(const Tables *b, const Run *line, int64_t skip, Run *run) {
+static ALWAYS_INLINE Entry *read_run(const Tables *b, const Run *line, int64_t skip, Run *run) {
     if (line->id == MIXED) {
         const int64_t note = b->notes[line->row + skip];
         Entry *e = find_entry(b, note >> NOTE_BITS);
@@ -65,12 +65,13 @@ FUNCTION(runs) {
     return runs;
 }
 
-static inline void take_steps(const Tables *b, Entry *e, int64_t n, int64_t kept) {
-    const int64_t row = e->floor = e->row += n;
-    e->start += n;
-    e->steps -= n;
+/* A flag on the entries that this eviction has taken steps from, and so put in the journal. */
+enum { TAKEN = 128 };
+
+/* Does what follows from an entry's new first row. */
+static ALWAYS_INLINE void settle(const Tables *b, Entry *e, int64_t kept) {
+    const int64_t row = e->floor = e->row;
     e->flags |= e->steps ? HEADLESS : GONE;
-    touch(b, e);
     Entry *later = e;
     for (int i = 0; later->next && i < MAX_FRAMES; i++) {
         if (!(later = find_entry(b, later->next)) || later->floor > row) break;
@@ -82,8 +83,17 @@ static inline void take_steps(const Tables *b, Entry *e, int64_t n, int64_t kept
     lane->spent = lane->state == CLOSED && !e->steps && row + 1 == lane->end ? row + 1 : row - kept;
 }
 
+/* A rollout evicts many single steps of each entry, so most are settled only at the end. */
+static inline int is_settled_at_once(const Entry *e) { return !e->steps || e->next; }
+
+static ALWAYS_INLINE void take_steps(const Tables *b, Entry *e, int64_t n, int64_t kept) {
+    e->row += n, e->start += n, e->steps -= n;
+    if (!(e->flags & TAKEN)) touch(b, e), e->flags |= TAKEN;
+    if (is_settled_at_once(e)) settle(b, e, kept);
+}
+
 /* Evicts a line's first steps. Returns whether it has taken them all, or -1. */
-static inline int take_line(const Tables *b, Run *line, int64_t max_steps, int64_t kept) {
+static ALWAYS_INLINE int take_line(const Tables *b, Run *line, int64_t max_steps, int64_t kept) {
     const Counters *c = b->c;
     if (line->id == MIXED && !line->count) return 1;
     do {
@@ -109,19 +119,27 @@ static inline int take_line(const Tables *b, Run *line, int64_t max_steps, int64
     return 1;
 }
 
-static int evict(Tables *b, int64_t max_steps, int64_t kept) {
-    Counters *c = b->c;
+static int evict(const Tables *given, int64_t max_steps, int64_t kept) {
     if (!is_row(max_steps) || !is_row(kept)) return fail("a count is not valid");
-    c->version++;
-    for (; c->runs_lo < c->runs_hi; c->runs_lo++) {
-        Run line = b->runs[c->runs_lo];
-        const int status = check_line(b, &line) < 0 ? -1 : take_line(b, &line, max_steps, kept);
-        b->runs[c->runs_lo] = line;
-        if (status < 0) return -1;
-        if (!status) break;
+    Counters c = *given->c; /* Copies, which the compiler knows that no entry overwrites. */
+    Tally epoch = *given->epoch;
+    Tables b = *given;
+    b.c = &c, b.epoch = &epoch;
+    int status = 1;
+    for (; status > 0 && c.runs_lo < c.runs_hi; c.runs_lo += status > 0) {
+        Run line = b.runs[c.runs_lo];
+        status = check_line(given, &line) < 0 ? -1 : take_line(&b, &line, max_steps, kept);
+        b.runs[c.runs_lo] = line;
     }
-    while (c->table_lo < c->table_hi && b->table[c->table_lo].flags & GONE) c->table_lo++;
-    return 0;
+    for (int64_t i = given->c->journal_size; i < c.journal_size; i++) {
+        Entry *e = b.table + b.journal[i];
+        if (e->flags & TAKEN && !is_settled_at_once(e)) settle(&b, e, kept);
+        e->flags &= ~TAKEN;
+    }
+    while (c.table_lo < c.table_hi && b.table[c.table_lo].flags & GONE) c.table_lo++;
+    c.version++;
+    *given->c = c, *given->epoch = epoch;
+    return least(status, 0);
 }
 
 int keep_to(PyObject *given, Tables tables) {

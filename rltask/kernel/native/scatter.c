@@ -2,7 +2,7 @@
 #include "writing.h"
 
 /* So many lanes are written to the end before the next, so that their rows stay in the cache. */
-enum { TILE = 32, MOVES = 128 };
+enum { TILE = 16, MOVES = 256 };
 
 /* One row of each of some columns: from which of the values, and to which row of a block. */
 typedef struct { int64_t from, to; char *const *bases; const Extent *extent; } Move;

@@ -73,15 +73,15 @@ static inline void count(const Tables *b, int64_t trajectories, int64_t steps) {
     b->epoch->steps += steps;
 }
 
-/* Returns where an ID is in the table, if it is there. */
-int64_t search_table(const Tables *b, int64_t id);
+/* Returns where among some entries an ID is, or -1. */
+int64_t search_table(const Entry *table, int64_t start, int64_t stop, int64_t id);
 
 /* Returns the entry with an ID, or NULL if it has left. */
-static inline Entry *find_entry(const Tables *b, int64_t id) {
+static ALWAYS_INLINE Entry *find_entry(const Tables *b, int64_t id) {
     uint32_t *hint = &b->hints[id & (b->n_hints - 1)];
     int64_t at = *hint;
     if (at >= b->c->table_hi || b->table[at].id != id) {
-        if ((at = search_table(b, id)) < 0) return NULL;
+        if ((at = search_table(b->table, b->c->table_lo, b->c->table_hi, id)) < 0) return NULL;
         *hint = (uint32_t)at;
     }
     Entry *e = b->table + at;
