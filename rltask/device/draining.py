@@ -20,7 +20,6 @@ from rltask.values import fields
 
 _MAX_WRITERS = 16  # For a store. Beyond these two limits, the longest unused one is closed.
 _MAX_ENVS = MAX_LANES // 2  # Over all of those, which leaves lanes for the user's own.
-_TILE_BYTES = 32 << 10
 _NEAR_LAPS = 2**16  # A state that is fewer past a writer's lap is taken to have overrun it.
 
 
@@ -79,10 +78,10 @@ def drain(held: Held, store: ReplayStore, epoch: int | None) -> int:
 
 def _next_lap(held: Held) -> int:
     """Returns a number that tells this state from others, and is the same in every run."""
-    digest = xxhash.xxh32(seed=held.lap)
+    digest = xxhash.xxh3_64(seed=held.lap)
     for leaf in jax.tree_util.tree_leaves([held.steps.rewards.T, _at(held.steps, -1)]):
-        digest.update(leaf.tobytes())
-    return 2**30 + digest.intdigest() // 2  # Far from 0, which is padding's.
+        digest.update(leaf.ravel().view(np.uint8))
+    return 2**30 + digest.intdigest() % 2**31  # Far from 0, which is padding's.
 
 
 def _goes_on(last: _Open, held: Held) -> bool:
@@ -100,14 +99,13 @@ def _write(writer: Writer, held: Held, epoch: int | None, has_ended: Any = None)
         episodes_of(writer).take_up(first, held.first_steps)
     elif has_ended.any():
         writer.reset(first, has_ended)
-    endings = _by_time(held.endings)
+    endings = np.ascontiguousarray(held.endings)
     ends = np.divmod(np.flatnonzero(endings > 0), endings.shape[1])
 
     def following(seen: Any, after: Any) -> Any:
         """After the last step it is a stand-in, which the next drain's reset replaces."""
-        new = np.empty(seen.shape, seen.dtype)
-        new[-1] = after[-1]
-        _by_time(seen[1:], new[:-1])
+        new = np.empty_like(seen)  # It lies as the ring does, so no row is transposed.
+        new[:-1], new[-1] = seen[1:], after[-1]
         return new
 
     def swap_in_finals(new: Any, after: Any) -> Any:
@@ -118,36 +116,17 @@ def _write(writer: Writer, held: Held, epoch: int | None, has_ended: Any = None)
 
     new = jax.tree_util.tree_map(following, steps.observations, steps.next_observations)
     resets = jax.tree_util.tree_map(swap_in_finals, new, steps.next_observations)
-    # The writer may read a value more than once, and would reorder it each time.
-    actions, rewards, dist_inputs, extras = jax.tree_util.tree_map(
-        _by_time, (steps.actions, steps.rewards, steps.dist_inputs, steps.extras)
-    )
     writer.rollout(
-        actions,
-        rewards,
+        steps.actions,
+        np.ascontiguousarray(steps.rewards),
         new,
         terminated=endings == TERMINATED,
         truncated=endings == TRUNCATED,
-        dist_inputs=dist_inputs,
-        extras=extras,
+        dist_inputs=steps.dist_inputs,
+        extras=steps.extras,
         epoch=epoch,
         reset_observation=resets,
     )
-
-
-def _by_time(leaf: Any, out: Any = None) -> Any:
-    """Copies a leaf that lies environment by environment to a contiguous array, which it returns.
-
-    NumPy is several times as fast if each row is one element, and each copy fits the cache.
-    """
-    target = out = np.empty(leaf.shape, leaf.dtype) if out is None else out
-    if leaf.size and leaf[0, 0].size > 1 and leaf[0, 0].flags.c_contiguous:
-        row = f"V{leaf[0, 0].nbytes}"
-        leaf, target = (own.reshape(*own.shape[:2], -1).view(row) for own in (leaf, out))
-    n = max(_TILE_BYTES // max(leaf[:, 0].nbytes, 1), 16)
-    for first in range(0, leaf.shape[1], n):
-        target[:, first : first + n] = leaf[:, first : first + n]
-    return out
 
 
 def _write_in_groups(held: Held, store: ReplayStore, epoch: int | None) -> None:

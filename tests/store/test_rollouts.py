@@ -43,14 +43,24 @@ def in_order(store):
     return next(store.slices(store.n_steps, 2, sampler=Passes(shuffle=False)))
 
 
-@settings(max_examples=40)
+LAYOUTS = {
+    "by time": lambda leaf: leaf,
+    "by environment": lambda leaf: leaf.swapaxes(0, 1).copy().swapaxes(0, 1),
+    "backwards, with gaps": lambda leaf: leaf[::-1].repeat(2, 1)[::-1, ::2],
+    "by column": np.asfortranarray,
+}
+
+
+@settings(max_examples=60)
 @given(
     st.tuples(st.integers(0, 99), st.sampled_from([1, 2, 9]), st.sampled_from([None, 1, 3, 40])),
     st.tuples(st.booleans(), st.booleans()),
     st.sampled_from([None, 200]),
+    st.sampled_from(list(LAYOUTS)),
 )
-def test_a_rollout_equals_so_many_steps(sizes, options, cap):
+def test_a_rollout_equals_so_many_steps(sizes, options, cap, layout):
     values, (_, times, n_envs) = played(*sizes, *options), sizes
+    values = jax.tree_util.tree_map(LAYOUTS[layout], values) if n_envs else values
     lead = (n_envs,) if n_envs else ()
 
     def run(is_rollout):
@@ -65,6 +75,17 @@ def test_a_rollout_equals_so_many_steps(sizes, options, cap):
     stepped = run(False)
     for rolled in each_gather(lambda _: run(True)):
         assert_same(rolled, stepped)
+
+
+def test_a_value_that_is_broadcast_over_time_or_environments_is_read_where_it_lies(gather):
+    writer = (store := ReplayStore()).writer(2)
+    by_time, by_env = np.broadcast_arrays(np.arange(3)[:, None], np.array([10, 20]))
+    writer.reset(by_env[0])
+    for _ in range(2):  # The first makes the columns.
+        writer.rollout(by_time, np.zeros((3, 2)), by_env)
+    batch = next(store.transitions(12, sampler=Passes(shuffle=False)))
+    assert batch.actions.tolist() == [0, 0, 1, 1, 2, 2] * 2
+    assert batch.next_observations.tolist() == [10, 20] * 6
 
 
 def test_all_that_a_scan_gave_goes_in_and_episodes_go_on_in_the_next():

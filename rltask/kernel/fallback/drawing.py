@@ -111,7 +111,15 @@ def draw(
     spares: list[Any],
     /,
 ) -> Any:
-    """As `choose` and then `gather`, with no burn-in. Returns that it reads may be stale."""
+    """As `choose` and then `gather`, for items with no burn-in. It does not look for stale returns.
+
+    If it fails, the generator is as it was.
+    """
     positions, weights = np.empty((plan[2], POSITION_SIZE), np.int64), np.ones(plan[2], np.float32)
-    placed = choose(odds, table, generator, beta, positions, weights)
-    return placed and weighed(positions, plan, columns, gamma, weights)
+    before = generator.bit_generator.state
+    try:
+        placed = choose(odds, table, generator, beta, positions, weights)
+        return placed and weighed(positions, plan, columns, gamma, weights)
+    except BaseException:
+        generator.bit_generator.state = before
+        raise

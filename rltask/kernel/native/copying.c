@@ -11,7 +11,7 @@
 
 /* Its last byte by itself, since whether that is on another line cannot be foreseen. */
 static inline void ask_for(const char *from, size_t size) {
-    for (size_t at = 0; at < size; at += 64) PREFETCH(from + at);
+    for (size_t at = 0; at < size; at += LINE) PREFETCH(from + at);
     PREFETCH(from + size - 1);
 }
 
@@ -56,7 +56,7 @@ static inline void ask_for_rows(const Batch *batch, const Part *part, const Outp
     if (are_all_plain(part, o)) {
         if (!is_all) return;
         if (asked <= 8) for (; i < stop; i++) PREFETCH(address(from[i], column, size));
-        if (asked <= 64) for (; i < stop; i++) {
+        if (asked <= LINE) for (; i < stop; i++) {
             PREFETCH(address(from[i], column, size));
             PREFETCH(address(from[i], column, size) + asked - 1);
         }

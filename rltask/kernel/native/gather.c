@@ -4,15 +4,16 @@
 
 /* A batch that two threads fill is cut into shares of about this size. */
 #define SHARE_BYTES (64 * 1024)
-/* Memory is asked for rows so far ahead: about half of a first-level cache. */
+/* Memory is asked for rows so far ahead: half of a first-level cache, or a quarter of a part. */
 #define REACH_BYTES (16 * 1024)
 
 static void fill_share(void *whole, int64_t number, int Py_UNUSED(thread)) {
     Batch *batch = whole;
     const Plan *plan = batch->plan;
     const int64_t first = number * batch->share_size;
+    const int64_t stop = least(first + batch->share_size, batch->n);
     Part part;
-    for (int64_t at = first, stop = least(at + batch->share_size, batch->n); at < stop; at += PART) {
+    for (int64_t at = first; at < stop; at += PART) {
         if (!take_part(batch, at, least(stop - at, PART), &part)) {
             batch->has_failed = 1;
             return;

@@ -35,10 +35,14 @@ FUNCTION(odds) {
     own.by = (int)by, own.room = least(own.tree.sizes[0], UINT16_MAX);
     own.shared_from = by == BY_MASS ? shared_from(&own.s) : COUNTS_SHARED_FROM;
     if (threads < 2) own.shared_from = INT64_MAX;
-    Odds *odds = malloc(sizeof(Odds) + (size_t)(own.room + 1) * (8 + 4 * 2));
+    const int64_t recent = by == BY_MASS ? STRETCH : 0;
+    Odds *odds = malloc(sizeof(Odds) + (size_t)(own.room + 1 + recent) * 16);
     if (!odds) return PyErr_NoMemory();
     *odds = own;
-    odds->buckets = (uint16_t *)(odds->starts + own.room + 1);
+    odds->buckets = (uint16_t *)(odds->starts + own.room + 1); /* Four for each node. */
+    odds->recent_rows = (int64_t *)(odds->buckets + 4 * (own.room + 1));
+    odds->recent_slots = odds->recent_rows + recent;
+    for (int64_t i = 0; i < recent; i++) odds->recent_rows[i] = 0, odds->recent_slots[i] = -1;
     PyObject *capsule = PyCapsule_New(odds, ODDS, destroy);
     if (!capsule) free(odds);
     else if (!(odds->arrays = PyTuple_New(n_args))) Py_CLEAR(capsule);
@@ -65,8 +69,11 @@ Odds *next_choice(Arguments *a, Choice *choice) {
     PyObject *own = PyObject_GetAttrString(generator, "bit_generator");
     PyObject *capsule = own ? PyObject_GetAttrString(own, "capsule") : NULL;
     bitgen_t *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
-    PyObject *dropped[] = {capsule, bits ? odds->bit_generator : own, bits ? odds->generator : NULL};
-    if (bits) odds->generator = Py_NewRef(generator), odds->bit_generator = own, odds->bits = bits;
+    PyObject *dropped[] = {capsule, own, NULL};
+    if (bits) {
+        dropped[1] = odds->bit_generator, dropped[2] = odds->generator;
+        odds->generator = Py_NewRef(generator), odds->bit_generator = own, odds->bits = bits;
+    }
     for (int i = 0; i < 3; i++) Py_XDECREF(dropped[i]);
     a->has_failed = !bits;
     return odds;
@@ -89,7 +96,8 @@ static void make_guide(Odds *odds, int level) {
         const double share = starts[node] / total;
         if (share >= 0 && share <= 1) buckets[(int64_t)(share * (double)n) + 1] = (uint16_t)node;
     }
-    for (int64_t b = 0, node = 0; b < n; b++) buckets[b] = (uint16_t)(node = most(node, buckets[b]));
+    for (int64_t b = 0, node = 0; b < n; b++)
+        buckets[b] = (uint16_t)(node = most(node, buckets[b]));
     odds->level = level, odds->total = total;
 }
 
@@ -128,8 +136,9 @@ static inline void follow_guide(const Odds *odds, uint64_t seed, int64_t start, 
 }
 
 /* Turns leaves into the entries and rows of their slots, and weighs them. */
-static inline Fault take_slots(const Choice *choice, int64_t n, int64_t *restrict entries,
-                               int64_t *restrict rows, float *restrict weights) {
+static inline Fault take_slots(const Choice *choice, int64_t start, int64_t n,
+                               int64_t *restrict entries, int64_t *restrict rows,
+                               float *restrict weights) {
     const Slots s = choice->odds->s;
     const Tree *tree = &choice->odds->tree;
     const double *masses = tree->sums[0], lowest = tree->least[tree->depth][0];
@@ -146,10 +155,13 @@ static inline Fault take_slots(const Choice *choice, int64_t n, int64_t *restric
     }
     raise_all(ratios, choice->beta, powers, n);
     for (int64_t i = 0; i < n; i++) weights[i] = (float)powers[i];
+    const int is_kept = start + n <= STRETCH;
+    if (is_kept) memcpy(choice->odds->recent_slots + start, entries, (size_t)n * 8);
     for (int64_t i = 0; i < n; i++) {
         rows[i] = row_of(&s, entries[i]);
         ask_for_entry(&choice->draw.index, entries[i] = s.slots[entries[i]].owner);
     }
+    if (is_kept) memcpy(choice->odds->recent_rows + start, rows, (size_t)n * 8);
     return NULL;
 }
 
@@ -161,7 +173,7 @@ Fault choose_group(const Choice *choice, int64_t start, int64_t n, int64_t *rest
     follow_guide(odds, choice->seed, start, n, entries, points);
     Fault fault = descend(&odds->tree, odds->level, entries, points, n);
     if (fault || odds->by == BY_MASS)
-        return fault ? fault : take_slots(choice, n, entries, items, weights);
+        return fault ? fault : take_slots(choice, start, n, entries, items, weights);
     for (int64_t i = 0; i < n; i++) {
         ask_for_entry(&index, entries[i]);
         items[i] = (int64_t)points[i];

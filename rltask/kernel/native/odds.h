@@ -16,9 +16,11 @@ typedef struct {
     Tree tree;
     Slots s; /* These two are for BY_MASS. */
     double alpha;
-    PyObject *arrays;                   /* Keeps all of those alive. */
+    PyObject *arrays;                    /* Keeps all of those alive. */
     PyObject *generator, *bit_generator; /* The last that were used, and their C interface. */
     bitgen_t *bits;
+    /* BY_MASS, the last draw's first rows and their slots: mostly what the next update is for. */
+    int64_t *recent_rows, *recent_slots;
     /* The guide, to the nodes of one level. */
     int64_t drawn; /* The items drawn since the tree changed. Whoever changes it sets this to 0. */
     int64_t room;  /* For so many nodes. */

@@ -5,7 +5,8 @@ Index next_index(Arguments *a) {
     const View spans = WRITTEN_TO(a), rule = READ(a);
     Index index = {.spans = spans.len ? spans.buf : NULL};
     if (a->has_failed) return index;
-    if ((index.n_spans = count_of(&spans, sizeof(Span))) < 0 || count_of(&rule, sizeof(Rule)) != 1) {
+    if ((index.n_spans = count_of(&spans, sizeof(Span))) < 0 ||
+        count_of(&rule, sizeof(Rule)) != 1) {
         a->has_failed = fail("a size does not match");
         return index;
     }

@@ -246,7 +246,15 @@ static inline int64_t key_at(const char *keys, int64_t i) {
     return row;
 }
 
-/* A step that has left may still have a slot. Nothing reads its value, so it is not looked for. */
+/* A step that has left may still have a slot. Nothing reads its value, so that does no harm. */
+static void look_up(const Slots s, const char *keys, int64_t n, int64_t *restrict slots) {
+    for (int64_t i = 0; i < n; i++)
+        PREFETCH(s.cells + (slots[i] = (int64_t)home_of(&s, key_at(keys, i) >> s.bits)));
+    for (int64_t i = 0; i < n; i++) /* As an integer, since it may be -1. */
+        PREFETCH((const char *)((uintptr_t)s.pages + (size_t)s.cells[slots[i]] * 8));
+    for (int64_t i = 0; i < n; i++) slots[i] = slot_from(&s, (uint64_t)slots[i], key_at(keys, i));
+}
+
 static void find_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
     Update *u = update;
     const Slots s = u->s;
@@ -256,14 +264,9 @@ static void find_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
     const Given given = u->given;
     int64_t *restrict slots = u->slots + start;
     int has_risen = 0;
-    for (int64_t i = 0; i < n; i++)
-        PREFETCH(s.cells + (slots[i] = (int64_t)home_of(&s, key_at(keys, i) >> s.bits)));
-    for (int64_t i = 0; i < n; i++) /* As an integer, since it may be -1. */
-        PREFETCH((const char *)((uintptr_t)s.pages + (size_t)s.cells[slots[i]] * 8));
-    for (int64_t i = 0; i < n; i++) {
-        const int64_t slot = slots[i] = slot_from(&s, (uint64_t)slots[i], key_at(keys, i));
-        if (slot >= 0) PREFETCH(bounds + bound_of(&s, slot));
-    }
+    if (u->odds && !memcmp(keys, u->odds->recent_rows + start, (size_t)n * 8))
+        memcpy(slots, u->odds->recent_slots + start, (size_t)n * 8);
+    else look_up(s, keys, n, slots);
     for (int64_t i = 0; i < n; i++)
         if (slots[i] >= 0) has_risen |= bounds[bound_of(&s, slots[i])] < given_at(given, start + i);
     if (has_risen) u->has_risen = 1;
@@ -309,15 +312,23 @@ static void set_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
     }
 }
 
-/* Sets a stretch's slots, and the tree of a watcher, unless that is null. */
-static int reprice(Update *u, PyObject *watcher, int is_shared) {
-    const Odds *odds = u->odds = watcher ? PyCapsule_GetPointer(watcher, ODDS) : NULL;
+/* Takes a dict's next watcher in hand. Returns 1, or 0 after the last, or -1. */
+static int next_watcher(Update *u, PyObject *watchers, Py_ssize_t *at) {
+    PyObject *watcher;
+    u->odds = NULL;
+    if (!PyDict_Next(watchers, at, NULL, &watcher)) return 0;
+    const Odds *odds = u->odds = PyCapsule_GetPointer(watcher, ODDS);
+    if (!odds) return -1;
+    return odds->by == BY_MASS && odds->s.slots == u->s.slots && odds->s.n_slots == u->s.n_slots &&
+                   odds->index.n_spans == count_of(&u->table, sizeof(Entry))
+               ? 1 : fail("a size does not match");
+}
+
+/* Sets a stretch's slots, and the tree of the watcher at hand. */
+static int reprice(Update *u, int is_shared) {
+    const Odds *odds = u->odds;
     u->part_bit = 0, u->top = 0;
-    if (watcher) {
-        if (!odds) return -1;
-        if (odds->s.slots != u->s.slots || odds->s.n_slots != u->s.n_slots ||
-            odds->index.n_spans != count_of(&u->table, sizeof(Entry)))
-            return fail("a size does not match");
+    if (odds) {
         u->top = top_for(&odds->tree, u->n);
         u->part_bit = (uint64_t)is_shared << least(3 * most(u->top, odds->tree.depth - 2), 62);
     }
@@ -345,14 +356,14 @@ FUNCTION(prioritize) {
     if (is_shared) rouse();
     int status = 0;
     for (int64_t left = total; !status && left; left -= u.n) {
+        Py_ssize_t at = 0;
+        if ((status = next_watcher(&u, watchers, &at)) < 0) break;
         u.n = least(left, STRETCH), u.has_risen = 0;
         do_parts(find_slots, &u, (u.n - 1) / GROUP + 1, is_shared);
         for (int64_t i = 0, n = u.has_risen ? u.n : 0; i < n; i++)
             if (u.slots[i] >= 0) raise_bounds(&u.s, bounds, u.slots[i], given_at(u.given, i));
-        PyObject *watcher = NULL;
-        for (Py_ssize_t at = 0; !status && PyDict_Next(watchers, &at, NULL, &watcher);)
-            status = reprice(&u, watcher, is_shared);
-        if (!watcher) status = reprice(&u, NULL, is_shared);
+        do status = reprice(&u, is_shared); /* Once even with no watcher. */
+        while (!status && (status = next_watcher(&u, watchers, &at)) > 0);
         u.keys += 8 * u.n, u.given.bytes += (u.given.is_single ? 4 : 8) * u.n;
     }
     rest();
@@ -370,11 +381,12 @@ FUNCTION(are_plain) {
     Arguments a = {args, n_args, 0};
     PyObject *keys = next_object(&a), *given = next_object(&a);
     if (a.has_failed) return NULL;
-    if (type_of(keys) != NPY_UINT32 || (type_of(given) != NPY_FLOAT && type_of(given) != NPY_DOUBLE))
-        Py_RETURN_FALSE;
+    const int type = type_of(given);
+    if (type_of(keys) != NPY_UINT32 || (type != NPY_FLOAT && type != NPY_DOUBLE)) Py_RETURN_FALSE;
     const npy_intp *shape = PyArray_DIMS((PyArrayObject *)keys);
+    const npy_intp *lead = PyArray_DIMS((PyArrayObject *)given);
     const int rank = PyArray_NDIM((PyArrayObject *)given);
     int fits = PyArray_NDIM((PyArrayObject *)keys) == rank + 1 && shape[rank] == 2;
-    for (int d = 0; fits && d < rank; d++) fits = shape[d] == PyArray_DIM((PyArrayObject *)given, d);
+    for (int d = 0; fits && d < rank; d++) fits = shape[d] == lead[d];
     return PyBool_FromLong(fits);
 }

@@ -4,15 +4,15 @@
 /* So many lanes are written to the end before the next, so that their rows stay in the cache. */
 enum { TILE = 16, MOVES = 256 };
 
-/* One row of each of some columns: from which of the values, and to which row of a block. */
-typedef struct { int64_t from, to; char *const *bases; const Extent *extent; } Move;
+/* One row of each of some columns: from which time and environment, to which row of a block. */
+typedef struct { int64_t t, env, to; char *const *bases; const Extent *extent; } Move;
 typedef struct { int n; Move all[MOVES]; } Moves;
 
-static inline void add_move(Moves *moves, const Columns *columns, Share *share, int64_t from,
-                            int64_t row) {
+static inline void add_move(Moves *moves, const Columns *columns, Share *share, int64_t t,
+                            int64_t env, int64_t row) {
     while (row - share->extent->first >= share->extent->rows) share->extent++;
     const Extent *e = share->extent;
-    moves->all[moves->n++] = (Move){from, row - e->first + e->offset, bases_of(columns, e), e};
+    moves->all[moves->n++] = (Move){t, env, row - e->first + e->offset, bases_of(columns, e), e};
 }
 
 /* The lanes' rows are too many streams for the hardware to follow, so all are asked for first. */
@@ -24,9 +24,14 @@ static inline void ask_for(const Moves *moves, int64_t c, size_t size) {
     }
 }
 
-static inline void copy_column(const Moves *moves, int64_t c, const char *from, size_t size) {
+static inline void copy_column(const Write *w, const Moves *moves, int64_t c, const Source *source,
+                               size_t size) {
+    const char *from = source->rows;
+    const int64_t by_env = source->is_strided ? source->by_env : (int64_t)size;
+    const int64_t by_time = source->is_strided ? source->by_time : w->n * by_env;
     for (const Move *m = moves->all, *end = m + moves->n; m < end; m++)
-        copy_small(m->bases[c] + (size_t)m->to * size, from + (size_t)m->from * size, size);
+        copy_small(m->bases[c] + (size_t)m->to * size, from + (m->t * by_time + m->env * by_env),
+                   size);
 }
 
 /* Makes the moves in the columns of observations, or in all others. */
@@ -40,21 +45,23 @@ static int flush(const Write *w, const Values *v, Moves *moves, int is_observati
         if ((role == OF_OBSERVATION) != is_observation || role == OF_RETURN) continue;
         if (size && moves->n > 1) ask_for(moves, c, size);
         if (role == OF_REWARD) {
-            for (const Move *m = moves->all; m < end; m++)
-                memcpy(m->bases[c] + m->to * 4, &(float){(float)reward_of(w, m->from)}, 4);
+            for (const Move *m = moves->all; m < end; m++) {
+                const float reward = (float)reward_of(w, m->t * w->n + m->env);
+                memcpy(m->bases[c] + m->to * 4, &reward, 4);
+            }
         } else if (!size) {
             for (const Move *m = moves->all; m < end; m++) {
                 const Place at = {m->extent - v->columns->extents, m->to - m->extent->offset};
-                if (put_cell(v, c, at, source->array, m->from) < 0) return -1;
+                if (put_cell(v, c, at, source->array, m->t * w->n + m->env) < 0) return -1;
             }
         } else if (!source->rows) {
             for (const Move *m = moves->all; m < end; m++)
                 if (size == 1) m->bases[c][m->to] = (char)source->fill;
                 else memset(m->bases[c] + (size_t)m->to * size, source->fill, size);
         } else if (size == 4) { /* With a constant size, each copy is one instruction. */
-            copy_column(moves, c, source->rows, 4);
+            copy_column(w, moves, c, source, 4);
         } else {
-            copy_column(moves, c, source->rows, size);
+            copy_column(w, moves, c, source, size);
         }
     }
     return moves->n = 0;
@@ -62,23 +69,23 @@ static int flush(const Write *w, const Values *v, Moves *moves, int is_observati
 
 int scatter(const Write *w) {
     const Columns *columns = w->values->columns;
-    Moves steps, observations, resets;
-    steps.n = observations.n = resets.n = 0;
+    Moves steps, seen, resets;
+    steps.n = seen.n = resets.n = 0;
     for (int64_t first = 0; first < w->n; first += TILE) {
         const int64_t n = least(TILE, w->n - first);
         int64_t ends[TILE];
         for (int64_t i = 0; i < n; i++) ends[i] = w->shares[first + i].lane->end;
         for (int64_t t = 0; t < w->times; t++) {
-            for (int64_t i = 0, at = t * w->n + first; i < n; i++, at++) {
-                Share *share = &w->shares[first + i];
-                const int deed = w->deeds[at];
-                if (deed & STEPS) add_move(&steps, columns, share, at, ends[i] - 1);
-                if (deed & (STEPS | BEGINS)) add_move(&observations, columns, share, at, ends[i]++);
-                if (deed & RESTARTS) add_move(&resets, columns, share, at, ends[i]++);
+            for (int64_t i = 0, env = first; i < n; i++, env++) {
+                Share *own = &w->shares[env];
+                const int deed = w->deeds[t * w->n + env];
+                if (deed & STEPS) add_move(&steps, columns, own, t, env, ends[i] - 1);
+                if (deed & (STEPS | BEGINS)) add_move(&seen, columns, own, t, env, ends[i]++);
+                if (deed & RESTARTS) add_move(&resets, columns, own, t, env, ends[i]++);
             }
             const int is_last = t + 1 == w->times && first + n == w->n;
-            if ((is_last || observations.n > MOVES - TILE) &&
-                (flush(w, w->values, &observations, 1) < 0 || flush(w, w->values, &steps, 0) < 0 ||
+            if ((is_last || seen.n > MOVES - TILE) &&
+                (flush(w, w->values, &seen, 1) < 0 || flush(w, w->values, &steps, 0) < 0 ||
                  (w->resets && flush(w, w->resets, &resets, 1) < 0)))
                 return -1;
         }

@@ -155,12 +155,13 @@ __attribute__((target("avx2"))) static void choose_fours(const double *level, co
                 chosen = _mm256_sub_epi64(chosen, _mm256_castpd_si256(is_passed));
             }
         }
-        if (_mm256_movemask_pd(is_passed)) { /* Rounding has carried one past every child. */
-            choose_each(level, below, node, target, 4);
-            continue;
-        }
         _mm256_storeu_si256((__m256i *)node, chosen);
         _mm256_storeu_pd(target, _mm256_sub_pd(wanted, before));
+        if (_mm256_movemask_pd(is_passed)) { /* Rounding has carried one past every child. */
+            for (int i = 0; i < 4; i++) node[i] = (rows[i] - level) / FAN;
+            _mm256_storeu_pd(target, wanted);
+            choose_each(level, NULL, node, target, 4);
+        }
         for (int i = 0; below && i < 4; i++)
             PREFETCH((const char *)((uintptr_t)below + (size_t)node[i] * 64));
     }

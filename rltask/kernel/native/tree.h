@@ -3,7 +3,7 @@
 #include "arguments.h"
 
 /* Items are drawn, and leaves are set, in groups of at most GROUP, which fit in the first-level
- * cache. Two threads share out a STRETCH of them, which fits on the stack. */
+ * cache. An update goes by STRETCHes of keys, which fit on the stack. */
 enum { FAN = 8, MAX_LEVELS = 24, GROUP = 256, STRETCH = 4096 };
 
 typedef struct {

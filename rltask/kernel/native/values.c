@@ -29,6 +29,7 @@ static int hold(Source *source, PyObject *array) {
     Py_XDECREF((PyObject *)source->array);
     source->array = array && PyArray_Check(array) ? ARRAY(array) : NULL;
     source->rows = source->array ? PyArray_DATA(source->array) : NULL;
+    source->is_strided = 0;
     if (!source->array) Py_XDECREF(array);
     return array ? !!source->array : -1;
 }
@@ -163,6 +164,14 @@ static inline int has_shape(PyArrayObject *array, PyArrayObject *example, const 
     return fits;
 }
 
+/* Says whether an array is contiguous along all axes but the first two. */
+static int has_plain_rows(PyArrayObject *array) {
+    npy_intp size = PyArray_ITEMSIZE(array);
+    for (int d = PyArray_NDIM(array) - 1; d > 1; size *= PyArray_DIM(array, d--))
+        if (PyArray_DIM(array, d) > 1 && PyArray_STRIDE(array, d) != size) return 0;
+    return 1;
+}
+
 int read_leaf(Values *v, int64_t column, PyObject *value, const Lead *lead) {
     PyArrayObject *example = ARRAY(PyTuple_GetItem(v->examples, (Py_ssize_t)column));
     if (!example) return -1;
@@ -188,6 +197,11 @@ int read_leaf(Values *v, int64_t column, PyObject *value, const Lead *lead) {
     PyArrayObject *array = source->array;
     if (!has_shape(array, example, lead)) return 0;
     if (PyArray_DESCR(array) == dtype && PyArray_IS_C_CONTIGUOUS(array)) return 1;
+    /* A rollout often lies environment by environment, as it will in the store. */
+    if (PyArray_DESCR(array) == dtype && size && lead->rank == 2 && has_plain_rows(array)) {
+        source->by_time = PyArray_STRIDE(array, 0), source->by_env = PyArray_STRIDE(array, 1);
+        return source->is_strided = 1;
+    }
     if (!is_number && !PyArray_EquivArrTypes(array, example)) return 0;
     if (!is_number) return hold(source, PyArray_NewCopy(array, NPY_CORDER));
     if (PyArray_TYPE(array) == NPY_UBYTE && dtype->kind == 'f' && PyArray_NDIM(example) > 1 &&

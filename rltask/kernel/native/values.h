@@ -13,7 +13,8 @@ typedef struct { int rank; int64_t sizes[2]; } Lead;
 typedef struct {
     const char *rows;
     PyArrayObject *array;
-    int fill;
+    int fill, is_strided;
+    int64_t by_time, by_env; /* If it is strided, only each row is contiguous. */
     Number number;
 } Source;
 

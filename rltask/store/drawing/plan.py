@@ -74,7 +74,7 @@ _MADE: dict[Kind, tuple[type, tuple[int, ...]]] = {
 }
 _SHARED_FROM = 200 << 10  # A smaller batch is copied before a second thread has woken.
 _BYTES_PER_ITEM = 128  # Finding an item's rows takes about as long as copying so many.
-_LIGHT_ITEM = 4096
+_LIGHT_ITEM = 4096  # In bytes.
 
 
 def check_fits(size: int, batch_size: int, width: int) -> None:

@@ -72,7 +72,7 @@ class Reader:
         check_fits(self.n * _SCRATCH_BYTES, self.n, self.fixed_width or 1)
         self._room = source.positions = np.empty((self.n, layout.POSITION_SIZE), np.int64)
         self._spares = [None, None]  # A learner still holds one batch while it draws the next.
-        # Whether nothing has to be done between choosing its items and gathering them.
+        # Whether the kernel can both choose its items and gather them, and by which plan.
         self._is_direct = isinstance(source, Random) and not (
             self._has_returns or derived or query.rule.burn_in or not self.fixed_width
         )
@@ -89,7 +89,11 @@ class Reader:
             return self._plan(self._columns(), self.fixed_width or 1)
 
     def batch(self) -> Any:
-        """Draws, and returns a tuple of the recipe's members."""
+        """Draws, and returns a tuple of the recipe's members.
+
+        If it can, it does so in one call of the kernel, and leaves no `positions`. That way is
+        written out here, since each call of a Python function costs as much as a few items do.
+        """
         store = self.store
         with store.entered() if store.is_held() else store.lock:
             if (plan := self._direct) is None or store.ratio_limit is not None:
@@ -119,7 +123,7 @@ class Reader:
                 raise
 
     def gather(self, is_counted: bool = False) -> Any:
-        """As `batch`, for a view that does more within the same `store.entered()`."""
+        """As `batch`, step by step. A view may do more within the same `store.entered()`."""
         store, source = self.store, self.source
         if store.ratio_limit and not is_counted and not source.is_over():
             return store.ratio_limit.draw(self.n, self.gather, True)
