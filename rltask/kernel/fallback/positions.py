@@ -2,8 +2,8 @@
 
 `weigh` and `place` begin with an index: its `spans`, a Rule and the `table`. `spans` is empty if it
 keeps none, and every SINCE is then 0. `place` goes on with the items' greatest `length` and the
-`positions` to write. It returns their least and greatest width, which includes the blank part
-of a margin, and whether the stored returns of any of their trajectories are stale.
+`positions` to write. It returns their least and greatest width, which includes the blank part of a
+margin, and whether the stored returns of any of their trajectories are stale.
 """
 
 import numpy as np

@@ -33,6 +33,14 @@
 #define ALWAYS_INLINE inline
 #endif
 
+/* A few loops are compiled again for AVX2, and chosen as they run. Both give the same bits. */
+#if defined(__x86_64__) && defined(__GNUC__)
+#define WITH_AVX2 __attribute__((target("avx2")))
+#define BEST(plain, avx2) (__builtin_cpu_supports("avx2") ? avx2 : plain)
+#else
+#define BEST(plain, avx2) plain
+#endif
+
 /* Far from overflow even when three such numbers are added. */
 #define MAX_ROW (INT64_C(1) << 61)
 #define LANE_ROWS (INT64_C(1) << 40)

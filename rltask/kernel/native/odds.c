@@ -16,8 +16,7 @@ enum { COUNTS_SHARED_FROM = 1536 };
 static void destroy(PyObject *capsule) {
     Odds *odds = PyCapsule_GetPointer(capsule, ODDS);
     Py_XDECREF(odds->arrays);
-    Py_XDECREF(odds->generator);
-    Py_XDECREF(odds->bit_generator);
+    Py_XDECREF(odds->generators);
     free(odds);
 }
 
@@ -69,13 +68,12 @@ Odds *next_choice(Arguments *a, Choice *choice) {
     PyObject *own = PyObject_GetAttrString(generator, "bit_generator");
     PyObject *capsule = own ? PyObject_GetAttrString(own, "capsule") : NULL;
     bitgen_t *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
-    PyObject *dropped[] = {capsule, own, NULL};
-    if (bits) {
-        dropped[1] = odds->bit_generator, dropped[2] = odds->generator;
-        odds->generator = Py_NewRef(generator), odds->bit_generator = own, odds->bits = bits;
-    }
-    for (int i = 0; i < 3; i++) Py_XDECREF(dropped[i]);
-    a->has_failed = !bits;
+    PyObject *both = bits ? PyTuple_Pack(2, generator, own) : NULL, *before = odds->generators;
+    Py_XDECREF(capsule);
+    Py_XDECREF(own);
+    if ((a->has_failed = !both)) return NULL;
+    odds->generators = both, odds->generator = generator, odds->bits = bits;
+    Py_XDECREF(before);
     return odds;
 }
 

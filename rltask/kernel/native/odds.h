@@ -16,9 +16,10 @@ typedef struct {
     Tree tree;
     Slots s; /* These two are for BY_MASS. */
     double alpha;
-    PyObject *arrays;                    /* Keeps all of those alive. */
-    PyObject *generator, *bit_generator; /* The last that were used, and their C interface. */
+    PyObject *arrays;    /* Keeps all of those alive. */
+    PyObject *generator; /* The last that was used, and its C interface. */
     bitgen_t *bits;
+    PyObject *generators; /* Keeps those two alive. */
     /* BY_MASS, the last draw's first rows and their slots: mostly what the next update is for. */
     int64_t *recent_rows, *recent_slots;
     /* The guide, to the nodes of one level. */

@@ -27,7 +27,8 @@ typedef struct {
     int32_t rows[N_WINDOWS][PART]; /* How many each window covers. */
     int32_t is_whole[PART];        /* Whether its steps fill the width, and lie in one extent. */
     int32_t ending[PART], number[PART];
-    int are_whole, are_full, have_steps; /* Whether all are whole, have no padding, have a step. */
+    int are_whole, are_full;       /* Whether all are whole, and whether none has padding. */
+    int have_steps;                /* Whether all have some. */
     const Extent *extent[PART];    /* Of `row`. It means nothing for padding. */
     Row first[PART], after[PART];
     float weights[PART];           /* If they are drawn by mass. */

@@ -38,17 +38,18 @@ static ALWAYS_INLINE void raise_each(const double *values, double exponent, doub
     }
 }
 
-#if defined(__x86_64__) && defined(__GNUC__)
-__attribute__((target("avx2"))) static void raise_fours(const double *values, double exponent,
-                                                        double *powers, int64_t n) {
+#ifdef WITH_AVX2
+WITH_AVX2 static void raise_fours(const double *values, double exponent, double *powers,
+                                  int64_t n) {
     raise_each(values, exponent, powers, n);
 }
 #endif
 
+static void raise_twos(const double *values, double exponent, double *powers, int64_t n) {
+    raise_each(values, exponent, powers, n);
+}
+
 void raise_all(const double *values, double exponent, double *powers, int64_t n) {
     if (exponent == 1) memcpy(powers, values, (size_t)n * 8);
-#if defined(__x86_64__) && defined(__GNUC__)
-    else if (__builtin_cpu_supports("avx2")) raise_fours(values, exponent, powers, n);
-#endif
-    else raise_each(values, exponent, powers, n);
+    else BEST(raise_twos, raise_fours)(values, exponent, powers, n);
 }

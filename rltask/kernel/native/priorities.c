@@ -1,4 +1,4 @@
-/* Between steps' rows, their priorities' slots, and the items that start at them. */
+/* Between steps' rows, their priorities' slots, and the leaves of an index's sum tree. */
 #include "helper.h"
 #include "odds.h"
 
@@ -276,9 +276,8 @@ static void find_slots(void *update, int64_t part, int Py_UNUSED(thread)) {
 static int is_item(Update *u, int64_t slot) {
     const Index *index = &u->odds->index;
     const int64_t at = u->s.slots[slot].owner, row = row_of(&u->s, slot);
-    const Entry *e = (const Entry *)u->table.buf + least(at, index->n_spans);
-    if (at >= 0 && at < index->n_spans && is_valid(e) && is_row(index->spans[at].first) &&
-        is_row(row))
+    const Entry *e = at >= 0 && at < index->n_spans ? (const Entry *)u->table.buf + at : NULL;
+    if (e && is_valid(e) && is_row(index->spans[at].first) && is_row(row))
         return starts_at(index->spans[at], index->rule.stride, e->row - e->start, row);
     u->has_failed = 1;
     return 0;

@@ -1,6 +1,6 @@
 /* The sum tree. layout.tree_levels says where its levels lie. */
 #include "tree.h"
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef WITH_AVX2
 #include <immintrin.h>
 #endif
 
@@ -133,10 +133,10 @@ static void choose_each(const double *level, const double *below, int64_t *node,
     }
 }
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef WITH_AVX2
 /* The same, four at a time. */
-__attribute__((target("avx2"))) static void choose_fours(const double *level, const double *below,
-                                                         int64_t *node, double *target, int64_t n) {
+WITH_AVX2 static void choose_fours(const double *level, const double *below, int64_t *node,
+                                   double *target, int64_t n) {
     for (; n >= 4; n -= 4, node += 4, target += 4) {
         const double *rows[] = {level + node[0] * FAN, level + node[1] * FAN, level + node[2] * FAN,
                                 level + node[3] * FAN};
@@ -167,9 +167,6 @@ __attribute__((target("avx2"))) static void choose_fours(const double *level, co
     }
     choose_each(level, below, node, target, n);
 }
-#define CHOOSE_ALL (__builtin_cpu_supports("avx2") ? choose_fours : choose_each)
-#else
-#define CHOOSE_ALL choose_each
 #endif
 
 /* A group goes down one level at a time, so that its cache misses overlap. */
@@ -178,7 +175,8 @@ Fault descend(const Tree *tree, int level, int64_t *node, double *target, int64_
         int64_t slack = 0; /* Negative if any node is beyond the level. */
         for (int64_t i = 0, last = tree->sizes[d] / FAN - 1; i < n; i++) slack |= last - node[i];
         if (slack < 0) return "the tree is not valid";
-        CHOOSE_ALL(tree->sums[d], d ? tree->sums[d - 1] : NULL, node, target, n);
+        const double *below = d ? tree->sums[d - 1] : NULL;
+        BEST(choose_each, choose_fours)(tree->sums[d], below, node, target, n);
     }
     return NULL;
 }
