@@ -121,7 +121,7 @@ def test_nests_and_dtypes_survive_and_match_the_originals_in_later_adds(gather, 
 
 
 def test_a_task_saved_in_format_1_still_opens():
-    task = task_of([])
+    task = task_of([], seed=1)  # The save's is 0.
     task.init_from_file(Path(__file__).parents[1] / "data/format_1/task.pkl")
     assert task.store._core.generator.bit_generator.random_raw() == 11749869230777074271
     assert_is_rich(task.store)
@@ -136,7 +136,7 @@ def test_a_store_saved_in_format_2_still_opens():
     assert store._core.generator.bit_generator.random_raw() == 11749869230777074271
     batch = next(store.transitions(99, sampler=rltask.samplers.Prioritized(1, 1)))
     weights = dict(zip(batch.observations["n"][:, 1].tolist(), batch.weights, strict=True))
-    assert weights == pytest.approx({12: 0.4, 13: 0.4, 20: 1.0, 21: 0.5, 23: 0.4}, rel=1e-3)
+    assert weights == pytest.approx({12: 0.4, 13: 0.4, 20: 1.0, 21: 0.5, 23: 0.4})
     held = store.trajectories()
     seen = [t.to_np().observations for t in held]
     assert [o["n"].tolist() for o in seen] == [[11, 12], [20, 21, 22], [12, 13, 14], [22, 23, 24]]

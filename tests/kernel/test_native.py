@@ -79,7 +79,7 @@ def arguments_of(name):
         "weigh": [0 * spans, rule, table(), np.array([0, 4]), np.array([1, 0])],
         "place": [spans, rule, table(), 3, positions, found],
         "choose": [*odds, giving(0.5), 0.0, positions],
-        "reweigh": [*odds, np.array([1, 4]), np.array([1, 0, 1])],
+        "reweigh": [*odds, np.array([0 if variant else 1, 4]), np.array([1, 0, 1])],
         "pack": [given, 2, 4, int(variant == "whole"), 0 * given],
         "discount": [np.float32([1, 2, 4]), np.zeros(3, np.float32), 0.5],
     }[name]
@@ -241,6 +241,7 @@ def corrupt(data, arguments):
             ],
         ),
         ("reweigh", 3, [0] * 9),
+        ("reweigh strided", 3, [2, 1, *[0] * 6, 3, 1]),
         ("choose", 8, [[3, 3, 3, 1, 2, 3, 0, 0]]),
         ("discount", 1, [3, 4, 4]),
     ],

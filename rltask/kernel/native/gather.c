@@ -7,9 +7,16 @@
 /* Memory is asked for rows so far ahead: half of a first-level cache, or a quarter of a part. */
 #define REACH_BYTES (16 * 1024)
 
+/* Sets to zero what lies before the batch's first position. */
+static void pad_start(const Batch *batch, const Part *part) {
+    for (const Output *o = batch->plan->outputs, *end = o + batch->plan->n_outputs; o < end; o++) {
+        char *out = batch->out + o->offset;
+        memset(out, 0, (size_t)(out_of(batch, part, o, 0) - out));
+    }
+}
+
 static void fill_share(void *whole, int64_t number, int Py_UNUSED(thread)) {
     Batch *batch = whole;
-    const Plan *plan = batch->plan;
     const int64_t first = number * batch->share_size;
     const int64_t stop = least(first + batch->share_size, batch->n);
     Part part;
@@ -19,10 +26,7 @@ static void fill_share(void *whole, int64_t number, int Py_UNUSED(thread)) {
             return;
         }
         ask_for_columns(batch, &part);
-        for (int64_t k = 0; !at && plan->has_slices && part.at[0] && k < plan->n_outputs; k++) {
-            char *out = batch->out + plan->outputs[k].offset; /* The padding before the first. */
-            memset(out, 0, (size_t)(out_of(batch, &part, plan->outputs + k, 0) - out));
-        }
+        if (!at && batch->plan->has_slices && part.at[0]) pad_start(batch, &part);
         make_outputs(batch, &part);
         copy_columns(batch, &part);
     }
@@ -48,8 +52,7 @@ static int fill(Batch *batch, int is_shared) {
     batch->reach = least(most(REACH_BYTES / each, 1), PART / 4);
     batch->share_size = is_shared ? least(SHARE_BYTES / each + 1, 2 * PART) : batch->n;
     PyThreadState *thread = plan->size >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    if (is_shared) share(fill_share, batch, (batch->n - 1) / batch->share_size + 1);
-    else fill_share(batch, 0, 0);
+    do_parts(fill_share, batch, (batch->n - 1) / batch->share_size + 1, is_shared);
     rest();
     if (thread) PyEval_RestoreThread(thread);
     return batch->has_failed ? fail("a slice is outside the columns or the batch") : 0;

@@ -1,18 +1,6 @@
 /* The outputs that the gather makes. Each has a loop for a width of 1, which vectorizes. */
 #include "part.h"
 
-/* Writes n numbers from `first` on. Four at a time, of which the last overlap, are vector moves. */
-#define COUNT_UP(name, type)                                                          \
-    static inline void name(type *to, type first, int64_t n) {                        \
-        for (int64_t t = 0; n < 4 && t < n; t++) to[t] = first + (type)t;             \
-        for (int64_t t = 0; n >= 4 && t < n; t += 4) {                                \
-            const int64_t at = least(t, n - 4);                                       \
-            for (int k = 0; k < 4; k++) (to + at)[k] = first + (type)at + (type)k;    \
-        }                                                                             \
-    }
-COUNT_UP(count_keys, int64_t)
-COUNT_UP(count_numbers, uint32_t)
-
 /* Sets to zero what follows each position's rows. */
 static inline void pad(const Part *part, const Output *o, const int32_t *rows, char *out) {
     for (int64_t i = 0; !part->are_full && i < part->n; i++) {
@@ -40,7 +28,7 @@ static void make_keys(const Part *part, const Output *o, int64_t *restrict keys)
         for (int64_t i = 0; !part->have_steps && i < part->n; i++) keys[i] &= (int64_t)-rows[i];
     } else if (frames == 1 && o->window < AFTER) {
         for (int64_t i = 0; i < part->n; i++)
-            count_keys(keys + (at[i] - at[0]), part->row[i], rows[i]);
+            for (int64_t t = 0; t < rows[i]; t++) keys[at[i] - at[0] + t] = part->row[i] + t;
         pad(part, o, rows, (char *)keys);
     } else {
         for (int64_t i = 0; i < part->n; i++)
@@ -74,7 +62,7 @@ static void make_numbers(const Part *part, const Output *o, uint32_t *restrict n
     }
     for (int64_t i = 0; i < part->n; i++) {
         uint32_t *own = numbers + (part->at[i] - part->at[0]);
-        count_numbers(own, (uint32_t)part->number[i], rows[i]);
+        for (int32_t t = 0; t < rows[i]; t++) own[t] = (uint32_t)part->number[i] + (uint32_t)t;
         for (int64_t t = INT32_MAX - part->number[i]; t < rows[i]; t++) own[t] = INT32_MAX;
     }
     pad(part, o, rows, (char *)numbers);

@@ -170,8 +170,8 @@ Fault choose_group(const Choice *choice, int64_t start, int64_t n, int64_t *rest
     double points[GROUP];
     follow_guide(odds, choice->seed, start, n, entries, points);
     Fault fault = descend(&odds->tree, odds->level, entries, points, n);
-    if (fault || odds->by == BY_MASS)
-        return fault ? fault : take_slots(choice, start, n, entries, items, weights);
+    if (fault) return fault;
+    if (odds->by == BY_MASS) return take_slots(choice, start, n, entries, items, weights);
     for (int64_t i = 0; i < n; i++) {
         ask_for_entry(&index, entries[i]);
         items[i] = (int64_t)points[i];

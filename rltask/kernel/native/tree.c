@@ -27,7 +27,7 @@ int tree_from(Tree *tree, const View *nodes, int64_t leaves) {
 /* From the children, never by a difference, so that rounding errors do not add up. */
 static inline void sum_up(const Tree *tree, int d, int64_t node) {
     const double *children = tree->sums[d - 1] + node * FAN;
-    double halves[2]; /* In this order they are vector instructions. */
+    double halves[2]; /* In pairs, so that the additions need not wait for each other. */
     for (int c = 0; c < 2; c++)
         halves[c] = (children[c] + children[c + 2]) + (children[c + 4] + children[c + 6]);
     tree->sums[d][node] = halves[0] + halves[1];

@@ -44,7 +44,6 @@ class Columns:
         self.schema, self.blocks, self.extents = schema, tuple(held), lines
         self._firsts: Any = lines[:, FIRST].data
         self.attached: Any = None  # The handle, once it is made.
-        self.ready: Any = None  # The same, if a gather needs no more than that.
         self.unchecked = unchecked  # If any, call `check` before each gather.
         self.tier = tier  # If any, a gather's handle comes from `unpacking`.
         self.unpacker: Any = None  # What that has worked out of these columns.
@@ -415,7 +414,6 @@ class Columns:
             if self.tier:
                 lines, listed = lines[self.is_hot()], chunks.left_out(listed)
             self.attached = kernel.attach(lines, sizes, listed)
-            self.ready = None if self.tier or self.unchecked else self.attached
         return self.attached
 
     def memory(self, mapped: bool = False) -> list[int]:

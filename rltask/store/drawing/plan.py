@@ -221,7 +221,7 @@ class Plan:
                     positions, self.handle, own, gamma, spares or []
                 )
         else:
-            own = columns.ready or columns.handle(self._kernel)
+            own = columns.attached or columns.handle(self._kernel)
             gathered = self._kernel.gather(positions, self.handle, own, gamma, spares or [])
         return gathered if self.is_flat else self.built(gathered, columns)
 

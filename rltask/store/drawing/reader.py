@@ -102,7 +102,7 @@ class Reader:
             source.index.refresh()
             storage = store.storage
             columns = storage.columns
-            if plan.schema is not columns.schema or columns.ready is None:
+            if plan.schema is not columns.schema or columns.tier or columns.unchecked:
                 return self.gather()
             drawn = store.kernel.draw(
                 source.index.handle,
@@ -110,7 +110,7 @@ class Reader:
                 self._own_generator or store.generator,
                 source.weighing.beta,
                 plan.handle,
-                columns.ready,
+                columns.attached or columns.handle(store.kernel),
                 storage.gamma,
                 self._spares,
             )

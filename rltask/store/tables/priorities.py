@@ -147,13 +147,12 @@ class Priorities:
 
     def update(self, kernel: ModuleType, storage: Storage, keys: Array, given: Array) -> None:
         """Sets the priorities of the steps that are held. A repeated key takes its last value."""
-        table = storage.table
-        if storage.counters[_CLOCK] != self._clock or table.generation is not self._generation:
-            self.catch_up(kernel, storage)
+        self.catch_up(kernel, storage)
+        table = storage.table.array
         (log := self.changes).pending = keys
         if log.log:
             log.note(keys, 2 * len(self.values))
-        own = self.for_kernel, self._bounds, table.array, keys, given, self._watchers, self._threads
+        own = self.for_kernel, self._bounds, table, keys, given, self._watchers, self._threads
         try:
             is_valid = kernel.prioritize(*own)
         except BaseException:  # The fallback can be interrupted half way.
